@@ -1,0 +1,42 @@
+"""Train PyTorch Geometric models in Lightning on fixed-size batches, with the results of unpadded training."""
+
+from padlight.batching.budget import Budget
+from padlight.batching.padding import pad, unpad
+from padlight.masking.adapt import padded
+from padlight.masking.dataloader import create_dataloader
+from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
+from padlight.masking.target import Target
+from padlight.tracing.check import InexactError
+from padlight.tracing.trees import TraceError
+from padlight.training.datamodule import PaddedDataModule
+from padlight.training.ipu import IPUAccelerator, IPUStrategy
+from padlight.training.mixin import MaskedStepMixin
+from padlight.training.predictions import collect
+from padlight.training.registration import register as _register
+from padlight.training.static import StaticStrategy
+from padlight.training.task import GraphTask
+
+__all__ = [
+    "Budget",
+    "GraphTask",
+    "IPUAccelerator",
+    "IPUStrategy",
+    "InexactError",
+    "LayerMasker",
+    "MaskedStepMixin",
+    "Masker",
+    "NoMasker",
+    "PaddedDataModule",
+    "PaddingMasker",
+    "PreLayerMasker",
+    "StaticStrategy",
+    "Target",
+    "TraceError",
+    "collect",
+    "create_dataloader",
+    "pad",
+    "padded",
+    "unpad",
+]
+
+_register()

@@ -1,0 +1,3 @@
+from padlight.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""From a dataset to fixed-size batches: fields, budget, epoch plan, gathering."""

@@ -1,0 +1,88 @@
+"""Which axis each field lies along and points into, and the check that a table agrees."""
+
+from dataclasses import dataclass
+from typing import Dict, List, Optional, Tuple
+
+import numpy as np
+
+from padlight.batching.budget import LEVELS
+from padlight.batching.table import Form, Table
+
+
+@dataclass(frozen=True)
+class Field:
+    form: Form
+    level: str  # "node", "edge", "graph" or the name of a further axis.
+    rows: int = 1  # Rows of a graph-level field in each graph.
+    # For a field that batching shifts, the axis that its values index: one for all of a row, or one for each entry.
+    # None stands for a numbering that no field lies along.
+    points: Tuple[Optional[str], ...] = ()
+    selects: Optional[str] = None  # The level whose rows an index-valued mask picks. Such a mask is its own axis.
+
+
+@dataclass(frozen=True)
+class Layout:
+    fields: Dict[str, Field]
+    follow_batch: Tuple[str, ...] = ()
+
+    @property
+    def masked_axes(self) -> List[str]:
+        """The axes that have a ``<axis>_mask`` in a batch."""
+        further = (field.level for field in self.fields.values() if not field.selects)
+        return list(dict.fromkeys([*LEVELS, *further]))
+
+    @property
+    def bookkeeping_keys(self) -> List[str]:
+        """The fields that batching adds."""
+        followed = (f"{key}_{suffix}" for key in self.follow_batch for suffix in ("batch", "ptr"))
+        return ["batch", "ptr", *followed, *(f"{axis}_mask" for axis in self.masked_axes)]
+
+    @property
+    def levels(self) -> Dict[str, str]:
+        """The ``levels=`` argument that declares this layout."""
+        return {key: f"{f.selects}_index" if f.selects else f.level for key, f in self.fields.items()}
+
+    def restricted_to(self, table: Table) -> "Layout":
+        fields = {key: self.fields[key] for key in table.columns}
+        return Layout(fields, tuple(key for key in self.follow_batch if key in fields))
+
+
+def basic_counts(table: Table) -> Dict[str, np.ndarray]:
+    edges = table.columns.get("edge_index")
+    num_edges = np.zeros_like(table.num_nodes) if edges is None else edges.rows
+    return {"node": table.num_nodes, "edge": num_edges, "graph": np.ones_like(table.num_nodes)}
+
+
+def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
+    """Each graph's number of rows on each axis. Raises if a graph contradicts the layout."""
+    counts = basic_counts(table)
+    for key, field in layout.fields.items():
+        rows = table.columns[key].rows
+        expected = counts.setdefault(field.level, rows) * field.rows
+        for position in np.flatnonzero(rows != expected)[:1]:
+            raise ValueError(
+                f"{table.graph(position)} has {rows[position]} rows in {key!r}, but as a field of level "
+                f"{field.level!r} it needs {expected[position]}. Mend that graph, or state another level with "
+                f"levels={{{key!r}: ...}}."
+            )
+    for key, field in layout.fields.items():
+        # PyG also shifts a graph's own number if its name contains "index". That is no fault of the data.
+        if field.level != "graph":
+            _check_range(table, key, field, counts)
+    return counts
+
+
+def _check_range(table: Table, key: str, field: Field, counts: Dict[str, np.ndarray]) -> None:
+    column = table.columns[key]
+    for entry, axis in enumerate(field.points):
+        if axis not in counts:
+            continue
+        low, high = column.low[:, entry], column.high[:, entry]
+        for position in np.flatnonzero((low < 0) | (high >= counts[axis]))[:1]:
+            found = low[position] if low[position] < 0 else high[position]
+            advice = f"If the field holds no indices, state its level with levels={{{key!r}: ...}}."
+            raise ValueError(
+                f"{table.graph(position)} has the index {found} in {key!r}, but only {counts[axis][position]} "
+                f"{axis} rows, so it would point into another graph. Number each graph's rows from 0. "
+                + (advice if field.selects else "If nodes without features are meant, set the graph's num_nodes.")
+            )

@@ -1,0 +1,94 @@
+"""Padding a list of graphs, and getting them back."""
+
+from typing import Dict, List, Mapping, Optional, Sequence
+
+import numpy as np
+from torch import Tensor
+from torch_geometric.data import Batch, Data
+
+from padlight.batching.budget import Budget
+from padlight.batching.gather import Gatherer, Padding, padding_of
+from padlight.batching.layout import Layout
+from padlight.batching.levels import settle_layout
+from padlight.batching.table import NUMBER, TENSOR, tabulate
+
+
+def pad(
+    graphs: Sequence[Data],
+    budget: Budget,
+    *,
+    levels: Optional[Mapping[str, str]] = None,
+    follow_batch: Optional[Sequence[str]] = None,
+    exclude_keys: Optional[Sequence[str]] = None,
+) -> Batch:
+    """Batch ``graphs`` as PyG does, then pad every axis to ``budget``.
+
+    Real rows come first, and ``node_mask``, ``edge_mask`` and ``graph_mask`` are True on them. Padding rows are
+    copies of real ones, and padding edges join padding nodes only.
+
+    Args:
+        graphs: The real graphs. Each field's level is settled from their sizes.
+        budget: The sizes to pad to.
+        levels: A field's level, where the sizes leave it open: ``"node"``, ``"edge"``, ``"graph"``, the name of a
+            further axis, or ``"node_index"`` and ``"edge_index"`` for an index-valued mask.
+        follow_batch: Fields that get a batch vector of their own, as in PyG.
+        exclude_keys: Fields to leave out.
+    """
+    table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or ())
+    layout = settle_layout([table], levels or {}, follow_batch or ())
+    return Gatherer(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
+
+
+def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
+    """The padded size of every axis of ``layout``."""
+    if not isinstance(budget, Budget):
+        raise TypeError(f"The budget is {budget!r}. Pass a padlight.Budget(num_nodes, num_edges, num_graphs).")
+    given = budget.sizes
+    for key, field in layout.fields.items():
+        if field.level not in given and not field.selects:
+            raise ValueError(
+                f"The field {key!r} lies along a further axis, {field.level!r}, which the budget does not size. Pass "
+                f"Budget(..., extra={{{field.level!r}: size}}), or leave it out with exclude_keys=[{key!r}]."
+            )
+    selectors = {key: given.get(key, given[field.selects]) for key, field in layout.fields.items() if field.selects}
+    return {**{axis: given[axis] for axis in layout.masked_axes}, **selectors}
+
+
+def unpad(batch: Batch) -> List[Data]:
+    """The real graphs of a padded batch, without masks. Tensor fields added since padding are split too."""
+    padding = padding_of(batch)
+    if padding is None:
+        raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
+    graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
+    for key, field in padding.layout.fields.items():
+        form = field.form
+        if key in batch and (form.kind == NUMBER or (form.kind == TENSOR and form.dim is None and not form.shape)):
+            for graph in graphs:
+                graph[key] = graph[key].item() if form.kind == NUMBER else graph[key].reshape(())
+    if "num_nodes" in batch:
+        for graph, num_nodes in zip(graphs, padding.rows_per_graph("node").tolist()):
+            graph.num_nodes = num_nodes
+    for key, value in added_fields(batch, padding).items():
+        axis = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
+        for graph, part in zip(graphs, value[: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
+            graph[key] = part
+    return graphs
+
+
+def added_fields(batch: Batch, padding: Padding) -> Dict[str, Tensor]:
+    """The tensor fields with rows that were set after padding."""
+    own = {*padding.layout.fields, *padding.layout.bookkeeping_keys}
+    return {key: value for key, value in batch.items() if key not in own and isinstance(value, Tensor) and value.dim()}
+
+
+def axis_of_rows(padding: Padding, value: Tensor, what: str) -> str:
+    """The only axis that has as many slots as ``value`` has rows."""
+    sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
+    axes = [axis for axis, size in sizes.items() if size == len(value)]
+    if len(axes) == 1:
+        return axes[0]
+    remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."
+    raise ValueError(
+        f"{what} has shape {list(value.shape)} and the padded sizes are {sizes}, so its real rows cannot be told "
+        f"from padding. {remedy}"
+    )

@@ -1,0 +1,139 @@
+"""Which graphs share a step.
+
+``sizes`` is ``[num_graphs, num_axes]`` and ``room`` is ``[num_axes]``, the real rows that a step can hold. Axis 0
+counts graphs. A plan is a list with one array of graph positions per step.
+"""
+
+import math
+from typing import Any, List, Optional
+
+import numpy as np
+
+# How far above a perfect packing to try, in turn.
+SLACKS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
+_MAX_ROUNDS, _PATIENCE = 300, 12
+
+
+def pack_in_order(sizes: np.ndarray, room: np.ndarray, batch_size: Optional[int] = None) -> List[np.ndarray]:
+    """Consecutive graphs, as many as fit, but no more than ``batch_size`` a step on average."""
+    totals = np.concatenate([np.zeros_like(room)[None], np.cumsum(sizes, 0)]).T.copy()
+
+    def pack(pace: int) -> List[np.ndarray]:
+        steps: List[np.ndarray] = []
+        start = 0
+        while start < len(sizes):
+            fits = (int(total.searchsorted(total[start] + limit, "right")) - 1 for total, limit in zip(totals, room))
+            end = min(*fits, (len(steps) + 1) * pace)
+            assert end > start, "every graph fits the budget"
+            steps.append(np.arange(start, end))
+            start = end
+        return steps
+
+    tight = pack(len(sizes))
+    return pack(batch_size) if batch_size and len(tight) * batch_size < len(sizes) else tight
+
+
+class ShuffledPlan:
+    """Random plans of one length, each a pure function of seed and epoch.
+
+    An epoch starts as a plain shuffle, cut into equal steps. Overfull steps then trade graphs with light ones until
+    all fit, which moves few graphs. If that stalls, a packing found at set-up is stirred instead, so no epoch fails.
+    """
+
+    def __init__(self, sizes: np.ndarray, room: np.ndarray, batch_size: Optional[int] = None) -> None:
+        self.sizes, self.room = sizes, room
+        self.known = self._first_packing(math.ceil(len(sizes) / batch_size) if batch_size else 1)
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+    def __call__(self, seed: int, epoch: int) -> List[np.ndarray]:
+        rng = np.random.default_rng([seed, epoch])
+        grid = deal(self.sizes, self.room, len(self), rng)
+        if grid is None:
+            grid = _Packing(self.known.copy(), self.sizes, self.room, rng).stir()
+        return [step[step >= 0] for step in rng.permutation(grid)]
+
+    def _first_packing(self, wanted: int) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        order = rng.permutation(len(self.sizes))
+        greedy = pack_in_order(self.sizes[order], self.room)
+        perfect = (self.sizes.sum(0) / np.maximum(self.room, 1)).max()
+        for steps in sorted({max(wanted, math.ceil(perfect * (1 + slack))) for slack in (0, *SLACKS)}):
+            if steps > max(wanted, len(greedy)):
+                break
+            grid = deal(self.sizes, self.room, steps, rng)
+            if grid is not None:
+                return grid
+        grid = np.full((len(greedy), max(map(len, greedy))), -1)
+        for row, step in zip(grid, greedy):
+            row[: len(step)] = order[step]
+        return grid
+
+
+def deal(sizes: np.ndarray, room: np.ndarray, steps: int, rng: np.random.Generator) -> Optional[np.ndarray]:
+    """A random ``[steps, slots]`` grid of graph positions (-1 is an empty slot) that fits, if one is found."""
+    slots = min(int(room[0]), 2 * math.ceil(len(sizes) / steps))
+    if slots * steps < len(sizes):
+        return None
+    grid = np.full(slots * steps, -1)
+    grid[: len(sizes)] = rng.permutation(len(sizes))
+    return _Packing(grid.reshape(slots, steps).T.copy(), sizes, room, rng).balance()
+
+
+class _Packing:
+    def __init__(self, grid: np.ndarray, sizes: np.ndarray, room: np.ndarray, rng: np.random.Generator) -> None:
+        self.grid, self.rng = grid, rng
+        # The grid's width bounds the graph count. Position -1 finds the appended zero.
+        self.sizes = np.pad(sizes[:, 1:], ((0, 1), (0, 0))).T.copy()
+        self.room = np.maximum(room[1:], 1)
+        self.load = self.sizes[:, grid].sum(-1)
+
+    def balance(self) -> Optional[np.ndarray]:
+        stalled = 0
+        for _ in range(_MAX_ROUNDS):
+            overfull = self._excess(self.load) > 0
+            if not overfull.any():
+                return self.grid
+            if stalled == _PATIENCE or len(self.grid) == 1:
+                break
+            heavy = self.rng.permutation(np.flatnonzero(overfull))[: len(self.grid) // 2]
+            # Noise varies the partners, so that a pair with no useful trade does not meet for ever.
+            fill = (self.load / self.room[:, None]).max(0)
+            fill += self.rng.random(len(fill)) * 0.01 * 2**stalled
+            fill[heavy] = np.inf
+            light = np.argsort(fill, kind="stable")[: len(heavy)]
+            tries = int(np.clip(8192 // len(heavy), 24, 512))
+            stalled = 0 if self._trade(heavy, light, tries, must_improve=True) else stalled + 1
+        return None
+
+    def stir(self) -> np.ndarray:
+        half = len(self.grid) // 2
+        for _ in range(4 * self.grid.shape[1] if half else 0):
+            order = self.rng.permutation(len(self.grid))
+            self._trade(order[:half], order[half : 2 * half], 16, must_improve=False)
+        return self.grid
+
+    def _excess(self, load: np.ndarray) -> Any:
+        # Squared, so that spreading an excess over two steps counts as progress.
+        return sum((np.maximum(rows - limit, 0) / limit) ** 2 for rows, limit in zip(load, self.room))
+
+    def _trade(self, left: np.ndarray, right: np.ndarray, tries: int, must_improve: bool) -> bool:
+        """For each pair of steps, make the best of ``tries`` random swaps. Returns whether any was made."""
+        left_slots, right_slots = self.rng.integers(self.grid.shape[1], size=(2, len(left), tries))
+        given, taken = self.grid[left[:, None], left_slots], self.grid[right[:, None], right_slots]
+        change = self.sizes[:, taken] - self.sizes[:, given]
+        cost = self._excess(self.load[:, left, None] + change) + self._excess(self.load[:, right, None] - change)
+        # Swaps come before moves into an empty slot: equal counts give every graph the same weight in training.
+        cost += 1e-15 * ((given < 0) | (taken < 0))
+        best = np.arange(len(left)), cost.argmin(1)
+        if must_improve:
+            made = cost[best] < self._excess(self.load[:, left]) + self._excess(self.load[:, right])
+        else:
+            made = cost[best] == 0
+        chosen = best[0][made], best[1][made]
+        left, right = left[made], right[made]
+        self.grid[left, left_slots[chosen]], self.grid[right, right_slots[chosen]] = taken[chosen], given[chosen]
+        self.load[:, left] += change[:, chosen[0], chosen[1]]
+        self.load[:, right] -= change[:, chosen[0], chosen[1]]
+        return bool(made.any())

@@ -1,0 +1,114 @@
+"""Reading datasets once at set-up: whole if they are in memory, otherwise for their sizes alone."""
+
+import copy
+import itertools
+from dataclasses import dataclass
+from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch_geometric.data import Dataset, InMemoryDataset
+from torch_geometric.data.data import BaseData
+
+from padlight.batching.layout import Layout, count_rows
+from padlight.batching.levels import settle_layout
+from padlight.batching.table import Table, join_measurements, tabulate
+
+_CHUNK = 256
+_STREAM_SAMPLE = 4 * _CHUNK
+
+
+@dataclass
+class Source:
+    dataset: Any
+    table: Table  # With values only if the dataset is in memory.
+    layout: Layout
+    counts: Dict[str, np.ndarray]
+    exclude_keys: Tuple[str, ...]
+    sizes_known: bool  # False for a stream, and for a transform that draws new sizes on every read.
+
+    def tabulate(self, graphs: Sequence[Any], ids: Sequence[int]) -> Table:
+        return tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms)
+
+    def axes(self) -> List[str]:
+        """In the order that plans use: graphs first."""
+        return sorted(self.counts, key=lambda axis: axis != "graph")
+
+    def size_matrix(self, positions: Optional[np.ndarray] = None) -> np.ndarray:
+        sizes = np.stack([self.counts[axis] for axis in self.axes()], 1)
+        return sizes if positions is None else sizes[positions]
+
+
+def open_sources(
+    datasets: Mapping[str, Any],
+    levels: Optional[Mapping[str, str]] = None,
+    follow_batch: Optional[Sequence[str]] = None,
+    exclude_keys: Optional[Sequence[str]] = None,
+    num_workers: int = 0,
+) -> List[Source]:
+    """Read and check the named datasets, and settle one layout for them all."""
+    for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
+        if isinstance(keys, str):
+            raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
+    excluded = tuple(exclude_keys or ())
+    tables = [_read(dataset, name, excluded, num_workers) for name, dataset in datasets.items()]
+    shared = settle_layout(tables, levels or {}, follow_batch or ())
+    sources = []
+    for dataset, table in zip(datasets.values(), tables):
+        layout = shared.restricted_to(table)
+        known = is_in_memory(dataset) or _sizes_repeat(dataset, table, excluded)
+        sources.append(Source(dataset, table, layout, count_rows(table, layout), excluded, known))
+    return sources
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether every read returns the same stored graph, so that one copy can serve all epochs."""
+    if type(dataset) is Subset:
+        return is_in_memory(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(is_in_memory, dataset.datasets))
+    if isinstance(dataset, InMemoryDataset):
+        stock = type(dataset).get is InMemoryDataset.get and type(dataset).__getitem__ is Dataset.__getitem__
+        return stock and dataset.transform is None
+    return type(dataset) in (list, tuple)
+
+
+def _read(dataset: Any, name: str, exclude_keys: Tuple[str, ...], num_workers: int) -> Table:
+    if isinstance(dataset, IterableDataset):
+        return tabulate(list(itertools.islice(dataset, _STREAM_SAMPLE)), name, None, exclude_keys).measurements()
+    if isinstance(dataset, (BaseData, str, Mapping)) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            f"Got a {type(dataset).__name__} as {name}. Pass a PyG or torch dataset, or a list of Data objects."
+        )
+    if is_in_memory(dataset) or len(dataset) == 0:
+        # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
+        reader = copy.copy(dataset)
+        return tabulate([reader[index] for index in range(len(reader))], name, None, exclude_keys)
+    first = tabulate([dataset[index] for index in range(min(len(dataset), _CHUNK))], name, None, exclude_keys)
+    rest: Iterable[Table] = DataLoader(
+        _Measure(dataset, first.measurements(), exclude_keys),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=range(_CHUNK, len(dataset), _CHUNK),
+        num_workers=num_workers if len(dataset) > _CHUNK else 0,
+    )
+    return join_measurements([first, *rest])
+
+
+@dataclass
+class _Measure:
+    dataset: Any
+    first: Table
+    exclude_keys: Tuple[str, ...]
+
+    def __getitem__(self, start: int) -> Table:
+        ids = range(start, min(start + _CHUNK, len(self.dataset)))
+        graphs = [self.dataset[index] for index in ids]
+        return tabulate(graphs, self.first.name, ids, self.exclude_keys, self.first.forms).measurements()
+
+
+def _sizes_repeat(dataset: Any, table: Table, exclude_keys: Tuple[str, ...]) -> bool:
+    if isinstance(dataset, IterableDataset):
+        return False
+    ids = np.linspace(0, len(table) - 1, min(_CHUNK, 4 * len(table))).astype(int).tolist()
+    again = tabulate([dataset[index] for index in ids], table.name, ids, exclude_keys, table.forms)
+    return all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())

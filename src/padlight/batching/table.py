@@ -1,0 +1,224 @@
+"""Many graphs as one column per field: checked for a common form, measured and concatenated."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex, Index
+from torch_geometric.data import Data
+from torch_geometric.utils import is_sparse
+
+TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a field's values have in common."""
+
+    kind: str
+    dtype: Optional[torch.dtype] = None
+    dim: Optional[int] = None  # The dimension that batching concatenates. None stacks along a new one.
+    shape: Tuple[int, ...] = ()  # The other dimensions.
+
+    def __str__(self) -> str:
+        if self.kind != TENSOR:
+            return f"a Python number ({self.dtype})" if self.kind == NUMBER else "a Python object"
+        sizes = [str(size) for size in self.shape]
+        if self.dim is not None:
+            sizes.insert(self.dim, "*")
+        return f"a {self.dtype} tensor of shape [{', '.join(sizes)}]"
+
+
+@dataclass
+class Column:
+    """One field of many graphs. The arrays have one row per graph."""
+
+    form: Form
+    rows: np.ndarray
+    steps: np.ndarray  # What `__inc__` returned: one column, or one for each entry of a row.
+    low: np.ndarray  # The range of integer values, in the shape of `steps`.
+    high: np.ndarray
+    values: Any  # A tensor with the concatenated dimension first, a list of objects, or None if not kept.
+
+
+@dataclass
+class Table:
+    name: str
+    ids: np.ndarray  # Each graph's index in the dataset.
+    data_class: type
+    num_nodes: np.ndarray
+    has_nodes: bool  # False where PyG finds no node set, and so makes no `batch` vector.
+    stores_num_nodes: bool
+    columns: Dict[str, Column]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def graph(self, position: Any) -> str:
+        return f"Graph {self.ids[position]} of {self.name}"
+
+    @property
+    def forms(self) -> Dict[str, Form]:
+        return {key: column.form for key, column in self.columns.items()}
+
+    def measurements(self) -> "Table":
+        """The table without its values."""
+        return replace(self, columns={key: replace(column, values=None) for key, column in self.columns.items()})
+
+
+def tabulate(
+    graphs: Sequence[Data],
+    name: str,
+    ids: Optional[Sequence[int]] = None,
+    exclude_keys: Collection[str] = (),
+    like: Optional[Mapping[str, Form]] = None,
+) -> Table:
+    """Check and concatenate ``graphs``, which must have the fields of ``like``, or else those of the first."""
+    if len(graphs) == 0:
+        raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
+    numbers = np.arange(len(graphs)) if ids is None else np.asarray(ids)
+    table = Table(name, numbers, type(graphs[0]), np.zeros(len(graphs), np.int64), False, False, {})
+    for position, graph in enumerate(graphs):
+        if not isinstance(graph, Data):
+            raise TypeError(
+                f"{table.graph(position)} is a {type(graph).__name__}. Each item must be a homogeneous "
+                "torch_geometric.data.Data; HeteroData.to_homogeneous() makes one of a heterogeneous graph."
+            )
+    records = [graph.to_dict() for graph in graphs]
+    table.stores_num_nodes = "num_nodes" in records[0]
+    keys = _common_keys(table, records, {"num_nodes", *exclude_keys}, like)
+    table.has_nodes = graphs[0].stores[0].can_infer_num_nodes
+    if table.has_nodes:
+        table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
+    for key in keys:
+        table.columns[key] = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
+    return table
+
+
+def join_measurements(tables: Sequence[Table]) -> Table:
+    """One table, without values, for consecutive parts of a dataset."""
+    columns = {}
+    for key, first in tables[0].columns.items():
+        parts = [table.columns[key] for table in tables]
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in ("rows", "steps", "low", "high"))
+        rows, steps, low, high = arrays
+        columns[key] = Column(first.form, rows, steps, low, high, None)
+    ids = np.concatenate([table.ids for table in tables])
+    return replace(tables[0], ids=ids, num_nodes=np.concatenate([t.num_nodes for t in tables]), columns=columns)
+
+
+def form_error(graph: str, key: str, found: Form, expected: Form) -> ValueError:
+    return ValueError(
+        f"{graph} has {found} as {key!r}, where other graphs have {expected}. Give the field one dtype and "
+        f"width in every graph, or leave it out with exclude_keys=[{key!r}]."
+    )
+
+
+def _common_keys(
+    table: Table, records: List[Dict[str, Any]], skipped: Collection[str], like: Optional[Mapping[str, Form]]
+) -> List[str]:
+    keys = [key for key in (records[0] if like is None else like) if key not in skipped]
+    expected = set(keys)
+    for position, record in enumerate(records):
+        for key in sorted((record.keys() ^ expected).difference(skipped)):
+            problem = "lacks the field {!r}, which other graphs have"
+            if key in record:
+                problem = "has the field {!r}, which graphs before it lack"
+            raise ValueError(
+                f"{table.graph(position)} {problem.format(key)}. Give it to every graph (NaN for a missing label, "
+                f"an empty tensor for no edges), or leave it out with exclude_keys=[{key!r}]."
+            )
+    return keys
+
+
+def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> Form:
+    if isinstance(value, (int, float)):
+        return Form(NUMBER, torch.tensor(value).dtype)
+    holds_tensors = isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Tensor)
+    if holds_tensors or isinstance(value, Mapping) or is_sparse(value) or getattr(value, "is_nested", False):
+        raise TypeError(
+            f"{table.graph(position)} has a {'sparse matrix' if is_sparse(value) else type(value).__name__} as "
+            f"{key!r}, which cannot be padded. Store each part as a dense tensor field (edges as edge_index), or "
+            f"leave it out with exclude_keys=[{key!r}]."
+        )
+    if not isinstance(value, Tensor):
+        return Form(OBJECT)
+    dim = graph.__cat_dim__(key, value, graph.stores[0])
+    if dim is None or value.dim() == 0:
+        return Form(TENSOR, value.dtype, None, tuple(value.shape))
+    dim %= value.dim()
+    return Form(TENSOR, value.dtype, dim, tuple(value.shape[:dim] + value.shape[dim + 1 :]))
+
+
+def _column(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: Optional[Form]) -> Column:
+    if form is None:
+        # An empty tensor says little: `torch.tensor([])` is a float vector whatever it stands for.
+        first = next((i for i, value in enumerate(values) if not isinstance(value, Tensor) or value.numel()), 0)
+        form = _form(table, first, graphs[first], key, values[first])
+        if form.kind == NUMBER and all(isinstance(value, (int, float)) for value in values):
+            form = Form(NUMBER, torch.tensor(values).dtype)
+    for position, value in enumerate(values):
+        if form.dim is not None and isinstance(value, Tensor) and 0 in value.shape and not _fits(value, form):
+            values[position] = torch.empty(0, *form.shape, dtype=form.dtype).movedim(0, form.dim)
+        elif not _fits(value, form):
+            raise form_error(table.graph(position), key, _form(table, position, graphs[position], key, value), form)
+
+    rows = np.ones(len(values), np.int64)
+    if form.kind == OBJECT:
+        zeros = np.zeros((len(values), 1), np.int64)
+        return Column(form, rows, zeros, zeros, zeros, values)
+    if form.kind == NUMBER:
+        joined = torch.tensor(values, dtype=form.dtype)
+    elif form.dim is None:
+        joined = torch.stack(values)
+    else:
+        rows[:] = [value.size(form.dim) for value in values]
+        plain = [value.as_tensor() if isinstance(value, (Index, EdgeIndex)) else value for value in values]
+        joined = torch.cat(plain, form.dim).movedim(form.dim, 0)
+    joined = joined.detach().cpu().contiguous()
+    steps = _steps(table, graphs, key, values, form)
+    low, high = _ranges(joined, rows, steps.shape[1])
+    return Column(form, rows, steps, low, high, joined)
+
+
+def _fits(value: Any, form: Form) -> bool:
+    if form.kind == OBJECT:
+        return not isinstance(value, (Tensor, int, float))
+    if form.kind == NUMBER:
+        assert form.dtype is not None
+        return isinstance(value, (int, float) if form.dtype.is_floating_point else int)
+    if not isinstance(value, Tensor) or value.dtype != form.dtype:
+        return False
+    shape = list(value.shape)
+    if form.dim is not None:
+        if len(shape) != len(form.shape) + 1:
+            return False
+        del shape[form.dim]
+    return tuple(shape) == form.shape
+
+
+def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: Form) -> np.ndarray:
+    if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in key:
+        # Stock PyG shifts a field by the node count or not at all, so one question settles it.
+        largest = int(table.num_nodes.argmax())
+        shifted = graphs[largest].__inc__(key, values[largest], graphs[largest].stores[0]) != 0
+        return table.num_nodes[:, None] * int(shifted)
+    steps = [np.asarray(graph.__inc__(key, value, graph.stores[0])) for graph, value in zip(graphs, values)]
+    if steps[0].size > 1:
+        one_row = list(form.shape)
+        one_row.insert(form.dim or 0, 1)
+        steps = [np.broadcast_to(step, one_row) for step in steps]
+    return np.stack(steps).reshape(len(graphs), -1)
+
+
+def _ranges(values: Tensor, rows: np.ndarray, width: int) -> Tuple[np.ndarray, np.ndarray]:
+    low, high = np.zeros((len(rows), width), np.int64), np.full((len(rows), width), -1)
+    if values.dtype in (torch.int64, torch.int32) and values.numel():
+        entries = values.numpy().reshape(len(values), width, -1)
+        filled = rows > 0
+        starts = (np.cumsum(rows) - rows)[filled]
+        low[filled] = np.minimum.reduceat(entries, starts).min(-1)
+        high[filled] = np.maximum.reduceat(entries, starts).max(-1)
+    return low, high

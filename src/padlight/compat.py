@@ -1,0 +1,65 @@
+"""Every use of a private interface of torch or PyG, and every difference between their supported versions."""
+
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch_geometric.data import Batch
+
+# What tracing raises when code needs a tensor's value, or makes a shape from one.
+VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+# Attributes that a recurrent layer rewrites whenever it sees new parameter objects.
+RNN_WEIGHT_CACHE = ("_flat_weights", "_flat_weight_refs")
+
+
+def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
+    """Record ``fn`` on tensors that have shapes and no values, so that no value can be baked in."""
+    inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
+    for blank, example in zip(inputs, examples):
+        blank.requires_grad_(example.requires_grad)
+    if torch.__version__ >= "2.1":
+        # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
+        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        inputs = [mode.from_tensor(blank) for blank in inputs]
+    return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    from torch import _inductor  # Takes seconds to import.
+
+    return _inductor.compile(graph, list(examples))
+
+
+def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:
+    """The dictionaries in which a module holds its own parameters, buffers and plain attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def empty_batch(data_class: type) -> Batch:
+    return Batch(_base_cls=data_class)
+
+
+def set_graph_boundaries(
+    batch: Batch, slices: Optional[Dict[str, Tensor]], offsets: Optional[Dict[str, Optional[Tensor]]]
+) -> None:
+    """Leave the notes that ``Batch.get_example`` reads to cut a graph out again. None erases them."""
+    batch._slice_dict, batch._inc_dict = slices, offsets
+
+
+def copy_graph_boundaries(source: Batch, target: Batch) -> None:
+    set_graph_boundaries(target, getattr(source, "_slice_dict", None), getattr(source, "_inc_dict", None))

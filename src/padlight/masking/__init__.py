@@ -1,0 +1,1 @@
+"""Keeping padding out of layers, losses and metrics."""

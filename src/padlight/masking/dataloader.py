@@ -1,0 +1,76 @@
+"""Padded batches with their masker, for loops without Lightning."""
+
+from typing import Any, Mapping, Optional
+
+import torch
+from torch_geometric.loader import DataLoader
+
+from padlight.batching.budget import LEVELS, Budget, positive_int
+from padlight.batching.loader import PaddedLoader, check_loader_options
+from padlight.batching.sizing import choose_budget
+from padlight.batching.sources import Source, open_sources
+from padlight.masking.maskers import NoMasker, PaddingMasker
+
+DEFAULT_BATCH_SIZE = 32
+
+
+def create_dataloader(
+    dataset: Any,
+    num_nodes: Optional[int] = None,
+    options: Any = None,
+    fixed_size: bool = True,
+    collater_args: Optional[Mapping[str, int]] = None,
+    **kwargs: Any,
+) -> Any:
+    """A loader of padded batches that has a ``.masker`` and a ``.budget``.
+
+    Args:
+        dataset: A PyG or torch dataset, or a list of graphs.
+        num_nodes: The padded node count. Sizes that are not given are chosen from the data.
+        options: For a ``poptorch.Options``. Must be None.
+        fixed_size: False gives PyG's own ``DataLoader``, with a ``NoMasker``.
+        collater_args: The padded ``num_edges`` and ``num_graphs``.
+        **kwargs: ``batch_size``, ``shuffle`` (False by default), ``seed``, ``budget``, ``levels``, ``follow_batch``,
+            ``exclude_keys`` and the loader options, as for ``PaddedDataModule``.
+    """
+    if options is not None:
+        raise NotImplementedError("padlight has no PopTorch runtime, so it cannot apply options. Pass options=None.")
+    if not fixed_size:
+        for name in ("seed", "budget", "levels"):
+            kwargs.pop(name, None)
+        stock = DataLoader(dataset, **{"batch_size": DEFAULT_BATCH_SIZE, **kwargs})
+        stock.masker = NoMasker()
+        return stock
+
+    unknown = set(collater_args or ()) - {"num_edges", "num_graphs"}
+    if unknown:
+        raise ValueError(f"collater_args has {sorted(unknown)}. It takes num_edges and num_graphs.")
+    named = {"num_nodes": num_nodes, **(collater_args or {})}
+    fixed = {a: positive_int(f"num_{a}s", named[f"num_{a}s"]) for a in LEVELS if named.get(f"num_{a}s") is not None}
+    batch_size, budget = kwargs.pop("batch_size", None), kwargs.pop("budget", None)
+    if budget is not None and fixed:
+        raise ValueError("Got a budget as well as num_nodes or collater_args. Pass the sizes in one way.")
+    shuffle, seed = kwargs.pop("shuffle", False), kwargs.pop("seed", None)
+    fields = {name: kwargs.pop(name, None) for name in ("levels", "follow_batch", "exclude_keys")}
+    loader_options = check_loader_options(kwargs)
+
+    (source,) = open_sources({"the dataset": dataset}, **fields, num_workers=kwargs.get("num_workers", 0))
+    if budget is not None:
+        batch_size = None
+    elif batch_size is None and fixed:
+        budget = _complete(source, fixed)
+    else:
+        batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+        budget = choose_budget([source], batch_size, fixed=fixed)
+    if seed is None:
+        seed = int(torch.randint(2**31, ())) if shuffle else 0
+    loader = PaddedLoader(source, budget, batch_size, shuffle, seed, **loader_options)
+    loader.masker = PaddingMasker()
+    return loader
+
+
+def _complete(source: Source, fixed: Mapping[str, int]) -> Budget:
+    """A budget whose other sizes suit as many average graphs as the ``fixed`` ones hold."""
+    means = {axis: source.counts[axis].mean() for axis in fixed}
+    graphs = min((fixed[axis] / mean for axis, mean in means.items() if mean), default=DEFAULT_BATCH_SIZE)
+    return choose_budget([source], int(graphs) + 1, fixed=fixed)

@@ -1,0 +1,98 @@
+"""A small batch that exposes padding, and a way to run a model on it that leaves no trace."""
+
+import itertools
+import random
+from contextlib import contextmanager
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch_geometric.data import Batch
+
+from padlight.batching.gather import Gatherer, padding_of
+from padlight.batching.levels import settle_layout
+from padlight.batching.padding import added_fields, axis_of_rows, unpad
+from padlight.batching.table import tabulate
+from padlight.masking.isolation import find_slots, isolated
+
+_MAX_GRAPHS, _MAX_NODES = 16, 2000
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+
+
+def probe_batches(batch: Batch) -> Tuple[Batch, Batch]:
+    """A few of the batch's graphs in float64 on the CPU: unpadded with all-True masks, and more than half padding.
+
+    The padded sizes are distinct primes, so no row count can be mistaken for another or for a multiple of one.
+    """
+    padding = padding_of(batch)
+    assert padding is not None
+    levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
+    for key, value in added_fields(batch, padding).items():
+        levels[key] = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
+    graphs = [graph.apply(_widen) for graph in unpad(batch)]
+    table = tabulate(graphs, "the probe")
+    gather = Gatherer(table, settle_layout([table], levels, padding.layout.follow_batch))
+
+    affordable = int(np.cumsum(table.num_nodes).searchsorted(_MAX_NODES))
+    count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(graphs) // 3), 3), len(graphs))
+    chosen, others = np.arange(count), np.arange(count, len(graphs))
+    sizes: Dict[str, int] = {}
+    for axis, rows in gather.counts.items():
+        candidates = itertools.count(2 * int(rows[chosen].sum()) + 5)
+        sizes[axis] = next(n for n in candidates if _is_prime(n) and n not in sizes.values())
+    # Copies of the same graphs would leave a mean or a maximum over the batch as it is, and hide the leak.
+    return gather(chosen, None), gather(chosen, sizes, others if len(others) else None)
+
+
+@contextmanager
+def probing(model: torch.nn.Module) -> Iterator[List[Tensor]]:
+    """Run ``model`` in float64 on the CPU with dropout off, the same way each time. Yields the stand-in state."""
+    slots = find_slots(model)
+    generator = torch.Generator().manual_seed(0)
+    default_dtype, python_state, numpy_state = torch.get_default_dtype(), random.getstate(), np.random.get_state()
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        state = [_stand_in(group[0].get(), generator) for group in slots]
+        try:
+            torch.set_default_dtype(torch.float64)
+            with isolated(model, slots, state), _Float64OnCpu():
+                yield state
+        finally:
+            torch.set_default_dtype(default_dtype)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _stand_in(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    copy = _widen(tensor.detach()).clone()
+    if isinstance(tensor, torch.nn.Parameter) and copy.is_floating_point():
+        # Weights that start at zero hide a leak behind them, and put ReLU on its kink, where rounding picks the side.
+        copy += 0.01 * torch.rand(copy.shape, generator=generator, dtype=copy.dtype)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", torch.float64 if value.is_floating_point() else value.dtype)
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _is_prime(number: int) -> bool:
+    return all(number % divisor for divisor in range(2, int(number**0.5) + 1))
+
+
+class _Float64OnCpu(TorchFunctionMode):
+    """Overrules the model's own casts and devices, such as ``batch.x.float()``, and skips dropout."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        kwargs = {key: _widen(value) for key, value in (kwargs or {}).items()}
+        if func in _DROPOUTS:
+            return args[0]
+        return (Tensor.double if func in _CASTS else func)(*map(_widen, args), **kwargs)

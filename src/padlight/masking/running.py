@@ -1,0 +1,60 @@
+"""The batch of the step that is running, for code that is not handed it."""
+
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Iterator, List, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from padlight.batching.gather import Padding, padding_of
+
+
+@dataclass
+class Running:
+    model: torch.nn.Module
+    batch: Any
+    padding: Optional[Padding]  # None unless the batch has padding rows.
+    messages: List[Tensor] = field(default_factory=list)  # The edge_index of each open `propagate` call.
+
+
+_RUNNING: ContextVar[Optional[Running]] = ContextVar("padlight_running", default=None)
+
+
+def current() -> Optional[Running]:
+    return _RUNNING.get()
+
+
+@contextmanager
+def running(model: torch.nn.Module, batch: Any) -> Iterator[Running]:
+    padding = padding_of(batch)
+    state = Running(model, batch, padding if padding and padding.present else None)
+    token = _RUNNING.set(state)
+    try:
+        yield state
+    finally:
+        _RUNNING.reset(token)
+
+
+def level_mask(batch: Any, level: str) -> Optional[Tensor]:
+    """Which rows of ``level`` are real. None for a batch that padlight did not make, whose rows all are."""
+    return batch[f"{level}_mask"] if padding_of(batch) else None
+
+
+class Rows(NamedTuple):
+    """A tensor along one of the batch's axes."""
+
+    values: Tensor
+    mask: Tensor
+    level: str
+
+
+def expand_rows(mask: Tensor, like: Tensor) -> Tensor:
+    """A row mask with trailing dimensions added, so that it broadcasts along the rows of ``like``."""
+    return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
+
+
+def describe(model: torch.nn.Module, module: torch.nn.Module) -> str:
+    name = next((name for name, candidate in model.named_modules() if candidate is module), "")
+    return f"{name!r} ({type(module).__name__})" if name else type(module).__name__

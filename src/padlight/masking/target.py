@@ -1,0 +1,173 @@
+"""What a module is scored on."""
+
+import copy
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Union
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torchmetrics import Metric, MetricCollection
+
+from padlight.batching.budget import LEVELS
+from padlight.batching.gather import padding_of
+from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
+from padlight.masking.maskers import Masker
+from padlight.masking.metrics import Labelled
+from padlight.masking.running import level_mask
+
+STAGES = ("train", "val", "test")
+
+
+class Score(NamedTuple):
+    """One target on one batch. Its loss is ``total / divisor``."""
+
+    total: Tensor
+    divisor: Tensor
+    entries: Labelled
+
+
+class Target:
+    """A label field, the output that predicts it, and how the two are compared.
+
+    Args:
+        key: The batch's field that holds the labels. NaN marks a missing one.
+        level: ``"node"``, ``"edge"`` or ``"graph"``.
+        loss: A torch loss, as module or function, or a callable that returns one value per entry. It is averaged
+            over the labelled entries.
+        metrics: torchmetrics by name. Each stage works on copies of them.
+        weight: This target's factor in the total loss.
+        mask: A further field that picks the rows to score, boolean or indices, or a dict of such fields for
+            ``"train"``, ``"val"`` and ``"test"``.
+        store: The node or edge type, for heterogeneous batches. Must be None.
+        output: The entry of ``forward``'s dict or ``Data`` that holds the predictions. A dict defaults to ``key``.
+        activation: Applied to the predictions before the metrics, not before the loss.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        level: str,
+        loss: Union[torch.nn.Module, Callable[..., Tensor]],
+        metrics: Union[Dict[str, Metric], MetricCollection, None] = None,
+        weight: float = 1.0,
+        mask: Union[str, Dict[str, str], None] = None,
+        store: Union[str, Tuple[str, str, str], None] = None,
+        output: Optional[str] = None,
+        activation: Union[torch.nn.Module, Callable[..., Tensor], None] = None,
+    ) -> None:
+        if level not in LEVELS:
+            raise ValueError(f"Target {key!r} has level={level!r}. The levels are {LEVELS}.")
+        if store is not None:
+            raise ValueError(f"Target {key!r} has store={store!r}, but batches are homogeneous. Leave it out.")
+        if isinstance(mask, Mapping) and not set(mask) <= set(STAGES):
+            raise ValueError(f"Target {key!r} has masks for {sorted(mask)}. The stages are {STAGES}.")
+        check_loss(loss)
+        self.key, self.level, self.loss, self.weight = key, level, loss, weight
+        self.mask, self.store, self.output, self.activation = mask, store, output, activation
+        self.metrics = _named_metrics(key, {} if metrics is None else metrics)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Target":
+        moved = copy.copy(self)
+        moved.loss = move_loss(self.loss, device, dtype)
+        return moved
+
+    def predictions(self, output: Any) -> Tensor:
+        """This target's part of what ``forward`` returned."""
+        if isinstance(output, Tensor) and self.output is None:
+            return output
+        name = self.key if self.output is None and isinstance(output, Mapping) else self.output
+        if isinstance(output, (Mapping, Data)) and name is not None and name in output:
+            return output[name]
+        entries = f" with the entries {sorted(output.keys())}" if isinstance(output, (Mapping, Data)) else ""
+        raise ValueError(
+            f"forward returned a {type(output).__name__}{entries}, and target {self.key!r} has output={self.output!r}. "
+            "Return a tensor and leave output unset, or return a dict or Data and name the entry with output=."
+        )
+
+    def score(self, batch: Any, output: Any, stage: str, masker: Masker) -> Score:
+        preds, labels = self._rows(batch, self.predictions(output))
+        real = level_mask(batch, self.level)
+        if real is None:
+            real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
+        columns = [preds, labels, *getattr(masker, f"{self.level}_masker")((preds, labels), real), real]
+        selection = self._selection(batch, stage, len(labels))
+        if selection is not None and selection.dtype == torch.bool:
+            columns[-1] = real & selection
+        elif selection is not None:
+            columns = [column.index_select(0, selection) for column in columns]
+        try:
+            total, divisor, labelled = masked_loss_terms(self.loss, *columns[2:])
+        except ValueError as error:
+            raise ValueError(f"Target {self.key!r}: {error}") from error
+        return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
+
+    def _field(self, batch: Any, key: str) -> Tensor:
+        value = getattr(batch, key, None)
+        if not isinstance(value, Tensor):
+            tensors = sorted(name for name, field in batch.items() if isinstance(field, Tensor))
+            raise ValueError(f"Target {self.key!r} needs the tensor field {key!r}, but the batch has {tensors}.")
+        padding = padding_of(batch)
+        field = padding.layout.fields.get(key) if padding else None
+        if field is not None:
+            level = field.selects or field.level
+            if key != self.key and field.points and value.dtype != torch.bool:
+                level = field.points[0] or level
+            if level != self.level:
+                raise ValueError(
+                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {level}-level. Change "
+                    "the target's level, or state the field's with levels=."
+                )
+        return value
+
+    def _rows(self, batch: Any, preds: Tensor) -> Tuple[Tensor, Tensor]:
+        """Predictions and labels with one row for each node, edge or graph."""
+        labels = self._field(batch, self.key)
+        rows = getattr(batch, f"num_{self.level}s", 1)
+        if self.level == "graph" and len(labels) != rows and len(labels) % rows == 0:
+            # PyG concatenates labels of shape [k] to [num_graphs * k].
+            labels = labels.reshape(rows, -1, *labels.shape[1:])
+            if preds.dim() and len(preds) == rows * labels.size(1) and preds.numel() == labels.numel():
+                preds = preds.reshape(labels.shape)
+        if preds.shape[:1] != (rows,) or labels.shape[:1] != (rows,):
+            raise ValueError(
+                f"Target {self.key!r} has level={self.level!r} and the batch has {rows} {self.level} rows, but the "
+                f"output has shape {list(preds.shape)} and the labels {list(labels.shape)}. Return one row for each "
+                f"{self.level}, or change the level."
+            )
+        return preds, labels
+
+    def _selection(self, batch: Any, stage: str, rows: int) -> Optional[Tensor]:
+        """A boolean vector, or indices."""
+        if isinstance(self.mask, Mapping) and stage not in self.mask:
+            raise ValueError(f"Target {self.key!r} has masks for {sorted(self.mask)}. Add one for {stage!r}.")
+        key = self.mask[stage] if isinstance(self.mask, Mapping) else self.mask
+        if key is None:
+            return None
+        selection = self._field(batch, key)
+        padding = padding_of(batch)
+        field = padding.layout.fields.get(key) if padding else None
+        if selection.dtype == torch.bool or (field is not None and not field.points):
+            if selection.numel() != rows:
+                raise ValueError(
+                    f"The mask {key!r} has shape {list(selection.shape)}, but needs one flag for each of the {rows} "
+                    f"{self.level} rows. Keep one column of it, and mark single missing labels with NaN."
+                )
+            return selection.reshape(rows).bool()
+        if field is None and getattr(batch, "num_graphs", 1) > 1 and not batch.__inc__(key, selection):
+            raise ValueError(
+                f"The mask {key!r} holds indices, which PyG's own loader does not shift from graph to graph. Make it "
+                "boolean, or load the data with padlight."
+            )
+        return selection.reshape(-1).long()
+
+
+def _named_metrics(key: str, metrics: Any) -> Dict[str, Metric]:
+    if not isinstance(metrics, (Mapping, MetricCollection)):
+        raise TypeError(f"Target {key!r} got {metrics!r} as metrics. Pass a dict such as {{'mae': metric}}.")
+    named = dict(metrics.items())
+    for name, metric in named.items():
+        if not isinstance(metric, Metric):
+            raise TypeError(f"The metric {name!r} of target {key!r} is {metric!r}. Pass a torchmetrics instance.")
+    if "loss" in named:
+        raise ValueError(f"Target {key!r} has a metric named 'loss', the name that its loss is logged by. Rename it.")
+    return named

@@ -1,0 +1,129 @@
+"""Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from padlight import compat
+from padlight.tracing.trace import Step, Trace, materialize, trace_step
+from padlight.tracing.trees import Form, TraceError, forms_of, named_leaves
+
+# (state, the batch's tensors) to the step's tensors followed by the gradients.
+Executable = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
+MAX_TRACES = 8
+
+
+class Replayed(NamedTuple):
+    result: Any
+    gradients: List[Tuple[Tensor, Tensor]]  # (parameter, its gradient)
+
+
+@dataclass
+class _Stage:
+    forms: List[Form]
+    traces: List[Tuple[Trace, Executable]] = field(default_factory=list)  # The last one used comes first.
+    compiled: Dict[str, Any] = field(default_factory=dict)
+    misses_in_a_row: int = 0
+
+
+class Runtime:
+    """Traces each stage's step once, compiles it if asked, and replays it. Lightning makes the update."""
+
+    def __init__(self, compile: bool) -> None:
+        self.compile = compile
+        self.stages: Dict[Hashable, _Stage] = {}
+
+    def run(
+        self,
+        key: Hashable,
+        model: torch.nn.Module,
+        step: Step,
+        batch: Any,
+        differentiate: bool,
+        host_values: Dict[str, Any],
+    ) -> Replayed:
+        """Replay ``step`` on ``batch``. ``key`` names the stage; ``host_values`` fill the step's ``HostValue``s."""
+        leaves = named_leaves(batch, "batch")
+        forms = forms_of(leaves)
+        if key not in self.stages:
+            materialize(model, step, batch)
+            self.stages[key] = _Stage(forms)
+        stage = self.stages[key]
+        if forms != stage.forms:
+            raise _shape_change(stage.forms, forms)
+        tensors = [leaf.contiguous() for _, leaf in leaves if isinstance(leaf, Tensor)]
+
+        valid = next((index for index, (trace, _) in enumerate(stage.traces) if trace.guards.hold()), None)
+        if valid is None:
+            if stage.traces:
+                self.allow_retrace(stage, stage.traces[0][0].guards.first_change())
+            trace = trace_step(model, step, batch, differentiate)
+            entry = trace, self.prepare(trace, self._compiled(stage, trace, tensors))
+        else:
+            entry = stage.traces.pop(valid)
+        stage.misses_in_a_row = stage.misses_in_a_row + 1 if valid is None else 0
+        stage.traces = [entry, *stage.traces[: MAX_TRACES - 1]]
+
+        trace, execute = entry
+        with torch.no_grad():
+            outputs = execute(trace.state(), tensors)
+        gradients = outputs[len(outputs) - len(trace.trained) :]
+        result = trace.finish(batch, outputs, {**dict(leaves), **host_values})
+        return Replayed(result, [(slot.get(), gradient) for slot, gradient in zip(trace.trained, gradients)])
+
+    def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
+        return lambda state, tensors: graph(*state, *tensors)
+
+    def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
+        """Whether the next training step will make the update too. None says that it may not."""
+        return False
+
+    def allow_retrace(self, stage: _Stage, change: str) -> None:
+        if len(stage.compiled) >= MAX_TRACES or stage.misses_in_a_row >= MAX_TRACES:
+            raise TraceError(
+                f"{change}, and the step has been traced {MAX_TRACES} times already. Make it a buffer "
+                "(register_buffer), and change that in place."
+            )
+
+    def release(self) -> None:
+        self.stages.clear()
+
+    def _compiled(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
+        # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
+        state = trace.state()
+        literals = [value.tolist() for value in trace.graph.buffers()]
+        identity = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
+        if identity not in stage.compiled:
+            stage.compiled[identity] = _compile(trace, state + tensors) if self.compile else trace.graph.forward
+        return stage.compiled[identity]
+
+
+def _compile(trace: Trace, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return compat.compile_with_inductor(trace.graph, [torch.empty_like(tensor) for tensor in inputs])
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        warnings.warn(
+            f"padlight could not compile the step, so it runs the uncompiled trace, which is slower ({cause}). "
+            "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA. Pass "
+            "StaticStrategy(compile=False) to skip the attempt.",
+            stacklevel=2,
+        )
+        return trace.graph.forward
+
+
+def _shape_change(traced: List[Form], found: List[Form]) -> TraceError:
+    def show(forms: List[Form], others: List[Form]) -> str:
+        form = next((form for form in forms if form not in others), None)
+        if form is None:
+            return "the fields " + ", ".join(form.name for form in forms)
+        return f"{form.name} = {form.shape!r}" if form.dtype is None else f"{form.name} {list(form.shape)} {form.dtype}"
+
+    return TraceError(
+        f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}. A traced step "
+        "needs batches of one shape: load them with padlight.PaddedDataModule or padlight.create_dataloader."
+    )

@@ -1,0 +1,128 @@
+"""What a step read from its module while it was traced, so that a later change is noticed."""
+
+import argparse
+import dataclasses
+import random
+import types
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Dict, Iterator, Optional, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight import compat
+from padlight.masking.isolation import Snapshot, replaced
+from padlight.masking.running import describe
+from padlight.masking.target import Target
+from padlight.tracing.trees import TraceError
+
+Reads = Dict[Tuple[int, str], Any]  # (id of the owner, attribute) to the owner.
+_READS: ContextVar[Optional[Reads]] = ContextVar("padlight_reads", default=None)
+_ABSENT = object()
+_RANDOM_ADVICE = "a traced step would repeat one draw for ever. Draw with torch, as in torch.rand(...)."
+
+
+def note_read(owner: Any, name: str) -> None:
+    reads = _READS.get()
+    if reads is not None:
+        reads[id(owner), name] = owner
+
+
+@contextmanager
+def watching(model: torch.nn.Module) -> Iterator[Reads]:
+    """Note each attribute that is read from a module, and refuse what a replay would not repeat."""
+
+    def spy(module: torch.nn.Module, name: str) -> Any:
+        if not name.startswith("__") and not hasattr(getattr(type(module), name, None), "__get__"):
+            note_read(module, name)
+        value = object.__getattribute__(module, name)
+        if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)) and _READS.get() is not None:
+            raise TraceError(f"The step uses the random generator self.{name}, and {_RANDOM_ADVICE}")
+        return value
+
+    reads: Reads = {}
+    snapshot, generators = Snapshot(model), _generator_states()
+    token = _READS.set(reads)
+    try:
+        with replaced(torch.nn.Module, "__getattribute__", spy):
+            yield reads
+    finally:
+        _READS.reset(token)
+    if _generator_states() != generators:
+        raise TraceError(f"The step draws from Python's or NumPy's random generator, and {_RANDOM_ADVICE}")
+    for module, name in snapshot.changes():
+        if not (isinstance(module, torch.nn.RNNBase) and name in compat.RNN_WEIGHT_CACHE):
+            raise TraceError(
+                f"The step changes the attribute {name!r} of {describe(model, module)}, but Python runs only once in "
+                "a traced step. Update a buffer in place, or return the value and store it in a hook such as "
+                "on_validation_batch_end. For a PyG layer, pass cached=False."
+            )
+
+
+def _generator_states() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+class Guards:
+    """The present values of what was read. ``inputs`` are the tensors that each replay fetches anew, by id."""
+
+    def __init__(self, model: torch.nn.Module, reads: Reads, inputs: Any) -> None:
+        self.model = model
+        self.attributes = [(owner, name) for (_, name), owner in reads.items()]
+        self.values = [_freeze(value, inputs) for value in self._read()]
+
+    def _read(self) -> Any:
+        return [getattr(owner, name, _ABSENT) for owner, name in self.attributes]
+
+    def hold(self) -> bool:
+        return bool(self.values == self._read())
+
+    def first_change(self) -> str:
+        for (owner, name), before, now in zip(self.attributes, self.values, self._read()):
+            if [before] != [now]:
+                where = describe(self.model, owner) if isinstance(owner, torch.nn.Module) else type(owner).__name__
+                change = f" from {before!r} to {now!r}" if isinstance(before, (int, float, str)) else ""
+                return f"The attribute {name!r} of {where} changed{change}"
+        return "An attribute changed"
+
+
+class _Matches:
+    """Equal to whatever passes its test, so that one list comparison can check all guards."""
+
+    def __init__(self, test: Any) -> None:
+        self.test = test
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.test(other))
+
+
+def _freeze(value: Any, inputs: Any) -> Any:
+    if isinstance(value, Tensor):
+        if id(value) not in inputs:
+            return _Matches(lambda other: other is value)
+        form = _tensor_form(value)
+        return _Matches(lambda other: isinstance(other, Tensor) and _tensor_form(other) == form)
+    if isinstance(value, np.ndarray):
+        saved = value.tobytes()
+        return _Matches(lambda other: isinstance(other, np.ndarray) and other.tobytes() == saved)
+    if isinstance(value, dict):
+        return {key: _freeze(item, inputs) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_freeze(item, inputs) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, set):
+        return set(value)
+    is_record = isinstance(value, (argparse.Namespace, types.SimpleNamespace, Target)) or dataclasses.is_dataclass(
+        value
+    )
+    if is_record and not isinstance(value, type) and hasattr(value, "__dict__"):
+        fields = _freeze(vars(value), inputs)
+        return _Matches(lambda other: fields == getattr(other, "__dict__", None))
+    return value
+
+
+def _tensor_form(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cuda

@@ -1,0 +1,114 @@
+"""Taking batches and step results apart into tensors, and putting them together again."""
+
+import copy
+import dataclasses
+from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Tuple
+
+from torch import Tensor
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+
+from padlight import compat
+from padlight.batching.gather import padding_of, set_padding
+
+
+class TraceError(RuntimeError):
+    """The step does something that a traced step cannot repeat correctly."""
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[Any], bool]] = None) -> Any:
+    """A copy of nested dicts, lists, tuples, dataclasses and PyG objects with ``fn`` applied to all else."""
+    if isinstance(tree, Tensor) or (is_leaf is not None and is_leaf(tree)):
+        return fn(tree)
+    if isinstance(tree, BaseData):
+        result = copy.copy(tree)
+        for store in result.stores:
+            for key, value in list(store.items()):
+                store[key] = fn(value)
+        return result
+    if isinstance(tree, dict):
+        return {key: map_leaves(fn, value, is_leaf) for key, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(fn, item, is_leaf) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        result = copy.copy(tree)
+        vars(result).update(map_leaves(fn, vars(tree), is_leaf))
+        return result
+    return fn(tree)
+
+
+def named_leaves(tree: Any, name: str) -> List[Tuple[str, Any]]:
+    """The leaves in the order of ``map_leaves``, each with its path."""
+    if isinstance(tree, BaseData):
+        return [(f"{name}.{key}", value) for store in tree.stores for key, value in store.items()]
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = vars(tree)
+    if isinstance(tree, (dict, list, tuple)):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return [leaf for key, item in items for leaf in named_leaves(item, f"{name}[{key!r}]")]
+    return [(name, tree)]
+
+
+def is_constant(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, (int, float))
+
+
+class Form(NamedTuple):
+    """What a trace depends on in one input."""
+
+    name: str
+    shape: Any
+    dtype: Any = None
+
+
+def forms_of(leaves: List[Tuple[str, Any]]) -> List[Form]:
+    return [
+        Form(name, leaf.shape, leaf.dtype)
+        if isinstance(leaf, Tensor)
+        else Form(name, leaf if is_constant(leaf) else "")
+        for name, leaf in leaves
+    ]
+
+
+class HostValue:
+    """Stands in a traced step for an input that is no tensor. It can be passed on and returned, but not read."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise TraceError(
+            f"The step reads {self.name}, which changes from batch to batch, but Python runs only once in a traced "
+            "step. Use it in a hook such as on_train_batch_end, or keep what the step needs in a tensor or buffer."
+        )
+
+
+_BINARY = "add sub mul truediv floordiv mod pow and or"
+_OTHERS = "bool int float index str format len iter getitem contains eq ne lt le gt ge neg hash"
+for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTHERS.split()):
+    setattr(HostValue, f"__{_name}__", HostValue.refuse)
+
+
+def forget_host_notes(batch: Any) -> None:
+    """Remove what is true of this one batch only, so that a trace cannot keep it."""
+    padding = padding_of(batch)
+    if padding is not None:
+        set_padding(batch, dataclasses.replace(padding, ids=None, counts=None))
+    if isinstance(batch, Batch):
+        compat.set_graph_boundaries(batch, None, None)
+
+
+def restore_host_notes(batch: Any, result: Any) -> None:
+    """Give a batch that the step returned the notes of the ``batch`` that went in."""
+    if isinstance(result, Batch) and isinstance(batch, Batch):
+        compat.copy_graph_boundaries(batch, result)
+        padding = padding_of(batch)
+        if padding is not None:
+            set_padding(result, padding)
+    elif isinstance(result, (dict, list, tuple)):
+        for item in result.values() if isinstance(result, dict) else result:
+            restore_host_notes(batch, item)

@@ -1,0 +1,1 @@
+"""The Lightning layer: datamodule, mixin, strategies and accelerator."""

@@ -1,0 +1,167 @@
+"""The LightningDataModule that pads."""
+
+import os
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import Dataset, IterableDataset
+from torch_geometric.data import Data
+
+from padlight.batching.budget import Budget, positive_int
+from padlight.batching.loader import PaddedLoader, check_loader_options
+from padlight.batching.padding import axis_sizes
+from padlight.batching.sizing import check_every_graph_fits, choose_budget
+from padlight.batching.sources import Source, open_sources
+from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
+from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.training.mixin import MaskedStepMixin
+
+Graphs = Union[Dataset, Sequence[Data], None]
+_SPLITS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
+
+
+class PaddedDataModule(LightningDataModule):
+    """Serves datasets of graphs in batches of one size, shared by all stages.
+
+    Args:
+        train_dataset: The training graphs: a PyG or torch dataset, or a list. Each dataset is optional.
+        val_dataset: The validation graphs.
+        test_dataset: The test graphs.
+        pred_dataset: The graphs to predict. With ``dataset``, all of that by default.
+        dataset: One dataset to split at random, instead of the first three.
+        split: The shares of training, validation and test graphs in ``dataset``.
+        seed: Seeds the split and the shuffle. If None, the split uses 0 and the shuffle ``seed_everything``'s seed.
+        batch_size: The mean number of real graphs in a step.
+        budget: The padded sizes. Overrides ``batch_size``, and is otherwise chosen in ``setup``.
+        shuffle: Whether training graphs are dealt anew in each epoch.
+        masker: The masker that modules get as ``self.masker``.
+        levels: A field's level, where sizes do not settle it. See ``pad``.
+        follow_batch: Fields that get a batch vector of their own, as in PyG.
+        exclude_keys: Fields to leave out.
+        require_mixin: False lets a module without ``MaskedStepMixin`` run, which must then mask for itself.
+        num_workers: Processes that read a lazy or transformed dataset. Data in memory needs none.
+        **loader_options: ``pin_memory``, ``persistent_workers``, ``prefetch_factor``, ``timeout``,
+            ``worker_init_fn`` and ``multiprocessing_context``, as in torch's ``DataLoader``.
+    """
+
+    def __init__(
+        self,
+        train_dataset: Graphs = None,
+        val_dataset: Graphs = None,
+        test_dataset: Graphs = None,
+        pred_dataset: Graphs = None,
+        *,
+        dataset: Graphs = None,
+        split: Sequence[float] = (0.8, 0.1, 0.1),
+        seed: Optional[int] = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        budget: Optional[Budget] = None,
+        shuffle: bool = True,
+        masker: Optional[Masker] = None,
+        levels: Optional[Dict[str, str]] = None,
+        follow_batch: Optional[List[str]] = None,
+        exclude_keys: Optional[List[str]] = None,
+        require_mixin: bool = True,
+        num_workers: int = 0,
+        **loader_options: Any,
+    ) -> None:
+        super().__init__()
+        if dataset is not None and any(part is not None for part in (train_dataset, val_dataset, test_dataset)):
+            raise ValueError(
+                "Got dataset as well as train_dataset, val_dataset or test_dataset. Pass one or the other."
+            )
+        if not 1 <= len(split) <= 3 or min(split) < 0 or abs(sum(split) - 1) > 1e-6:
+            raise ValueError(f"split={split!r} must be the training, validation and test shares, adding up to 1.")
+        self.train_dataset, self.val_dataset = train_dataset, val_dataset
+        self.test_dataset, self.pred_dataset = test_dataset, pred_dataset
+        self.dataset, self.split, self.shuffle = dataset, tuple(split), shuffle
+        self.seed = None if seed is None else positive_int("seed", seed, least=0)
+        self.batch_size = positive_int("batch_size", batch_size)
+        self.budget = budget
+        self.masker = PaddingMasker() if masker is None else masker
+        self.levels, self.follow_batch, self.exclude_keys = levels, follow_batch, exclude_keys
+        self.require_mixin = require_mixin
+        self.loader_options = check_loader_options({"num_workers": num_workers, **loader_options})
+        self._datasets: Dict[str, Any] = {}
+        self._sources: Dict[str, Source] = {}
+        self._splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
+        self._chosen: Optional[Budget] = None
+        self._chosen_for: Optional[int] = None
+
+    def setup(self, stage: Optional[str] = None) -> None:
+        """Read and check every dataset, and choose the budget. Done again only for what has been changed since."""
+        module = self.trainer.lightning_module if self.trainer is not None else None
+        if self.require_mixin and module is not None and not isinstance(module, MaskedStepMixin):
+            name = type(module).__name__
+            raise TypeError(
+                f"{name} would train and score on padding. Declare it as `class {name}(padlight.MaskedStepMixin, "
+                "LightningModule)`, or pass require_mixin=False if it masks for itself."
+            )
+        datasets = {name: getattr(self, name) for name in ("dataset", *_SPLITS) if getattr(self, name) is not None}
+        if not datasets:
+            raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_SPLITS)}.")
+        if [(n, id(d)) for n, d in datasets.items()] != [(n, id(d)) for n, d in self._datasets.items()]:
+            self._read(datasets)
+        if self.budget is None or (self.budget is self._chosen and self._chosen_for != self.batch_size):
+            main, ids = next(iter(self._splits.values()))
+            others = [source for source in self._sources.values() if source is not main]
+            self.budget = self._chosen = choose_budget([main, *others], self.batch_size, ids)
+            self._chosen_for = self.batch_size
+        for source in self._sources.values():
+            check_every_graph_fits(source.table, source.counts, axis_sizes(self.budget, source.layout))
+
+    def train_dataloader(self) -> PaddedLoader:
+        return self._loader("train_dataset")
+
+    def val_dataloader(self) -> Any:
+        self.setup()
+        if "val_dataset" not in self._splits and self.trainer is not None and self.trainer.state.fn == "fit":
+            return []
+        return self._loader("val_dataset")
+
+    def test_dataloader(self) -> PaddedLoader:
+        return self._loader("test_dataset")
+
+    def predict_dataloader(self) -> PaddedLoader:
+        return self._loader("pred_dataset")
+
+    def _read(self, datasets: Dict[str, Any]) -> None:
+        if isinstance(self.dataset, IterableDataset):
+            raise TypeError("An IterableDataset cannot be split. Pass train_dataset and val_dataset instead.")
+        workers = self.loader_options["num_workers"]
+        sources = dict(
+            zip(datasets, open_sources(datasets, self.levels, self.follow_batch, self.exclude_keys, workers))
+        )
+        splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
+        if "dataset" in sources:
+            whole = sources["dataset"]
+            splits = {name: (whole, ids) for name, ids in zip(_SPLITS, self._split_ids(len(whole.table))) if len(ids)}
+            splits["pred_dataset"] = whole, None
+        splits.update({name: (source, None) for name, source in sources.items() if name != "dataset"})
+        self._datasets, self._sources, self._splits, self._chosen_for = datasets, sources, splits, None
+
+    def _split_ids(self, count: int) -> List[np.ndarray]:
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed or 0)).numpy()
+        parts = np.split(order, np.rint(np.cumsum(self.split[:-1]) * count).astype(int))
+        for name, share, part in zip(_SPLITS, self.split, parts):
+            if share > 0 and len(part) == 0:
+                raise ValueError(
+                    f"split={self.split} of {count} graphs leaves {name} empty. Raise its share, or set 0."
+                )
+        return [np.sort(part) for part in parts]
+
+    def _loader(self, name: str) -> PaddedLoader:
+        self.setup()
+        if name not in self._splits:
+            raise ValueError(f"This stage needs {name}, which the PaddedDataModule was not given.")
+        source, ids = self._splits[name]
+        assert self.budget is not None
+        batch_size = self.batch_size if self.budget is self._chosen else None
+        # Not torch's own seed: that differs from process to process until someone sets it.
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+        shuffle = self.shuffle and name == "train_dataset"
+        loader = PaddedLoader(source, self.budget, batch_size, shuffle, seed, ids, **self.loader_options)
+        loader.masker = self.masker
+        return loader

@@ -1,0 +1,250 @@
+"""The LightningModule mixin that keeps padding out of steps, losses and metrics."""
+
+import functools
+import warnings
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Union
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch_geometric.data import Data
+
+from padlight.batching.budget import LEVELS
+from padlight.batching.gather import padding_of
+from padlight.masking.adapt import padded
+from padlight.masking.losses import mean_of
+from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
+from padlight.masking.metrics import Labelled, feed
+from padlight.masking.running import current, expand_rows, level_mask, running
+from padlight.masking.target import Score, Target
+from padlight.tracing.effects import is_recording, on_host
+from padlight.tracing.trees import named_leaves
+from padlight.training.lightning_private import attached_trainer
+from padlight.training.predictions import without_padding
+from padlight.training.supervisor import STEPS, Supervisor
+
+if TYPE_CHECKING:
+    _Base = LightningModule
+else:
+    _Base = object
+
+_STAGE: ContextVar[Optional[str]] = ContextVar("padlight_stage", default=None)
+
+
+def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(batch, Data) and _holds_masks(batch):
+            raise TypeError(
+                f"{STEPS[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
+                "Use a single loader for each step."
+            )
+        outer = _STAGE.get()
+        # A step that calls another, as test_step may call validation_step, stays in its own stage.
+        token = _STAGE.set(outer or stage)
+        try:
+            with padded(self, batch):
+                result = step(self, batch, *args, **kwargs)
+                if stage == "predict" and outer is None:
+                    levels = self._output_levels() if provided else {}
+                    return without_padding(result, batch, levels, with_index=provided)
+                return result
+        finally:
+            _STAGE.reset(token)
+
+    masked_step.runs_under_padded = True  # type: ignore[attr-defined]
+    return masked_step
+
+
+def _holds_masks(tree: Any) -> bool:
+    return any(name.endswith(".graph_mask") for name, _ in named_leaves(tree, ""))
+
+
+def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return functools.partial(_under_padded, stage, provided=True)
+
+
+class MaskedStepMixin(_Base):
+    """Gives a ``LightningModule`` its four steps, and runs hand-written ones under ``padded``.
+
+    List it before ``LightningModule``, then define ``forward(batch)`` and ``configure_targets``.
+
+    Attributes:
+        check: What to do if a probe shows that padding changes a step's results: ``"error"``, ``"warn"`` or ``"off"``.
+    """
+
+    check = "error"
+    _own_masker: Optional[Masker] = None
+    _placed_targets: Optional[Dict[str, Target]] = None
+    _placement: Any = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        after = order[order.index(MaskedStepMixin) + 1 :]
+        if LightningModule in order and LightningModule not in after:
+            raise TypeError(f"List MaskedStepMixin first among the bases of {cls.__name__}, or its steps are unused.")
+        if any(base.__module__.startswith("pytorch_lightning.") for base in order):
+            raise TypeError(f"{cls.__name__} derives from pytorch_lightning. Use `import lightning as L` instead.")
+        for stage, name in STEPS.items():
+            step = getattr(cls, name)
+            if step is getattr(MaskedStepMixin, name):
+                # The mixin's step must not hide one that a later base class wrote by hand.
+                bases = (base for base in after if base is not LightningModule)
+                step = next((vars(base)[name] for base in bases if name in vars(base)), step)
+            if callable(step) and not hasattr(step, "runs_under_padded"):
+                setattr(cls, name, _under_padded(stage, step))
+
+    def configure_targets(self) -> Union[Target, Mapping[str, Target], None]:
+        """What to score: one ``Target``, or a dict of them. Modules with hand-written steps need none."""
+        return None
+
+    @_provided("train")
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        return self._scored_step(batch)
+
+    @_provided("val")
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
+        if not self._targets() and attached_trainer(self) and self.trainer.state.fn == "fit":
+            warnings.warn("There is validation data, but no configure_targets or validation_step.", stacklevel=2)
+            return None
+        return self._scored_step(batch)
+
+    @_provided("test")
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        return self._scored_step(batch)
+
+    @_provided("predict")
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        given = dict(batch.items()) if isinstance(batch, Data) else {}
+        output = self(batch)
+        if isinstance(output, Data):
+            return {key: value for key, value in output.items() if value is not given.get(key)}
+        return output
+
+    @property
+    def masker(self) -> Masker:
+        """The assigned masker, else the datamodule's, else the one that suits the running batch."""
+        if self._own_masker is not None:
+            return self._own_masker
+        masker = getattr(getattr(attached_trainer(self), "datamodule", None), "masker", None)
+        if isinstance(masker, Masker):
+            return masker
+        state = current()
+        return PaddingMasker() if state is not None and padding_of(state.batch) else NoMasker()
+
+    @masker.setter
+    def masker(self, masker: Optional[Masker]) -> None:
+        if masker is not None and not isinstance(masker, Masker):
+            raise TypeError(f"masker must be a padlight.Masker instance, or None for the data's; got {masker!r}.")
+        self._own_masker = masker
+
+    @property
+    def metric_results(self) -> Dict[str, Any]:
+        """The targets' latest epoch values by logged name, whole: a confusion matrix or a curve too."""
+        return vars(self).setdefault("_metric_results", {})
+
+    def masked_loss(self, batch: Any, output: Any) -> Tensor:
+        """The weighted sum of the targets' losses on ``output``, each a mean over real, labelled entries."""
+        return self._total_loss(self._scores(batch, output))
+
+    def update_metric(
+        self, metric: Any, preds: Tensor, target: Tensor, level: str = "graph", mask: Optional[Tensor] = None
+    ) -> None:
+        """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``."""
+        state = current()
+        if state is None:
+            raise RuntimeError("update_metric was called outside a step. Call it in one, or under padlight.padded.")
+        if level not in LEVELS:
+            raise ValueError(f"update_metric got level={level!r}. The levels are {LEVELS}.")
+        labelled = ~target.isnan()
+        for name, rows in ((f"the batch's {level}_mask", level_mask(state.batch, level)), ("mask", mask)):
+            if rows is None:
+                continue
+            if rows.dtype != torch.bool or not len(rows) == len(preds) == len(target):
+                raise ValueError(
+                    f"update_metric got {len(preds)} rows of preds and {len(target)} of target, and {name} is "
+                    f"{rows.dtype} {list(rows.shape)}. Pass the right level, and a boolean mask with as many rows."
+                )
+            labelled = labelled & expand_rows(rows, target)
+        on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled))
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, but ``batch_size`` is the number of real graphs, or the real count for a padded size."""
+        supervisor = self._supervisor()
+        if supervisor is not None and supervisor.padding is not None:
+            count = kwargs.get("batch_size")
+            is_counted = isinstance(count, Tensor)
+            kwargs["batch_size"] = int(count) if is_counted else supervisor.padding.real_count(count)  # type: ignore
+        super().log(name, value, *args, **kwargs)
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        vars(LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None and self._supervisor() is None:
+            # First, so that other callbacks find the epoch's values logged.
+            trainer.callbacks.insert(0, Supervisor(MaskedStepMixin))
+
+    def _supervisor(self) -> Optional[Supervisor]:
+        callbacks = getattr(attached_trainer(self), "callbacks", ())
+        return next((callback for callback in callbacks if isinstance(callback, Supervisor)), None)
+
+    def _forget_targets(self) -> None:
+        self._placed_targets = self._placement = None
+
+    def _targets(self) -> Dict[str, Target]:
+        """The targets by name, on the device of the weights and in their dtype."""
+        if self._placed_targets is not None and is_recording():
+            return self._placed_targets
+        targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
+        weight = next((weight for weight in self.parameters() if weight.is_floating_point()), None)
+        placement = (self.device, torch.get_default_dtype()) if weight is None else (weight.device, weight.dtype)
+        if placement != self._placement:
+            targets = {name: target.to(*placement) for name, target in targets.items()}
+        self._placed_targets, self._placement = targets, placement
+        return targets
+
+    def _output_levels(self) -> Dict[Optional[str], str]:
+        targets = self._targets().values()
+        return {**{t.output: t.level for t in targets}, **{t.output or t.key: t.level for t in targets}}
+
+    def _scores(self, batch: Any, output: Any) -> Dict[str, Score]:
+        targets = self._targets()
+        if not targets:
+            raise NotImplementedError(
+                f"{type(self).__name__} has nothing to score. Define configure_targets, or write this step by hand."
+            )
+        stage = _STAGE.get() or ("train" if self.training else "val")
+        with running(self, batch):
+            return {name: target.score(batch, output, stage, self.masker) for name, target in targets.items()}
+
+    def _total_loss(self, scores: Mapping[str, Score]) -> Tensor:
+        targets = self._targets()
+        losses = [targets[name].weight * mean_of(score.total, score.divisor) for name, score in scores.items()]
+        return functools.reduce(torch.add, losses)
+
+    def _scored_step(self, batch: Any) -> Tensor:
+        scores = self._scores(batch, self(batch) if self._targets() else None)
+        on_host(self._record, _STAGE.get(), scores)
+        return self._total_loss(scores)
+
+    def _record(self, stage: str, scores: Mapping[str, Score]) -> None:
+        supervisor = self._supervisor()
+        if supervisor is not None and supervisor.module is self:
+            supervisor.record(stage, self._placed_targets or {}, scores)
+
+
+def _update(metric: Any, entries: Labelled) -> None:
+    feed(metric, entries.compact())
+
+
+def _by_name(targets: Any) -> Dict[str, Target]:
+    named = {targets.key: targets} if isinstance(targets, Target) else {} if targets is None else targets
+    if not isinstance(named, Mapping) or not all(isinstance(target, Target) for target in named.values()):
+        raise TypeError(f"configure_targets returned {targets!r}. Return a padlight.Target, or a dict of them.")
+    return dict(named)
