@@ -42,6 +42,11 @@ def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:
     return [module._parameters, module._buffers, vars(module)]
 
 
+def fast_name(module: torch.nn.Module, name: str) -> str:
+    """An attribute that changes whenever ``name`` does, and is found without ``Module.__getattr__``'s search."""
+    return "_modules" if name in vars(module).get("_modules", ()) else name
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
 

@@ -1,6 +1,7 @@
 """A padded batch from a table and a row of graph positions, by vectorised indexing."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
@@ -99,9 +100,11 @@ class Gatherer:
         return batch
 
     def _rows(self, level: str, rows: int, positions: np.ndarray) -> np.ndarray:
-        counts = self.counts[level][positions] * rows
-        ends = np.cumsum(counts)
-        return np.repeat(self.starts[level][positions] * rows - (ends - counts), counts) + np.arange(counts.sum())
+        if level == "graph":
+            return positions if rows == 1 else (positions[:, None] * rows + np.arange(rows)).ravel()
+        counts = self.counts[level][positions]
+        index = (self.starts[level][positions] - counts.cumsum() + counts).repeat(counts)
+        return index + np.arange(len(index))
 
     def _axis(
         self, level: str, rows: int, positions: np.ndarray, filler: Optional[np.ndarray], padding: Padding
@@ -115,8 +118,9 @@ class Gatherer:
             # The last graph takes all padding, so that `batch.max() + 1` is the number of graph slots.
             counts[: len(positions)] = padding.rows_per_graph(level)
             counts[-1] += spare
-        owner = np.repeat(np.arange(len(counts)), counts)
-        ptr = np.concatenate([[0], np.cumsum(counts)])
+        owner = np.arange(len(counts)).repeat(counts)
+        ptr = np.zeros(len(counts) + 1, np.int64)
+        counts.cumsum(out=ptr[1:])
         return _Axis(torch.from_numpy(index), len(real), owner, torch.from_numpy(ptr))
 
     def _field(
@@ -137,15 +141,15 @@ class Gatherer:
             shifts = np.empty((padding.sizes["graph"], steps.shape[1]), steps.dtype)
             shifts[:] = steps.sum(0)
             shifts[: len(steps)] = np.cumsum(steps, 0) - steps
-            entries = values.numpy().reshape(len(values), int(np.prod(form.shape)))
-            entries[: axis.real] += shifts[axis.owner[: axis.real]]
+            entries = values.numpy().reshape(len(values), math.prod(form.shape))
+            entries += shifts.take(axis.owner, 0)
             spare = [padding.sizes[to] - real[to] if to in real else 1 for to in field.points]
             entries[axis.real :] = shifts[-1] + _spread(len(entries) - axis.real, entries.shape[1], np.array(spare))
             per_graph = form.shape if steps.shape[1] > 1 else ()
             offsets = torch.from_numpy(shifts).to(values.dtype).view(len(shifts), *per_graph)
             if per_graph:
                 offsets = offsets.unsqueeze(1 + (form.dim or 0))
-        return values.movedim(0, form.dim or 0).contiguous(), offsets
+        return values.movedim(0, form.dim).contiguous() if form.dim else values, offsets
 
 
 def _spread(num_rows: int, width: int, spare: np.ndarray) -> np.ndarray:

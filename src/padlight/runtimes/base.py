@@ -1,13 +1,12 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from padlight import compat
+from padlight.runtimes.compile import compile_graph
 from padlight.tracing.trace import Step, Trace, materialize, trace_step
 from padlight.tracing.trees import Form, TraceError, forms_of, named_leaves
 
@@ -97,23 +96,8 @@ class Runtime:
         literals = [value.tolist() for value in trace.graph.buffers()]
         identity = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
         if identity not in stage.compiled:
-            stage.compiled[identity] = _compile(trace, state + tensors) if self.compile else trace.graph.forward
+            stage.compiled[identity] = compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
         return stage.compiled[identity]
-
-
-def _compile(trace: Trace, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            return compat.compile_with_inductor(trace.graph, [torch.empty_like(tensor) for tensor in inputs])
-    except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), "")
-        warnings.warn(
-            f"padlight could not compile the step, so it runs the uncompiled trace, which is slower ({cause}). "
-            "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA. Pass "
-            "StaticStrategy(compile=False) to skip the attempt.",
-            stacklevel=2,
-        )
-        return trace.graph.forward
 
 
 def _shape_change(traced: List[Form], found: List[Form]) -> TraceError:

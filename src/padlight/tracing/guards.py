@@ -2,18 +2,20 @@
 
 import argparse
 import dataclasses
+import itertools
+import operator
 import random
 import types
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Dict, Iterator, Optional, Tuple
+from typing import Any, Collection, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.masking.isolation import Snapshot, replaced
+from padlight.masking.isolation import Slot, Snapshot, replaced
 from padlight.masking.running import describe
 from padlight.masking.target import Target
 from padlight.tracing.trees import TraceError
@@ -21,6 +23,7 @@ from padlight.tracing.trees import TraceError
 Reads = Dict[Tuple[int, str], Any]  # (id of the owner, attribute) to the owner.
 _READS: ContextVar[Optional[Reads]] = ContextVar("padlight_reads", default=None)
 _ABSENT = object()
+_tensor_form = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
 _RANDOM_ADVICE = "a traced step would repeat one draw for ever. Draw with torch, as in torch.rand(...)."
 
 
@@ -36,7 +39,7 @@ def watching(model: torch.nn.Module) -> Iterator[Reads]:
 
     def spy(module: torch.nn.Module, name: str) -> Any:
         if not name.startswith("__") and not hasattr(getattr(type(module), name, None), "__get__"):
-            note_read(module, name)
+            note_read(module, compat.fast_name(module, name))
         value = object.__getattribute__(module, name)
         if isinstance(value, (random.Random, np.random.Generator, np.random.RandomState)) and _READS.get() is not None:
             raise TraceError(f"The step uses the random generator self.{name}, and {_RANDOM_ADVICE}")
@@ -67,26 +70,46 @@ def _generator_states() -> Any:
 
 
 class Guards:
-    """The present values of what was read. ``inputs`` are the tensors that each replay fetches anew, by id."""
+    """The present values of what was read. They are compared before every replay."""
 
-    def __init__(self, model: torch.nn.Module, reads: Reads, inputs: Any) -> None:
+    def __init__(self, model: torch.nn.Module, reads: Reads, inputs: Collection[int]) -> None:
+        """``inputs`` has the ids of the tensors that each replay fetches anew. Only their form is guarded."""
         self.model = model
-        self.attributes = [(owner, name) for (_, name), owner in reads.items()]
-        self.values = [_freeze(value, inputs) for value in self._read()]
-
-    def _read(self) -> Any:
-        return [getattr(owner, name, _ABSENT) for owner, name in self.attributes]
+        self.owners: List[Any] = []
+        self.names: List[str] = []
+        self.tensors: List[Tuple[Any, Slot]] = []
+        for (_, name), owner in reads.items():
+            holders = compat.tensor_slots(owner) if isinstance(owner, torch.nn.Module) else []
+            holder = next((holder for holder in holders if id(holder.get(name)) in inputs), None)
+            if holder is not None:
+                self.tensors.append((owner, Slot(holder, name)))
+            else:
+                self.owners.append(owner)
+                self.names.append(name)
+        self.holders, self.keys = [slot.holder for _, slot in self.tensors], [slot.key for _, slot in self.tensors]
+        self.values = [_freeze(value, inputs) for value in self._values()]
+        self.forms = self._forms()
 
     def hold(self) -> bool:
-        return bool(self.values == self._read())
+        return bool(self.values == self._values() and self.forms == self._forms())
 
     def first_change(self) -> str:
-        for (owner, name), before, now in zip(self.attributes, self.values, self._read()):
+        attributes = [*zip(self.owners, self.names), *((owner, slot.key) for owner, slot in self.tensors)]
+        for (owner, name), before, now in zip(attributes, self.values + self.forms, self._values() + self._forms()):
             if [before] != [now]:
                 where = describe(self.model, owner) if isinstance(owner, torch.nn.Module) else type(owner).__name__
                 change = f" from {before!r} to {now!r}" if isinstance(before, (int, float, str)) else ""
+                if any(owner is other and name == slot.key for other, slot in self.tensors):
+                    change = " its shape, dtype or requires_grad"
                 return f"The attribute {name!r} of {where} changed{change}"
         return "An attribute changed"
+
+    def _values(self) -> List[Any]:
+        return list(map(getattr, self.owners, self.names, itertools.repeat(_ABSENT)))
+
+    def _forms(self) -> List[Any]:
+        tensors = map(dict.get, self.holders, self.keys)
+        return [_tensor_form(tensor) if isinstance(tensor, Tensor) else None for tensor in tensors]
 
 
 class _Matches:
@@ -99,7 +122,7 @@ class _Matches:
         return bool(self.test(other))
 
 
-def _freeze(value: Any, inputs: Any) -> Any:
+def _freeze(value: Any, inputs: Collection[int]) -> Any:
     if isinstance(value, Tensor):
         if id(value) not in inputs:
             return _Matches(lambda other: other is value)
@@ -122,7 +145,3 @@ def _freeze(value: Any, inputs: Any) -> Any:
         fields = _freeze(vars(value), inputs)
         return _Matches(lambda other: fields == getattr(other, "__dict__", None))
     return value
-
-
-def _tensor_form(tensor: Tensor) -> Any:
-    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cuda

@@ -92,6 +92,28 @@ class PaddedDataModule(LightningDataModule):
 
     def setup(self, stage: Optional[str] = None) -> None:
         """Read and check every dataset, and choose the budget. Done again only for what has been changed since."""
+        self._prepare()
+        vars(self).pop("val_dataloader", None)
+        is_stock = type(self).val_dataloader is PaddedDataModule.val_dataloader
+        if stage == "fit" and is_stock and "val_dataset" not in self._splits:
+            vars(self)["val_dataloader"] = None  # Lightning then skips validation.
+
+    def teardown(self, stage: Optional[str] = None) -> None:
+        vars(self).pop("val_dataloader", None)
+
+    def train_dataloader(self) -> PaddedLoader:
+        return self._loader("train_dataset")
+
+    def val_dataloader(self) -> PaddedLoader:
+        return self._loader("val_dataset")
+
+    def test_dataloader(self) -> PaddedLoader:
+        return self._loader("test_dataset")
+
+    def predict_dataloader(self) -> PaddedLoader:
+        return self._loader("pred_dataset")
+
+    def _prepare(self) -> None:
         module = self.trainer.lightning_module if self.trainer is not None else None
         if self.require_mixin and module is not None and not isinstance(module, MaskedStepMixin):
             name = type(module).__name__
@@ -111,21 +133,6 @@ class PaddedDataModule(LightningDataModule):
             self._chosen_for = self.batch_size
         for source in self._sources.values():
             check_every_graph_fits(source.table, source.counts, axis_sizes(self.budget, source.layout))
-
-    def train_dataloader(self) -> PaddedLoader:
-        return self._loader("train_dataset")
-
-    def val_dataloader(self) -> Any:
-        self.setup()
-        if "val_dataset" not in self._splits and self.trainer is not None and self.trainer.state.fn == "fit":
-            return []
-        return self._loader("val_dataset")
-
-    def test_dataloader(self) -> PaddedLoader:
-        return self._loader("test_dataset")
-
-    def predict_dataloader(self) -> PaddedLoader:
-        return self._loader("pred_dataset")
 
     def _read(self, datasets: Dict[str, Any]) -> None:
         if isinstance(self.dataset, IterableDataset):
@@ -153,7 +160,7 @@ class PaddedDataModule(LightningDataModule):
         return [np.sort(part) for part in parts]
 
     def _loader(self, name: str) -> PaddedLoader:
-        self.setup()
+        self._prepare()
         if name not in self._splits:
             raise ValueError(f"This stage needs {name}, which the PaddedDataModule was not given.")
         source, ids = self._splits[name]

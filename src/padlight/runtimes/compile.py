@@ -1,0 +1,43 @@
+"""Compiling a traced graph with Inductor."""
+
+import warnings
+from typing import Callable, List, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from padlight import compat
+
+aten = torch.ops.aten
+
+
+def compile_graph(graph: GraphModule, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            _scatter_instead_of_index_add(graph)
+            return compat.compile_with_inductor(graph, [torch.empty_like(tensor) for tensor in inputs])
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        warnings.warn(
+            f"padlight could not compile the step, so it runs the uncompiled trace, which is slower ({cause}). "
+            "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA. Pass "
+            "StaticStrategy(compile=False) to skip the attempt.",
+            stacklevel=2,
+        )
+        return graph.forward
+
+
+def _scatter_instead_of_index_add(module: GraphModule) -> None:
+    """For the gradient of a gather, Inductor writes atomic adds on the CPU. Torch's own scatter sorts, and wins."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.target is aten.index_add.default and len(node.args) == 4 and not node.kwargs:
+            base, dim, index, source = node.args
+            rows, indices = source.meta["val"], index.meta["val"]
+            if rows.device.type == "cpu" and rows.dim() > 1 and dim % rows.dim() == 0 and indices.dtype == torch.int64:
+                with graph.inserting_before(node):
+                    column = graph.call_function(aten.reshape.default, (index, [-1] + [1] * (rows.dim() - 1)))
+                    spread = graph.call_function(aten.expand.default, (column, list(rows.shape)))
+                node.target, node.args = aten.scatter_add.default, (base, 0, spread, source)
+    module.recompile()
