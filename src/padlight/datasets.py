@@ -14,7 +14,7 @@ _BONDS = ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC")
 class ChEMBLActivity(InMemoryDataset):
     """1,017 molecules with their measured activity in ChEMBL assay CHEMBL2321810, read from RDKit's own files.
 
-    The data is from ChEMBL (EMBL-EBI, CC BY-SA 3.0), and ships with RDKit's Free-Wilson example. A graph has 20
+    The data is from ChEMBL (EMBL-EBI), and ships with RDKit's Free-Wilson example. A graph has 20
     features for each atom (``x``), the bond type as ``edge_attr``, the activity on a log scale (``y``, shape
     ``[1, 1]``) and its ``smiles``.
 

@@ -85,9 +85,10 @@ class _Survey:
         return any(table.columns[key].steps.any() for table in self.holders(key))
 
     def is_pointed_into(self, key: str) -> bool:
-        table = self.holders(key)[0]
-        rows = table.columns[key].rows[:, None]
-        return any((column.steps == rows).all(0).any() for column in table.columns.values())
+        return all(
+            any((other.steps == table.columns[key].rows[:, None]).all(0).any() for other in table.columns.values())
+            for table in self.holders(key)
+        )
 
 
 def _check_edge_index(table: Table) -> None:

@@ -1,5 +1,6 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -60,7 +61,7 @@ class Runtime:
             if stage.traces:
                 self.allow_retrace(stage, stage.traces[0][0].guards.first_change())
             trace = trace_step(model, step, batch, differentiate)
-            entry = trace, self.prepare(trace, self._compiled(stage, trace, tensors))
+            entry = trace, self.prepare(trace, _with_own_gradients(trace, self._compiled(stage, trace, tensors)))
         else:
             entry = stage.traces.pop(valid)
         stage.misses_in_a_row = stage.misses_in_a_row + 1 if valid is None else 0
@@ -96,8 +97,35 @@ class Runtime:
         literals = [value.tolist() for value in trace.graph.buffers()]
         identity = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
         if identity not in stage.compiled:
-            stage.compiled[identity] = compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
+            stage.compiled[identity] = (
+                compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
+            )
         return stage.compiled[identity]
+
+
+def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    """Give each gradient memory of its own, in its parameter's layout: clipping and fused optimizers assume both.
+
+    A copy inside the graph would not do, as Inductor merges equal outputs again.
+    """
+    copied: Optional[List[int]] = None
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        nonlocal copied
+        outputs = list(graph(*inputs))
+        first = len(outputs) - len(trace.trained)
+        if copied is None:
+            users = Counter(tensor.untyped_storage().data_ptr() for tensor in (*inputs, *outputs))
+            copied = [
+                index
+                for index, (slot, gradient) in enumerate(zip(trace.trained, outputs[first:]))
+                if users[gradient.untyped_storage().data_ptr()] > 1 or gradient.stride() != slot.get().stride()
+            ]
+        for index in copied:
+            outputs[first + index] = torch.empty_like(trace.trained[index].get()).copy_(outputs[first + index])
+        return outputs
+
+    return run
 
 
 def _shape_change(traced: List[Form], found: List[Form]) -> TraceError:

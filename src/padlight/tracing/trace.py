@@ -151,8 +151,7 @@ def _gradients(loss: Optional[Tensor], state: Sequence[Tensor]) -> Dict[int, Ten
         return {}
     wanted = [index for index, tensor in enumerate(state) if tensor.requires_grad]
     gradients = torch.autograd.grad(loss, [state[index] for index in wanted], allow_unused=True)
-    # Clipping works in place and fused optimizers assume the parameter's strides, so each needs its own memory.
-    return {i: torch.empty_like(state[i]).copy_(grad) for i, grad in zip(wanted, gradients) if grad is not None}
+    return {index: gradient for index, gradient in zip(wanted, gradients) if gradient is not None}
 
 
 def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:

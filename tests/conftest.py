@@ -1,0 +1,40 @@
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_quiet():
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def public_data(tmp_path_factory):
+    """Copies one of the raw datasets under PADLIGHT_DATA to a writable root, as PyG writes beside it."""
+    if not os.environ.get("PADLIGHT_DATA"):
+        pytest.skip("PADLIGHT_DATA is not set")
+    root = tmp_path_factory.mktemp("data")
+
+    def copy(name):
+        (root / name / "raw").mkdir(parents=True, exist_ok=True)
+        for file in Path(os.environ["PADLIGHT_DATA"], name, "raw").iterdir():
+            shutil.copyfile(file, root / name / "raw" / file.name)
+        return str(root)
+
+    return copy

@@ -1,0 +1,200 @@
+"""The CUDA runtime. Its host logic runs everywhere, over a CPU double of graph capture; the rest needs a GPU."""
+
+import copy
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import Callback, LambdaCallback
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch_geometric.nn import GCNConv, global_mean_pool
+
+from padlight import PaddedDataModule, StaticStrategy
+from padlight.runtimes import cuda
+
+from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
+
+FLOAT32 = 2e-5
+
+
+class RecordedGraphs(TorchDispatchMode):
+    """Behaves as a capture does: nothing runs, numbers and addresses are fixed, and host reads are errors."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        super().__init__()
+        self.captured, self.replays = [], 0
+
+    def warm_up(self, work):
+        return work()
+
+    def capture(self, work):
+        calls, self.before = [], {}
+        self.captured.append(calls)
+        with self:
+            outputs = work()
+        for tensor, value in reversed(self.before.values()):
+            tensor.copy_(value)
+
+        def replay():
+            self.replays += 1
+            for func, args, kwargs, result in calls:
+                for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs))):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+        return replay, outputs
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default, "a host read during capture"
+        for argument, value in zip(func._schema.arguments, args):
+            if argument.alias_info and argument.alias_info.is_write:
+                for tensor in tree_leaves(value):
+                    self.before.setdefault(id(tensor), (tensor, tensor.clone()))
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten":
+            self.captured[-1].append((func, args, kwargs or {}, result))
+        return result
+
+    def holds_update(self):
+        return [any("_fused_" in str(func) for func, *_ in calls) for calls in self.captured]
+
+
+class OnRecordedGraphs(StaticStrategy):
+    def make_runtime(self):
+        self.graphs = RecordedGraphs()
+        return cuda.CudaRuntime(False, self.graphs)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        # A bias before BatchNorm has a gradient of pure rounding, which Adam would blow up.
+        self.conv, self.norm, self.head = GCNConv(4, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 1)
+
+    def forward(self, batch):
+        h = self.norm(self.conv(batch.x, batch.edge_index)).tanh()
+        return {"y": self.head(global_mean_pool(h, batch.batch))}
+
+
+class Configured(Module):
+    def __init__(self, optimizer, scheduler):
+        super().__init__(Net(), dtype=torch.float32)
+        self.recipe = optimizer, scheduler
+
+    def configure_optimizers(self):
+        optimizer = self.recipe[0](self.parameters())
+        return [optimizer], [{"scheduler": self.recipe[1](optimizer), "interval": "step"}]
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, lr=0.01)
+
+
+def decay(optimizer):
+    return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+
+
+def two_groups(parameters):
+    first, *rest = parameters
+    return torch.optim.AdamW([{"params": [first], "lr": 0.03}, {"params": rest}], lr=0.01, amsgrad=True)
+
+
+# name: (optimizer, scheduler, whether the update is captured)
+RECIPES = {
+    "Adam": (adam, decay, True),
+    "AdamW in groups": (two_groups, decay, True),
+    "SGD": (lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, nesterov=True), decay, True),
+    "RMSprop": (lambda parameters: torch.optim.RMSprop(parameters, lr=0.001), decay, False),
+    "changing momentum": (adam, lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 20), False),
+}
+DATA = [part.apply(lambda t: t.float() if t.is_floating_point() else t) for part in graphs(30)]
+
+
+@pytest.fixture(params=["double", *(pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "cuda compiled"))])
+def fit(request):
+    def run(module, ckpt_path=None, **options):
+        if request.param == "double":
+            run = trainer("static", strategy=OnRecordedGraphs(), **options)
+        else:
+            run = trainer(request.param, **options)
+        run.fit(module, PaddedDataModule(DATA, DATA, batch_size=6), ckpt_path=ckpt_path)
+        return run
+
+    return run
+
+
+def eager_twin(module, **options):
+    twin = copy.deepcopy(module)
+    run = trainer(**options)
+    run.fit(twin, PaddedDataModule(DATA, DATA, batch_size=6))
+    return twin.state_dict(), run.callback_metrics
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_replayed_steps_equal_stock_and_capture_adds_no_update(name, fit):
+    make_optimizer, make_scheduler, captured = RECIPES[name]
+    module, steps = Configured(make_optimizer, make_scheduler), Steps()
+    stock = copy.deepcopy(module.net)
+    run = fit(module, callbacks=[steps])
+
+    optimizer = make_optimizer(stock.parameters())
+    scheduler = make_scheduler(optimizer)
+    assert_stock_agrees(steps.steps, stock, DATA, optimizer=optimizer, after_step=scheduler.step, tolerance=FLOAT32)
+    found, expected = run.optimizers[0].state_dict(), optimizer.state_dict()
+    assert found["param_groups"] == expected["param_groups"]
+    close(found["state"], expected["state"], FLOAT32)
+    if isinstance(run.strategy, OnRecordedGraphs):
+        assert run.strategy.graphs.holds_update() == [False, captured]  # Validation, then training.
+        assert run.strategy.graphs.replays >= 8
+
+
+def double_gradients(trainer, module, optimizer):
+    module.net.head.weight.grad.mul_(2)
+
+
+def move_weights(trainer, module):
+    module.net.head.weight.data = module.net.head.weight.data * 0.5
+
+
+def reload_optimizer(trainer, module):
+    trainer.optimizers[0].load_state_dict(copy.deepcopy(trainer.optimizers[0].state_dict()))
+
+
+class DoubleGradients(Callback):
+    def on_before_optimizer_step(self, *args):
+        double_gradients(*args)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gradient_clip_val": 0.05},
+        {"callbacks": [DoubleGradients()]},
+        {"callbacks": [LambdaCallback(on_before_optimizer_step=double_gradients)]},
+        {"callbacks": [LambdaCallback(on_train_epoch_end=move_weights)]},
+        {"callbacks": [LambdaCallback(on_train_epoch_end=reload_optimizer)]},
+        {
+            "callbacks": [
+                LambdaCallback(on_train_epoch_start=lambda t, m: m.net.conv.requires_grad_(t.current_epoch == 1))
+            ]
+        },
+    ],
+    ids=["clipping", "hook", "lambda hook", "moved weights", "reloaded optimizer", "unfreezing"],
+)
+def test_what_a_capture_would_fix_is_followed(options, fit):
+    module = Configured(RECIPES["SGD"][0], decay)
+    expected = eager_twin(module, **copy.deepcopy(options))
+    run = fit(module, **copy.deepcopy(options))
+    close((module.state_dict(), run.callback_metrics), expected, FLOAT32)
+
+
+def test_a_resumed_run_equals_the_unbroken_one(fit, tmp_path):
+    module = Configured(adam, decay)
+    expected, _ = eager_twin(module)
+    fit(module, max_epochs=1).save_checkpoint(tmp_path / "1.ckpt")
+    resumed = Configured(adam, decay)
+    fit(resumed, ckpt_path=tmp_path / "1.ckpt")
+    close(resumed.state_dict(), expected, FLOAT32)

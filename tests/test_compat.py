@@ -1,0 +1,51 @@
+"""Each private interface that padlight relies on. `test_strategies` covers Lightning's choice of a strategy."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch_geometric.data import Batch, Data
+
+from padlight import compat
+from padlight.training import lightning_private
+
+
+@pytest.mark.parametrize("step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x * x.tolist()[0]])
+def test_tracing_refuses_to_read_values(step):
+    with pytest.raises((*compat.VALUE_NEEDED, RuntimeError) if torch.__version__ < "2.1" else compat.VALUE_NEEDED):
+        compat.trace_with_fake_tensors(lambda x: [step(x)], [torch.ones(3)])
+
+
+def test_a_module_reads_its_tensors_and_children_from_where_we_look():
+    norm = nn.BatchNorm1d(2)
+    parameters, buffers, attributes = compat.tensor_slots(norm)
+    parameters["weight"], buffers["running_mean"], attributes["eps"] = 1, 2, 3
+    assert (norm.weight, norm.running_mean, norm.eps) == (1, 2, 3)
+    stack = nn.Sequential(norm)
+    assert getattr(stack, compat.fast_name(stack, "0")) == {"0": norm}
+
+
+def test_hooks_are_noticed():
+    parameter = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([parameter], lr=1)
+    assert not compat.has_gradient_hooks(parameter) and not compat.has_step_hooks(optimizer)
+    parameter.register_hook(torch.neg), optimizer.register_step_post_hook(print)
+    assert compat.has_gradient_hooks(parameter) and compat.has_step_hooks(optimizer)
+
+
+def test_a_recurrent_layer_caches_its_weights_under_these_names():
+    assert set(compat.RNN_WEIGHT_CACHE) <= set(vars(nn.GRU(1, 1)))
+
+
+def test_pyg_cuts_graphs_out_by_our_boundaries():
+    batch = compat.empty_batch(Data)
+    batch.x = torch.arange(5)
+    compat.set_graph_boundaries(batch, {"x": torch.tensor([0, 2, 5])}, {"x": torch.tensor([0, 2])})
+    assert isinstance(batch, Batch) and batch.get_example(1).x.tolist() == [0, 1, 2]
+
+
+def test_lightning_keeps_these_where_we_look():
+    module, trainer = L.LightningModule(), L.Trainer(detect_anomaly=True, logger=False)
+    assert lightning_private.attached_trainer(module) is None
+    module.trainer = trainer
+    assert lightning_private.attached_trainer(module) is trainer and lightning_private.detects_anomalies(trainer)
