@@ -24,7 +24,12 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
         # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
         mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         inputs = [mode.from_tensor(blank) for blank in inputs]
-    return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    # cuDNN's recurrent layers read the addresses of their weights, which fake tensors do not have.
+    uses_cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    finally:
+        torch.backends.cudnn.enabled = uses_cudnn
 
 
 def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
@@ -35,6 +40,14 @@ def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Cal
 
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def writes_in_place(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def drop_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:

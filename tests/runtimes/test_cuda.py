@@ -10,12 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_geometric.nn import GCNConv, global_mean_pool
 
-from padlight import PaddedDataModule, StaticStrategy
+from padlight import PaddedDataModule, StaticStrategy, TraceError, compat
 from padlight.runtimes import cuda
 
 from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
 
 FLOAT32 = 2e-5
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="CUDA graphs need torch 2.11")
 
 
 class RecordedGraphs(TorchDispatchMode):
@@ -163,6 +164,10 @@ def reload_optimizer(trainer, module):
     trainer.optimizers[0].load_state_dict(copy.deepcopy(trainer.optimizers[0].state_dict()))
 
 
+def start_clipping(trainer, module):
+    trainer.gradient_clip_val = 0.05
+
+
 class DoubleGradients(Callback):
     def on_before_optimizer_step(self, *args):
         double_gradients(*args)
@@ -172,6 +177,7 @@ class DoubleGradients(Callback):
     "options",
     [
         {"gradient_clip_val": 0.05},
+        {"callbacks": [LambdaCallback(on_train_epoch_end=start_clipping)]},
         {"callbacks": [DoubleGradients()]},
         {"callbacks": [LambdaCallback(on_before_optimizer_step=double_gradients)]},
         {"callbacks": [LambdaCallback(on_train_epoch_end=move_weights)]},
@@ -182,13 +188,70 @@ class DoubleGradients(Callback):
             ]
         },
     ],
-    ids=["clipping", "hook", "lambda hook", "moved weights", "reloaded optimizer", "unfreezing"],
+    ids=["clipping", "later clipping", "hook", "lambda hook", "moved weights", "reloaded optimizer", "unfreezing"],
 )
 def test_what_a_capture_would_fix_is_followed(options, fit):
     module = Configured(RECIPES["SGD"][0], decay)
     expected = eager_twin(module, **copy.deepcopy(options))
     run = fit(module, **copy.deepcopy(options))
     close((module.state_dict(), run.callback_metrics), expected, FLOAT32)
+
+
+def test_a_retrace_that_gives_the_same_graph_keeps_its_capture():
+    class Scheduled(Configured):
+        def training_step(self, batch):
+            return super().training_step(batch) * (1 if self.current_epoch < 9 else 2)
+
+    run = trainer("static", strategy=OnRecordedGraphs(), max_epochs=4)
+    run.fit(Scheduled(adam, decay), PaddedDataModule(DATA, batch_size=6))
+    assert run.strategy.graphs.holds_update() == [True]
+
+
+@pytest.mark.parametrize(
+    "step, operator",
+    [
+        (lambda x, host: x * torch.rand(()), "rand"),
+        (lambda x, host: x * torch.tensor([1.0, 2.0]).to(x.device), "_to_copy"),
+        (lambda x, host: x * host.to(x.device), "_to_copy"),
+        (lambda x, host: x * host.add_(1), "add_"),
+        (lambda x, host: x * torch.rand_like(x), None),
+        (lambda x, host: x * (host + 1), None),
+        (lambda x, host: x * int(torch.tensor(3)), None),
+    ],
+)
+def test_work_on_the_host_is_found(step, operator):
+    x = torch.ones(2, device="meta")
+    found = cuda.host_operator(compat.trace_with_fake_tensors(lambda *ts: [step(*ts)], [x, torch.ones(())]), x.device)
+    assert (found and found.split(".")[1]) == operator
+
+
+def test_a_step_with_work_on_the_host_runs_without_a_capture(monkeypatch):
+    monkeypatch.setattr(RecordedGraphs, "device", torch.device("meta"))  # The whole step is now on the host.
+    module = Configured(adam, decay)
+    expected, _ = eager_twin(module)
+    run = trainer("static", strategy=OnRecordedGraphs())
+    with pytest.warns(UserWarning, match="could not capture"):
+        run.fit(module, PaddedDataModule(DATA, batch_size=6))
+    close(module.state_dict(), expected, FLOAT32)
+    assert run.strategy.graphs.captured == []
+
+
+def test_a_failed_capture_is_named(monkeypatch):
+    def fail(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(RecordedGraphs, "capture", fail)
+    with pytest.raises(TraceError, match="cannot be captured"):
+        trainer("static", strategy=OnRecordedGraphs()).fit(Configured(adam, decay), PaddedDataModule(DATA, DATA))
+
+
+@pytest.mark.cuda
+def test_cublas_workspaces_can_be_dropped():
+    x = torch.ones(64, 64, device="cuda")
+    x @ x
+    before = torch.cuda.memory_allocated()
+    compat.drop_cublas_workspaces()
+    assert torch.cuda.memory_allocated() < before
 
 
 def test_a_resumed_run_equals_the_unbroken_one(fit, tmp_path):

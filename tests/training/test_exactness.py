@@ -86,6 +86,18 @@ def test_fit_validate_test_and_predict_equal_stock(runtime):
     assert list(module.state_dict()) == [f"net.{key}" for key in stock.state_dict()]
 
 
+def test_class_weights_serve_a_fit_after_a_validation():
+    def loss(output, batch):
+        return F.cross_entropy(output["node_class"], batch.node_class, CLASS_WEIGHTS)
+
+    train, steps = graphs(12), Steps()
+    module = Module(targets=Target("node_class", "node", nn.CrossEntropyLoss(CLASS_WEIGHTS.float())))
+    stock, data = copy.deepcopy(module.net), PaddedDataModule(train, train, batch_size=4)
+    trainer().validate(module, data, verbose=False)
+    trainer(callbacks=[steps]).fit(module, data)
+    assert_stock_agrees(steps.steps, stock, train, loss)
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @settings(max_examples=6)
 @given(

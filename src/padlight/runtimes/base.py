@@ -21,10 +21,16 @@ class Replayed(NamedTuple):
     gradients: List[Tuple[Tensor, Tensor]]  # (parameter, its gradient)
 
 
+class _Prepared(NamedTuple):
+    trace: Trace
+    identity: Hashable
+    execute: Executable
+
+
 @dataclass
 class _Stage:
     forms: List[Form]
-    traces: List[Tuple[Trace, Executable]] = field(default_factory=list)  # The last one used comes first.
+    traces: List[_Prepared] = field(default_factory=list)  # The last one used comes first.
     compiled: Dict[str, Any] = field(default_factory=dict)
     misses_in_a_row: int = 0
 
@@ -56,18 +62,17 @@ class Runtime:
             raise _shape_change(stage.forms, forms)
         tensors = [leaf.contiguous() for _, leaf in leaves if isinstance(leaf, Tensor)]
 
-        valid = next((index for index, (trace, _) in enumerate(stage.traces) if trace.guards.hold()), None)
+        valid = next((index for index, entry in enumerate(stage.traces) if entry.trace.guards.hold()), None)
         if valid is None:
             if stage.traces:
-                self.allow_retrace(stage, stage.traces[0][0].guards.first_change())
-            trace = trace_step(model, step, batch, differentiate)
-            entry = trace, self.prepare(trace, _with_own_gradients(trace, self._compiled(stage, trace, tensors)))
+                self.allow_retrace(stage, stage.traces[0].trace.guards.first_change())
+            entry = self._prepared(stage, trace_step(model, step, batch, differentiate), tensors)
         else:
             entry = stage.traces.pop(valid)
         stage.misses_in_a_row = stage.misses_in_a_row + 1 if valid is None else 0
         stage.traces = [entry, *stage.traces[: MAX_TRACES - 1]]
 
-        trace, execute = entry
+        trace, _, execute = entry
         with torch.no_grad():
             outputs = execute(trace.state(), tensors)
         gradients = outputs[len(outputs) - len(trace.trained) :]
@@ -91,16 +96,18 @@ class Runtime:
     def release(self) -> None:
         self.stages.clear()
 
-    def _compiled(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    def _prepared(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> _Prepared:
         # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
         state = trace.state()
         literals = [value.tolist() for value in trace.graph.buffers()]
-        identity = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
-        if identity not in stage.compiled:
-            stage.compiled[identity] = (
-                compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
-            )
-        return stage.compiled[identity]
+        code = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
+        identity = code, tuple((id(slot.holder), slot.key) for slot in trace.trained)
+        for known in stage.traces:
+            if known.identity == identity:
+                return known._replace(trace=trace)
+        if code not in stage.compiled:
+            stage.compiled[code] = compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
+        return _Prepared(trace, identity, self.prepare(trace, _with_own_gradients(trace, stage.compiled[code])))
 
 
 def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:

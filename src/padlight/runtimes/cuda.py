@@ -1,14 +1,17 @@
 """Replaying a step, and where possible its update, as one CUDA graph."""
 
+import warnings
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.runtimes.base import Executable, Runtime
 from padlight.runtimes.update import CapturedUpdate
 from padlight.tracing.trace import Trace
+from padlight.tracing.trees import TraceError, named_leaves
 
 Work = Callable[[], Sequence[Tensor]]
 
@@ -32,10 +35,38 @@ class CudaGraphs:
     def capture(self, work: Work) -> Tuple[Callable[[], None], Sequence[Tensor]]:
         """Record ``work`` without running it. Each call of the returned function overwrites the outputs."""
         graph = torch.cuda.CUDAGraph()
-        # A loader's thread may be pinning memory meanwhile.
-        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-            outputs = work()
+        # Each graph needs a cuBLAS workspace in its own pool. A shared one would be freed with the first to go.
+        compat.drop_cublas_workspaces()
+        try:
+            # A loader's thread may be pinning memory meanwhile.
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                outputs = work()
+        finally:
+            compat.drop_cublas_workspaces()
         return graph.replay, outputs
+
+
+def host_operator(graph: GraphModule, device: torch.device) -> Optional[str]:
+    """The first operator whose work on the host a capture would do once only, or fail on."""
+
+    def tensors(nodes: Sequence[Node], on_host: bool) -> List[Tensor]:
+        values = (leaf for node in nodes for _, leaf in named_leaves(node.meta.get("val"), ""))
+        return [value for value in values if isinstance(value, Tensor) and (value.device != device) == on_host]
+
+    for node in graph.graph.nodes:
+        writes = compat.writes_in_place(node.target)
+        if node.op != "call_function" or not (node.users or writes):
+            continue
+        inputs = node.all_input_nodes
+        if tensors([node], on_host=True):
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            needs_host = writes or is_random or bool(tensors(inputs, on_host=False))
+        else:
+            # A kernel takes a single host number as an argument. Anything else is copied.
+            needs_host = any(value.dim() or "copy" in str(node.target) for value in tensors(inputs, on_host=True))
+        if needs_host:
+            return str(node.target)
+    return None
 
 
 class CudaRuntime(Runtime):
@@ -46,7 +77,14 @@ class CudaRuntime(Runtime):
         self.gave_up_update = False
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
-        return _Replay(self, trace, graph)
+        operator = host_operator(trace.graph, self.graphs.device)
+        if operator:
+            warnings.warn(
+                f"padlight could not capture the step as a CUDA graph, so it runs slower: {operator} works on a CPU "
+                "tensor. Make tensors with device=batch.x.device, and keep constants in buffers.",
+                stacklevel=2,
+            )
+        return _Replay(self, trace, graph, can_capture=operator is None)
 
     def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
         if self.update is not None and not (self.update.optimizer is optimizer and self.update.is_current()):
@@ -70,8 +108,10 @@ class CudaRuntime(Runtime):
 class _Replay:
     """The first call is a real step that doubles as warm-up, and the second captures. No step is run twice."""
 
-    def __init__(self, runtime: CudaRuntime, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> None:
-        self.runtime, self.trace, self.graph = runtime, trace, graph
+    def __init__(
+        self, runtime: CudaRuntime, trace: Trace, graph: Callable[..., Sequence[Tensor]], can_capture: bool
+    ) -> None:
+        self.runtime, self.trace, self.graph, self.can_capture = runtime, trace, graph, can_capture
         self.memory: Any = None
         self.replay: Optional[Callable[[], None]] = None
         self.inputs: List[Tensor] = []
@@ -90,7 +130,10 @@ class _Replay:
                 (update.fused_step if capturing else update.step)(parameters, outputs[-len(parameters) :])
             return outputs
 
-        if self._memory(state, update) != self.memory:
+        if not self.can_capture:
+            self.inputs = tensors
+            outputs = work(capturing=False)
+        elif self._memory(state, update) != self.memory:
             self.replay, self.inputs = None, [tensor.clone() for tensor in tensors]
             outputs = self.runtime.graphs.warm_up(lambda: work(capturing=False))
             if update is not None:
@@ -101,12 +144,23 @@ class _Replay:
             if update is not None:
                 update.write_rates()
             if self.replay is None:
-                self.replay, self.outputs = self.runtime.graphs.capture(lambda: work(capturing=True))
+                self.replay, self.outputs = self._capture(lambda: work(capturing=True))
             self.replay()
             outputs = self.outputs
         # The next call overwrites the outputs. Gradients that were applied already need not outlive it.
         kept = len(outputs) - (len(self.trace.trained) if update is not None else 0)
         return [*(output.clone() for output in outputs[:kept]), *outputs[kept:]]
+
+    def _capture(self, work: Work) -> Tuple[Callable[[], None], Sequence[Tensor]]:
+        try:
+            return self.runtime.graphs.capture(work)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise TraceError(
+                "The step ran once, but cannot be captured as a CUDA graph. The usual cause is an operator that waits "
+                "for the GPU, as many in torch.linalg do. Replace it, or leave the strategy unset to run eagerly."
+            ) from error
 
     def _memory(self, state: List[Tensor], update: Optional[CapturedUpdate]) -> Any:
         """What a capture fixes: the address of each tensor on the device, and the value of each one on the host."""

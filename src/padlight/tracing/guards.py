@@ -24,7 +24,7 @@ Reads = Dict[Tuple[int, str], Any]  # (id of the owner, attribute) to the owner.
 _READS: ContextVar[Optional[Reads]] = ContextVar("padlight_reads", default=None)
 _ABSENT = object()
 _tensor_form = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
-_RANDOM_ADVICE = "a traced step would repeat one draw for ever. Draw with torch, as in torch.rand(...)."
+_RANDOM_ADVICE = "a traced step would repeat one draw for ever. Draw with torch, as in torch.rand_like(x)."
 
 
 def note_read(owner: Any, name: str) -> None:

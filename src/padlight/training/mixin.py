@@ -201,11 +201,13 @@ class MaskedStepMixin(_Base):
         """The targets by name, on the device of the weights and in their dtype."""
         if self._placed_targets is not None and is_recording():
             return self._placed_targets
-        targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
         weight = next((weight for weight in self.parameters() if weight.is_floating_point()), None)
         placement = (self.device, torch.get_default_dtype()) if weight is None else (weight.device, weight.dtype)
-        if placement != self._placement:
-            targets = {name: target.to(*placement) for name, target in targets.items()}
+        # Class weights that were made or moved in inference mode could not serve a later fit.
+        with torch.inference_mode(False):
+            targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
+            if placement != self._placement:
+                targets = {name: target.to(*placement) for name, target in targets.items()}
         self._placed_targets, self._placement = targets, placement
         return targets
 

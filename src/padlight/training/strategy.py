@@ -69,8 +69,7 @@ class TracedStrategy(SingleDeviceStrategy):
                 "on_after_backward instead."
             )
         self._update_is_plain = not (
-            trainer.gradient_clip_val
-            or any(is_overridden(name, module, LightningModule) for name in _UPDATE_HOOKS + _UPDATE_METHODS)
+            any(is_overridden(name, module, LightningModule) for name in _UPDATE_HOOKS + _UPDATE_METHODS)
             or any(is_overridden(name, callback, Callback) for name in _UPDATE_HOOKS for callback in trainer.callbacks)
         )
 
@@ -98,7 +97,8 @@ class TracedStrategy(SingleDeviceStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         assert self._runtime is not None
-        if self._runtime.take_over_update(optimizer if self._update_is_plain else None):
+        is_plain = self._update_is_plain and not self._module.trainer.gradient_clip_val
+        if self._runtime.take_over_update(optimizer if is_plain else None):
             return closure()
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
