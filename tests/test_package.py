@@ -23,7 +23,7 @@ def imports_of(path):
 def test_imports_point_to_earlier_stages_only(stage):
     later = [f"padlight.{name}" for name in STAGES[STAGES.index(stage) + 1 :]]
     forbidden = ("padlight.cli", *later, *(["lightning."] if stage != "training" else []))
-    imported = [name for path in (SOURCE / stage).glob("*.py") for name in imports_of(path)]
+    imported = [name for path in (SOURCE / stage).rglob("*.py") for name in imports_of(path)]
     assert imported
     assert [name for name in imported if f"{name}.".startswith(forbidden)] == []
 

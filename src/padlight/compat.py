@@ -7,12 +7,15 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _python_dispatch
 from torch_geometric.data import Batch
 
 # What tracing raises when code needs a tensor's value, or makes a shape from one.
 VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Attributes that a recurrent layer rewrites whenever it sees new parameter objects.
 RNN_WEIGHT_CACHE = ("_flat_weights", "_flat_weight_refs")
+# A base for modes that see each operator, after torch has decomposed what it can.
+OperatorMode: Any = _python_dispatch.TorchDispatchMode
 
 
 def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
@@ -44,6 +47,16 @@ def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
 
 def writes_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def custom_function_of(backward_node: Any) -> Optional[type]:
+    """The ``autograd.Function`` behind a node of the autograd graph, unless it is one of torch's operators."""
+    return getattr(backward_node, "_forward_cls", None)
 
 
 def drop_cublas_workspaces() -> None:

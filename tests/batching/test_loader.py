@@ -179,7 +179,7 @@ def test_create_dataloader_takes_sizes_and_has_a_masker():
     [
         ({"drop_last": True}, "every graph once"),
         ({"collater_args": {"edges": 5}}, "num_edges and num_graphs"),
-        ({"options": object()}, "PopTorch"),
+        ({"options": object()}, "poptorch.Options"),
         ({"batch_size": 0}, "batch_size"),
         ({"follow_batch": "x"}, r"\['x'\]"),
         ({"levels": {"z": "node"}}, "levels names 'z'"),

@@ -1,6 +1,7 @@
 """Padding a list of graphs, and getting them back."""
 
-from typing import Dict, List, Mapping, Optional, Sequence
+import copy
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -73,6 +74,34 @@ def unpad(batch: Batch) -> List[Data]:
         for graph, part in zip(graphs, value[: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
     return graphs
+
+
+def regather(batch: Batch, convert: Callable[[Any], Any] = lambda value: value) -> Gatherer:
+    """A gatherer over the real graphs of a padded batch, with ``convert`` applied to each field."""
+    padding = padding_of(batch)
+    assert padding is not None and padding.ids is not None
+    levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
+    for key, value in added_fields(batch, padding).items():
+        levels[key] = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
+    table = tabulate([graph.apply(convert) for graph in unpad(batch)], "the batch", padding.ids.tolist())
+    return Gatherer(table, settle_layout([table], levels, padding.layout.follow_batch))
+
+
+def without_padding_rows(batch: Batch) -> Batch:
+    """The batch cut to its real rows, with every key that it has."""
+    padding = padding_of(batch)
+    assert padding is not None
+    added = added_fields(batch, padding)
+    given = copy.copy(batch)
+    for key in added:
+        del given[key]
+    cut = regather(given)(np.arange(padding.real("graph")), None)
+    for key, value in batch.items():
+        if key in added:
+            cut[key] = value[: padding.real(axis_of_rows(padding, value, f"The field {key!r}, added after padding,"))]
+        elif key not in cut:
+            cut[key] = value
+    return cut
 
 
 def added_fields(batch: Batch, padding: Padding) -> Dict[str, Tensor]:

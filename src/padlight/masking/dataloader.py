@@ -6,6 +6,7 @@ import torch
 from torch_geometric.loader import DataLoader
 
 from padlight.batching.budget import LEVELS, Budget, positive_int
+from padlight.batching.groups import CombinedLoader, Geometry
 from padlight.batching.loader import PaddedLoader, check_loader_options
 from padlight.batching.sizing import choose_budget
 from padlight.batching.sources import Source, open_sources
@@ -27,15 +28,16 @@ def create_dataloader(
     Args:
         dataset: A PyG or torch dataset, or a list of graphs.
         num_nodes: The padded node count. Sizes that are not given are chosen from the data.
-        options: For a ``poptorch.Options``. Must be None.
+        options: A ``poptorch.Options``. Each batch then combines the micro-batches of one call to an executor.
         fixed_size: False gives PyG's own ``DataLoader``, with a ``NoMasker``.
         collater_args: The padded ``num_edges`` and ``num_graphs``.
         **kwargs: ``batch_size``, ``shuffle`` (False by default), ``seed``, ``budget``, ``levels``, ``follow_batch``,
             ``exclude_keys`` and the loader options, as for ``PaddedDataModule``.
     """
-    if options is not None:
-        raise NotImplementedError("padlight has no PopTorch runtime, so it cannot apply options. Pass options=None.")
+    geometry = Geometry() if options is None else Geometry.of_options(options)
     if not fixed_size:
+        if options is not None:
+            raise ValueError("Got options with fixed_size=False, but PopTorch needs fixed sizes. Drop one of the two.")
         for name in ("seed", "budget", "levels"):
             kwargs.pop(name, None)
         stock = DataLoader(dataset, **{"batch_size": DEFAULT_BATCH_SIZE, **kwargs})
@@ -66,7 +68,7 @@ def create_dataloader(
         seed = int(torch.randint(2**31, ())) if shuffle else 0
     loader = PaddedLoader(source, budget, batch_size, shuffle, seed, **loader_options)
     loader.masker = PaddingMasker()
-    return loader
+    return CombinedLoader(loader, geometry) if geometry.per_call > 1 else loader
 
 
 def _complete(source: Source, fixed: Mapping[str, int]) -> Budget:

@@ -29,7 +29,8 @@ class StaticGraphCount(TorchFunctionMode):
         if not args or id(args[0]) not in self.vectors:
             return func(*args, **(kwargs or {}))
         if func in _MAXIMA and len(args) == 1 and not kwargs:
-            return torch.tensor(self.last_graph)
+            # PopTorch would put a `torch.tensor` on the IPU, where it cannot be read.
+            return torch.as_tensor(self.last_graph)
         result = func(*args, **(kwargs or {}))
         index = args[-1]
         gathers = func in _GATHERS and isinstance(index, Tensor) and index.dim() == 1 and index.dtype != torch.bool

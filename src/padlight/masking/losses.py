@@ -3,7 +3,9 @@
 import copy
 import functools
 import inspect
-from typing import Any, Callable, NamedTuple, Optional
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch.nn import functional as F
 from padlight.masking.running import expand_rows
 
 Loss = Callable[..., Tensor]
+Divide = Callable[[Tensor, Tensor], Tensor]
 _CLASS_FUNCTIONS = (F.cross_entropy, F.nll_loss)
 _CLASS_MODULES = (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss)
 
@@ -25,6 +28,24 @@ class LossTerms(NamedTuple):
 def mean_of(total: Tensor, divisor: Tensor) -> Tensor:
     """Zero, with zero gradients, when nothing is labelled."""
     return total / torch.where(divisor > 0, divisor, 1)
+
+
+_DIVIDE: ContextVar[Divide] = ContextVar("padlight_divide", default=mean_of)
+
+
+def target_mean(total: Tensor, divisor: Tensor) -> Tensor:
+    """A target's term in the loss of the running step."""
+    return _DIVIDE.get()(total, divisor)
+
+
+@contextmanager
+def dividing(divide: Divide) -> Iterator[None]:
+    """Take over ``target_mean``, as the divisor of an update is not that of one of its micro-batches."""
+    token = _DIVIDE.set(divide)
+    try:
+        yield
+    finally:
+        _DIVIDE.reset(token)
 
 
 def check_loss(loss: Any) -> None:
@@ -72,11 +93,29 @@ def _class_terms(loss: Loss, is_stock: bool, preds: Tensor, labels: Tensor, labe
         labelled = labelled & (labels != ignore_index)
     # Inputs are cleaned as well as results: a NaN that is masked afterwards still reaches the gradient.
     classes = torch.where(labelled, labels, 0).long()
-    values = _elementwise(loss)(torch.where(labelled.unsqueeze(1), preds, 0), classes)
+    scores = torch.where(labelled.unsqueeze(1), preds, 0)
+    weight = _setting(loss, "weight") if is_stock else None
+    smoothing = _setting(loss, "label_smoothing") if is_stock else None
+    if _stock_kind(loss) in _CLASS_FUNCTIONS + _CLASS_MODULES and (weight is not None or smoothing):
+        values = _weighted_class_loss(loss, scores, classes, weight, smoothing)
+    else:
+        values = _elementwise(loss)(scores, classes)
     if values.shape != labels.shape:
         raise _shape_error(preds, labels) if values.dim() else _reduced_error(values, labels)
-    weight = _setting(loss, "weight") if is_stock else None
     return _sum_up(values, labelled, torch.ones_like(values) if weight is None else weight[classes], labelled)
+
+
+def _weighted_class_loss(
+    loss: Loss, scores: Tensor, classes: Tensor, weight: Optional[Tensor], smoothing: Optional[float]
+) -> Tensor:
+    """As torch's, which an IPU runs with neither class weights nor smoothing."""
+    surprise = -(scores if _stock_kind(loss) in (F.nll_loss, torch.nn.NLLLoss) else scores.log_softmax(1))
+    if weight is not None:
+        if weight.shape != scores.shape[1:2]:
+            raise ValueError(f"The loss has {list(weight.shape)} class weights for {scores.size(1)} classes.")
+        surprise = surprise * weight.view(-1, *[1] * (scores.dim() - 2))
+    values = surprise.gather(1, classes.unsqueeze(1)).squeeze(1)
+    return (1 - smoothing) * values + smoothing * surprise.mean(1) if smoothing else values
 
 
 def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor, labelled: Tensor) -> LossTerms:
@@ -102,7 +141,7 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
 def _sum_up(values: Tensor, counted: Tensor, shares: Tensor, labelled: Tensor) -> LossTerms:
     # Half precision cannot count past 2,048.
     dtype = torch.promote_types(values.dtype, torch.float32)
-    total, divisor = (torch.where(counted, terms, 0).sum(dtype=dtype) for terms in (values, shares))
+    total, divisor = (torch.where(counted, terms, 0).to(dtype).sum() for terms in (values, shares))
     return LossTerms(total, divisor, labelled)
 
 
@@ -116,7 +155,15 @@ def _setting(loss: Loss, name: str) -> Optional[Any]:
     return None if parameter is None or parameter.default is parameter.empty else parameter.default
 
 
+def _stock_kind(loss: Loss) -> Any:
+    """The function or the exact class behind a loss, so that a subclass with its own formula is not taken for it."""
+    return type(loss) if isinstance(loss, torch.nn.Module) else getattr(loss, "func", loss)
+
+
 def _elementwise(loss: Any) -> Loss:
+    if _stock_kind(loss) in (F.huber_loss, torch.nn.HuberLoss) and _setting(loss, "weight") is None:
+        delta: Any = _setting(loss, "delta")  # An IPU has the same function only under another name.
+        return lambda preds, labels: delta * F.smooth_l1_loss(preds, labels, reduction="none", beta=delta)
     if _setting(loss, "reduction") is None:
         return loss
     if not isinstance(loss, torch.nn.Module):

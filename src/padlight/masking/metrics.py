@@ -31,6 +31,7 @@ def feed(metric: Any, entries: Labelled) -> None:
     preds, labels, mask = entries
     if not len(labels):
         return
+    preds, labels = widen_integers(preds), widen_integers(labels)
     if not entries.has_columns:
         labels = labels.reshape(-1)
         preds = preds.reshape(-1) if preds.numel() == labels.numel() else preds
@@ -51,6 +52,11 @@ def feed(metric: Any, entries: Labelled) -> None:
         # Labels are stored as floats so that NaN can mark the missing ones.
         labels = labels.long()
     metric.update(preds, labels)
+
+
+def widen_integers(value: Any) -> Any:
+    """An IPU returns int32, and many metrics index with their inputs."""
+    return value.long() if isinstance(value, Tensor) and value.dtype == torch.int32 else value
 
 
 def _skips_missing_labels(metric: Any) -> bool:

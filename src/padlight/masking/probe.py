@@ -12,10 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch_geometric.data import Batch
 
-from padlight.batching.gather import Gatherer, padding_of
-from padlight.batching.levels import settle_layout
-from padlight.batching.padding import added_fields, axis_of_rows, unpad
-from padlight.batching.table import tabulate
+from padlight.batching.padding import regather
 from padlight.masking.isolation import find_slots, isolated
 
 _MAX_GRAPHS, _MAX_NODES = 16, 2000
@@ -28,18 +25,11 @@ def probe_batches(batch: Batch) -> Tuple[Batch, Batch]:
 
     The padded sizes are distinct primes, so no row count can be mistaken for another or for a multiple of one.
     """
-    padding = padding_of(batch)
-    assert padding is not None
-    levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
-    for key, value in added_fields(batch, padding).items():
-        levels[key] = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
-    graphs = [graph.apply(_widen) for graph in unpad(batch)]
-    table = tabulate(graphs, "the probe")
-    gather = Gatherer(table, settle_layout([table], levels, padding.layout.follow_batch))
-
+    gather = regather(batch, _widen)
+    table = gather.table
     affordable = int(np.cumsum(table.num_nodes).searchsorted(_MAX_NODES))
-    count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(graphs) // 3), 3), len(graphs))
-    chosen, others = np.arange(count), np.arange(count, len(graphs))
+    count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(table) // 3), 3), len(table))
+    chosen, others = np.arange(count), np.arange(count, len(table))
     sizes: Dict[str, int] = {}
     for axis, rows in gather.counts.items():
         candidates = itertools.count(2 * int(rows[chosen].sum()) + 5)

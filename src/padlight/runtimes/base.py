@@ -59,7 +59,7 @@ class Runtime:
             self.stages[key] = _Stage(forms)
         stage = self.stages[key]
         if forms != stage.forms:
-            raise _shape_change(stage.forms, forms)
+            raise shape_change(stage.forms, forms)
         tensors = [leaf.contiguous() for _, leaf in leaves if isinstance(leaf, Tensor)]
 
         valid = next((index for index, entry in enumerate(stage.traces) if entry.trace.guards.hold()), None)
@@ -135,7 +135,7 @@ def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) ->
     return run
 
 
-def _shape_change(traced: List[Form], found: List[Form]) -> TraceError:
+def shape_change(traced: List[Form], found: List[Form], where: str = "") -> TraceError:
     def show(forms: List[Form], others: List[Form]) -> str:
         form = next((form for form in forms if form not in others), None)
         if form is None:
@@ -144,5 +144,5 @@ def _shape_change(traced: List[Form], found: List[Form]) -> TraceError:
 
     return TraceError(
         f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}. A traced step "
-        "needs batches of one shape: load them with padlight.PaddedDataModule or padlight.create_dataloader."
+        "needs batches of one shape: load them with padlight.PaddedDataModule or padlight.create_dataloader." + where
     )

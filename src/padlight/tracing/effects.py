@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from padlight.masking.isolation import replaced
+from padlight.masking.metrics import widen_integers
 from padlight.tracing.trees import TraceError, map_leaves
 
 _LOG_METHODS = ("log", "log_dict")
@@ -62,7 +63,7 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
     def deferring(metric: torch.nn.Module, name: str) -> Any:
         value = object.__getattribute__(metric, name)
         if name in _METRIC_METHODS and is_recording():
-            return functools.partial(on_host, functools.partial(call_method, metric, name))
+            return functools.partial(on_host, functools.partial(_call_metric, metric, name))
         return value
 
     effects: List[Effect] = []
@@ -80,3 +81,7 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
 
 def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
+
+
+def _call_metric(metric: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return call_method(metric, name, *map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))

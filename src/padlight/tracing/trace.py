@@ -1,18 +1,19 @@
 """One step, forward and backward, as a graph of torch operators over flat tensors."""
 
-import os
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
-import torch_geometric
 from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
 from padlight.masking.isolation import Slot, find_slots, isolated
+from padlight.masking.losses import dividing
 from padlight.masking.running import running
+from padlight.tracing.blame import blame
 from padlight.tracing.effects import Effect, Pending, recording
 from padlight.tracing.guards import Guards, watching
 from padlight.tracing.trees import (
@@ -74,45 +75,87 @@ def loss_of(result: Any) -> Optional[Tensor]:
     return loss if isinstance(loss, Tensor) else None
 
 
-def trace_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bool) -> Trace:
-    """Trace ``step(batch)``, and with ``differentiate`` the gradient of the loss that it returns."""
+class Recorded(NamedTuple):
+    """One run of a step's Python. ``effects`` and ``result`` refer to ``outputs`` by position."""
+
+    outputs: List[Tensor]
+    effects: List[Effect]
+    result: Any
+    objective: Optional[Tensor]
+
+
+def record_step(
+    model: torch.nn.Module, step: Step, batch: Any, tensors: Sequence[Tensor], factors: Optional[Tensor] = None
+) -> Recorded:
+    """Run ``step`` with ``tensors`` in place of the batch's.
+
+    ``factors`` is the number that the loss is multiplied by to give the objective, then any divisors for the targets.
+    """
+    fields = iter(tensors)
+    inputs = iter(
+        next(fields) if isinstance(leaf, Tensor) else leaf if is_constant(leaf) else HostValue(name)
+        for name, leaf in named_leaves(batch, "batch")
+    )
+    traced_batch = map_leaves(lambda _: next(inputs), batch)
+    forget_host_notes(traced_batch)
+    shared: ContextManager[None] = nullcontext()
+    if factors is not None and len(factors) > 1:
+        positions = iter(range(1, len(factors)))
+        shared = dividing(lambda total, _: total / factors[next(positions)].to(total.dtype))
+    with recording(model) as effects, shared:
+        result = step(traced_batch)
+    _check_result(result)
+    objective = loss_of(result)
+    if objective is not None and factors is not None:
+        objective = objective.to(factors.dtype) * factors[0]
+    outputs: List[Tensor] = []
+
+    def collect(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        outputs.append(leaf.detach())
+        return _Output(len(outputs) - 1)
+
+    return Recorded(outputs, map_leaves(collect, effects), map_leaves(collect, result), objective)
+
+
+def trace_step(
+    model: torch.nn.Module,
+    step: Step,
+    batch: Any,
+    differentiate: bool,
+    grad_enabled: bool = False,
+    factors: Optional[Tensor] = None,
+) -> Trace:
+    """Trace ``step(batch)``, and with ``differentiate`` the gradient of the loss that it returns.
+
+    ``factors``, as in ``record_step``, become the graph's last input.
+    """
     slots = find_slots(model)
     state = [group[0].get() for group in slots]
-    leaves = named_leaves(batch, "batch")
+    fields = [leaf.detach() for _, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)]
     found: Dict[str, Any] = {}
 
+    def watched_step(batch: Any) -> Any:
+        with watching(model) as found["reads"]:
+            return step(batch)
+
     def flat_step(*tensors: Tensor) -> List[Tensor]:
-        stand_ins, fields = tensors[: len(state)], iter(tensors[len(state) :])
-        inputs = iter(
-            next(fields) if isinstance(leaf, Tensor) else leaf if is_constant(leaf) else HostValue(name)
-            for name, leaf in leaves
-        )
-        traced_batch = map_leaves(lambda _: next(inputs), batch)
-        forget_host_notes(traced_batch)
-        outputs: List[Tensor] = []
-
-        def collect(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            outputs.append(leaf.detach())
-            return _Output(len(outputs) - 1)
-
-        with isolated(model, slots, stand_ins), recording(model) as effects:
-            with watching(model) as found["reads"], torch.set_grad_enabled(differentiate):
-                result = step(traced_batch)
-            _check_result(result)
-            gradients = _gradients(loss_of(result), stand_ins) if differentiate else {}
-        found["trained"] = list(gradients)
-        found["effects"], found["result"] = map_leaves(collect, (effects, result))
-        return outputs + list(gradients.values())
+        stand_ins, given = tensors[: len(state)], tensors[len(state) :]
+        with isolated(model, slots, stand_ins):
+            with torch.set_grad_enabled(differentiate or grad_enabled):
+                recorded = record_step(model, watched_step, batch, given[: len(fields)], *given[len(fields) :])
+            gradients = _gradients(recorded.objective, stand_ins) if differentiate else {}
+        found.update(trained=list(gradients), effects=recorded.effects, result=recorded.result)
+        return recorded.outputs + list(gradients.values())
 
     try:
         with torch.inference_mode(False), torch.no_grad():
-            examples = state + [leaf.detach() for _, leaf in leaves if isinstance(leaf, Tensor)]
-            graph = compat.trace_with_fake_tensors(flat_step, examples)
+            graph = compat.trace_with_fake_tensors(flat_step, state + fields + ([] if factors is None else [factors]))
     except compat.VALUE_NEEDED as error:
+        where = blame(traceback.extract_tb(error.__traceback__))
         raise TraceError(
-            f"The step is not static: {error.func} needs the values of a tensor, at\n{_blame(error)}\n"
+            f"The step is not static: {error.func} needs the values of a tensor, at\n{where}\n"
             "Replace .item(), `if tensor` and boolean indexing with torch.where, and pass sizes such as dim_size "
             "explicitly; or leave the strategy unset to run eagerly on a CPU or GPU."
         ) from error
@@ -177,19 +220,3 @@ def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:
     graph.graph.set_codegen(torch.fx.graph.CodeGen())
     graph.recompile()
     return kept
-
-
-def _blame(error: BaseException) -> str:
-    """The innermost line of the user's code, and the PyG layer's if the fault lies below it."""
-
-    def innermost(frames: List[traceback.FrameSummary]) -> Tuple[str, ...]:
-        return tuple(f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[-1:])
-
-    ours = os.path.dirname(os.path.dirname(__file__))
-    libraries = tuple(path + os.sep for path in (*torch.__path__, *torch_geometric.__path__, ours))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.exists(frame.filename)]
-    layers = os.path.join(torch_geometric.__path__[0], "nn")
-    user = [i for i, frame in enumerate(frames) if not frame.filename.startswith(libraries)]
-    start = user[-1] if user else 0
-    below = [frame for frame in frames[start:] if frame.filename.startswith(layers)]
-    return "\n".join(innermost([frames[i] for i in user]) + innermost(below))

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Tuple
 
 from torch import Tensor
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, HeteroData
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
@@ -24,7 +24,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[
         result = copy.copy(tree)
         for store in result.stores:
             for key, value in list(store.items()):
-                store[key] = fn(value)
+                store[key] = map_leaves(fn, value, is_leaf) if _holds_tensors(value) else fn(value)
         return result
     if isinstance(tree, dict):
         return {key: map_leaves(fn, value, is_leaf) for key, value in tree.items()}
@@ -41,13 +41,27 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[
 def named_leaves(tree: Any, name: str) -> List[Tuple[str, Any]]:
     """The leaves in the order of ``map_leaves``, each with its path."""
     if isinstance(tree, BaseData):
-        return [(f"{name}.{key}", value) for store in tree.stores for key, value in store.items()]
+        types = [None, *tree.node_types, *tree.edge_types] if isinstance(tree, HeteroData) else [None]
+        leaves = []
+        for kind, store in zip(types, tree.stores):
+            for key, value in store.items():
+                path = f"{name}.{key}" if kind is None else f"{name}[{kind!r}].{key}"
+                leaves += named_leaves(value, path) if _holds_tensors(value) else [(path, value)]
+        return leaves
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         tree = vars(tree)
     if isinstance(tree, (dict, list, tuple)):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree)
         return [leaf for key, item in items for leaf in named_leaves(item, f"{name}[{key!r}]")]
     return [(name, tree)]
+
+
+def _holds_tensors(field: Any) -> bool:
+    """Any other container in a PyG object, such as a list of names, is one host value."""
+    if not isinstance(field, (dict, list, tuple)):
+        return False
+    items = field.values() if isinstance(field, dict) else field
+    return any(isinstance(item, Tensor) or _holds_tensors(item) for item in items)
 
 
 def is_constant(leaf: Any) -> bool:

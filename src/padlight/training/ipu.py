@@ -10,7 +10,7 @@ from lightning.pytorch.accelerators import Accelerator
 
 from padlight.batching.budget import positive_int
 from padlight.runtimes.base import Runtime
-from padlight.runtimes.emulator import Emulator
+from padlight.runtimes.ipu.emulator import Emulator
 from padlight.training.strategy import TracedStrategy
 
 _RUNTIMES = ("auto", "emulator", "poptorch")

@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 from padlight.batching.budget import LEVELS
 from padlight.batching.gather import padding_of
 from padlight.masking.adapt import padded
-from padlight.masking.losses import mean_of
+from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
 from padlight.masking.running import current, expand_rows, level_mask, running
@@ -174,9 +174,11 @@ class MaskedStepMixin(_Base):
         """As Lightning's, but ``batch_size`` is the number of real graphs, or the real count for a padded size."""
         supervisor = self._supervisor()
         if supervisor is not None and supervisor.padding is not None:
+            # A step speaks of its own micro-batch, and a hook of all in the call.
+            state = current()
+            padding = (state and state.padding) or supervisor.padding
             count = kwargs.get("batch_size")
-            is_counted = isinstance(count, Tensor)
-            kwargs["batch_size"] = int(count) if is_counted else supervisor.padding.real_count(count)  # type: ignore
+            kwargs["batch_size"] = int(count) if isinstance(count, Tensor) else padding.real_count(count)
         super().log(name, value, *args, **kwargs)
 
     @property
@@ -227,7 +229,7 @@ class MaskedStepMixin(_Base):
 
     def _total_loss(self, scores: Mapping[str, Score]) -> Tensor:
         targets = self._targets()
-        losses = [targets[name].weight * mean_of(score.total, score.divisor) for name, score in scores.items()]
+        losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
         return functools.reduce(torch.add, losses)
 
     def _scored_step(self, batch: Any) -> Tensor:

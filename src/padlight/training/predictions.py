@@ -9,7 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.gather import padding_of
-from padlight.batching.padding import axis_of_rows, unpad
+from padlight.batching.padding import axis_of_rows, unpad, without_padding_rows
 from padlight.masking.running import Rows, current
 from padlight.tracing.effects import on_host
 from padlight.tracing.trees import map_leaves
@@ -72,7 +72,7 @@ def _cut(marked: Any, with_index: bool) -> Any:
         if isinstance(leaf, Rows):
             return leaf.values[: padding.real(leaf.level)]
         if padding_of(leaf) is not None:
-            return Batch.from_data_list(unpad(leaf))
+            return without_padding_rows(leaf)
         return leaf[: len(ids)] if isinstance(leaf, list) else leaf
 
     def index(leaf: Any) -> Optional[Tensor]:
@@ -91,7 +91,7 @@ def _concatenate(parts: Sequence[Any]) -> Any:
     if isinstance(first, dict):
         return {key: _concatenate([part[key] for part in parts]) for key in first}
     if isinstance(first, Batch):
-        return [graph for part in parts for graph in part.to_data_list()]
+        return [graph for part in parts for graph in (unpad(part) if padding_of(part) else part.to_data_list())]
     if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], Tensor)):
         return tuple(_concatenate(column) for column in zip(*parts))
     if isinstance(first, list):

@@ -1,0 +1,156 @@
+"""Several micro-batches for each call to a device."""
+
+import dataclasses
+import itertools
+import warnings
+from typing import Any, Iterable, Iterator, List, NamedTuple, Optional
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch
+
+from padlight import compat
+from padlight.batching.gather import Padding, padding_of, set_padding
+from padlight.batching.padding import regather
+
+
+class Geometry(NamedTuple):
+    """One call makes ``iterations`` updates, each from ``accumulation`` micro-batches on each of the ``replicas``."""
+
+    iterations: int = 1
+    accumulation: int = 1
+    replicas: int = 1
+
+    @classmethod
+    def of_options(cls, options: Any) -> "Geometry":
+        """What a ``poptorch.Options`` says."""
+        if not hasattr(options, "device_iterations"):
+            raise TypeError(f"The options are {options!r}. Pass a poptorch.Options, or None.")
+        if options.input_group_size != 1 or options.Distributed.numProcesses != 1:
+            raise NotImplementedError(
+                "The options use inputReplicaGrouping or several processes (PopRun), under which padlight would count "
+                "graphs twice. Use one process, and a micro-batch for each replica."
+            )
+        return cls(options.device_iterations, options.Training.gradient_accumulation, options.replication_factor)
+
+    @property
+    def per_update(self) -> int:
+        return self.accumulation * self.replicas
+
+    @property
+    def per_call(self) -> int:
+        return self.iterations * self.per_update
+
+    def updates(self, count: int) -> List[range]:
+        """Which of a call's ``count`` micro-batches each update gets. The rest of its slots have to be filled."""
+        ends = [-(-count * number // self.iterations) for number in range(self.iterations + 1)]
+        return [range(start, end) for start, end in zip(ends, ends[1:])]
+
+
+class MicroBatches(List[Any]):
+    """The real micro-batches of one call, in order."""
+
+    def padding(self) -> Optional[Padding]:
+        """Counts the real rows of them all."""
+        parts: List[Any] = [padding_of(batch) for batch in self]
+        if parts[0] is None:
+            return None
+        counts = {axis: np.concatenate([part.counts[axis] for part in parts]) for axis in parts[0].counts}
+        return dataclasses.replace(parts[0], ids=np.concatenate([part.ids for part in parts]), counts=counts)
+
+
+def chunks(batches: Iterable[Any], size: int) -> Iterator[MicroBatches]:
+    remaining = iter(batches)
+    return iter(lambda: MicroBatches(itertools.islice(remaining, size)), [])
+
+
+def training_calls(batches: Iterable[Any], geometry: Geometry, strict: bool = True) -> Iterator[MicroBatches]:
+    """Like ``chunks``, but every update gets real graphs, as momentum and decay would move weights without any.
+
+    If the last call has too few micro-batches, it shares with the one before, and the largest of them are halved.
+    """
+    held: List[Any] = []
+    for call in chunks(batches, geometry.per_call):
+        if len(call) < geometry.iterations:
+            rest = _halve_until(held + call, geometry.iterations * (2 if held else 1), strict)
+            cut = max(len(rest) // 2, geometry.iterations) if held else 0
+            held, call = rest[:cut], MicroBatches(rest[cut:])
+        if held:
+            yield MicroBatches(held)
+        held = call
+    if held:
+        yield MicroBatches(held)
+
+
+def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
+    def graphs(position: int) -> int:
+        padding = padding_of(batches[position])
+        return 1 if padding is None else padding.real("graph")
+
+    while len(batches) < wanted:
+        largest = max(reversed(range(len(batches))), key=graphs)
+        if graphs(largest) < 2:
+            problem = (
+                f"The end of the epoch needs {wanted} updates to fill its calls, but cannot be divided into more than "
+                f"{len(batches)} batches"
+            )
+            if strict:
+                raise ValueError(
+                    f"{problem}. Lower device_iterations, best to a divisor of the epoch's length, or use padded "
+                    "batches of several graphs."
+                )
+            warnings.warn(f"{problem}. The rest is all padding, which suits inference but not training.", stacklevel=2)
+            break
+        padding = padding_of(batches[largest])
+        assert padding is not None
+        gather = regather(batches[largest])
+        halves = np.array_split(np.arange(graphs(largest)), 2)
+        batches[largest : largest + 1] = [gather(half, padding.sizes) for half in halves]
+    return batches
+
+
+def combine(call: MicroBatches, geometry: Geometry) -> Batch:
+    """One batch that PopTorch cuts into the call's micro-batches, along dimension 0. Indices stay local."""
+    padding = padding_of(call[0])
+    assert padding is not None
+    blank = call[0].clone()
+    for axis in padding.layout.masked_axes:
+        blank[f"{axis}_mask"].fill_(False)
+    slots = [
+        call[update[place]] if place < len(update) else blank
+        for update in geometry.updates(len(call))
+        for place in range(geometry.per_update)
+    ]
+    combined = blank.clone()
+    for key, value in blank.items():
+        if isinstance(value, Tensor):
+            combined[key] = torch.cat([slot[key] for slot in slots])
+        elif isinstance(value, list):
+            combined[key] = [item for slot in slots for item in slot[key]]
+    compat.set_graph_boundaries(combined, None, None)
+    set_padding(combined, dataclasses.replace(padding, ids=None, counts=None))
+    return combined
+
+
+class CallLoader:
+    """Yields what another loader does, in calls. All else, such as the sampler and the masker, is that loader's."""
+
+    def __init__(self, loader: Any, geometry: Geometry) -> None:
+        self.loader, self.geometry = loader, geometry
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self.geometry.per_call)
+
+    def __iter__(self) -> Iterator[Any]:
+        return training_calls(self.loader, self.geometry)
+
+
+class CombinedLoader(CallLoader):
+    """For those who call PopTorch themselves, whether to train or not."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (combine(call, self.geometry) for call in training_calls(self.loader, self.geometry, strict=False))

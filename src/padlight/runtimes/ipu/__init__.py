@@ -1,0 +1,1 @@
+"""The execution model of an IPU, through PopTorch or emulated."""

@@ -1,0 +1,147 @@
+"""Weighting the micro-batches of an update, so that it equals that of one batch with all their graphs.
+
+A mean's divisor depends on the batch alone. Its part of the traced graph is cut out, and run on the host ahead of the
+step. Weighting by micro-batch or by real graphs would be wrong as soon as labels are missing or lie on nodes.
+"""
+
+from typing import Any, Dict, List, NoReturn, Sequence, Set
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from padlight.masking.losses import dividing
+from padlight.tracing.graphs import inputs_of, name_of, outputs_of, source_of, written_by
+from padlight.tracing.trace import Step, loss_of, trace_step
+from padlight.tracing.trees import TraceError
+
+_LINEAR = ("alias", "clone", "view", "squeeze", "unsqueeze", "neg", "_to_copy")
+_FLOORS = ("clamp", "clamp_min")
+_REDUCTIONS = ("sum", "nansum", "mean", "dot", "getitem")
+_REMEDY = (
+    "With several micro-batches in an update, the loss must be a weighted sum of self.masked_loss(...), of terms that "
+    "do not depend on the batch, and of sums over one count, as in errors.sum() / mask.sum(). Otherwise use one "
+    "device, no accumulation and a larger batch_size."
+)
+
+
+class Shares:
+    def __init__(self, model: torch.nn.Module, step: Step, batch: Any) -> None:
+        def noting_divisors(batch: Any) -> Any:
+            divisors: List[Tensor] = []
+
+            def divide(total: Tensor, divisor: Tensor) -> Tensor:
+                divisors.append(divisor)
+                return total / divisor
+
+            with dividing(divide):
+                return loss_of(step(batch)), divisors
+
+        self.trace = trace_step(model, noting_divisors, batch, differentiate=False, grad_enabled=True)
+        outputs = [source_of(node) for node in outputs_of(self.trace.graph)]
+        loss, divisors = self.trace.result
+        self.targets = [outputs[divisor.index] for divisor in divisors]
+        self._classify()
+        self.counts = [] if loss is None else self._counts(outputs[loss.index])
+        if self.unknowable.intersection(self.targets):
+            raise TraceError(f"The step picks its labels by learned or random values. {_REMEDY}")
+        self._cut_out(self.targets + self.counts)
+
+    def factors(self, micro_batches: Sequence[List[Tensor]], graphs: Sequence[int]) -> np.ndarray:
+        """A row for each micro-batch: the share that its loss is multiplied by, then each target's divisor.
+
+        A divisor is the whole update's times the share, so that the share cancels out for targets.
+        """
+        measured = np.array([self._measure(tensors) for tensors in micro_batches]).reshape(len(graphs), -1)
+        labelled, counts = np.split(measured, [len(self.targets)], axis=1)
+        proportions = [column / column.sum() for column in counts.T if column.sum() > 0]
+        share = proportions[0] if proportions else np.array(graphs) / sum(graphs)
+        if not all(np.allclose(other, share, rtol=1e-6, atol=0) for other in proportions) or labelled[share == 0].any():
+            raise TraceError(f"The loss has hand-written means over different counts. {_REMEDY}")
+        divisors = share[:, None] * labelled.sum(0)
+        return np.column_stack([share, np.where(divisors > 0, divisors, 1)])
+
+    def _classify(self) -> None:
+        """Find the nodes that depend on the batch, and those that the host cannot know before the step."""
+        inputs = inputs_of(self.trace.graph)
+        changed = {target for node in self.trace.graph.graph.nodes for target in written_by(node)}
+        state = dict(zip(inputs, self.trace.state()))
+        self.on_batch: Set[Node] = set(inputs[len(state) :])
+        self.unknowable = {node for node, tensor in state.items() if tensor.requires_grad or node in changed}
+        for node in self.trace.graph.graph.nodes:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            for found, anyway in ((self.on_batch, False), (self.unknowable, is_random)):
+                if anyway or found.intersection(_values_read(node)):
+                    found.update([node, *written_by(node)])
+
+    def _counts(self, term: Any) -> List[Node]:
+        """The divisors of the hand-written means in a term of the loss."""
+        if not isinstance(term, Node) or term not in self.on_batch:
+            return []
+        parts = self._linear_parts(term)
+        if parts:
+            return [count for part in parts for count in self._counts(part)]
+        if name_of(term.target) != "div":
+            self._refuse(term)
+        total, count = term.args[:2]
+        assert isinstance(count, Node)
+        if source_of(count) in self.targets:
+            return []
+        if count in self.unknowable or count.meta["val"].numel() != 1:
+            self._refuse(term)
+        self._check_is_sum(total)
+        # A floor only keeps a micro-batch without labels from dividing by zero.
+        return [count.all_input_nodes[0] if name_of(count.target) in _FLOORS else count]
+
+    def _check_is_sum(self, term: Any) -> None:
+        parts = self._linear_parts(term) if isinstance(term, Node) else []
+        for part in parts:
+            self._check_is_sum(part)
+        name = name_of(getattr(term, "target", None))
+        if not parts and name not in _REDUCTIONS and "loss" not in name and "entropy" not in name:
+            self._refuse(term)
+
+    def _linear_parts(self, term: Node) -> List[Node]:
+        """The terms on the batch that ``term`` is a fixed linear combination of. Empty if it is none."""
+        name = name_of(term.target)
+        parts = [part for part in term.all_input_nodes if part in self.on_batch]
+        factors = [part for part in term.args if isinstance(part, Node) and part in parts]
+        if name in ("sum", "mean") and len(parts) == 1 and name_of(parts[0].target) == "stack":
+            return [part for part in parts[0].all_input_nodes if part in self.on_batch]
+        is_scaled = (name == "mul" and len(factors) == 1) or (name == "div" and term.args[1] not in factors)
+        return parts if is_scaled or name in (*_LINEAR, "add", "sub", "rsub") else []
+
+    def _refuse(self, term: Any) -> NoReturn:
+        name = name_of(getattr(term, "target", None))
+        raise TraceError(f"The loss ends in {name!r}, which is no mean that can be shared out. {_REMEDY}")
+
+    def _cut_out(self, wanted: List[Node]) -> None:
+        needed = set(wanted)
+        for node in reversed(self.trace.graph.graph.nodes):
+            if node in needed or (node not in self.unknowable and needed.intersection(written_by(node))):
+                needed.update([node, *_values_read(node)])
+        self.program = [node for node in self.trace.graph.graph.nodes if node in needed and node.op != "placeholder"]
+        self.inputs = [(index, node) for index, node in enumerate(inputs_of(self.trace.graph)) if node in needed]
+
+    def _measure(self, tensors: List[Tensor]) -> List[float]:
+        given = self.trace.state() + tensors
+        values: Dict[Node, Any] = {node: given[index].clone() for index, node in self.inputs}
+
+        def value_of(node: Node) -> Any:
+            return values[node] if node in values else torch.empty(node.meta["val"].shape, dtype=node.meta["val"].dtype)
+
+        for node in self.program:
+            call: Any = node.target
+            if node.op == "get_attr":
+                values[node] = getattr(self.trace.graph, call)
+            else:
+                values[node] = call(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+        return [float(values[node]) for node in self.targets + self.counts]
+
+
+def _values_read(node: Node) -> List[Node]:
+    """``ones_like`` and its kin read a shape only."""
+    name = name_of(node.target)
+    return [] if name.endswith("_like") or name.startswith("new_") else node.all_input_nodes
