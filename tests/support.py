@@ -7,6 +7,7 @@ import torch
 import torchmetrics
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, global_add_pool
 
@@ -62,7 +63,7 @@ def trainer(runtime="eager", **options):
         "eager": lambda: {"accelerator": "cpu"},
         "static": lambda: {"accelerator": "cpu", "strategy": padlight.StaticStrategy(compile=False)},
         "compiled": lambda: {"accelerator": "cpu", "strategy": "static"},
-        "emulator": lambda: {"accelerator": "ipu"},
+        "emulator": lambda: {"accelerator": "ipu", "strategy": padlight.IPUStrategy(runtime="emulator")},
         "cuda eager": lambda: {"accelerator": "gpu"},
         "cuda": lambda: {"accelerator": "gpu", "strategy": padlight.StaticStrategy(compile=False)},
         "cuda compiled": lambda: {"accelerator": "gpu", "strategy": "static"},
@@ -123,10 +124,25 @@ class Steps(L.Callback):
     """Keeps each training step's graphs, loss, gradients and resulting state."""
 
     def __init__(self):
-        self.steps = []
+        self.steps, self.hook = [], None
+
+    def on_train_batch_start(self, *args):
+        # The emulator steps copies of the parameters, which share their optimizer state with the originals.
+        def note(optimizer, *_):
+            self.by_state.update({id(state): p.grad for p, state in optimizer.state.items() if p.grad is not None})
+
+        self.by_state = {}
+        self.hook = register_optimizer_step_pre_hook(note)
+
+    def on_exception(self, *args):
+        if self.hook is not None:
+            self.hook.remove()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        gradients = {name: p.grad.clone() for name, p in module.net.named_parameters() if p.grad is not None}
+        self.hook.remove()
+        state = trainer.optimizers[0].state
+        gradients = {name: self.by_state.get(id(state.get(p)), p.grad) for name, p in module.net.named_parameters()}
+        gradients = {name: gradient.clone() for name, gradient in gradients.items() if gradient is not None}
         numbers = batch.number[batch.graph_mask].tolist()
         self.steps.append((numbers, outputs["loss"], gradients, copy.deepcopy(module.net.state_dict())))
 

@@ -49,3 +49,42 @@ def test_lightning_keeps_these_where_we_look():
     assert lightning_private.attached_trainer(module) is None
     module.trainer = trainer
     assert lightning_private.attached_trainer(module) is trainer and lightning_private.detects_anomalies(trainer)
+
+
+def test_an_operator_mode_sees_operators():
+    seen = []
+
+    class Noting(compat.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Noting():
+        x.neg()
+    assert seen == [torch.ops.aten.neg.default]
+
+
+def test_an_operators_arguments_get_their_names_and_defaults():
+    named = compat.named_arguments(torch.ops.aten.mse_loss.default, ["a"], {"target": "b"})
+    assert named == {"self": "a", "target": "b", "reduction": 1}
+
+
+def test_a_subclass_can_be_called_as_a_plain_tensor():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    assert compat.call_as_plain_tensors(torch.sum, [torch.ones(2).as_subclass(Refusing)], {}) == 2
+
+
+def test_a_custom_function_is_found_behind_its_node():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    x = torch.ones(1, requires_grad=True)
+    assert compat.custom_function_of(Same.apply(x).grad_fn) is Same
+    assert compat.custom_function_of(x.neg().grad_fn) is None

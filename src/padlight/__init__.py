@@ -6,10 +6,12 @@ from padlight.masking.adapt import padded
 from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
 from padlight.masking.target import Target
+from padlight.runtimes.ipu.parser import register_poptorch_parser
 from padlight.tracing.check import InexactError
 from padlight.tracing.trees import TraceError
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodule import PaddedDataModule
-from padlight.training.ipu import IPUAccelerator, IPUStrategy
+from padlight.training.ipu import IPUStrategy
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.predictions import collect
 from padlight.training.registration import register as _register
@@ -36,6 +38,7 @@ __all__ = [
     "create_dataloader",
     "pad",
     "padded",
+    "register_poptorch_parser",
     "unpad",
 ]
 

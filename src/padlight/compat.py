@@ -1,6 +1,6 @@
 """Every use of a private interface of torch or PyG, and every difference between their supported versions."""
 
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch_geometric.data import Batch
 VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Attributes that a recurrent layer rewrites whenever it sees new parameter objects.
 RNN_WEIGHT_CACHE = ("_flat_weights", "_flat_weight_refs")
+HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
 
@@ -47,6 +48,13 @@ def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
 
 def writes_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dict[str, Any]:
+    """All arguments of an operator's call, defaults included. Empty for anything but an operator."""
+    declared = operator._schema.arguments if hasattr(operator, "_schema") else []
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
 
 
 def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:

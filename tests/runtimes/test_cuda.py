@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import Callback, LambdaCallback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 from padlight import PaddedDataModule, StaticStrategy, TraceError, compat
@@ -42,7 +42,7 @@ class RecordedGraphs(TorchDispatchMode):
         def replay():
             self.replays += 1
             for func, args, kwargs, result in calls:
-                for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs))):
+                for old, new in zip(tree_flatten(result)[0], tree_flatten(func(*args, **kwargs))[0]):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
@@ -52,7 +52,7 @@ class RecordedGraphs(TorchDispatchMode):
         assert func is not torch.ops.aten._local_scalar_dense.default, "a host read during capture"
         for argument, value in zip(func._schema.arguments, args):
             if argument.alias_info and argument.alias_info.is_write:
-                for tensor in tree_leaves(value):
+                for tensor in tree_flatten(value)[0]:
                     self.before.setdefault(id(tensor), (tensor, tensor.clone()))
         result = func(*args, **(kwargs or {}))
         if func.namespace == "aten":

@@ -1,9 +1,7 @@
 import copy
-import importlib.machinery
 import os
 import subprocess
 import sys
-import types
 import warnings
 from pathlib import Path
 
@@ -35,20 +33,13 @@ def test_the_ipu_accelerator_selects_its_strategy_and_others_keep_theirs():
     assert type(L.Trainer(accelerator="cpu", strategy="static", logger=False).strategy) is StaticStrategy
 
 
-def test_the_emulator_warns_unless_it_was_asked_for():
+def test_the_emulator_warns_unless_it_was_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "poptorch", None)
     with pytest.warns(UserWarning, match="on the CPU, not on an IPU"):
-        trainer("emulator", max_steps=1).fit(Module(), data())
+        trainer("emulator", max_steps=1, strategy="auto").fit(Module(), data())
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "PopTorch")
-        trainer("emulator", max_steps=1, strategy=IPUStrategy(runtime="emulator")).fit(Module(), data())
-
-
-def test_an_installed_poptorch_is_never_replaced_by_the_emulator(monkeypatch):
-    poptorch = types.ModuleType("poptorch")
-    poptorch.__spec__ = importlib.machinery.ModuleSpec("poptorch", None)
-    monkeypatch.setitem(sys.modules, "poptorch", poptorch)
-    with pytest.raises(NotImplementedError, match="cannot run through PopTorch"):
-        trainer("emulator").fit(Module(), data())
+        trainer("emulator", max_steps=1).fit(Module(), data())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +47,6 @@ def test_an_installed_poptorch_is_never_replaced_by_the_emulator(monkeypatch):
     [
         ("emulator", {"strategy": "static"}, "would run on the CPU"),
         ("eager", {"strategy": "ipu"}, "accelerator='ipu'"),
-        ("emulator", {"devices": 2}, "devices=1"),
         ("emulator", {"num_nodes": 2}, "num_nodes=1"),
         ("emulator", {"precision": "bf16-mixed"}, "precision"),
         ("static", {"devices": 2}, "devices=1"),

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from typing import Any, Iterable, Iterator, List, NamedTuple, Optional
+from typing import Any, Deque, Iterable, Iterator, List, NamedTuple, Optional
 
 import numpy as np
 import torch
@@ -147,6 +147,23 @@ class CallLoader:
 
     def __iter__(self) -> Iterator[Any]:
         return training_calls(self.loader, self.geometry)
+
+
+class LookAheadLoader(CallLoader):
+    """Yields single batches, but reads a call's worth at a time, and shows those in ``waiting``."""
+
+    def __init__(self, loader: Any, geometry: Geometry, waiting: Deque[Any]) -> None:
+        super().__init__(loader, geometry)
+        self.waiting = waiting
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.waiting.clear()
+        for call in chunks(self.loader, self.geometry.per_call):
+            self.waiting.extend(call)
+            yield from call
 
 
 class CombinedLoader(CallLoader):

@@ -65,7 +65,7 @@ class Runtime:
         valid = next((index for index, entry in enumerate(stage.traces) if entry.trace.guards.hold()), None)
         if valid is None:
             if stage.traces:
-                self.allow_retrace(stage, stage.traces[0].trace.guards.first_change())
+                _allow_retrace(stage)
             entry = self._prepared(stage, trace_step(model, step, batch, differentiate), tensors)
         else:
             entry = stage.traces.pop(valid)
@@ -86,13 +86,6 @@ class Runtime:
         """Whether the next training step will make the update too. None says that it may not."""
         return False
 
-    def allow_retrace(self, stage: _Stage, change: str) -> None:
-        if len(stage.compiled) >= MAX_TRACES or stage.misses_in_a_row >= MAX_TRACES:
-            raise TraceError(
-                f"{change}, and the step has been traced {MAX_TRACES} times already. Make it a buffer "
-                "(register_buffer), and change that in place."
-            )
-
     def release(self) -> None:
         self.stages.clear()
 
@@ -108,6 +101,14 @@ class Runtime:
         if code not in stage.compiled:
             stage.compiled[code] = compile_graph(trace.graph, state + tensors) if self.compile else trace.graph.forward
         return _Prepared(trace, identity, self.prepare(trace, _with_own_gradients(trace, stage.compiled[code])))
+
+
+def _allow_retrace(stage: _Stage) -> None:
+    if len(stage.compiled) >= MAX_TRACES or stage.misses_in_a_row >= MAX_TRACES:
+        raise TraceError(
+            f"{stage.traces[0].trace.guards.first_change()}, and the step has been traced {MAX_TRACES} times already. "
+            "Make it a buffer (register_buffer), and change that in place."
+        )
 
 
 def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:

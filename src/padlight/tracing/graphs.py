@@ -1,7 +1,7 @@
 """Questions about a traced graph of torch operators."""
 
 import operator
-from typing import Any, Iterable, List, Set
+from typing import Any, List, Optional, Set
 
 from torch.fx import GraphModule, Node
 
@@ -33,7 +33,7 @@ def source_of(node: Any) -> Node:
 
 def written_by(node: Node) -> List[Node]:
     """What ``node`` changes in place: its first argument, and each tensor that this is a view or a later state of."""
-    changed: List[Any] = []
+    changed: List[Any] = statistics_tracked_by(node)
     target: Any = node.args[0] if compat.writes_in_place(node.target) else None
     while isinstance(target, Node):
         changed.append(target)
@@ -42,13 +42,19 @@ def written_by(node: Node) -> List[Node]:
     return changed
 
 
-def ancestors(nodes: Iterable[Node]) -> Set[Node]:
-    """The nodes themselves, and all that they are computed from."""
-    found: Set[Node] = set()
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if node not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
+def statistics_tracked_by(node: Node) -> List[Any]:
+    """Stock BatchNorm updates its running statistics, although its operator does not declare that."""
+    is_training = "native_batch_norm" in name_of(node.target) and len(node.args) > 5 and node.args[5] is True
+    return [statistic for statistic in node.args[3:5] if statistic is not None] if is_training else []
+
+
+def copied_input(node: Any, changed: Set[Node]) -> Optional[Node]:
+    """The input that ``node`` is an unchanged copy of."""
+    while node not in changed and name_of(node.target) in _COPIES:
+        node = node.args[0]
+    return node if node.op == "placeholder" and node not in changed else None
+
+
+def is_read(node: Node) -> bool:
+    """Whether anything is done with ``node`` other than copying and returning it."""
+    return any(is_read(user) if name_of(user.target) in _COPIES else user.op != "output" for user in node.users)

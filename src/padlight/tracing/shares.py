@@ -4,7 +4,7 @@ A mean's divisor depends on the batch alone. Its part of the traced graph is cut
 step. Weighting by micro-batch or by real graphs would be wrong as soon as labels are missing or lie on nodes.
 """
 
-from typing import Any, Dict, List, NoReturn, Sequence, Set
+from typing import Any, Dict, List, NoReturn, Optional, Sequence, Set
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from padlight import compat
 from padlight.masking.losses import dividing
 from padlight.tracing.graphs import inputs_of, name_of, outputs_of, source_of, written_by
 from padlight.tracing.trace import Step, loss_of, trace_step
@@ -20,6 +21,7 @@ from padlight.tracing.trees import TraceError
 _LINEAR = ("alias", "clone", "view", "squeeze", "unsqueeze", "neg", "_to_copy")
 _FLOORS = ("clamp", "clamp_min")
 _REDUCTIONS = ("sum", "nansum", "mean", "dot", "getitem")
+_MEAN = 1  # As an operator's `reduction`.
 _REMEDY = (
     "With several micro-batches in an update, the loss must be a weighted sum of self.masked_loss(...), of terms that "
     "do not depend on the batch, and of sums over one count, as in errors.sum() / mask.sum(). Otherwise use one "
@@ -84,7 +86,7 @@ class Shares:
         if parts:
             return [count for part in parts for count in self._counts(part)]
         if name_of(term.target) != "div":
-            self._refuse(term)
+            return [self._count_of_stock_mean(term)]
         total, count = term.args[:2]
         assert isinstance(count, Node)
         if source_of(count) in self.targets:
@@ -94,6 +96,21 @@ class Shares:
         self._check_is_sum(total)
         # A floor only keeps a micro-batch without labels from dividing by zero.
         return [count.all_input_nodes[0] if name_of(count.target) in _FLOORS else count]
+
+    def _count_of_stock_mean(self, term: Node) -> Node:
+        """A new node for what ``mean()``, or one of torch's losses with ``reduction="mean"``, divides by."""
+        source: Any = term.args[0] if name_of(term.target) == "getitem" else term
+        arguments = compat.named_arguments(source.target, source.args, source.kwargs)
+        if name_of(source.target) != "mean" and arguments.get("reduction") != _MEAN:
+            self._refuse(term)
+        graph = self.trace.graph.graph
+        with graph.inserting_after(term):
+            if "ignore_index" not in arguments:
+                return graph.call_function(float, (1,))  # Shapes are fixed, so each micro-batch has as many entries.
+            count = graph.call_function(_class_count, tuple(map(arguments.get, ("target", "weight", "ignore_index"))))
+        if self.unknowable.intersection(count.all_input_nodes):
+            self._refuse(term)
+        return count
 
     def _check_is_sum(self, term: Any) -> None:
         parts = self._linear_parts(term) if isinstance(term, Node) else []
@@ -139,6 +156,11 @@ class Shares:
             else:
                 values[node] = call(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
         return [float(values[node]) for node in self.targets + self.counts]
+
+
+def _class_count(classes: Tensor, weight: Optional[Tensor], ignore_index: int) -> float:
+    counted = classes[classes != ignore_index]
+    return len(counted) if weight is None else float(weight[counted].sum())
 
 
 def _values_read(node: Node) -> List[Node]:

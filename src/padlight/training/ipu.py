@@ -1,98 +1,251 @@
-"""``accelerator="ipu"``."""
+"""The strategy that ``accelerator="ipu"`` selects."""
 
-import importlib.util
+import itertools
+import math
 import warnings
-from typing import Any, Dict, List
+from collections import deque
+from typing import Any, Callable, Deque, Dict, Hashable, List, Mapping, Optional
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
 
-from padlight.batching.budget import positive_int
-from padlight.runtimes.base import Runtime
+from padlight.batching.groups import CallLoader, CombinedLoader, Geometry, LookAheadLoader, MicroBatches
+from padlight.runtimes.ipu import sdk
+from padlight.runtimes.ipu.base import IPURuntime
 from padlight.runtimes.ipu.emulator import Emulator
+from padlight.runtimes.ipu.executors import PopTorchRuntime
+from padlight.runtimes.ipu.narrowing import batch_to_half
+from padlight.runtimes.ipu.optimizers import Update, load_state, saved_state
+from padlight.runtimes.ipu.settings import Settings, agree
+from padlight.tracing.blame import definition_of
+from padlight.tracing.trace import Step, loss_of
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.strategy import TracedStrategy
 
 _RUNTIMES = ("auto", "emulator", "poptorch")
-
-
-class IPUAccelerator(Accelerator):
-    """The host side of an IPU run. It is always available, since the emulator needs no hardware."""
-
-    def setup(self, trainer: Trainer) -> None:
-        if not isinstance(trainer.strategy, IPUStrategy):
-            raise ValueError(
-                f"accelerator='ipu' with {type(trainer.strategy).__name__} would run on the CPU. Leave the strategy "
-                "unset, or pass a padlight.IPUStrategy."
-            )
-
-    def setup_device(self, device: torch.device) -> None:
-        """The runtime takes the device when it is made."""
-
-    def teardown(self) -> None:
-        """The strategy releases the runtime."""
-
-    def get_device_stats(self, device: Any) -> Dict[str, Any]:
-        return {}
-
-    @staticmethod
-    def parse_devices(devices: Any) -> int:
-        return positive_int("devices", int(devices) if isinstance(devices, str) and devices.isdigit() else devices)
-
-    @staticmethod
-    def get_parallel_devices(devices: int) -> List[torch.device]:
-        # Batches and weights stay host tensors as far as Lightning can see.
-        return [torch.device("cpu")] * devices
-
-    @staticmethod
-    def auto_device_count() -> int:
-        return 1
-
-    @staticmethod
-    def is_available() -> bool:
-        return True
-
-    @staticmethod
-    def name() -> str:
-        return "ipu"
+_PRECISIONS = {"32-true": torch.float32, "16-true": torch.float16, "64-true": torch.float64}
+_HALF_LOSS_SCALING = 128.0
 
 
 class IPUStrategy(TracedStrategy):
-    """The strategy that ``accelerator="ipu"`` selects.
+    """Runs each step through PopTorch, or on the emulator.
+
+    The Trainer's ``devices`` are replicas, and its ``accumulate_grad_batches`` are accumulated on the device.
 
     Args:
-        runtime: ``"emulator"`` follows the IPU's execution model on the CPU. ``"auto"`` picks it, with a warning,
-            only where PopTorch is not installed. ``"poptorch"`` is refused, as padlight cannot drive PopTorch.
-        device_iterations: Steps in each call to the device. Must be 1.
+        runtime: ``"poptorch"``, or ``"emulator"``, which follows the IPU's execution model on the CPU. ``"auto"``
+            picks the emulator, with a warning, only where PopTorch is not installed.
+        device_iterations: Updates in each call to the device. Lightning counts a call as one step.
+        training_options: A ``poptorch.Options`` to start from for training. It is not changed.
+        inference_options: The same for validation, testing and prediction.
+        loss_scaling: The loss is multiplied by this, and the gradients divided. 128 for ``"16-true"`` by default.
+        cache_dir: Where PopTorch keeps compiled executables.
+        report_dir: Where PopTorch writes PopVision reports, in a folder for each executable.
+        pipeline: The names of the submodules at which the second and each later IPU take over, in order.
+        ipu_model: Whether PopTorch runs on Poplar's simulator, the IPU Model, instead of on hardware.
     """
 
     strategy_name = "ipu"
 
-    def __init__(self, runtime: str = "auto", device_iterations: int = 1) -> None:
+    def __init__(
+        self,
+        runtime: str = "auto",
+        device_iterations: int = 1,
+        *,
+        training_options: Any = None,
+        inference_options: Any = None,
+        loss_scaling: Optional[float] = None,
+        cache_dir: Optional[str] = None,
+        report_dir: Optional[str] = None,
+        pipeline: Optional[List[str]] = None,
+        ipu_model: bool = False,
+    ) -> None:
         super().__init__(device_iterations)
         if runtime not in _RUNTIMES:
             raise ValueError(f"IPUStrategy got runtime={runtime!r}. The runtimes are {_RUNTIMES}.")
-        self.runtime = runtime
+        if loss_scaling is not None and not (isinstance(loss_scaling, (int, float)) and 0 < loss_scaling < math.inf):
+            raise ValueError(f"IPUStrategy got loss_scaling={loss_scaling!r}. Pass a positive number, such as 128.")
+        if isinstance(pipeline, (str, Mapping)) or not all(isinstance(name, str) for name in pipeline or ()):
+            raise TypeError(f"IPUStrategy got pipeline={pipeline!r}. Pass a list of names, such as ['gnn.convs.2'].")
+        if ipu_model and runtime == "emulator":
+            raise ValueError("ipu_model=True is Poplar's simulator, which needs PopTorch. Drop runtime='emulator'.")
+        self.runtime, self.ipu_model = runtime, ipu_model
+        self.training_options, self.inference_options = training_options, inference_options
+        self.loss_scaling, self.pipeline = loss_scaling, list(pipeline or ())
+        self.cache_dir, self.report_dir = cache_dir, report_dir
+        self._runtime: Optional[IPURuntime] = None
+        self._accumulation: Optional[int] = None  # The Trainer's, while it is taken over.
+        self._waiting: Deque[Any] = deque()
+        self._stepping: Optional[Optimizer] = None
 
     def setup_environment(self) -> None:
         if not isinstance(self.accelerator, IPUAccelerator):
             raise ValueError(f"IPUStrategy cannot use {type(self.accelerator).__name__}. Pass accelerator='ipu'.")
-        if self.precision_plugin.precision not in ("32-true", "64-true"):
+        if self.num_nodes > 1:
             raise NotImplementedError(
-                f"IPUStrategy does not support precision={self.precision_plugin.precision!r}. Use '32-true'."
+                f"IPUStrategy runs on one host, not {self.num_nodes}. Pass num_nodes=1, and use devices for replicas."
             )
+        if self.precision_plugin.precision not in _PRECISIONS:
+            raise NotImplementedError(
+                f"An IPU has no autocast and no bfloat16, so no precision={self.precision_plugin.precision!r}. Use "
+                "'32-true' or '16-true'."
+            )
+        # One call holds all micro-batches of an update. Lightning must not divide the loss, or count calls, again.
+        trainer = self._module.trainer
+        if self._accumulation is None:
+            self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
         super().setup_environment()
 
-    def make_runtime(self) -> Runtime:
-        if self.runtime == "poptorch" or (self.runtime == "auto" and importlib.util.find_spec("poptorch")):
-            raise NotImplementedError(
-                "This version of padlight cannot run through PopTorch, and will not use the CPU in its place unasked. "
-                "Pass strategy=padlight.IPUStrategy(runtime='emulator') to emulate the run."
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        settings, training = self._settings(), trainer.state.fn == "fit"
+        for mode in sorted({training, False}, reverse=True):
+            settings.check(self._module, mode)
+        if training:
+            self._refuse_what_the_device_would_ignore(trainer, settings)
+        for metric in self._module.modules():
+            if isinstance(metric, Metric) and settings.dtype == torch.float16:
+                metric.set_dtype(torch.float32)  # Half precision cannot count past 2,048.
+        self._runtime = self._make_runtime(settings, training)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # Without gradients, the step that Lightning makes on the host changes nothing.
+        self._module.zero_grad(set_to_none=True)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, CombinedLoader):
+            raise ValueError(
+                "This loader combines micro-batches for PopTorch, which IPUStrategy does itself. Drop its options, and "
+                "pass them as IPUStrategy(training_options=...)."
             )
+        training = self._module.trainer.training
+        geometry = self._settings().geometry(training)
+        if geometry.per_call == 1:
+            return dataloader
+        return CallLoader(dataloader, geometry) if training else LookAheadLoader(dataloader, geometry, self._waiting)
+
+    def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
+        if isinstance(batch, MicroBatches):
+            return MicroBatches(self.batch_to_device(member, device, dataloader_idx) for member in batch)
+        return self._cast(super().batch_to_device(batch, device, dataloader_idx))
+
+    def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
+        assert self._runtime is not None
+        geometry = self._runtime.settings.geometry(training)
+        if not training:
+            if self._waiting:
+                self._waiting.popleft()
+            following = [self._cast(other) for other in itertools.islice(self._waiting, geometry.per_call - 1)]
+            with self.precision_plugin.tensor_init_context():
+                outcome = self._runtime.evaluate(key, step, batch, following, host_values)
+            return outcome.finish()
+        if self._stepping is None:
+            raise NotImplementedError(
+                "optimizer_step ran its closure outside optimizer.step, but on an IPU each training step makes its "
+                "update. Call optimizer.step(closure=optimizer_closure) every time."
+            )
+        if geometry.per_call > 1 and not isinstance(batch, MicroBatches):
+            raise NotImplementedError(
+                "Replicas, accumulation and device_iterations need one training loader, but there are several."
+            )
+        with self.precision_plugin.tensor_init_context():
+            batches = batch if geometry.per_call > 1 else [batch]
+            outcomes = self._runtime.train(step, batches, self._update(self._stepping), host_values)
+        results = [outcome.finish() for outcome in outcomes]
+        if geometry.per_call == 1:
+            return results[0]
+        losses: List[Any] = [(outcome.share, loss_of(result)) for outcome, result in zip(outcomes, results)]
+        loss = sum(share * loss for share, loss in losses if share) / geometry.iterations
+        return {"loss": loss, "micro_batches": results}
+
+    def backward(self, closure_loss: Tensor, optimizer: Optional[Optimizer], *args: Any, **kwargs: Any) -> Tensor:
+        """The call has made the backward pass and the update."""
+        return closure_loss
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        self._stepping = optimizer
+        try:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        finally:
+            self._stepping = None
+
+    def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
+        if self._runtime is not None:
+            self._runtime.fetch_optimizer_state()
+        return {**super().optimizer_state(optimizer), **saved_state(optimizer)}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"]):
+            load_state(optimizer, state)
+
+    def teardown(self) -> None:
+        runtime, self._runtime = self._runtime, None
+        self._waiting.clear()
+        if self._accumulation is not None:
+            self._module.trainer.accumulate_grad_batches, self._accumulation = self._accumulation, None
+        if runtime is not None:
+            runtime.release()
+        super().teardown()
+
+    def _settings(self) -> Settings:
+        dtype = _PRECISIONS[self.precision_plugin.precision]
+        wanted = Geometry(self.device_iterations, self._accumulation or 1, len(self.devices) or 1)
+        inference = agree(wanted._replace(accumulation=1), self.inference_options, "inference_options")
+        if inference.accumulation > 1:
+            raise ValueError("inference_options sets gradientAccumulation, which PopTorch refuses. Leave it at 1.")
+        return Settings(
+            training=agree(wanted, self.training_options, "training_options"),
+            # A pipeline needs a micro-batch for each of its stages.
+            inference=inference._replace(iterations=max(inference.iterations, len(self.pipeline) + 1)),
+            dtype=dtype,
+            loss_scaling=self.loss_scaling or (_HALF_LOSS_SCALING if dtype == torch.float16 else None),
+            pipeline=self.pipeline,
+            training_options=self.training_options,
+            inference_options=self.inference_options,
+            cache_dir=self.cache_dir,
+            report_dir=self.report_dir,
+            ipu_model=self.ipu_model,
+        )
+
+    def _make_runtime(self, settings: Settings, training: bool) -> IPURuntime:
+        if self.runtime == "poptorch" or self.ipu_model or (self.runtime == "auto" and sdk.is_installed()):
+            return PopTorchRuntime(self._module, settings, training)
         if self.runtime == "auto":
             warnings.warn(
                 "PopTorch is not installed, so accelerator='ipu' runs on padlight's emulator: on the CPU, not on an "
                 "IPU. Pass strategy=padlight.IPUStrategy(runtime='emulator') to choose that without this warning.",
                 stacklevel=2,
             )
-        return Emulator()
+        if self.cache_dir or self.report_dir:
+            warnings.warn("The emulator compiles nothing, so it leaves cache_dir and report_dir empty.", stacklevel=2)
+        return Emulator(self._module, settings)
+
+    def _cast(self, batch: Any) -> Any:
+        """Lightning leaves a PyG batch in float32."""
+        return batch_to_half(batch) if self.precision_plugin.precision == "16-true" else batch
+
+    def _update(self, optimizer: Optimizer) -> Update:
+        trainer = self._module.trainer
+        if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+            raise NotImplementedError("An IPU clips by norm only. Pass gradient_clip_algorithm='norm'.")
+        return Update(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
+
+    def _refuse_what_the_device_would_ignore(self, trainer: Any, settings: Settings) -> None:
+        for optimizer in self.optimizers:
+            self._update(optimizer)
+        for hook in self._overridden(["configure_gradient_clipping"]):
+            raise NotImplementedError(
+                f"{hook} would run after the update and see no gradients, as one call to an IPU makes the whole step. "
+                "Use on_train_batch_start or on_train_batch_end, and Trainer(gradient_clip_val=...) for clipping."
+            )
+        owners = ((self._module, LightningModule), (trainer.datamodule, LightningDataModule))
+        if settings.training.per_call > 1 and any(is_overridden("on_before_batch_transfer", *pair) for pair in owners):
+            raise NotImplementedError(
+                "on_before_batch_transfer would get all micro-batches of a call at once. Move its code to "
+                "on_after_batch_transfer, which gets each one."
+            )

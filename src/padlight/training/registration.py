@@ -1,9 +1,11 @@
 """Making ``"ipu"`` and ``"static"`` known to Lightning."""
 
+import pytorch_lightning
 from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
 
-from padlight.training.ipu import IPUAccelerator, IPUStrategy
+from padlight.training.accelerator import IPUAccelerator, refuse_pytorch_lightning
+from padlight.training.ipu import IPUStrategy
 from padlight.training.lightning_private import set_default_strategy
 from padlight.training.static import StaticStrategy
 
@@ -13,3 +15,14 @@ def register() -> None:
     for strategy in (IPUStrategy, StaticStrategy):
         StrategyRegistry.register(strategy.strategy_name, strategy, description=strategy.__name__, override=True)
     set_default_strategy(IPUAccelerator, IPUStrategy.strategy_name)
+    _register_refusals()
+
+
+def _register_refusals() -> None:
+    """Lightning installs a second copy of itself, which would call these names invalid and leave it at that."""
+    accelerators, strategies = pytorch_lightning.accelerators, pytorch_lightning.strategies
+    accelerators.AcceleratorRegistry.register("ipu", refuse_pytorch_lightning, override=True)
+    accelerators.Accelerator.register(IPUAccelerator)  # An instance then gets as far as its own set-up.
+    for strategy in (IPUStrategy, StaticStrategy):
+        strategies.Strategy.register(strategy)
+        strategies.StrategyRegistry.register(strategy.strategy_name, refuse_pytorch_lightning, override=True)

@@ -1,40 +1,34 @@
 """What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
 
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Hashable, Iterator, List, Sequence
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
-from torch.optim import Optimizer
 
 from padlight import compat
 from padlight.batching.budget import positive_int
 from padlight.masking.isolation import replaced
-from padlight.runtimes.base import Runtime
 from padlight.tracing.guards import note_read
+from padlight.tracing.trace import Step
 from padlight.tracing.trees import HostValue, TraceError, is_constant
+from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
 from padlight.training.supervisor import refuse_accumulation
 
-_UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class TracedStrategy(SingleDeviceStrategy):
     def __init__(self, device_iterations: int) -> None:
         super().__init__()
-        if positive_int("device_iterations", device_iterations) != 1:
-            raise NotImplementedError(f"device_iterations={device_iterations} is not supported. Leave it at 1.")
-        self.device_iterations = device_iterations
+        self.device_iterations = positive_int("device_iterations", device_iterations)
         self.num_nodes = 1  # Lightning fills this in.
         self.devices: List[Any] = []
-        self._runtime: Optional[Runtime] = None
-        self._gradients: List[Tuple[Tensor, Tensor]] = []
-        self._update_is_plain = False
 
-    def make_runtime(self) -> Runtime:
+    def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
+        """The result of ``step(batch)``. ``key`` names the stage; ``host_values`` fill the step's ``HostValue``s."""
         raise NotImplementedError
 
     @property
@@ -46,32 +40,23 @@ class TracedStrategy(SingleDeviceStrategy):
     def parallel_devices(self, devices: List[Any]) -> None:
         self.devices = list(devices)
 
-    def setup_environment(self) -> None:
-        if len(self.devices) > 1 or self.num_nodes > 1:
-            raise NotImplementedError(
-                f"{type(self).__name__} runs on one device, but the Trainer has {len(self.devices)} on each of "
-                f"{self.num_nodes} machines. Pass devices=1 and num_nodes=1."
-            )
-        super().setup_environment()
+    def connect(self, model: LightningModule) -> None:
+        if not isinstance(model, LightningModule):
+            refuse_pytorch_lightning()
+        super().connect(model)
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
+            refuse_accumulation(trainer)
             self._refuse_what_a_trace_would_ignore(trainer)
         super().setup(trainer)
-        self._runtime = self.make_runtime()
 
     def on_train_start(self) -> None:
-        module = self._module
-        trainer: Any = module.trainer
-        if any(map(compat.has_gradient_hooks, module.parameters())):
+        if any(map(compat.has_gradient_hooks, self._module.parameters())):
             raise NotImplementedError(
-                "A parameter has a gradient hook, which a traced backward pass would skip. Change the gradients in "
-                "on_after_backward instead."
+                "A parameter has a gradient hook, which a traced backward pass would skip. Remove it. The static "
+                "strategy lets on_after_backward change the gradients instead."
             )
-        self._update_is_plain = not (
-            any(is_overridden(name, module, LightningModule) for name in _UPDATE_HOOKS + _UPDATE_METHODS)
-            or any(is_overridden(name, callback, Callback) for name in _UPDATE_HOOKS for callback in trainer.callbacks)
-        )
 
     def training_step(self, *args: Any) -> Any:
         refuse_accumulation(self._module.trainer)
@@ -86,36 +71,25 @@ class TracedStrategy(SingleDeviceStrategy):
     def predict_step(self, *args: Any) -> Any:
         return self._replay("predict_step", self.precision_plugin.predict_step_context, *args)
 
-    def backward(self, closure_loss: Tensor, optimizer: Optional[Optimizer], *args: Any, **kwargs: Any) -> Tensor:
-        """The replay has computed the gradients already. They are handed over here, between the usual hooks."""
-        self.precision_plugin.pre_backward(closure_loss, self._module)
-        for parameter, gradient in self._gradients:
-            kept = parameter.grad
-            parameter.grad = gradient if kept is None else kept + gradient
-        self._gradients = []
-        return self.precision_plugin.post_backward(closure_loss, self._module)
-
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        assert self._runtime is not None
-        is_plain = self._update_is_plain and not self._module.trainer.gradient_clip_val
-        if self._runtime.take_over_update(optimizer if is_plain else None):
-            return closure()
-        return super().optimizer_step(optimizer, closure, model, **kwargs)
-
-    def teardown(self) -> None:
-        if self._runtime is not None:
-            self._runtime.release()
-        self._runtime, self._gradients = None, []
-        super().teardown()
-
     @property
     def _module(self) -> LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
 
+    def _overridden(self, methods: Sequence[str]) -> List[str]:
+        """Which of the hooks around an update, and of the module's ``methods``, have code of the user's."""
+        module: Any = self._module
+        owners: List[Any] = [(module, LightningModule, (*UPDATE_HOOKS, *methods))]
+        owners += [(callback, Callback, UPDATE_HOOKS) for callback in module.trainer.callbacks]
+        return [
+            f"{type(owner).__name__}.{name}"
+            for owner, parent, names in owners
+            for name in names
+            if is_overridden(name, owner, parent)
+        ]
+
     def _replay(self, name: str, precision: Callable[[], Any], batch: Any, *indices: int) -> Any:
         """``indices`` are ``batch_idx`` and ``dataloader_idx``, as far as the step takes them."""
-        assert self._runtime is not None
 
         def step(batch: Any) -> Any:
             batch_idx = [HostValue("batch_idx")] if indices else []
@@ -123,15 +97,9 @@ class TracedStrategy(SingleDeviceStrategy):
                 return getattr(self._module, name)(batch, *batch_idx, *indices[1:])
 
         host_values = dict(zip(["batch_idx"], indices))
-        # The graph keeps autocast's casts, but tensors that it creates still follow the default dtype.
-        with self.precision_plugin.tensor_init_context():
-            result, self._gradients = self._runtime.run(
-                (name, *indices[1:]), self._module, step, batch, name == "training_step", host_values
-            )
-        return result
+        return self.run_step((name, *indices[1:]), step, batch, name == "training_step", host_values)
 
     def _refuse_what_a_trace_would_ignore(self, trainer: Trainer) -> None:
-        refuse_accumulation(trainer)
         module = self._module
         features = {
             "manual optimisation": not module.automatic_optimization,

@@ -7,10 +7,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from padlight.batching.gather import Padding, padding_of
+from padlight.batching.groups import MicroBatches
 from padlight.masking.batch_norm import needs_probe
 from padlight.masking.target import Score, Target
+from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_state
 from padlight.tracing.check import InexactError, check_step
 from padlight.tracing.trace import materialize
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.scoreboard import Scoreboard, scalars
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -39,7 +42,8 @@ class Supervisor(Callback):
         if self.module.check not in _CHECK_MODES:
             raise ValueError(f"{type(pl_module).__name__}.check is {self.module.check!r}. Use one of {_CHECK_MODES}.")
         self.module._forget_targets()
-        if trainer.world_size > 1:
+        # With an IPU, the accelerator is about to name the real cause.
+        if trainer.world_size > 1 and not isinstance(trainer.accelerator, IPUAccelerator):
             raise NotImplementedError(
                 f"The Trainer has {trainer.world_size} processes, but padlight does not combine losses and metrics "
                 "across processes. Pass devices=1."
@@ -56,6 +60,11 @@ class Supervisor(Callback):
         if self.module is not None:
             self.module._forget_targets()
         self._reset(None)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Dict[str, Any]) -> None:
+        resumes_off_the_ipu = trainer.state.fn == "fit" and not isinstance(trainer.accelerator, IPUAccelerator)
+        if resumes_off_the_ipu and any(map(has_device_state, checkpoint.get("optimizer_states", ()))):
+            warn_of_lost_state("PopTorch", "torch")
 
     def record(self, stage: str, targets: Mapping[str, Target], scores: Mapping[str, Score]) -> None:
         if (stage, self.loader) not in self.boards:
@@ -106,7 +115,9 @@ class Supervisor(Callback):
     def _start_batch(self, trainer: Trainer, stage: str, batch: Any, batch_idx: int, loader: int) -> None:
         if self.module is None:
             return
-        self.padding, self.loader = padding_of(batch), loader
+        is_call = isinstance(batch, MicroBatches)
+        self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
+        batch = batch[0] if is_call else batch
         if (stage, loader) in self.checked:
             return
         self.checked.add((stage, loader))
@@ -159,5 +170,6 @@ def refuse_accumulation(trainer: Trainer) -> None:
     if trainer.accumulate_grad_batches != 1:
         raise NotImplementedError(
             f"accumulate_grad_batches={trainer.accumulate_grad_batches} would weight each batch alike, however many "
-            "labels it holds, and so change the gradient. Leave it at 1 and raise batch_size."
+            "labels it holds, and so change the gradient. Leave it at 1 and raise batch_size. Only accelerator='ipu' "
+            "accumulates, by a number that is given to the Trainer and stays fixed."
         )

@@ -1,0 +1,152 @@
+"""The user's optimizer stays on the host, for schedulers and checkpoints. A twin of it makes the updates."""
+
+import inspect
+import warnings
+from typing import Any, Dict, List, Mapping, MutableMapping, NoReturn, Optional, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from padlight import compat
+from padlight.runtimes.ipu.weights import Weight
+
+_STOCK = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_NO_CLIPPING = ("RMSprop", "LAMB")
+# PopTorch refuses the first, drops the second, and dampens the first step too, which torch does not.
+_UNSUPPORTED = ("amsgrad", "maximize", "dampening")
+# These choose the program, so are fixed at compilation.
+_CONSTANT = ("nesterov", "centered")
+_TORCH_ONLY = ("params", "foreach", "fused", "capturable", "differentiable", "maximize")
+
+_DEVICE_KEYS = ("ipu_state", "ipu_param")
+# PopTorch's form of an optimizer's state, under those keys. Only PopTorch can read it.
+_device_states: MutableMapping[Optimizer, Dict[str, Any]] = WeakKeyDictionary()
+
+
+class Update:
+    """An optimizer and the clipping before it, checked. ``where`` is the line that made the optimizer."""
+
+    def __init__(self, optimizer: Optimizer, max_grad_norm: Optional[float], where: str) -> None:
+        self.optimizer, self.max_grad_norm, self.where = optimizer, max_grad_norm, where
+        self.kind = type(optimizer).__name__
+        groups = optimizer.param_groups
+        self.fixed = {
+            "gradient_clip_val": max_grad_norm,
+            "The optimizer's parameters": [list(map(id, group["params"])) for group in groups],
+            **{f"The optimizer's {name}": [group.get(name) for group in groups] for name in _CONSTANT},
+        }
+        if type(optimizer) not in _STOCK and not is_poptorchs(optimizer):
+            self.refuse(f"The optimizer is {self.kind}, but an IPU has only SGD, Adam, AdamW, RMSprop and LAMB")
+        if compat.has_step_hooks(optimizer):
+            self.refuse("The optimizer has a step hook, which an update on an IPU would skip")
+        for group in groups:
+            names = (*_UNSUPPORTED, *(["decoupled_weight_decay"] if self.kind == "Adam" else []))
+            for name in filter(group.get, names):
+                self.refuse(f"{self.kind} has {name}={group[name]}, which an IPU does not support as torch does")
+        if max_grad_norm and self.kind in _NO_CLIPPING:
+            self.refuse(f"gradient_clip_val is set, but an IPU clips only with SGD, Adam and AdamW, not {self.kind}")
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise NotImplementedError(f"{problem}. Change the optimizer at\n{self.where}")
+
+    def check_unchanged(self, now: "Update") -> None:
+        changed = [name for name in self.fixed if self.fixed[name] != now.fixed[name]]
+        if changed or now.optimizer is not self.optimizer:
+            raise NotImplementedError(
+                f"{[*changed, 'The optimizer'][0]} changed during the fit, but an IPU compiles the update once. Start "
+                "another fit for the change."
+            )
+
+    def groups_over(self, weights: Sequence[Weight], stand_ins: Sequence[Tensor]) -> Dict[int, List[Tensor]]:
+        """By the index of each parameter group, the stand-ins of its parameters. Empty groups are left out."""
+        found = {id(weight.host): stand_in for weight, stand_in in zip(weights, stand_ins)}
+        groups = ([found[id(p)] for p in group["params"] if id(p) in found] for group in self.optimizer.param_groups)
+        return {index: group for index, group in enumerate(groups) if group}
+
+
+def is_poptorchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__ == "poptorch.optim"
+
+
+class PopTorchTwin:
+    """The ``poptorch.optim`` class of the same name. Only that can save its state."""
+
+    def __init__(
+        self, poptorch: Any, update: Update, groups: Dict[int, List[Tensor]], loss_scaling: Optional[float]
+    ) -> None:
+        self.source, self.indices = update.optimizer, list(groups)
+        twin_class = getattr(poptorch.optim, update.kind)
+        arguments = [name for name in inspect.signature(twin_class).parameters if name not in _TORCH_ONLY]
+        self.names = [name for name in arguments if name in self.source.defaults]
+        extras = {name: getattr(self.source, name) for name in arguments if hasattr(self.source, name)}
+        if update.max_grad_norm:
+            extras["max_grad_norm"] = update.max_grad_norm
+        if loss_scaling is not None and extras.get("loss_scaling", 1) == 1:
+            extras["loss_scaling"] = loss_scaling
+        # PopTorch lets a setting change after compilation only if it was passed explicitly.
+        settings = {**extras, **self._settings(self.source.param_groups[self.indices[0]])}
+        self.optimizer = twin_class([{"params": group} for group in groups.values()], **settings)
+        for name in set(_CONSTANT).intersection(self.names):
+            self.optimizer.variable_attrs.markAsConstant(name)
+
+        if self.source.state:
+            warn_of_lost_state("torch", "PopTorch")
+            self.source.state.clear()
+        if saved_state(self.source):
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), **saved_state(self.source)})
+        self.follow()
+
+    def follow(self) -> None:
+        """Take over what a scheduler has set."""
+        for index, group in zip(self.indices, self.optimizer.param_groups):
+            group.update(self._settings(self.source.param_groups[index]))
+
+    def save_state(self) -> None:
+        _keep_device_state(self.source, self.optimizer.state_dict())
+
+    def _settings(self, group: Mapping[str, Any]) -> Dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return tuple(map(plain, value))
+            return value if isinstance(value, bool) else float(value)
+
+        return {name: plain(group[name]) for name in self.names}
+
+
+def has_device_state(state: Mapping[str, Any]) -> bool:
+    return all(state.get(key) is not None for key in _DEVICE_KEYS)
+
+
+def saved_state(optimizer: Optimizer) -> Dict[str, Any]:
+    return _device_states.get(optimizer, {})
+
+
+def forget_state(optimizer: Optimizer) -> bool:
+    return bool(_device_states.pop(optimizer, None))
+
+
+def load_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """Restore from a checkpoint of any runtime. What the runtime cannot read, it warns of when it starts."""
+    optimizer.load_state_dict({**state, **dict.fromkeys(_DEVICE_KEYS)})
+    _keep_device_state(optimizer, state)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, saved in state["state"].items():
+        if parameters[index].dtype == torch.float16:
+            # Torch has cast the state to the parameter's type, in which squared gradients vanish.
+            optimizer.state[parameters[index]] = {k: v if v is None else v.float().clone() for k, v in saved.items()}
+
+
+def _keep_device_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    forget_state(optimizer)
+    if has_device_state(state):
+        _device_states[optimizer] = {key: state[key] for key in _DEVICE_KEYS}
+
+
+def warn_of_lost_state(written_by: str, read_by: str) -> None:
+    warnings.warn(
+        f"The optimizer's state was saved by {written_by}, and {read_by} cannot read it. Its momentum, moment "
+        "estimates and step count start anew. Weights, learning rates, schedulers and the epoch are restored.",
+        stacklevel=2,
+    )

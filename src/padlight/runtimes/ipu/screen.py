@@ -1,0 +1,141 @@
+"""Watching a rehearsal of the step for what PopTorch refuses, or would get wrong without a word."""
+
+from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from padlight import compat
+from padlight.runtimes.ipu.narrowing import overflows, too_large
+from padlight.tracing.blame import blame, definition_of
+from padlight.tracing.effects import on_host
+from padlight.tracing.graphs import name_of
+from padlight.tracing.trees import TraceError
+
+_HOST_READS = (Tensor.cpu, Tensor.numpy, Tensor.tolist, Tensor.__array__)
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook)
+
+# Operators that PopTorch 3.4 has no handler for, with a way round where there is one.
+UNSUPPORTED = {
+    "huber_loss": "Use delta * smooth_l1_loss(beta=delta), or put the loss in a Target.",
+    "index_add": "Use scatter_add, or torch_geometric.utils.scatter.",
+    "index_copy": "Use scatter.",
+    "nan_to_num": "Use torch.where(x.isnan(), 0, x).",
+    "repeat_interleave": "Use index_select with an index that is part of the batch, such as batch.batch.",
+    "searchsorted": "Use bucketize.",
+    "lerp": "Write it as start + weight * (end - start).",
+    "tril": "Multiply by a mask that is a buffer.",
+    **dict.fromkeys(("masked_select", "masked_scatter", "nonzero"), "Keep all rows, and use torch.where."),
+}
+_WITHOUT_A_WAY_ROUND = (
+    "unique unique2 unique_dim unique_consecutive cummax cummin logcumsumexp kthvalue mode histc multinomial poisson "
+    "lgamma digamma polygamma erfinv i0 sinc hypot logaddexp logit renorm take put isin trace segment_reduce "
+    "grid_sampler_2d grid_sampler_3d multi_margin_loss multilabel_margin_loss_forward"
+)
+UNSUPPORTED.update(dict.fromkeys(_WITHOUT_A_WAY_ROUND.split(), ""))
+_UNSUPPORTED_FAMILIES = ("linalg_", "special_", "fft_", "sparse_")
+_SUPPORTED_KIN = ("linalg_cross", "linalg_vector_norm")
+
+
+def _refuse(problem: str, remedy: str, where: Optional[str] = None) -> NoReturn:
+    raise TraceError(f"The step {problem}, at\n{where or blame()}\n{remedy}")
+
+
+class FunctionScreen(TorchFunctionMode):
+    """With ``strict`` it also refuses what PopTorch itself would, and on which PopTorch has the last word."""
+
+    def __init__(self, strict: bool) -> None:
+        super().__init__()
+        self.strict = strict
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # `to(self.device)` is no move to the host, although the module reports the CPU. It passes no string.
+        to_host = func is Tensor.to and any(isinstance(v, str) and v == "cpu" for v in (*args, *kwargs.values()))
+        if to_host or func in _HOST_READS:
+            _refuse("reads a tensor on the host, which an IPU cannot do", "Return it, and read it in a hook.")
+        if func in _AUTOGRAD:
+            _refuse(
+                f"calls {func.__name__}(), but an IPU builds the one backward pass itself, without torch's autograd",
+                "Compute the quantity in the forward pass, or train this model on a CPU or GPU.",
+            )
+        is_weighted = kwargs.get("weight") is not None or kwargs.get("label_smoothing")
+        if self.strict and func in (F.cross_entropy, F.nll_loss) and is_weighted:
+            _refuse(
+                f"calls {func.__name__} with class weights or label smoothing, which PopTorch does not support",
+                "Put the loss in a Target, which computes both in another way.",
+            )
+        if func is F.one_hot:
+            return _one_hot(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's reads the values to check them, which PopTorch's does not."""
+    classes = torch.arange(int(tensor.max()) + 1 if num_classes < 0 else num_classes)
+    return (tensor.unsqueeze(-1) == classes).long()
+
+
+class OperatorScreen(compat.OperatorMode):
+    """Also notes in ``first_uses`` the line that first reads each of ``inputs``.
+
+    Results of a type in ``narrowed`` are checked after each call, as they would wrap around on an IPU.
+    """
+
+    def __init__(
+        self,
+        strict: bool,
+        narrowed: Mapping[torch.dtype, torch.dtype],
+        inputs: Mapping[int, str],
+        first_uses: Dict[str, str],
+    ) -> None:
+        super().__init__()
+        self.strict, self.narrowed, self.inputs, self.first_uses = strict, narrowed, inputs, first_uses
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(func).lstrip("_")
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        for value in (part for arg in args for part in (arg if isinstance(arg, (list, tuple)) else [arg])):
+            if id(value) in self.inputs and self.inputs[id(value)] not in self.first_uses:
+                self.first_uses[self.inputs[id(value)]] = blame()
+        if name in ("index_put", "index_put_impl") and compat.named_arguments(func, args, kwargs)["accumulate"]:
+            _refuse("calls index_put with accumulate=True, which PopTorch ignores", "Use scatter_add.")
+        if not self.strict:
+            return func(*args, **kwargs)
+        if name in UNSUPPORTED or (name.startswith(_UNSUPPORTED_FAMILIES) and name not in _SUPPORTED_KIN):
+            remedy = UNSUPPORTED.get(name) or "Write it with other operators, or compute it in a dataset transform."
+            _refuse(f"uses the operator {name}, which PopTorch does not support", remedy)
+        result = func(*args, **kwargs)
+        is_computed = isinstance(result, Tensor) and not func.is_view and name != "clone" and "empty" not in name
+        if is_computed and result.dtype in self.narrowed:
+            dtype = self.narrowed[result.dtype]
+            on_host(_check_flag, overflows(result, dtype), name, dtype, blame())
+        return result
+
+
+def _check_flag(overflowed: Tensor, name: str, dtype: torch.dtype, where: str) -> None:
+    if overflowed:
+        raise too_large(f"The operator {name} gives a 64-bit value", dtype, f" It is called at\n{where}")
+
+
+def refuse_custom_gradients(loss: Optional[Tensor]) -> None:
+    waiting, seen = [getattr(loss, "grad_fn", None)], {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            function: Any = compat.custom_function_of(node)
+            if function is not None:
+                _refuse(
+                    f"uses the autograd.Function {function.__name__}, whose backward() an IPU would ignore",
+                    "Write it with torch's operators, using detach() to shape the gradient.",
+                    definition_of(function.backward),
+                )

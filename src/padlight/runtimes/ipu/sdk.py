@@ -1,0 +1,42 @@
+"""Finding PopTorch and IPUs, and saying what to do where they are missing."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+_EMULATE = "To run on the CPU instead, pass strategy=padlight.IPUStrategy(runtime='emulator')."
+_SIMULATOR_VARIABLES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
+
+
+def is_installed() -> bool:
+    return sys.modules.get("poptorch") is not None or importlib.util.find_spec("poptorch") is not None
+
+
+def load_poptorch() -> Any:
+    if not is_installed():
+        raise ImportError(f"PopTorch is not installed. Install the wheel that comes with the Poplar SDK. {_EMULATE}")
+    try:
+        return importlib.import_module("poptorch")
+    except Exception as error:  # A wrong torch version fails an assertion.
+        raise ImportError(
+            f"PopTorch is installed, but importing it fails ({type(error).__name__}: {error}). Run `source "
+            f"<poplar-sdk>/enable` in this shell, and use the torch version that its wheel asks for. {_EMULATE}"
+        ) from error
+
+
+def check_devices(poptorch: Any, options: Any, ipus: int) -> None:
+    from_environment = any(os.environ.get(name) == "1" for name in _SIMULATOR_VARIABLES)
+    is_simulated = options.use_model if options.exists("use_model") else from_environment
+    if is_simulated or poptorch.ipuHardwareIsAvailable(ipus):
+        return
+    if poptorch.ipuHardwareIsAvailable(1):
+        raise RuntimeError(
+            f"The run needs {ipus} IPUs (devices times pipeline stages), but this machine has fewer. Lower devices, or "
+            "shorten the pipeline. `gc-monitor` lists the IPUs."
+        )
+    raise RuntimeError(
+        "PopTorch finds no IPU. Check with `gc-monitor`, or pass strategy=padlight.IPUStrategy(ipu_model=True) for "
+        f"Poplar's simulator. {_EMULATE}"
+    )

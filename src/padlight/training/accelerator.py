@@ -1,0 +1,59 @@
+"""``accelerator="ipu"``."""
+
+from typing import Any, Dict, List, NoReturn
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
+
+from padlight.batching.budget import positive_int
+
+
+def refuse_pytorch_lightning() -> NoReturn:
+    raise TypeError(
+        "This Trainer is from pytorch_lightning, whose classes are separate from those that padlight extends. Use "
+        "`import lightning as L`, with L.Trainer and L.LightningModule."
+    )
+
+
+class IPUAccelerator(Accelerator):
+    """The host side of an IPU run. It is always available, since the emulator needs no hardware."""
+
+    def setup(self, trainer: Trainer) -> None:
+        if not isinstance(trainer, Trainer):
+            refuse_pytorch_lightning()
+        if getattr(trainer.strategy, "strategy_name", None) != self.name():
+            raise ValueError(
+                f"accelerator='ipu' with {type(trainer.strategy).__name__} would run on the CPU. Leave the strategy "
+                "unset, or pass a padlight.IPUStrategy."
+            )
+
+    def setup_device(self, device: torch.device) -> None:
+        """The runtime takes the device when it is made."""
+
+    def teardown(self) -> None:
+        """The strategy releases the runtime."""
+
+    def get_device_stats(self, device: Any) -> Dict[str, Any]:
+        return {}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        return positive_int("devices", int(devices) if isinstance(devices, str) and devices.isdigit() else devices)
+
+    @staticmethod
+    def get_parallel_devices(devices: int) -> List[torch.device]:
+        # Batches and weights stay host tensors as far as Lightning can see.
+        return [torch.device("cpu")] * devices
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return "ipu"

@@ -1,0 +1,223 @@
+"""What PopTorch refuses, or would get wrong, is refused with the user's line."""
+
+import inspect
+import re
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+from torch_geometric.loader import DataLoader as GraphLoader
+from torch_geometric.nn import global_add_pool
+
+from padlight import IPUStrategy, PaddedDataModule, TraceError, create_dataloader
+
+from ipu_support import Plain, in_dtype
+from support import Module, graphs
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class WithTerm(Module):
+    """Adds ``term(h, batch)`` to the loss, where ``h`` has three scores for each node."""
+
+    check = "off"
+
+    def __init__(self, term):
+        super().__init__(Plain(), dtype=torch.float32)
+        self.term = term
+
+    def training_step(self, batch):
+        output = self(batch)
+        return self.masked_loss(batch, output) + 0 * self.term(output["node_class"], batch).sum()
+
+
+def data(**fields):
+    parts = in_dtype(graphs(10), torch.float32)
+    for key, value in fields.items():
+        for part in parts:
+            part[key] = value
+    return PaddedDataModule(parts, batch_size=5)
+
+
+def line_of(function):
+    return re.escape(f"test_refusals.py:{function.__code__.co_firstlineno}:")
+
+
+ON_BOTH = {
+    "needs the values": lambda h, b: h * h.sum().item(),
+    "not static": lambda h, b: h[b.node_mask],
+    "on the host": lambda h, b: h.cpu(),
+    "tensor on the host": lambda h, b: h.to("cpu"),
+    "(reads a|values of a) tensor": lambda h, b: torch.tensor(h.tolist()),
+    r"calls grad\(\)": lambda h, b: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
+    "register_hook": lambda h, b: h.register_hook(torch.neg) and h,
+    "accumulate=True": lambda h, b: h.index_put((b.batch,), h, accumulate=True),
+}
+ON_THE_EMULATOR = {
+    "index_add": lambda h, b: h.index_add(0, b.batch, h),
+    "nan_to_num": lambda h, b: h.nan_to_num(),
+    "huber_loss": lambda h, b: F.huber_loss(h, h.detach()),
+    "repeat_interleave": lambda h, b: h.repeat_interleave(b.node_mask.long(), 0, output_size=len(h)),
+    "unique": lambda h, b: b.batch.unique(),
+    "masked_select": lambda h, b: h.masked_select(h > 0),
+    "linalg_": lambda h, b: torch.linalg.eigh(h.T @ h)[0],
+    "class weights": lambda h, b: F.cross_entropy(h, b.node_class, torch.ones(3)),
+    "label smoothing": lambda h, b: F.cross_entropy(h, b.node_class, label_smoothing=0.1),
+    "mul gives a 64-bit value.*int32": lambda h, b: b.edge_index[0] * 2**30,
+    "pow gives a 64-bit value.*float32": lambda h, b: (b.x.double() * 1e20) ** 2,
+}
+
+
+@pytest.mark.parametrize("message", ON_BOTH)
+def test_every_runtime_refuses(ipu, message):
+    with pytest.raises(TraceError, match=f"(?s){message}.*{line_of(ON_BOTH[message])}"):
+        ipu.trainer().fit(WithTerm(ON_BOTH[message]), data())
+
+
+@pytest.mark.parametrize("message", ON_THE_EMULATOR)
+def test_the_emulator_refuses(emulator, message):
+    with pytest.raises(TraceError, match=f"(?s){message}.*{line_of(ON_THE_EMULATOR[message])}"):
+        emulator.trainer().fit(WithTerm(ON_THE_EMULATOR[message]), data())
+
+
+def test_operators_that_resemble_refused_ones_run(ipu):
+    def term(h, batch):
+        one_hot = F.one_hot(batch.node_class, 3)
+        return h.to(batch.x.device).norm(dim=1) + (h.index_put((batch.batch,), h) * one_hot).sum(1)
+
+    module = WithTerm(term)
+    before = module.net.head.bias.item()
+    ipu.trainer(max_epochs=1).fit(module, data())
+    assert 0 < abs(module.net.head.bias.item() - before) < 1
+
+
+def test_a_custom_backward_is_refused(ipu):
+    line = inspect.getsourcelines(Reversed.backward)[1]
+    with pytest.raises(TraceError, match=rf"(?s)Reversed, whose backward.*test_refusals\.py:{line}"):
+        ipu.trainer().fit(WithTerm(lambda h, batch: Reversed.apply(h)), data())
+
+
+@pytest.mark.parametrize("value", [torch.tensor([2**31]), torch.tensor([-1e39], dtype=torch.float64)])
+def test_an_input_beyond_32_bits_is_refused(ipu, value):
+    def term(h, batch):
+        return batch.stamp.float()
+
+    line = term.__code__.co_firstlineno + 1
+    with pytest.raises(TraceError, match=rf"(?s)batch\.stamp holds {re.escape(str(value.item()))}.*\.py:{line}"):
+        ipu.trainer().fit(WithTerm(term), data(stamp=value))
+
+
+def test_a_buffer_beyond_the_ipus_range_is_refused(ipu):
+    module = WithTerm(lambda h, batch: module.stamp.float())
+    module.register_buffer("stamp", torch.tensor([2**31]))
+    with pytest.raises((TraceError, ValueError), match="'stamp' holds"):
+        ipu.trainer().fit(module, data())
+
+
+def test_a_changed_shape_is_refused_with_the_field_and_its_first_reader(ipu):
+    class Pooling(nn.Linear):
+        def forward(self, batch):
+            return global_add_pool(super().forward(batch.x), batch.batch, len(batch))
+
+    line = Pooling.forward.__code__.co_firstlineno + 1
+    with pytest.raises(TraceError, match=rf"(?s)traced for batch\.x .*test_refusals\.py:{line}"):
+        ipu.trainer().fit(ipu.module(Pooling(4, 1)), GraphLoader(ipu.graphs(15), batch_size=10))
+
+
+def test_a_changed_attribute_is_refused(ipu):
+    module = WithTerm(lambda h, batch: h * module.scale)
+    module.scale = 1.0
+    run = ipu.trainer(callbacks=[LambdaCallback(on_train_epoch_end=lambda *_: setattr(module, "scale", 2.0))])
+    with pytest.raises(TraceError, match=r"'scale' of WithTerm changed from 1\.0 to 2\.0.*Make it a buffer"):
+        run.fit(module, data())
+
+
+def test_a_step_that_changes_a_parameter_or_has_no_loss_is_refused(emulator):
+    class Lossless(Module):
+        def training_step(self, batch):
+            return None
+
+    module = WithTerm(lambda h, batch: module.net.unused.bias.detach().clamp_(-1, 1))
+    for each, message in ((module, r"'net\.unused\.bias' is a parameter"), (Lossless(), "returned no loss")):
+        with pytest.raises(TraceError, match=message):
+            emulator.trainer().fit(each, data())
+
+
+class Dense(L.LightningModule):
+    """No graphs and no mixin, so its BatchNorm is torch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def training_step(self, batch):
+        return self.norm(batch)[0].pow(2).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_stock_batch_norm_is_followed_unless_fillers_would_count(ipu):
+    module, rows = Dense(), torch.randn(6, 4)
+    ipu.trainer(max_epochs=1).fit(module, DataLoader(rows, batch_size=6))
+    torch.testing.assert_close(module.norm.running_mean, 0.1 * rows.mean(0))
+    with pytest.raises(TraceError, match="would count the micro-batches that fill up a call"):
+        ipu.trainer(accumulate_grad_batches=2).fit(Dense(), DataLoader(rows, batch_size=2))
+
+
+def with_method(name, body=lambda *args, **kwargs: None):
+    return type("Hooked", (Module,), {name: body})()
+
+
+def only_closure(self, epoch, batch_idx, optimizer, optimizer_closure):
+    optimizer_closure()
+
+
+@pytest.mark.parametrize(
+    "module, options, message",
+    [
+        (with_method("on_after_backward"), {}, "Hooked.on_after_backward would run after the update"),
+        (with_method("configure_gradient_clipping"), {}, "configure_gradient_clipping"),
+        (Module(), {"callbacks": [LambdaCallback(on_before_optimizer_step=lambda *_: 0)]}, "on_before_optimizer_step"),
+        (with_method("optimizer_step", only_closure), {}, "outside optimizer.step"),
+        (with_method("on_before_batch_transfer"), {"devices": 2}, "Move its code to on_after_batch_transfer"),
+        (Module(), {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "clips by norm only"),
+        (Module(), {"precision": "bf16-true"}, "no bfloat16"),
+        (Module(), {"devices": 3}, "powers of two"),
+        (Module(), {"strategy": {"pipeline": ["net.tail"]}}, r"'net\.tail', which is no submodule.*'net\.conv'"),
+        (Module(), {"strategy": {"pipeline": ["net.graph_head"]}}, "accumulate_grad_batches=3"),
+        (Module(), {"strategy": {"pipeline": ["net.unused"]}, "accumulate_grad_batches": 3}, r"step calls \[\]"),
+    ],
+)
+def test_a_setting_that_the_device_would_ignore_is_refused(emulator, module, options, message):
+    with pytest.raises((NotImplementedError, ValueError, TraceError), match=message):
+        emulator.trainer(**options).fit(module, PaddedDataModule(graphs(10)))
+
+
+def test_loaders_that_cannot_be_grouped_are_refused(emulator, double):
+    combined = create_dataloader(graphs(10), options=double.Options().deviceIterations(2))
+    with pytest.raises(ValueError, match="IPUStrategy does itself"):
+        emulator.trainer().fit(Module(), combined)
+    with pytest.raises(NotImplementedError, match="one training loader"):
+        emulator.trainer(devices=2).fit(Dense(), [DataLoader(torch.ones(4, 4), 2)] * 2)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"runtime": "ipu"}, {"device_iterations": 0}, {"loss_scaling": 0}, {"loss_scaling": "8"}, {"pipeline": "net"}],
+)
+def test_a_bad_argument_is_named(arguments):
+    with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
+        IPUStrategy(**arguments)
