@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+OLD := .venv-py38
 
-.PHONY: env demo test test-slow lint benchmark
+.PHONY: env demo test test-slow test-py38 lint benchmark
 
 env: $(READY)
 
@@ -20,6 +21,18 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+# The stack of an IPU machine. pip must leave its torch alone, as PopTorch works with that one only.
+$(OLD)/.installed: pyproject.toml
+	rm -rf $(OLD)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLD)" --channel conda-forge python=3.8 pip 'pytorch=2.0.*=cpu_generic*'
+	$(OLD)/bin/pip list --format=freeze | grep '^torch==' > $(OLD)/torch.txt
+	$(OLD)/bin/pip install --editable '.[cli,test]' lightning==2.3.3 torch_geometric==2.6.1 torchmetrics==1.5.2
+	$(OLD)/bin/pip list --format=freeze | grep '^torch==' | diff - $(OLD)/torch.txt
+	touch $@
+
+test-py38: $(OLD)/.installed
+	$(OLD)/bin/pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -192,7 +192,7 @@ class Executor:
         self.copyWeightsToDevice()
         if self.optimizer is not None and self.optimizer.saved["ipu_state"] is not None:
             for key, value in self.optimizer.saved["ipu_state"].items():
-                self.update.state[self.weights[key.split("/")[0]]][key.split("/")[1]] = value.clone()
+                self.update.state[self.weights[key.split("/")[0]]][key.split("/")[1]] = copy.deepcopy(value)
             for group, rate in zip(self.update.param_groups, self.optimizer.saved["ipu_param"]):
                 group["lr"] = rate
 
@@ -210,7 +210,9 @@ class Executor:
 
     def read_state(self):
         states = ((name, self.update.state.get(weight, {})) for name, weight in self.weights.items())
-        saved = {f"{name}/{key}": v.clone() for name, state in states for key, v in state.items() if v is not None}
+        saved = {
+            f"{name}/{key}": copy.deepcopy(v) for name, state in states for key, v in state.items() if v is not None
+        }
         return {"ipu_state": saved, "ipu_param": [group["lr"] for group in self.update.param_groups]}
 
     def setOptimizer(self, optimizer):

@@ -141,7 +141,9 @@ class Steps(L.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.hook.remove()
         state = trainer.optimizers[0].state
-        gradients = {name: self.by_state.get(id(state.get(p)), p.grad) for name, p in module.net.named_parameters()}
+        emulated = isinstance(trainer.strategy, padlight.IPUStrategy)
+        parameters = module.net.named_parameters()
+        gradients = {name: self.by_state.get(id(state.get(p))) if emulated else p.grad for name, p in parameters}
         gradients = {name: gradient.clone() for name, gradient in gradients.items() if gradient is not None}
         numbers = batch.number[batch.graph_mask].tolist()
         self.steps.append((numbers, outputs["loss"], gradients, copy.deepcopy(module.net.state_dict())))

@@ -93,6 +93,9 @@ def test_the_emulator_refuses(emulator, message):
 
 
 def test_operators_that_resemble_refused_ones_run(ipu):
+    if ipu.name == "double" and torch.__version__ < "2.1":
+        pytest.skip("one_hot does not run on this torch's meta device")
+
     def term(h, batch):
         one_hot = F.one_hot(batch.node_class, 3)
         return h.to(batch.x.device).norm(dim=1) + (h.index_put((batch.batch,), h) * one_hot).sum(1)

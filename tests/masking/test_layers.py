@@ -108,6 +108,8 @@ def assert_exact(model, call, data, budget):
 @pytest.mark.parametrize("spare", [(0, 0, 0), (23, 40, 4)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_padding_changes_no_output_gradient_or_buffer(name, spare):
+    if name == "PPF" and torch.__version__ < "2.1":
+        pytest.skip("the stock layer's own gradient is NaN, from atan2(0, 0)")
     make, call = LAYERS[name]
     data = [*graphs(6), graph(9, 2, 6)]  # Ends in nodes without edges.
     assert_exact(make().double(), call, data, budget_for(data, *spare))

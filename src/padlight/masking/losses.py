@@ -124,8 +124,9 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
             f"A class loss needs one column of scores for each class, got shape {list(preds.shape)}. For a single "
             "logit use torch.nn.BCEWithLogitsLoss()."
         )
-    labels = torch.where(labelled, labels, labels.new_zeros(())).to(torch.promote_types(labels.dtype, preds.dtype))
-    values = _elementwise(loss)(torch.where(labelled, preds, 0), labels)
+    dtype = torch.promote_types(labels.dtype, preds.dtype)
+    labels = torch.where(labelled, labels, labels.new_zeros(())).to(dtype)
+    values = _elementwise(loss)(torch.where(labelled, preds, 0).to(dtype), labels)
     if _trimmed(values) == _trimmed(labels):
         shares = torch.ones_like(values)
         if _setting(loss, "reduction") == "batchmean":

@@ -1,8 +1,9 @@
-"""Every use of a private interface of Lightning."""
+"""Every use of a private interface of Lightning, and every difference between its supported versions."""
 
 import functools
 from typing import Any, Optional
 
+import lightning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
@@ -21,6 +22,16 @@ def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
 def attached_trainer(module: LightningModule) -> Optional[Trainer]:
     """The public property raises if there is none."""
     return module._trainer
+
+
+class _Unsearchable(str):
+    def __contains__(self, part: object) -> bool:
+        return False
+
+
+def loggable(name: str) -> str:
+    """Lightning 2.3 refuses a name that has its loader's index, which is the only way to log one at an epoch's end."""
+    return _Unsearchable(name) if "/dataloader_idx_" in name and lightning.__version__ < "2.6" else name
 
 
 def detects_anomalies(trainer: Trainer) -> bool:

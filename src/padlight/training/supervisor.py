@@ -14,6 +14,7 @@ from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_stat
 from padlight.tracing.check import InexactError, check_step
 from padlight.tracing.trace import materialize
 from padlight.training.accelerator import IPUAccelerator
+from padlight.training.lightning_private import loggable
 from padlight.training.scoreboard import Scoreboard, scalars
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -163,7 +164,7 @@ class Supervisor(Callback):
             for name, value in self.boards.pop(key).results(stage).items():
                 self.module.metric_results[name + suffix] = value
                 for label, scalar in scalars(name, value):
-                    self.module.log(label + suffix, scalar, prog_bar=label == name, add_dataloader_idx=False)
+                    self.module.log(loggable(label + suffix), scalar, prog_bar=label == name, add_dataloader_idx=False)
 
 
 def refuse_accumulation(trainer: Trainer) -> None:
