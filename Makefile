@@ -27,8 +27,9 @@ $(OLD)/.installed: pyproject.toml
 	rm -rf $(OLD)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(OLD)" --channel conda-forge python=3.8 pip 'pytorch=2.0.*=cpu_generic*'
 	$(OLD)/bin/pip list --format=freeze | grep '^torch==' > $(OLD)/torch.txt
-	$(OLD)/bin/pip install --editable '.[cli,test]' lightning==2.3.3 torch_geometric==2.6.1 torchmetrics==1.5.2
+	$(OLD)/bin/pip install --editable '.[cli,test]'
 	$(OLD)/bin/pip list --format=freeze | grep '^torch==' | diff - $(OLD)/torch.txt
+	$(OLD)/bin/python -c "import lightning; assert lightning.__version__ == '2.3.3'"
 	touch $@
 
 test-py38: $(OLD)/.installed
