@@ -4,6 +4,7 @@
 Python again on private weights, for each micro-batch.
 """
 
+import contextlib
 import copy
 import enum
 import inspect
@@ -12,6 +13,7 @@ from collections import Counter
 
 import torch
 from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
 
 hardware = 16
 calls, executors, parsers, scopes = Counter(), [], {}, []
@@ -149,6 +151,22 @@ def _refill(value, tensors):
     return next(tensors) if isinstance(value, torch.Tensor) else tuple(_refill(item, tensors) for item in value)
 
 
+class _Quirks(TorchFunctionMode):
+    """Where PopTorch's tracer departs from torch without an error."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__ is torch.Tensor.data:
+            return args[0]
+        if name == "detach":
+            return args[0].detach().clone()
+        if name in ("div", "__truediv__") and not any(torch.as_tensor(value).is_floating_point() for value in args):
+            return torch.div(*args, rounding_mode="trunc")
+        assert name != "copy_" or args[0].shape == args[1].shape
+        with torch.enable_grad() if "grad" not in name else contextlib.nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
 class Executor:
     def __init__(self, model, options=None, optimizer=None):
         self.model, self.options, self.optimizer = model, options or Options(), optimizer
@@ -257,7 +275,7 @@ class Executor:
         _marked.clear()
         scopes.clear()
         args = _refill(self.args, iter(inputs))
-        with torch.enable_grad():
+        with torch.enable_grad(), _Quirks():
             return functional_call(self.model, weights, args)
 
     def _train(self, ends_update):

@@ -79,6 +79,17 @@ def test_a_subclass_can_be_called_as_a_plain_tensor():
     assert compat.call_as_plain_tensors(torch.sum, [torch.ones(2).as_subclass(Refusing)], {}) == 2
 
 
+def test_a_function_mode_can_be_shown_indexing():
+    class Answering(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *args, **kwargs):
+            return "seen"
+
+    weight, index, other = nn.Parameter(torch.ones(2)), torch.tensor([0]), torch.ones(2)
+    with compat.indexing_seen_by_modes([weight, index]), Answering():
+        found = weight[1], other[index]
+    assert found == ("seen", "seen") and (type(weight), type(index)) == (nn.Parameter, torch.Tensor)
+
+
 def test_a_custom_function_is_found_behind_its_node():
     class Same(torch.autograd.Function):
         @staticmethod

@@ -1,6 +1,7 @@
 """Every use of a private interface of torch or PyG, and every difference between their supported versions."""
 
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
+from contextlib import contextmanager
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -28,12 +29,17 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
         # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
         mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         inputs = [mode.from_tensor(blank) for blank in inputs]
-    # cuDNN's recurrent layers read the addresses of their weights, which fake tensors do not have.
-    uses_cudnn, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    # cuDNN's recurrent layers read the addresses of their weights, which fake tensors do not have. oneDNN's keep
+    # nothing for the backward pass when they are replayed without autograd.
+    backends: List[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+    enabled = [backend.enabled for backend in backends]
+    for backend in backends:
+        backend.enabled = False
     try:
         return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
     finally:
-        torch.backends.cudnn.enabled = uses_cudnn
+        for backend, was_enabled in zip(backends, enabled):
+            backend.enabled = was_enabled
 
 
 def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
@@ -60,6 +66,21 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
 def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
+
+
+@contextmanager
+def indexing_seen_by_modes(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """In torch 2.0, ``x[i]`` passes function modes by unless ``x`` or ``i`` is of a subclass."""
+    classes = [type(tensor) for tensor in tensors]
+    plain = {"__torch_function__": torch._C._disabled_torch_function_impl}
+    subclasses = {own: type(own.__name__, (own,), plain) for own in set(classes)}
+    try:
+        for tensor, own in zip(tensors, classes):
+            tensor.__class__ = subclasses[own]
+        yield
+    finally:
+        for tensor, own in zip(tensors, classes):
+            tensor.__class__ = own
 
 
 def custom_function_of(backward_node: Any) -> Optional[type]:

@@ -68,6 +68,14 @@ def test_a_scheduler_and_norm_clipping_reach_the_device(ipu):
     ipu.close(module.net.state_dict(), stock.state_dict())
 
 
+@pytest.mark.parametrize("name, cause", [("nesterov", "momentum"), ("adam, betas as in YAML", "weight_decay")])
+def test_clipping_that_poptorch_would_apply_to_something_else_is_named(ipu, name, cause):
+    named = pytest.warns(UserWarning, match=cause) if ipu.emulated else pytest.raises(NotImplementedError, match=cause)
+    module = ipu.module(kind=optimized_by(OPTIMIZERS[name]))
+    with named:
+        ipu.trainer(gradient_clip_val=1.0).fit(module, PaddedDataModule(ipu.graphs(10)))
+
+
 Resumable = optimized_by(adam, lambda optimizer: optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
 
 

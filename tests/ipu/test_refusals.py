@@ -10,12 +10,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+from torch_geometric import nn as gnn
 from torch_geometric.loader import DataLoader as GraphLoader
 from torch_geometric.nn import global_add_pool
 
 from padlight import IPUStrategy, PaddedDataModule, TraceError, create_dataloader
 
-from ipu_support import Plain, in_dtype
+from ipu_support import Ipu, Plain, in_dtype
 from support import Module, graphs
 
 
@@ -64,6 +65,10 @@ ON_BOTH = {
     r"calls grad\(\)": lambda h, b: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
     "register_hook": lambda h, b: h.register_hook(torch.neg) and h,
     "accumulate=True": lambda h, b: h.index_put((b.batch,), h, accumulate=True),
+    "rounding_mode": lambda h, b: h.div(2.0, rounding_mode="floor"),
+    "changes a tensor in place": lambda h, b: (b.x.view(-1).mul_(2), b.x)[1],
+    "tensor in place": lambda h, b: (b.x[:2], b.x.add_(1))[0],
+    "under no_grad": lambda h, b: torch.no_grad()(lambda: h.clamp_(0, 1))(),
 }
 ON_THE_EMULATOR = {
     "index_add": lambda h, b: h.index_add(0, b.batch, h),
@@ -104,6 +109,43 @@ def test_operators_that_resemble_refused_ones_run(ipu):
     before = module.net.head.bias.item()
     ipu.trainer(max_epochs=1).fit(module, data())
     assert 0 < abs(module.net.head.bias.item() - before) < 1
+
+
+def test_dropout_outside_training_is_refused(ipu):
+    class Sampling(Module):
+        def predict_step(self, batch):
+            return F.dropout(batch.x)
+
+    with pytest.raises(TraceError, match=r"(?s)dropout outside training.*F\.dropout\(batch\.x\)"):
+        ipu.trainer().predict(ipu.module(kind=Sampling), PaddedDataModule(pred_dataset=ipu.graphs(5)))
+
+
+@pytest.mark.poptorch
+def test_a_block_of_the_users_is_refused():
+    poptorch, module = pytest.importorskip("poptorch"), WithTerm(lambda h, batch: h)
+    poptorch.BeginBlock(module.net.head, ipu_id=1)
+    with pytest.raises(TraceError, match=r"(?s)block of its own.*pipeline="):
+        Ipu("poptorch").trainer().fit(module, data())
+
+
+# Those that PopTorch's guide lists as unsupported.
+LAYERS = {
+    "TopKPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
+    "SAGPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
+    "EdgePooling": lambda f, b: f(b.x, b.edge_index, b.batch)[0],
+    "ASAPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
+    "ChebConv": lambda f, b: f(b.x, b.edge_index),
+    "RGCNConv": lambda f, b: f(b.x, b.edge_index, b.edge_index[0] % 2),
+    "GPSConv": lambda f, b: f(b.x, b.edge_index, b.batch),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_an_ipu_cannot_run_is_refused_with_its_line(emulator, name):
+    module = WithTerm(lambda h, batch: LAYERS[name](module.layer, batch))
+    module.layer = getattr(gnn, name)(4, *{"ChebConv": (4, 2), "RGCNConv": (4, 2), "GPSConv": (None,)}.get(name, ()))
+    with pytest.raises(TraceError, match=f"(?s){line_of(LAYERS[name])}.*torch_geometric"):
+        emulator.trainer().fit(module, data())
 
 
 def test_a_custom_backward_is_refused(ipu):

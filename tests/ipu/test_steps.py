@@ -133,17 +133,18 @@ def test_dropout_differs_between_calls_and_follows_the_seed(ipu):
 
         def training_step(self, batch):
             kept = F.dropout(torch.ones(2000, device=self.device), 0.25) > 0
-            return {"loss": self.masked_loss(batch, self(batch)), "kept": kept}
+            noise = torch.rand(2000, device="cpu") < 0.75
+            return {"loss": self.masked_loss(batch, self(batch)), "kept": torch.stack([kept, noise])}
 
     def masks():
         torch.manual_seed(1)
         kept = []
         keep = LambdaCallback(on_train_batch_end=lambda *args: kept.append(args[2]["kept"]))
         ipu.trainer(callbacks=[keep]).fit(ipu.module(kind=Dropping), PaddedDataModule(ipu.graphs(12), batch_size=4))
-        return torch.stack(kept)
+        return torch.cat(kept)
 
     first = masks()
-    assert len(first.unique(dim=0)) == 6 and first.float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert len(first.unique(dim=0)) == 12 and first.float().mean().item() == pytest.approx(0.75, abs=0.02)
     assert torch.equal(first, masks())
 
 
@@ -199,6 +200,16 @@ def test_values_beyond_half_precision_are_refused():
     train[3].y.fill_(1e5)
     with pytest.raises(TraceError, match=r"batch\.y holds 100000\.0.*float16"):
         ipu.trainer(precision="16-true").fit(ipu.module(), PaddedDataModule(train))
+
+
+def test_a_cast_to_float32_in_half_precision_is_named(emulator):
+    class Casting(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch.y.float())
+
+    skip_without_half(emulator)
+    with pytest.raises(TraceError, match=r"(?s)batch\.y\.float\(\).*to\(self\.dtype\)"):
+        emulator.trainer(precision="16-true").fit(Module(Casting(1, 1)), PaddedDataModule(graphs(8)))
 
 
 def test_a_half_precision_fit_resumes_exactly(emulator, tmp_path):

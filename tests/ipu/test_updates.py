@@ -92,7 +92,8 @@ def test_a_hand_written_mean_and_a_penalty_are_shared_out(ipu):
 
     def ours(module, output, batch):
         errors = F.cross_entropy(output["node_class"], batch.node_class, reduction="none")
-        return 2 * module.masker.node_masker(errors).sum() / batch.node_mask.sum() + penalty(module.net)
+        count = batch.node_mask.sum().clamp(min=1).to(errors.dtype)
+        return 2 * (module.masker.node_masker(errors).sum() / count).mean() + penalty(module.net)
 
     def stocks(output, batch):
         return 2 * F.cross_entropy(output["node_class"], batch.node_class) + penalty(stock)
@@ -138,6 +139,18 @@ def test_plain_tensors_of_one_shape_need_no_mixin(ipu):
 UNSHAREABLE = {
     "ends in 'sqrt'": lambda m, output, batch: m.masked_loss(batch, output).sqrt(),
     "ends in 'sum'": lambda m, output, batch: m.masker.graph_masker(output["y"]).sum(),
+    "ends in 'mean'": lambda m, output, batch: (
+        m.masker.node_masker(output["node_class"]).sum(0) / batch.node_mask.sum()
+    ).mean(),
+    "in 'mean'": lambda m, output, batch: (m.masker.graph_masker(output["y"]) / batch.graph_mask.float().mean()).mean(),
+    "ends in 'div'": lambda m, output, batch: (
+        (m.masker.node_masker(output["node_class"]).sum(0) / batch.node_mask.sum()).sum() / batch.graph_mask.sum()
+    ),
+    "ends in 'gt'": lambda m, output, batch: (
+        m.masker.node_masker(output["node_class"]).sum() / (m.masker.node_masker(batch.x.abs()).sum(0) > 0).sum()
+    ),
+    "in 'sqrt'": lambda m, output, batch: m.masker.graph_masker(output["y"]).sum() / batch.graph_mask.sum().sqrt(),
+    "ends in 'add'": lambda m, output, batch: m.masker.graph_masker(output["y"]).sum() / (batch.graph_mask.sum() + 1),
     "different counts": lambda m, output, batch: (
         m.masker.graph_masker(output["y"]).sum() / batch.graph_mask.sum()
         + m.masker.node_masker(output["node_class"]).sum() / batch.node_mask.sum()

@@ -6,8 +6,10 @@ import pickle
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch_geometric.data import Batch
+from torch_geometric.nn import global_add_pool
 
 from padlight import PaddedDataModule, TraceError, collect
 
@@ -152,12 +154,52 @@ class Awkward(Plain):
         return super().forward(batch)
 
 
+class Idioms(Plain):
+    """Each means something else to PopTorch's tracer, unless it is spelled out."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(3))
+        self.register_buffer("filled", torch.zeros(3))
+        self.rows = nn.Parameter(torch.ones(2, 1))
+
+    def forward(self, batch):
+        batch.x.mul_(2)
+        batch.x[:, 0] *= 0.5
+        batch.x[:, 1] = batch.x[:, 2]
+        output = super().forward(batch)
+        with torch.no_grad():
+            teacher = 2 * output["y"]
+            self.average.data.mul_(0.5)
+            self.average.detach().add_(output["node_class"][0])
+            self.filled.copy_(teacher[0])
+        half = batch.graph_mask.sum() / (2 * batch.graph_mask.sum())
+        pooled = global_add_pool(batch.x[:, :1], batch.batch[torch.arange(len(batch.x))])
+        return {"y": half * (output["y"] + teacher + output["y"].data) * self.rows[1] + 0.1 * pooled * self.average[0]}
+
+
+def test_what_torch_implies_holds_on_the_ipu(ipu):
+    def action(make_trainer, module, data):
+        make_trainer(num_sanity_val_steps=0).fit(module, data)
+
+    ipu.close(*both(ipu, action, lambda: ipu.module(Idioms())))
+
+
 def test_tied_lazy_and_frozen_parameters(ipu):
     def action(make_trainer, module, data):
         make_trainer(limit_val_batches=0).fit(module, data)
         assert module.net.second.weight is module.net.first.weight
 
     ipu.close(*both(ipu, action, lambda: ipu.module(Awkward())))
+
+
+def test_the_learning_rate_finder_sees_the_losses_of_a_cpu(ipu, tmp_path):
+    def action(make_trainer, module, data):
+        module.lr = 0.1
+        finder = Tuner(make_trainer(default_root_dir=tmp_path)).lr_find(module, data, max_lr=0.01, num_training=6)
+        return finder.results["loss"]
+
+    ipu.close(*both(ipu, action))
 
 
 def test_the_module_is_whole_after_an_interruption(ipu):

@@ -99,6 +99,19 @@ def test_clipping_and_gradient_hooks_work_as_in_eager(runtime):
     close(fit(module, runtime), fit(eager, "eager"))
 
 
+@pytest.mark.parametrize("runtime", ["static", "emulator"])
+def test_an_lstm_trains_as_in_eager(runtime):
+    class Recurrent(nn.LSTM):
+        def forward(self, batch):
+            return global_add_pool(super().forward(batch.x[None])[0][0], batch.batch)
+
+    module = Module(Recurrent(4, 1), dtype=torch.float32)
+    eager = copy.deepcopy(module)
+    for each, name in ((module, runtime), (eager, "eager")):
+        trainer(name, max_epochs=1).fit(each, data(torch.float32))
+    close(module.state_dict(), eager.state_dict(), tolerance=1e-5)
+
+
 def test_autocast_is_traced():
     module = Module(dtype=torch.float32)
     eager, exact = copy.deepcopy(module), copy.deepcopy(module)

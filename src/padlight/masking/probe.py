@@ -17,7 +17,7 @@ from padlight.masking.isolation import find_slots, isolated
 
 _MAX_GRAPHS, _MAX_NODES = 16, 2000
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
 
 
 def probe_batches(batch: Batch) -> Tuple[Batch, Batch]:
@@ -83,6 +83,6 @@ class _Float64OnCpu(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
         kwargs = {key: _widen(value) for key, value in (kwargs or {}).items()}
-        if func in _DROPOUTS:
+        if func in DROPOUTS:
             return args[0]
         return (Tensor.double if func in _CASTS else func)(*map(_widen, args), **kwargs)

@@ -14,13 +14,16 @@ from torch.fx.node import map_arg
 
 from padlight import compat
 from padlight.masking.losses import dividing
-from padlight.tracing.graphs import inputs_of, name_of, outputs_of, source_of, written_by
+from padlight.tracing.graphs import inputs_of, name_of, outputs_of, reads_shape_only, source_of, written_by
 from padlight.tracing.trace import Step, loss_of, trace_step
 from padlight.tracing.trees import TraceError
 
 _LINEAR = ("alias", "clone", "view", "squeeze", "unsqueeze", "neg", "_to_copy")
 _FLOORS = ("clamp", "clamp_min")
-_REDUCTIONS = ("sum", "nansum", "mean", "dot", "getitem")
+_SUMS = ("sum", "nansum", "mean", "dot", "count_nonzero")
+_REDUCTIONS = (*_SUMS, "getitem")
+_OVER_DIMENSIONS = (*_SUMS, "max", "min", "amax", "amin", "std", "var", "logsumexp", "linalg_vector_norm")
+_EPSILON = 1e-5
 _MEAN = 1  # As an operator's `reduction`.
 _REMEDY = (
     "With several micro-batches in an update, the loss must be a weighted sum of self.masked_loss(...), of terms that "
@@ -93,9 +96,12 @@ class Shares:
             return []
         if count in self.unknowable or count.meta["val"].numel() != 1:
             self._refuse(term)
-        self._check_is_sum(total)
         # A floor only keeps a micro-batch without labels from dividing by zero.
-        return [count.all_input_nodes[0] if name_of(count.target) in _FLOORS else count]
+        while name_of(count.target) in (*_FLOORS, "_to_copy"):
+            count = count.all_input_nodes[0]
+        self._check_is_sum(total)
+        self._check_is_sum(count)
+        return [count]
 
     def _count_of_stock_mean(self, term: Node) -> Node:
         """A new node for what ``mean()``, or one of torch's losses with ``reduction="mean"``, divides by."""
@@ -106,11 +112,21 @@ class Shares:
         graph = self.trace.graph.graph
         with graph.inserting_after(term):
             if "ignore_index" not in arguments:
+                self._check_rows_stay_apart(source)
                 return graph.call_function(float, (1,))  # Shapes are fixed, so each micro-batch has as many entries.
             count = graph.call_function(_class_count, tuple(map(arguments.get, ("target", "weight", "ignore_index"))))
         if self.unknowable.intersection(count.all_input_nodes):
             self._refuse(term)
         return count
+
+    def _check_rows_stay_apart(self, mean: Node) -> None:
+        """A mean of what was already reduced over the batch, such as of one mean for each task, is none over rows."""
+        upstream = set(mean.all_input_nodes)
+        for node in reversed(self.trace.graph.graph.nodes):
+            if node in upstream and node in self.on_batch:
+                upstream.update(_values_read(node))
+                if _reduces_rows(node):
+                    self._refuse(mean)
 
     def _check_is_sum(self, term: Any) -> None:
         parts = self._linear_parts(term) if isinstance(term, Node) else []
@@ -119,6 +135,22 @@ class Shares:
         name = name_of(getattr(term, "target", None))
         if not parts and name not in _REDUCTIONS and "loss" not in name and "entropy" not in name:
             self._refuse(term)
+        # A constant would be added once for each micro-batch. One that only guards a division does not matter.
+        if name in ("add", "sub", "rsub") and any(not isinstance(a, Node) and abs(a) > _EPSILON for a in term.args):
+            self._refuse(term)
+        if not parts and name in _SUMS and self._is_past_the_rows(term.args[0]):
+            self._check_is_sum(term.args[0])
+
+    def _is_past_the_rows(self, term: Node) -> bool:
+        """Whether ``term`` is computed entry by entry from a reduction over the batch, as one mean for each task is."""
+        size, upstream = term.meta["val"].numel(), {term}
+        for node in reversed(self.trace.graph.graph.nodes):
+            value = node.meta.get("val")
+            if node in upstream and node in self.on_batch and isinstance(value, Tensor) and value.numel() == size:
+                if _reduces_rows(node):
+                    return True
+                upstream.update(_values_read(node))
+        return False
 
     def _linear_parts(self, term: Node) -> List[Node]:
         """The terms on the batch that ``term`` is a fixed linear combination of. Empty if it is none."""
@@ -127,6 +159,8 @@ class Shares:
         factors = [part for part in term.args if isinstance(part, Node) and part in parts]
         if name in ("sum", "mean") and len(parts) == 1 and name_of(parts[0].target) == "stack":
             return [part for part in parts[0].all_input_nodes if part in self.on_batch]
+        if name in ("sum", "mean") and len(parts) == 1 and parts[0].meta["val"].numel() == 1:
+            return parts
         is_scaled = (name == "mul" and len(factors) == 1) or (name == "div" and term.args[1] not in factors)
         return parts if is_scaled or name in (*_LINEAR, "add", "sub", "rsub") else []
 
@@ -158,12 +192,18 @@ class Shares:
         return [float(values[node]) for node in self.targets + self.counts]
 
 
+def _reduces_rows(node: Node) -> bool:
+    arguments = compat.named_arguments(node.target, node.args, node.kwargs)
+    if name_of(node.target) not in _OVER_DIMENSIONS or "other" in arguments:
+        return bool(arguments.get("reduction"))
+    dims = np.atleast_1d(arguments.get("dim") or 0)
+    return bool((dims % max(node.all_input_nodes[0].meta["val"].dim(), 1) == 0).any())
+
+
 def _class_count(classes: Tensor, weight: Optional[Tensor], ignore_index: int) -> float:
     counted = classes[classes != ignore_index]
     return len(counted) if weight is None else float(weight[counted].sum())
 
 
 def _values_read(node: Node) -> List[Node]:
-    """``ones_like`` and its kin read a shape only."""
-    name = name_of(node.target)
-    return [] if name.endswith("_like") or name.startswith("new_") else node.all_input_nodes
+    return [] if reads_shape_only(name_of(node.target)) else node.all_input_nodes

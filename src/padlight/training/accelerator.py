@@ -25,7 +25,7 @@ class IPUAccelerator(Accelerator):
         if getattr(trainer.strategy, "strategy_name", None) != self.name():
             raise ValueError(
                 f"accelerator='ipu' with {type(trainer.strategy).__name__} would run on the CPU. Leave the strategy "
-                "unset, or pass a padlight.IPUStrategy."
+                "unset, or pass strategy='ipu' or a padlight.IPUStrategy."
             )
 
     def setup_device(self, device: torch.device) -> None:

@@ -15,6 +15,7 @@ from padlight.tracing.trace import Step
 from padlight.tracing.trees import HostValue, TraceError, is_constant
 from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
+from padlight.training.mixin import MaskedStepMixin
 from padlight.training.supervisor import refuse_accumulation
 
 UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -96,6 +97,8 @@ class TracedStrategy(SingleDeviceStrategy):
             with precision(), _watching_trainer():
                 return getattr(self._module, name)(batch, *batch_idx, *indices[1:])
 
+        if isinstance(self._module, MaskedStepMixin) and self._module._placed_targets is None:
+            self._module._targets()  # Not inside the trace. The Tuner drops the callback that builds them otherwise.
         host_values = dict(zip(["batch_idx"], indices))
         return self.run_step((name, *indices[1:]), step, batch, name == "training_step", host_values)
 

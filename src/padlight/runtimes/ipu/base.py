@@ -110,7 +110,7 @@ class IPURuntime(ABC):
         if not guards.hold():
             raise TraceError(
                 f"{guards.first_change()} after the step was traced, and an IPU traces only once. Make it a buffer "
-                "(register_buffer), and change that in place."
+                "(register_buffer) and change that in place. To freeze or alter layers, start another fit."
             )
         return self.stages[key]
 

@@ -74,6 +74,9 @@ class Emulator(IPURuntime):
     def _update(self, stage: Stage, gradients: Dict[int, Tensor]) -> None:
         assert self.update is not None
         if self.twin is None:
+            fault = self.update.clipping_fault(self.settings.loss_scaling)
+            if fault:
+                warnings.warn(f"{fault}. The emulator clips as torch does, but an IPU run is refused.", stacklevel=2)
             self.twin = _Twin(self.update, [w for w in stage.trained(self.update.optimizer) if id(w.host) in gradients])
         if self.settings.dtype == torch.float16 and not all(g.isfinite().all() for g in gradients.values()):
             raise FloatingPointError(

@@ -56,6 +56,9 @@ class PopTorchRuntime(IPURuntime):
         return tensor.float()
 
     def execute(self, stage: Stage, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
+        fault = self.update.clipping_fault(self.settings.loss_scaling) if self.update else None
+        if self.update and fault:
+            self.update.refuse(fault)
         inputs = stacked(stage, slots)
         if stage not in self.programs:
             self.programs[stage] = self._program(stage)
@@ -70,7 +73,12 @@ class PopTorchRuntime(IPURuntime):
             executor.setOptimizer(self.twin.optimizer)
         outputs = executor(*inputs)[:-1]
         self.weights.outdate(changed, executor.copyWeightsToHost)
-        return [[output[position] for output in outputs] for position, slot in enumerate(slots) if slot.is_real]
+        # An output that is a constant comes back once, not for each slot.
+        return [
+            [output[position % len(output)] for output in outputs]
+            for position, slot in enumerate(slots)
+            if slot.is_real
+        ]
 
     def fetch_optimizer_state(self) -> None:
         if self.twin is not None:

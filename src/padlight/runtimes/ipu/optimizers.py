@@ -51,6 +51,20 @@ class Update:
     def refuse(self, problem: str) -> NoReturn:
         raise NotImplementedError(f"{problem}. Change the optimizer at\n{self.where}")
 
+    def clipping_fault(self, loss_scaling: Optional[float]) -> Optional[str]:
+        """PopART clips what feeds its update operator, which is not always the gradient."""
+        groups = self.optimizer.param_groups
+        mixed_in = {"SGD": ("momentum", "weight_decay"), "Adam": ("weight_decay",)}.get(self.kind, ())
+        causes = [name for name in mixed_in if any(group[name] for group in groups)]
+        if self.kind == "SGD" and {loss_scaling or 1, getattr(self.optimizer, "loss_scaling", 1)} != {1}:
+            causes.append("loss scaling")
+        if not (self.max_grad_norm and causes):
+            return None
+        return (
+            f"With {self.kind}, PopTorch clips after applying {' and '.join(causes)}, so gradient_clip_val would give "
+            "other updates than in torch. It agrees for AdamW, for Adam without weight_decay and for plain SGD"
+        )
+
     def check_unchanged(self, now: "Update") -> None:
         changed = [name for name in self.fixed if self.fixed[name] != now.fixed[name]]
         if changed or now.optimizer is not self.optimizer:

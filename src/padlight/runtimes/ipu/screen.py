@@ -8,10 +8,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from padlight import compat
+from padlight.masking.probe import DROPOUTS
+from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
 from padlight.tracing.blame import blame, definition_of
 from padlight.tracing.effects import on_host
-from padlight.tracing.graphs import name_of
+from padlight.tracing.graphs import changes_first_argument, name_of, name_of_function
 from padlight.tracing.trees import TraceError
 
 _HOST_READS = (Tensor.cpu, Tensor.numpy, Tensor.tolist, Tensor.__array__)
@@ -36,6 +38,7 @@ _WITHOUT_A_WAY_ROUND = (
 )
 UNSUPPORTED.update(dict.fromkeys(_WITHOUT_A_WAY_ROUND.split(), ""))
 _UNSUPPORTED_FAMILIES = ("linalg_", "special_", "fft_", "sparse_")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")
 _SUPPORTED_KIN = ("linalg_cross", "linalg_vector_norm")
 
 
@@ -46,9 +49,9 @@ def _refuse(problem: str, remedy: str, where: Optional[str] = None) -> NoReturn:
 class FunctionScreen(TorchFunctionMode):
     """With ``strict`` it also refuses what PopTorch itself would, and on which PopTorch has the last word."""
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, strict: bool, training: bool) -> None:
         super().__init__()
-        self.strict = strict
+        self.strict, self.training = strict, training
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
@@ -63,6 +66,14 @@ class FunctionScreen(TorchFunctionMode):
                 f"calls {func.__name__}(), but an IPU builds the one backward pass itself, without torch's autograd",
                 "Compute the quantity in the forward pass, or train this model on a CPU or GPU.",
             )
+        if func in DROPOUTS and not self.training and kwargs.get("training") and kwargs.get("p"):
+            _refuse(
+                "uses dropout outside training, where an IPU turns it off",
+                "Pass training=self.training. To sample on purpose, multiply by torch.rand_like(x) > p.",
+            )
+        is_silent = not torch.is_grad_enabled() and changes_first_argument(name_of_function(func))
+        if is_silent and args and getattr(args[0], "grad_fn", None) is not None:
+            _refuse("changes a tensor under no_grad, which an IPU would differentiate", "Use x + (new - x).detach().")
         is_weighted = kwargs.get("weight") is not None or kwargs.get("label_smoothing")
         if self.strict and func in (F.cross_entropy, F.nll_loss) and is_weighted:
             _refuse(
@@ -92,9 +103,11 @@ class OperatorScreen(compat.OperatorMode):
         narrowed: Mapping[torch.dtype, torch.dtype],
         inputs: Mapping[int, str],
         first_uses: Dict[str, str],
+        aliases: Aliases,
     ) -> None:
         super().__init__()
         self.strict, self.narrowed, self.inputs, self.first_uses = strict, narrowed, inputs, first_uses
+        self.aliases = aliases
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
@@ -102,19 +115,26 @@ class OperatorScreen(compat.OperatorMode):
         kwargs, name = kwargs or {}, name_of(func).lstrip("_")
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        for value in (part for arg in args for part in (arg if isinstance(arg, (list, tuple)) else [arg])):
-            if id(value) in self.inputs and self.inputs[id(value)] not in self.first_uses:
-                self.first_uses[self.inputs[id(value)]] = blame()
-        if name in ("index_put", "index_put_impl") and compat.named_arguments(func, args, kwargs)["accumulate"]:
+        named = compat.named_arguments(func, args, kwargs)
+        parts = (part for arg in named.values() for part in (arg if isinstance(arg, (list, tuple)) else [arg]))
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        for field in filter(None, (self.inputs.get(id(tensor)) for tensor in tensors)):
+            if field not in self.first_uses:
+                self.first_uses[field] = blame()
+        if name in ("index_put", "index_put_impl") and named["accumulate"]:
             _refuse("calls index_put with accumulate=True, which PopTorch ignores", "Use scatter_add.")
-        if not self.strict:
-            return func(*args, **kwargs)
-        if name in UNSUPPORTED or (name.startswith(_UNSUPPORTED_FAMILIES) and name not in _SUPPORTED_KIN):
+        if named.get("rounding_mode"):
+            _refuse("divides with a rounding_mode, which PopTorch ignores", "Use a // b, or (a / b).trunc().")
+        if name in _PRODUCTS and {torch.float16, torch.float32} <= {tensor.dtype for tensor in tensors}:
+            _refuse("multiplies float32 by float16", "In half precision, cast with .to(self.dtype), not .float().")
+        is_missing = name in UNSUPPORTED or (name.startswith(_UNSUPPORTED_FAMILIES) and name not in _SUPPORTED_KIN)
+        if self.strict and is_missing:
             remedy = UNSUPPORTED.get(name) or "Write it with other operators, or compute it in a dataset transform."
             _refuse(f"uses the operator {name}, which PopTorch does not support", remedy)
         result = func(*args, **kwargs)
+        self.aliases.follow(func, tensors, result)
         is_computed = isinstance(result, Tensor) and not func.is_view and name != "clone" and "empty" not in name
-        if is_computed and result.dtype in self.narrowed:
+        if self.strict and is_computed and result.dtype in self.narrowed:
             dtype = self.narrowed[result.dtype]
             on_host(_check_flag, overflows(result, dtype), name, dtype, blame())
         return result

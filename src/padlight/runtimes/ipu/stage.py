@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from padlight.masking.isolation import layers
+from padlight.masking.isolation import find_slots, layers
 from padlight.runtimes.base import shape_change
+from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.screen import FunctionScreen, OperatorScreen, refuse_custom_gradients
 from padlight.runtimes.ipu.settings import Settings
@@ -99,10 +100,14 @@ class Stage:
 
     def _screened(self, batch: Any) -> Any:
         inputs = {id(leaf): name for name, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)}
-        operators = OperatorScreen(self.emulated, self.narrowed, inputs, self.first_uses)
+        aliases = Aliases([group[0].get() for group in find_slots(self.model)])
+        functions = FunctionScreen(self.emulated, self.training)
+        operators = OperatorScreen(self.emulated, self.narrowed, inputs, self.first_uses, aliases)
         order = [0]
-        with stage_starts(self.model, self.settings.pipeline, order.append), FunctionScreen(self.emulated), operators:
+        with stage_starts(self.model, self.settings.pipeline, order.append), functions, operators:
             result = self.step(batch)
+        buffers = [tensor for tensor in aliases.state if not tensor.requires_grad]
+        aliases.check([*buffers, *(leaf for _, leaf in named_leaves(result, "result"))])
         if order != sorted(order) or set(order) != set(range(len(self.settings.pipeline) + 1)):
             raise TraceError(
                 f"The pipeline is {list(self.settings.pipeline)}, but the step calls "

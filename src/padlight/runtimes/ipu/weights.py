@@ -8,6 +8,7 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.masking.isolation import Slot
+from padlight.tracing.graphs import name_of_function
 from padlight.tracing.trees import TraceError
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.
@@ -106,8 +107,7 @@ def _subclass_that_calls(fetch: Callable[[], None], own_class: Any) -> type:
     class OnDevice(own_class):
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            is_property = func.__name__ in ("__get__", "__set__")
-            if (func.__self__ if is_property else func).__name__ not in _METADATA:
+            if name_of_function(func) not in _METADATA:
                 fetch()
             return compat.call_as_plain_tensors(func, args, kwargs or {})
 

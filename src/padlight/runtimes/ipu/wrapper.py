@@ -1,20 +1,19 @@
 """The thin module that PopTorch traces. The user's module stays on the host, with its Trainer and its metrics."""
 
 from contextlib import ExitStack
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from padlight.masking.isolation import Snapshot
+from padlight import compat
+from padlight.masking.isolation import Snapshot, replaced
 from padlight.runtimes.ipu.base import MicroBatch
+from padlight.runtimes.ipu.placement import Placement
 from padlight.runtimes.ipu.stage import Stage, stage_starts
 from padlight.runtimes.ipu.weights import Weight
 from padlight.tracing.trace import record_step
 from padlight.tracing.trees import TraceError, named_leaves
-
-_OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 
 
 def stacked(stage: Stage, slots: Sequence[MicroBatch]) -> List[Tensor]:
@@ -45,16 +44,18 @@ class Wrapper(torch.nn.Module):
         tensors = [leaf for _, leaf in named_leaves(stage.batch, "batch") if isinstance(leaf, Tensor)]
         tensors = [torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors]
         for index, tensor in zip(stage.sent, sent):
-            tensors[index] = tensor[0]
+            tensors[index] = tensor[0].clone()  # PopTorch would follow a write to it back into the stacked input.
         held = {weight: getattr(self, name) for weight, name in self.names.items()}
-        placement = _Placement(controls.device, held, stage.written, is_real if stage.has_fillers else None)
+        placement = Placement(controls.device, held, stage.written, is_real if stage.has_fillers else None)
 
         def start(number: int) -> None:
             placement.store()  # A buffer has to be written on the IPU that holds it.
-            self.poptorch.Block.start(str(number), ipu_id=number)
+            with replaced(placement, "starts_block", True):
+                self.poptorch.Block.start(str(number), ipu_id=number)
 
         with ExitStack() as stack:
             stack.callback(Snapshot(stage.model).restore)
+            stack.enter_context(compat.indexing_seen_by_modes([*tensors, *(weight.host for weight in held)]))
             stack.enter_context(stage_starts(stage.model, pipeline, start))
             if stage.settings.report_dir:
                 self._name_scopes(stack)
@@ -83,79 +84,3 @@ class Wrapper(torch.nn.Module):
             scope = self.poptorch.NameScope(name.rpartition(".")[2])
             stack.enter_context(module.register_forward_pre_hook(lambda *_, scope=scope: scope.__enter__()))
             stack.enter_context(module.register_forward_hook(lambda *_, scope=scope: scope.__exit__(None, None, None)))
-
-
-class _Placement(TorchFunctionMode):
-    """Puts the device's tensor in place of each of the user's, and moves what else is on the CPU as a constant.
-
-    A weight that the step writes gets a working copy where a filler must not change it, or where the device holds it
-    in another type. ``store`` writes those back.
-    """
-
-    def __init__(
-        self, device: torch.device, held: Dict[Weight, Tensor], written: Sequence[Weight], is_real: Optional[Tensor]
-    ) -> None:
-        super().__init__()
-        self.device, self.held, self.written, self.is_real = device, held, written, is_real
-        self.owners = {id(weight.host): weight for weight in held}
-        self.working: Dict[Weight, Tensor] = {}
-        self.unstored: Dict[Weight, Tensor] = {}
-        self.moved: Dict[int, Tuple[Tensor, Tensor]] = {}  # The originals are held so that their ids stay theirs.
-        self.losses: List[Tensor] = []
-
-    def store(self) -> None:
-        with torch.no_grad():
-            for weight, working in list(self.unstored.items()):
-                held, value = self.held[weight], working.to(self.held[weight].dtype)
-                held.copy_(value if self.is_real is None else torch.where(self.is_real, value, held))
-        self.unstored.clear()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        tensors: List[Tensor] = []
-        _map_arguments(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, (args, kwargs))
-        if not tensors or not all(map(self._is_literal, tensors)):
-            args, kwargs = _map_arguments(self._place, (args, kwargs))
-        result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name.endswith("_loss") or name in _OTHER_LOSSES:
-            self.losses.append(result)
-        # What a factory such as torch.eye made on the CPU may be filled with random numbers next.
-        return self._place(result) if isinstance(result, Tensor) and not self._is_literal(result) else result
-
-    def _is_literal(self, tensor: Tensor) -> bool:
-        """A count such as the number of graphs, which has to stay where Python can read it."""
-        is_count = tensor.dim() == 0 and tensor.dtype == torch.int64
-        return is_count and tensor.device != self.device and id(tensor) not in {**self.owners, **self.moved}
-
-    def _place(self, value: Any) -> Any:
-        if isinstance(value, torch.device):
-            return self.device
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) in self.owners:
-            return self._stand_in(self.owners[id(value)])
-        if value.device == self.device:
-            return value
-        if id(value) not in self.moved:
-            self.moved[id(value)] = value, value.detach().to(self.device)
-        return self.moved[id(value)][1]
-
-    def _stand_in(self, weight: Weight) -> Tensor:
-        held, is_written = self.held[weight], weight in self.written
-        if weight.host.is_floating_point() and not (is_written and self.is_real is not None):
-            return held
-        if weight not in self.working:
-            self.working[weight] = held.clone() if weight.host.is_floating_point() else held.to(weight.host.dtype)
-            self.owners[id(self.working[weight])] = weight
-        if is_written:
-            self.unstored[weight] = self.working[weight]
-        return self.working[weight]
-
-
-def _map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_map_arguments(fn, item) for item in value)
-    return {key: _map_arguments(fn, item) for key, item in value.items()} if type(value) is dict else fn(value)
