@@ -71,6 +71,16 @@ def test_every_epoch_has_one_length_one_shape_and_each_graph_once(data, batch_si
         assert len(loader) == math.ceil(len(data) / batch_size)
 
 
+@pytest.mark.parametrize("batch_size", [2, 3, 4])
+@pytest.mark.parametrize("count", range(90, 100))
+def test_a_chosen_budget_gives_the_promised_length_when_it_is_hard_to_fill(count, batch_size):
+    data = [graph(nodes, 2 * nodes, nodes - 3) for nodes in range(3, count + 3)]
+    loader = create_dataloader(data, batch_size=batch_size, shuffle=True, seed=0)
+    steps = members(loader)
+    assert len(steps) == len(loader) == math.ceil(count / batch_size)
+    assert sorted(flat(steps)) == list(range(count))
+
+
 def test_the_plan_is_a_function_of_seed_and_epoch():
     def epoch(seed, number):
         loader = create_dataloader(graphs(200), batch_size=10, shuffle=True, seed=seed)

@@ -5,13 +5,13 @@ counts graphs. A plan is a list with one array of graph positions per step.
 """
 
 import math
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Tuple
 
 import numpy as np
 
 # How far above a perfect packing to try, in turn.
-SLACKS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
-_MAX_ROUNDS, _PATIENCE = 300, 12
+_SLACKS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
+_MAX_ROUNDS, _PATIENCE, _TRIALS = 300, 12, 3
 
 
 def pack_in_order(sizes: np.ndarray, room: np.ndarray, batch_size: Optional[int] = None) -> List[np.ndarray]:
@@ -42,36 +42,62 @@ class ShuffledPlan:
 
     def __init__(self, sizes: np.ndarray, room: np.ndarray, batch_size: Optional[int] = None) -> None:
         self.sizes, self.room = sizes, room
-        self.known = self._first_packing(math.ceil(len(sizes) / batch_size) if batch_size else 1)
+        self.known = self._first_packing(batch_size)
 
     def __len__(self) -> int:
         return len(self.known)
 
     def __call__(self, seed: int, epoch: int) -> List[np.ndarray]:
         rng = np.random.default_rng([seed, epoch])
-        grid = deal(self.sizes, self.room, len(self), rng)
+        grid = _deal(self.sizes, self.room, len(self), rng)
         if grid is None:
             grid = _Packing(self.known.copy(), self.sizes, self.room, rng).stir()
         return [step[step >= 0] for step in rng.permutation(grid)]
 
-    def _first_packing(self, wanted: int) -> np.ndarray:
+    def _first_packing(self, batch_size: Optional[int]) -> np.ndarray:
+        wanted = math.ceil(len(self.sizes) / batch_size) if batch_size else 1
         rng = np.random.default_rng(0)
         order = rng.permutation(len(self.sizes))
         greedy = pack_in_order(self.sizes[order], self.room)
         perfect = (self.sizes.sum(0) / np.maximum(self.room, 1)).max()
-        for steps in sorted({max(wanted, math.ceil(perfect * (1 + slack))) for slack in (0, *SLACKS)}):
+        for steps in sorted({max(wanted, math.ceil(perfect * (1 + slack))) for slack in (0, *_SLACKS)}):
             if steps > max(wanted, len(greedy)):
                 break
-            grid = deal(self.sizes, self.room, steps, rng)
+            grid = _deal(self.sizes, self.room, steps, rng)
             if grid is not None:
                 return grid
+            if batch_size and steps == wanted:
+                # Dealing can fail by chance. A budget chosen from the data has a packing that it was chosen for.
+                needed, grid = tight_packing(self.sizes, batch_size)
+                if (needed <= self.room).all():
+                    return grid
         grid = np.full((len(greedy), max(map(len, greedy))), -1)
         for row, step in zip(grid, greedy):
             row[: len(step)] = order[step]
         return grid
 
 
-def deal(sizes: np.ndarray, room: np.ndarray, steps: int, rng: np.random.Generator) -> Optional[np.ndarray]:
+def tight_packing(sizes: np.ndarray, batch_size: int) -> Tuple[np.ndarray, np.ndarray]:
+    """The least room in which shuffled steps of ``batch_size`` graphs on average fit, and one such grid."""
+    steps = math.ceil(len(sizes) / batch_size)
+    rng = np.random.default_rng(0)
+    for slack in _SLACKS:
+        room = np.maximum(np.ceil(sizes.sum(0) / steps * (1 + slack)).astype(np.int64), sizes.max(0))
+        # Graph slots cost little, and spare ones let a run of small graphs fill a step in dataset order.
+        room[0] = min(batch_size + batch_size // 2, len(sizes))
+        for _ in range(_TRIALS):
+            grid = _deal(sizes, room, steps, rng)
+            if grid is None:
+                break
+        if grid is not None:
+            return room, grid
+    room = np.maximum(room, np.sort(sizes, 0)[-batch_size:].sum(0))
+    grid = _deal(sizes, room, steps, rng)
+    assert grid is not None, "any batch_size graphs fit"
+    return room, grid
+
+
+def _deal(sizes: np.ndarray, room: np.ndarray, steps: int, rng: np.random.Generator) -> Optional[np.ndarray]:
     """A random ``[steps, slots]`` grid of graph positions (-1 is an empty slot) that fits, if one is found."""
     slots = min(int(room[0]), 2 * math.ceil(len(sizes) / steps))
     if slots * steps < len(sizes):

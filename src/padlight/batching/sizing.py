@@ -6,11 +6,9 @@ from typing import Dict, Mapping, Optional, Sequence
 import numpy as np
 
 from padlight.batching.budget import Budget, overflow_error, positive_int
-from padlight.batching.plan import SLACKS, deal
+from padlight.batching.plan import tight_packing
 from padlight.batching.sources import Source
 from padlight.batching.table import Table
-
-_TRIALS = 3
 
 
 def choose_budget(
@@ -25,7 +23,8 @@ def choose_budget(
     """
     batch_size = positive_int("batch_size", batch_size)
     main = sources[0]
-    room = dict(zip(main.axes(), _tight_room(main.size_matrix(positions), batch_size).tolist()))
+    tight, _ = tight_packing(main.size_matrix(positions), batch_size)
+    room = dict(zip(main.axes(), tight.tolist()))
     for source in sources:
         for axis, counts in source.counts.items():
             typical = 0 if axis in main.counts else math.ceil(counts.mean() * batch_size)
@@ -36,18 +35,6 @@ def choose_budget(
         if axis not in sizes:
             sizes[axis] = next(size for size in range(rows + 1, rows + len(room) + 2) if size not in sizes.values())
     return Budget.from_sizes(sizes)
-
-
-def _tight_room(sizes: np.ndarray, batch_size: int) -> np.ndarray:
-    steps = math.ceil(len(sizes) / batch_size)
-    rng = np.random.default_rng(0)
-    for slack in SLACKS:
-        room = np.maximum(np.ceil(sizes.sum(0) / steps * (1 + slack)).astype(np.int64), sizes.max(0))
-        # Graph slots cost little, and spare ones let a run of small graphs fill a step in dataset order.
-        room[0] = min(batch_size + batch_size // 2, len(sizes))
-        if all(deal(sizes, room, steps, rng) is not None for _ in range(_TRIALS)):
-            return room
-    return np.maximum(room, np.sort(sizes, 0)[-batch_size:].sum(0))
 
 
 def check_every_graph_fits(table: Table, counts: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> None:
