@@ -37,3 +37,21 @@ assert before == (torch.nn.BatchNorm1d.forward, gat.remove_self_loops)
 assert not {"rdkit", "jsonargparse", "poptorch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_import_leaves_lightnings_messages_where_users_filter_them():
+    script = """
+import logging, warnings
+from lightning.pytorch.utilities import rank_zero
+import padlight
+seen = []
+handler = logging.Handler()
+handler.emit = seen.append
+logging.getLogger("lightning.pytorch").addHandler(handler)
+rank_zero.rank_zero_info("news")
+assert [record.msg for record in seen] == ["news"]
+with warnings.catch_warnings(record=True) as caught:
+    rank_zero.rank_zero_deprecation("old")
+assert [warning.category for warning in caught] == [rank_zero.LightningDeprecationWarning]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

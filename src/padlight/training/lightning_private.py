@@ -6,6 +6,7 @@ from typing import Any, Optional
 import lightning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 
 def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
@@ -17,6 +18,15 @@ def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
         return strategy_name if isinstance(connector.accelerator, accelerator_class) else stock(connector)
 
     _AcceleratorConnector._choose_strategy = choose_strategy  # type: ignore[method-assign, assignment]
+
+
+def import_pytorch_lightning() -> Any:
+    """Its import redirects ``lightning``'s messages to its own logger and warning class, past users' filters."""
+    kept = {name: getattr(rank_zero_module, name) for name in ("log", "rank_zero_deprecation_category")}
+    import pytorch_lightning
+
+    vars(rank_zero_module).update(kept)
+    return pytorch_lightning
 
 
 def attached_trainer(module: LightningModule) -> Optional[Trainer]:

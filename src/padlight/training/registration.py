@@ -1,12 +1,11 @@
 """Making ``"ipu"`` and ``"static"`` known to Lightning."""
 
-import pytorch_lightning
 from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
 
 from padlight.training.accelerator import IPUAccelerator, refuse_pytorch_lightning
 from padlight.training.ipu import IPUStrategy
-from padlight.training.lightning_private import set_default_strategy
+from padlight.training.lightning_private import import_pytorch_lightning, set_default_strategy
 from padlight.training.static import StaticStrategy
 
 
@@ -20,6 +19,7 @@ def register() -> None:
 
 def _register_refusals() -> None:
     """Lightning installs a second copy of itself, which would call these names invalid and leave it at that."""
+    pytorch_lightning = import_pytorch_lightning()
     accelerators, strategies = pytorch_lightning.accelerators, pytorch_lightning.strategies
     accelerators.AcceleratorRegistry.register("ipu", refuse_pytorch_lightning, override=True)
     accelerators.Accelerator.register(IPUAccelerator)  # An instance then gets as far as its own set-up.
