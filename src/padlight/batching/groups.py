@@ -1,5 +1,6 @@
 """Several micro-batches for each call to a device."""
 
+import copy
 import dataclasses
 import itertools
 import warnings
@@ -60,6 +61,12 @@ class MicroBatches(List[Any]):
         return dataclasses.replace(parts[0], ids=np.concatenate([part.ids for part in parts]), counts=counts)
 
 
+def real_graphs(batch: Any) -> int:
+    """A batch that is not padded counts as one, as it cannot be divided."""
+    padding = padding_of(batch)
+    return 1 if padding is None else padding.real("graph")
+
+
 def chunks(batches: Iterable[Any], size: int) -> Iterator[MicroBatches]:
     remaining = iter(batches)
     return iter(lambda: MicroBatches(itertools.islice(remaining, size)), [])
@@ -84,13 +91,9 @@ def training_calls(batches: Iterable[Any], geometry: Geometry, strict: bool = Tr
 
 
 def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
-    def graphs(position: int) -> int:
-        padding = padding_of(batches[position])
-        return 1 if padding is None else padding.real("graph")
-
     while len(batches) < wanted:
-        largest = max(reversed(range(len(batches))), key=graphs)
-        if graphs(largest) < 2:
+        graphs, largest = max((real_graphs(batch), position) for position, batch in enumerate(batches))
+        if graphs < 2:
             problem = (
                 f"The end of the epoch needs {wanted} updates to fill its calls, but cannot be divided into more than "
                 f"{len(batches)} batches"
@@ -105,7 +108,7 @@ def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
         padding = padding_of(batches[largest])
         assert padding is not None
         gather = regather(batches[largest])
-        halves = np.array_split(np.arange(graphs(largest)), 2)
+        halves = np.array_split(np.arange(graphs), 2)
         batches[largest : largest + 1] = [gather(half, padding.sizes) for half in halves]
     return batches
 
@@ -122,7 +125,7 @@ def combine(call: MicroBatches, geometry: Geometry) -> Batch:
         for update in geometry.updates(len(call))
         for place in range(geometry.per_update)
     ]
-    combined = blank.clone()
+    combined = copy.copy(blank)
     for key, value in blank.items():
         if isinstance(value, Tensor):
             combined[key] = torch.cat([slot[key] for slot in slots])

@@ -69,9 +69,8 @@ def unpad(batch: Batch) -> List[Data]:
     if "num_nodes" in batch:
         for graph, num_nodes in zip(graphs, padding.rows_per_graph("node").tolist()):
             graph.num_nodes = num_nodes
-    for key, value in added_fields(batch, padding).items():
-        axis = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
-        for graph, part in zip(graphs, value[: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
+    for key, axis in _added_levels(batch, padding).items():
+        for graph, part in zip(graphs, batch[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
     return graphs
 
@@ -81,8 +80,7 @@ def regather(batch: Batch, convert: Callable[[Any], Any] = lambda value: value) 
     padding = padding_of(batch)
     assert padding is not None and padding.ids is not None
     levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
-    for key, value in added_fields(batch, padding).items():
-        levels[key] = axis_of_rows(padding, value, f"The field {key!r}, added after padding,")
+    levels.update(_added_levels(batch, padding))
     table = tabulate([graph.apply(convert) for graph in unpad(batch)], "the batch", padding.ids.tolist())
     return Gatherer(table, settle_layout([table], levels, padding.layout.follow_batch))
 
@@ -91,23 +89,24 @@ def without_padding_rows(batch: Batch) -> Batch:
     """The batch cut to its real rows, with every key that it has."""
     padding = padding_of(batch)
     assert padding is not None
-    added = added_fields(batch, padding)
+    added = _added_levels(batch, padding)
     given = copy.copy(batch)
     for key in added:
         del given[key]
     cut = regather(given)(np.arange(padding.real("graph")), None)
     for key, value in batch.items():
         if key in added:
-            cut[key] = value[: padding.real(axis_of_rows(padding, value, f"The field {key!r}, added after padding,"))]
+            cut[key] = value[: padding.real(added[key])]
         elif key not in cut:
             cut[key] = value
     return cut
 
 
-def added_fields(batch: Batch, padding: Padding) -> Dict[str, Tensor]:
-    """The tensor fields with rows that were set after padding."""
+def _added_levels(batch: Batch, padding: Padding) -> Dict[str, str]:
+    """The axis of each tensor field with rows that was set after padding."""
     own = {*padding.layout.fields, *padding.layout.bookkeeping_keys}
-    return {key: value for key, value in batch.items() if key not in own and isinstance(value, Tensor) and value.dim()}
+    added = {key: value for key, value in batch.items() if key not in own and isinstance(value, Tensor) and value.dim()}
+    return {key: axis_of_rows(padding, rows, f"The field {key!r}, added after padding,") for key, rows in added.items()}
 
 
 def axis_of_rows(padding: Padding, value: Tensor, what: str) -> str:

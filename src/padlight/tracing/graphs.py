@@ -57,6 +57,10 @@ def written_by(node: Node) -> List[Node]:
     return changed
 
 
+def written_in(module: GraphModule) -> Set[Node]:
+    return {target for node in module.graph.nodes for target in written_by(node)}
+
+
 def statistics_tracked_by(node: Node) -> List[Any]:
     """Stock BatchNorm updates its running statistics, although its operator does not declare that."""
     is_training = "native_batch_norm" in name_of(node.target) and len(node.args) > 5 and node.args[5] is True

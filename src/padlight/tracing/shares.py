@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from padlight import compat
 from padlight.masking.losses import dividing
-from padlight.tracing.graphs import inputs_of, name_of, outputs_of, reads_shape_only, source_of, written_by
+from padlight.tracing.graphs import inputs_of, name_of, outputs_of, reads_shape_only, source_of, written_by, written_in
 from padlight.tracing.trace import Step, loss_of, trace_step
 from padlight.tracing.trees import TraceError
 
@@ -71,7 +71,7 @@ class Shares:
     def _classify(self) -> None:
         """Find the nodes that depend on the batch, and those that the host cannot know before the step."""
         inputs = inputs_of(self.trace.graph)
-        changed = {target for node in self.trace.graph.graph.nodes for target in written_by(node)}
+        changed = written_in(self.trace.graph)
         state = dict(zip(inputs, self.trace.state()))
         self.on_batch: Set[Node] = set(inputs[len(state) :])
         self.unknowable = {node for node, tensor in state.items() if tensor.requires_grad or node in changed}

@@ -1,6 +1,5 @@
 """The strategy that ``accelerator="ipu"`` selects."""
 
-import itertools
 import math
 import warnings
 from collections import deque
@@ -136,11 +135,10 @@ class IPUStrategy(TracedStrategy):
 
     def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
         assert self._runtime is not None
-        geometry = self._runtime.settings.geometry(training)
         if not training:
             if self._waiting:
                 self._waiting.popleft()
-            following = [self._cast(other) for other in itertools.islice(self._waiting, geometry.per_call - 1)]
+            following = map(self._cast, self._waiting)  # Lazy, as only a step that starts a call reads it.
             with self.precision_plugin.tensor_init_context():
                 outcome = self._runtime.evaluate(key, step, batch, following, host_values)
             return outcome.finish()
@@ -149,6 +147,7 @@ class IPUStrategy(TracedStrategy):
                 "optimizer_step ran its closure outside optimizer.step, but on an IPU each training step makes its "
                 "update. Call optimizer.step(closure=optimizer_closure) every time."
             )
+        geometry = self._runtime.settings.training
         if geometry.per_call > 1 and not isinstance(batch, MicroBatches):
             raise NotImplementedError(
                 "Replicas, accumulation and device_iterations need one training loader, but there are several."

@@ -18,7 +18,7 @@ from padlight.training.lightning_private import detects_anomalies
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.supervisor import refuse_accumulation
 
-UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class TracedStrategy(SingleDeviceStrategy):
@@ -80,8 +80,8 @@ class TracedStrategy(SingleDeviceStrategy):
     def _overridden(self, methods: Sequence[str]) -> List[str]:
         """Which of the hooks around an update, and of the module's ``methods``, have code of the user's."""
         module: Any = self._module
-        owners: List[Any] = [(module, LightningModule, (*UPDATE_HOOKS, *methods))]
-        owners += [(callback, Callback, UPDATE_HOOKS) for callback in module.trainer.callbacks]
+        owners: List[Any] = [(module, LightningModule, (*_UPDATE_HOOKS, *methods))]
+        owners += [(callback, Callback, _UPDATE_HOOKS) for callback in module.trainer.callbacks]
         return [
             f"{type(owner).__name__}.{name}"
             for owner, parent, names in owners

@@ -1,14 +1,15 @@
 """The host's half of an IPU run: filling calls with micro-batches, and taking their results apart."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any, Callable, Deque, Dict, Hashable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Deque, Dict, Hashable, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from padlight.batching.gather import padding_of
+from padlight.batching.groups import real_graphs
 from padlight.runtimes.ipu.narrowing import NARROW
 from padlight.runtimes.ipu.optimizers import Update
 from padlight.runtimes.ipu.settings import Settings
@@ -70,7 +71,7 @@ class IPURuntime(ABC):
             given = [tensors[index] for index in members]
             factors = stage.factors[None]
             if stage.shares is not None:
-                graphs = [_real_graphs(batches[index]) for index in members]
+                graphs = [real_graphs(batches[index]) for index in members]
                 factors = torch.from_numpy(stage.shares.factors(given, graphs)).to(factors.dtype)
             slots += _filled([MicroBatch(*pair, True) for pair in zip(given, factors)], stage.geometry.per_update)
         self.ahead.clear()
@@ -82,7 +83,7 @@ class IPURuntime(ABC):
         ]
 
     def evaluate(
-        self, key: Hashable, step: Step, batch: Any, following: Sequence[Any], host_values: Dict[str, Any]
+        self, key: Hashable, step: Step, batch: Any, following: Iterable[Any], host_values: Dict[str, Any]
     ) -> Outcome:
         """The rest of the call is filled with the ``following`` batches, whose results then wait for their turn.
 
@@ -92,7 +93,7 @@ class IPURuntime(ABC):
         tensors, edited = stage.tensors(batch), self.weights.take_edits()
         if edited or stage is not self.last or not self.ahead or not all(map(same_values, tensors, self.ahead[0][0])):
             # A step that writes to a buffer must not run on a batch that Lightning may never ask for.
-            others = [] if stage.written else following[: stage.geometry.per_call - 1]
+            others = [] if stage.written else itertools.islice(following, stage.geometry.per_call - 1)
             given = [tensors, *([tensor.clone() for tensor in stage.tensors(b)] for b in others if stage.fits(b))]
             slots = _filled([MicroBatch(each, stage.factors, True) for each in given], stage.geometry.per_call)
             self.ahead = deque(zip(given, self._call(stage, slots, edited)))
@@ -119,11 +120,6 @@ class IPURuntime(ABC):
         # The executors and their state outlive the stage in which they were first needed.
         with torch.inference_mode(False), torch.no_grad():
             return self.execute(stage, slots, upload)
-
-
-def _real_graphs(batch: Any) -> int:
-    padding = padding_of(batch)
-    return 1 if padding is None else padding.real("graph")
 
 
 def _filled(real: List[MicroBatch], size: int) -> List[MicroBatch]:

@@ -14,7 +14,7 @@ from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.screen import FunctionScreen, OperatorScreen, refuse_custom_gradients
 from padlight.runtimes.ipu.settings import Settings
 from padlight.runtimes.ipu.weights import Weight, Weights
-from padlight.tracing.graphs import copied_input, inputs_of, is_read, outputs_of, statistics_tracked_by, written_by
+from padlight.tracing.graphs import copied_input, inputs_of, is_read, outputs_of, statistics_tracked_by, written_in
 from padlight.tracing.shares import Shares
 from padlight.tracing.trace import Step, loss_of, trace_step
 from padlight.tracing.trees import TraceError, forms_of, named_leaves
@@ -57,7 +57,7 @@ class Stage:
         state, fields = inputs[: len(self.weights)], inputs[len(self.weights) : -1]
         outputs = outputs_of(self.trace.graph)
         self.outputs = [node.meta["val"] for node in outputs[: len(outputs) - len(self.trace.trained)]]
-        changed = {target for node in graph.nodes for target in written_by(node)}
+        changed = written_in(self.trace.graph)
         sources = enumerate(copied_input(node, changed) for node in outputs[: len(self.outputs)])
         self.passed = {index: fields.index(source) for index, source in sources if source in fields}
         self.returned = [i for i, value in enumerate(self.outputs) if i not in self.passed and value.numel()]
