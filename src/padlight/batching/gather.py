@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight import compat
+from padlight.batching.bounds import Bounds
 from padlight.batching.budget import overflow_error
 from padlight.batching.layout import Field, Layout, count_rows
 from padlight.batching.table import OBJECT, Table
@@ -18,13 +19,26 @@ from padlight.batching.table import OBJECT, Table
 
 @dataclass(frozen=True)
 class Padding:
-    """What a padded batch knows of itself on the host. A traced step sees ``layout`` and ``sizes`` only."""
+    """What a padded batch knows of itself on the host. A traced step sees neither ``ids`` nor ``counts``."""
 
     layout: Layout
     sizes: Dict[str, int]
+    bounds: Bounds
     ids: Optional[np.ndarray] = None  # Each real graph's index in its dataset.
     counts: Optional[Dict[str, np.ndarray]] = None  # Each real graph's rows on each axis.
     present: bool = True  # False for a batch that has masks, but was cut to its real size.
+
+    @property
+    def widths(self) -> Dict[str, int]:
+        """For each axis, an upper bound on the rows of a real graph. A trace may keep it; padding may exceed it."""
+        self.bounds.used = True
+        return self.bounds.widths
+
+    @property
+    def max_degree(self) -> int:
+        """Likewise for the in- and out-degree of a real node in ``edge_index``."""
+        self.bounds.used = True
+        return self.bounds.max_degree
 
     def rows_per_graph(self, axis: str) -> np.ndarray:
         assert self.counts is not None, "real counts are not known while tracing"
@@ -66,7 +80,11 @@ class Gatherer:
         self.blank = compat.empty_batch(table.data_class)
 
     def __call__(
-        self, positions: np.ndarray, sizes: Optional[Mapping[str, int]], filler: Optional[np.ndarray] = None
+        self,
+        positions: np.ndarray,
+        sizes: Optional[Mapping[str, int]],
+        bounds: Optional[Bounds] = None,
+        filler: Optional[np.ndarray] = None,
     ) -> Batch:
         """The graphs at ``positions``, padded to ``sizes`` (not at all if None) with rows of the ``filler`` graphs."""
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
@@ -74,7 +92,11 @@ class Gatherer:
         for name, needed in real.items():
             if sizes is not None and needed >= sizes[name]:
                 raise overflow_error("The batch", name, needed, sizes[name], ", or pass fewer graphs")
-        padding = Padding(self.layout, dict(sizes or real), self.table.ids[positions], counts, sizes is not None)
+        if bounds is None:
+            bounds = self.bounds(positions) if sizes is None else Bounds.of_sizes(sizes)
+        padding = Padding(
+            self.layout, dict(sizes or real), bounds, self.table.ids[positions], counts, sizes is not None
+        )
 
         kinds = {("node", 1), ("graph", 1), *((field.level, field.rows) for field in self.layout.fields.values())}
         axes = {kind: self._axis(*kind, positions, filler, padding) for kind in kinds}
@@ -98,6 +120,10 @@ class Gatherer:
         compat.set_graph_boundaries(batch, slices, offsets)
         set_padding(batch, padding)
         return batch
+
+    def bounds(self, positions: np.ndarray, margin: int = 0) -> Bounds:
+        counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
+        return Bounds.of_graphs(counts, self.table.degrees[positions], margin)
 
     def _rows(self, level: str, rows: int, positions: np.ndarray) -> np.ndarray:
         if level == "graph":

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import warnings
 from typing import Any, Deque, Iterable, Iterator, List, NamedTuple, Optional
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight import compat
+from padlight.batching.bounds import Bounds
 from padlight.batching.gather import Padding, padding_of, set_padding
 from padlight.batching.padding import regather
 
@@ -58,7 +60,13 @@ class MicroBatches(List[Any]):
         if parts[0] is None:
             return None
         counts = {axis: np.concatenate([part.counts[axis] for part in parts]) for axis in parts[0].counts}
-        return dataclasses.replace(parts[0], ids=np.concatenate([part.ids for part in parts]), counts=counts)
+        ids = np.concatenate([part.ids for part in parts])
+        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts)
+
+
+def _shared_bounds(batches: List[Any]) -> Bounds:
+    parts: List[Any] = [padding_of(batch) for batch in batches]
+    return functools.reduce(Bounds.covering, (part.bounds for part in parts))
 
 
 def real_graphs(batch: Any) -> int:
@@ -109,7 +117,7 @@ def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
         assert padding is not None
         gather = regather(batches[largest])
         halves = np.array_split(np.arange(graphs), 2)
-        batches[largest : largest + 1] = [gather(half, padding.sizes) for half in halves]
+        batches[largest : largest + 1] = [gather(half, padding.sizes, padding.bounds) for half in halves]
     return batches
 
 
@@ -132,7 +140,7 @@ def combine(call: MicroBatches, geometry: Geometry) -> Batch:
         elif isinstance(value, list):
             combined[key] = [item for slot in slots for item in slot[key]]
     compat.set_graph_boundaries(combined, None, None)
-    set_padding(combined, dataclasses.replace(padding, ids=None, counts=None))
+    set_padding(combined, dataclasses.replace(padding, bounds=_shared_bounds(call), ids=None, counts=None))
     return combined
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch_geometric.data import Batch
 
+from padlight.batching.bounds import Bounds
 from padlight.batching.budget import Budget
 from padlight.batching.gather import Gatherer
 from padlight.batching.padding import axis_sizes
@@ -85,6 +86,9 @@ class PaddedLoader:
         self.dataset = source.dataset if ids is None else Subset(source.dataset, ids.tolist())
         self.sizes = axis_sizes(budget, source.layout)
         check_every_graph_fits(source.table, source.counts, self.sizes)
+        self.bounds = Bounds.of_sizes(self.sizes)
+        if source.sizes_known:
+            self.bounds = Bounds.of_graphs(source.counts, source.table.degrees)
         self.room = np.array([self.sizes[axis] - 1 for axis in source.axes()])
         ids = source.table.ids if ids is None else ids
         self.sampler = EpochSampler(source, ids, self.room, batch_size, shuffle, seed)
@@ -94,7 +98,7 @@ class PaddedLoader:
         if isinstance(source.dataset, IterableDataset):
             self.workers = DataLoader(source.dataset, batch_size=None, collate_fn=_unchanged, **options)
         elif self.gather is None:
-            reader: Any = _Reader(source, self.sizes)
+            reader: Any = _Reader(source, self.sizes, self.bounds)
             self.workers = DataLoader(reader, batch_size=None, sampler=self.sampler, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
@@ -105,7 +109,7 @@ class PaddedLoader:
     def __iter__(self) -> Iterator[Batch]:
         batches: Iterator[Batch]
         if self.gather is not None:
-            batches = (self.gather(ids, self.sizes) for ids in self.sampler)
+            batches = (self.gather(ids, self.sizes, self.bounds) for ids in self.sampler)
         else:
             batches = self.workers if self.source.sizes_known else self._pack_on_arrival()
         for batch in batches:
@@ -127,7 +131,7 @@ class PaddedLoader:
             # The last step may have room for graphs that are still to come.
             waiting = waiting[steps.pop()[0] :] if fresh else []
             for step in steps:
-                yield gather(step, self.sizes)
+                yield gather(step, self.sizes, self.bounds)
 
 
 @dataclass
@@ -136,6 +140,7 @@ class _Reader:
 
     source: Source
     sizes: Dict[str, int]
+    bounds: Bounds
 
     def __getitem__(self, step: np.ndarray) -> Any:
         ids = step.tolist()
@@ -152,7 +157,9 @@ class _Reader:
                     "set-up, and its batch no longer fits. Keep the transform from changing sizes, or wrap the "
                     "dataset in an IterableDataset, whose graphs are packed as they arrive."
                 )
-        return gather(np.arange(len(ids)), self.sizes)
+        # A transform may rewire a graph, or enlarge one now and then. A trace that relies on the bounds will notice.
+        positions = np.arange(len(ids))
+        return gather(positions, self.sizes, self.bounds.covering(gather.bounds(positions)))
 
 
 def _unchanged(item: Any) -> Any:

@@ -52,6 +52,7 @@ class Table:
     has_nodes: bool  # False where PyG finds no node set, and so makes no `batch` vector.
     stores_num_nodes: bool
     columns: Dict[str, Column]
+    degrees: np.ndarray  # Each graph's highest in- or out-degree in `edge_index`.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,7 +80,8 @@ def tabulate(
     if len(graphs) == 0:
         raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
     numbers = np.arange(len(graphs)) if ids is None else np.asarray(ids)
-    table = Table(name, numbers, type(graphs[0]), np.zeros(len(graphs), np.int64), False, False, {})
+    zeros = np.zeros(len(graphs), np.int64)
+    table = Table(name, numbers, type(graphs[0]), zeros, False, False, {}, zeros.copy())
     for position, graph in enumerate(graphs):
         if not isinstance(graph, Data):
             raise TypeError(
@@ -94,6 +96,9 @@ def tabulate(
         table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
     for key in keys:
         table.columns[key] = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
+    edges = table.columns.get("edge_index")
+    if edges is not None and edges.form.shape == (2,) and len(edges.values):
+        table.degrees = _degrees(edges)
     return table
 
 
@@ -106,7 +111,8 @@ def join_measurements(tables: Sequence[Table]) -> Table:
         rows, steps, low, high = arrays
         columns[key] = Column(first.form, rows, steps, low, high, None)
     ids = np.concatenate([table.ids for table in tables])
-    return replace(tables[0], ids=ids, num_nodes=np.concatenate([t.num_nodes for t in tables]), columns=columns)
+    num_nodes, degrees = (np.concatenate([getattr(t, name) for t in tables]) for name in ("num_nodes", "degrees"))
+    return replace(tables[0], ids=ids, num_nodes=num_nodes, columns=columns, degrees=degrees)
 
 
 def form_error(graph: str, key: str, found: Form, expected: Form) -> ValueError:
@@ -211,6 +217,16 @@ def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], fo
         one_row.insert(form.dim or 0, 1)
         steps = [np.broadcast_to(step, one_row) for step in steps]
     return np.stack(steps).reshape(len(graphs), -1)
+
+
+def _degrees(edges: Column) -> np.ndarray:
+    degrees = np.zeros_like(edges.rows)
+    owner = np.arange(len(degrees)).repeat(edges.rows)
+    for ends in edges.values.long().numpy().T:
+        span = ends.max() - ends.min() + 1
+        nodes, counts = np.unique(owner * span + ends - ends.min(), return_counts=True)
+        np.maximum.at(degrees, nodes // span, counts)
+    return degrees
 
 
 def _ranges(values: Tensor, rows: np.ndarray, width: int) -> Tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import itertools
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Collection, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -20,10 +20,11 @@ _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
 
 
-def probe_batches(batch: Batch) -> Tuple[Batch, Batch]:
+def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Batch]:
     """A few of the batch's graphs in float64 on the CPU: unpadded with all-True masks, and more than half padding.
 
     The padded sizes are distinct primes, so no row count can be mistaken for another or for a multiple of one.
+    Neither they nor nodes plus edges are in ``avoid``. The widths are two more than the unpadded batch's.
     """
     gather = regather(batch, _widen)
     table = gather.table
@@ -33,9 +34,12 @@ def probe_batches(batch: Batch) -> Tuple[Batch, Batch]:
     sizes: Dict[str, int] = {}
     for axis, rows in gather.counts.items():
         candidates = itertools.count(2 * int(rows[chosen].sum()) + 5)
-        sizes[axis] = next(n for n in candidates if _is_prime(n) and n not in sizes.values())
+        # Nodes plus edges is even, and so no axis's size.
+        added = (0, sizes["node"]) if axis == "edge" else (0,)
+        primes = (n for n in candidates if _is_prime(n) and n not in sizes.values())
+        sizes[axis] = next(n for n in primes if all(n + more not in avoid for more in added))
     # Copies of the same graphs would leave a mean or a maximum over the batch as it is, and hide the leak.
-    return gather(chosen, None), gather(chosen, sizes, others if len(others) else None)
+    return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), others if len(others) else None)
 
 
 @contextmanager

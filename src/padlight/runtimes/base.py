@@ -62,6 +62,7 @@ class Runtime:
             raise shape_change(stage.forms, forms)
         tensors = [leaf.contiguous() for _, leaf in leaves if isinstance(leaf, Tensor)]
 
+        stage.traces = [entry for entry in stage.traces if not entry.trace.outgrown_by(batch)]
         valid = next((index for index, entry in enumerate(stage.traces) if entry.trace.guards.hold()), None)
         if valid is None:
             if stage.traces:

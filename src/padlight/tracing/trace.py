@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
+from padlight.batching.bounds import Bounds
+from padlight.batching.gather import padding_of
 from padlight.masking.isolation import Slot, find_slots, isolated
 from padlight.masking.losses import dividing
 from padlight.masking.running import running
@@ -44,6 +46,12 @@ class Trace:
     guards: Guards
     effects: List[Effect]
     result: Any
+    bounds: Optional[Bounds]
+
+    def outgrown_by(self, batch: Any) -> Optional[str]:
+        """Why the fixed widths in the graph are too small for ``batch``, if they are."""
+        padding = padding_of(batch)
+        return None if padding is None or self.bounds is None else self.bounds.outgrown_by(padding.bounds)
 
     def state(self) -> List[Tensor]:
         return [slot.get() for slot in self.slots]
@@ -162,7 +170,8 @@ def trace_step(
 
     inputs = _tidy(graph, [group[0] for group in slots])
     guards = Guards(model, found["reads"], set(map(id, state)))
-    return Trace(graph, inputs, [slots[i][0] for i in found["trained"]], guards, found["effects"], found["result"])
+    trained, padding = [slots[i][0] for i in found["trained"]], padding_of(batch)
+    return Trace(graph, inputs, trained, guards, found["effects"], found["result"], padding.bounds if padding else None)
 
 
 def materialize(model: torch.nn.Module, step: Step, batch: Any) -> None:

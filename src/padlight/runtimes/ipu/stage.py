@@ -71,7 +71,7 @@ class Stage:
         return (self.geometry.per_update if self.training else self.geometry.per_call) > 1
 
     def fits(self, batch: Any) -> bool:
-        return forms_of(named_leaves(batch, "batch")) == self.forms
+        return forms_of(named_leaves(batch, "batch")) == self.forms and not self.trace.outgrown_by(batch)
 
     def tensors(self, batch: Any) -> List[Tensor]:
         leaves = named_leaves(batch, "batch")
@@ -81,6 +81,12 @@ class Stage:
             traced, found = (sorted(each, key=lambda f: f.name not in self.first_uses) for each in (self.forms, forms))
             changed = next((form.name for form in traced if form not in found), "")
             raise shape_change(traced, found, self._first_use(changed))
+        outgrown = self.trace.outgrown_by(batch)
+        if outgrown:
+            raise TraceError(
+                f"{outgrown}, and an IPU traces only once. Serve all graphs of a stage from one dataset, and wrap "
+                "it in an IterableDataset if a transform changes their sizes or degrees."
+            )
         named = [(name, leaf.detach()) for name, leaf in leaves if isinstance(leaf, Tensor)]
         for name, tensor in (named[index] for index in self.sent):
             check_fits(tensor, self.narrowed.get(tensor.dtype), name, self._first_use(name))
