@@ -51,6 +51,17 @@ def test_lightning_keeps_these_where_we_look():
     assert lightning_private.attached_trainer(module) is trainer and lightning_private.detects_anomalies(trainer)
 
 
+def test_a_trainer_can_be_taken_out_of_inference_mode():
+    class Noting(L.LightningModule):
+        def predict_step(self, batch):
+            return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    assert trainer.predict(Noting(), torch.utils.data.DataLoader([0])) == [(True, False)]
+    lightning_private.evaluate_under_no_grad(trainer)
+    assert trainer.predict(Noting(), torch.utils.data.DataLoader([0])) == [(False, False)]
+
+
 def test_an_operator_mode_sees_operators():
     seen = []
 

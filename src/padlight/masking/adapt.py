@@ -70,6 +70,9 @@ def _probe_on_first_call(model: torch.nn.Module, batch: Any, stack: ExitStack) -
     def probe(_: torch.nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
         handle.remove()
         _, distinct = probe_batches(batch)
+        for key, value in distinct.items():
+            if isinstance(value, Tensor) and batch[key].requires_grad:
+                distinct[key] = value.detach().requires_grad_()
         twins = {id(batch): distinct, **{id(batch[key]): value for key, value in distinct.items()}}
         if all(id(value) in twins for value in (*args, *kwargs.values()) if isinstance(value, Tensor)):
             with probing(model), batch_norm.learning_axes(), padded(model, distinct):

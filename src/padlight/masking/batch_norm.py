@@ -92,8 +92,9 @@ def masked_batch_norm(layer: BatchNorm1d, x: Tensor, mask: Tensor) -> Tensor:
     if layer.weight is not None:
         scale = scale * layer.weight
     shift = -offset * scale if layer.bias is None else layer.bias - offset * scale
-    rows = torch.where(real, centred, centred[:1].detach())
-    return (rows * scale.view(per_channel) + shift.view(per_channel)).to(x.dtype)
+    rows = centred * scale.view(per_channel) + shift.view(per_channel)
+    # Detached from the statistics too, or the gradient of a sum over all rows, as for forces, would reach real rows.
+    return torch.where(real, rows, rows[:1].detach()).to(x.dtype)
 
 
 def _track(layer: Any, enough: Tensor, mean: Tensor, variance: Tensor) -> None:

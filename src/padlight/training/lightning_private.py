@@ -34,6 +34,12 @@ def attached_trainer(module: LightningModule) -> Optional[Trainer]:
     return module._trainer
 
 
+def evaluate_under_no_grad(trainer: Trainer) -> None:
+    """As ``Trainer(inference_mode=False)``, which has no public setter."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
 class _Unsearchable(str):
     def __contains__(self, part: object) -> bool:
         return False

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Sequence, Union
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,7 +20,8 @@ from padlight.masking.running import current, expand_rows, level_mask, running
 from padlight.masking.target import Score, Target
 from padlight.tracing.effects import is_recording, on_host
 from padlight.tracing.trees import named_leaves
-from padlight.training.lightning_private import attached_trainer
+from padlight.training.input_grads import differentiable, field_names, without_graph
+from padlight.training.lightning_private import attached_trainer, evaluate_under_no_grad
 from padlight.training.predictions import without_padding
 from padlight.training.supervisor import STEPS, Supervisor
 
@@ -40,12 +41,14 @@ def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) 
                 f"{STEPS[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
                 "Use a single loader for each step."
             )
-        outer = _STAGE.get()
+        outer, fields = _STAGE.get(), field_names(self.input_grads, type(self).__name__)
         # A step that calls another, as test_step may call validation_step, stays in its own stage.
         token = _STAGE.set(outer or stage)
         try:
-            with padded(self, batch):
+            with differentiable(batch, fields) as batch, padded(self, batch):
                 result = step(self, batch, *args, **kwargs)
+                if fields and stage != "train" and outer is None:
+                    result = without_graph(self, result)
                 if stage == "predict" and outer is None:
                     levels = self._output_levels() if provided else {}
                     return without_padding(result, batch, levels, with_index=provided)
@@ -72,9 +75,11 @@ class MaskedStepMixin(_Base):
 
     Attributes:
         check: What to do if a probe shows that padding changes a step's results: ``"error"``, ``"warn"`` or ``"off"``.
+        input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in the steps of every stage.
     """
 
     check = "error"
+    input_grads: Sequence[str] = ()
     _own_masker: Optional[Masker] = None
     _placed_targets: Optional[Dict[str, Target]] = None
     _placement: Any = None
@@ -87,6 +92,8 @@ class MaskedStepMixin(_Base):
             raise TypeError(f"List MaskedStepMixin first among the bases of {cls.__name__}, or its steps are unused.")
         if any(base.__module__.startswith("pytorch_lightning.") for base in order):
             raise TypeError(f"{cls.__name__} derives from pytorch_lightning. Use `import lightning as L` instead.")
+        if not isinstance(cls.input_grads, property):
+            field_names(cls.input_grads, cls.__name__)
         for stage, name in STEPS.items():
             step = getattr(cls, name)
             if step is getattr(MaskedStepMixin, name):
@@ -191,6 +198,9 @@ class MaskedStepMixin(_Base):
         if trainer is not None and self._supervisor() is None:
             # First, so that other callbacks find the epoch's values logged.
             trainer.callbacks.insert(0, Supervisor(MaskedStepMixin))
+        if trainer is not None and self.input_grads:
+            # What hooks and metrics make in inference mode, a step with autograd can neither save nor update.
+            evaluate_under_no_grad(trainer)
 
     def _supervisor(self) -> Optional[Supervisor]:
         callbacks = getattr(attached_trainer(self), "callbacks", ())

@@ -11,6 +11,7 @@ from torch_geometric.nn import Aggregation
 from torch_geometric.nn.resolver import aggregation_resolver
 
 from padlight.masking.target import Target
+from padlight.training.input_grads import field_names
 from padlight.training.mixin import MaskedStepMixin
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
@@ -29,6 +30,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         head: Applied last.
         optimizer: Makes the optimizer from the parameters.
         lr_scheduler: Makes a scheduler, stepped after each epoch. ``ReduceLROnPlateau`` follows ``val_loss``.
+        input_grads: Fields that require a gradient, for a ``model`` that differentiates by them, as for forces.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class GraphTask(MaskedStepMixin, LightningModule):
         head: Optional[torch.nn.Module] = None,
         optimizer: OptimizerFactory = torch.optim.Adam,
         lr_scheduler: Optional[SchedulerFactory] = None,
+        input_grads: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.model, self.head = model, head
         self.pool = None if pool is None else aggregation_resolver(pool)
         self.targets, self.inputs = targets, tuple(inputs)
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
+        self.input_grads = field_names(input_grads, type(self).__name__) or self.input_grads
         self.takes_integers = any(isinstance(part, torch.nn.Embedding) for part in model.modules())
 
     def forward(self, batch: Any) -> Any:

@@ -1,0 +1,71 @@
+"""Gradients with respect to fields of the batch, such as forces, in any stage."""
+
+from contextlib import contextmanager
+from typing import Any, Iterator, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data.data import BaseData
+from torchmetrics import Metric
+
+from padlight.tracing.trees import map_leaves
+
+
+def field_names(input_grads: Any, owner: str) -> Tuple[str, ...]:
+    if not isinstance(input_grads, (tuple, list)) or not all(isinstance(name, str) for name in input_grads):
+        example = (input_grads if isinstance(input_grads, str) else "pos",)
+        raise TypeError(f"{owner}.input_grads is {input_grads!r}. Give a tuple of field names, such as {example}.")
+    return tuple(input_grads)
+
+
+@contextmanager
+def differentiable(batch: Any, names: Sequence[str]) -> Iterator[Any]:
+    """Turn autograd on, and yield a shallow copy of ``batch`` whose fields ``names`` require a gradient."""
+    if not names:
+        yield batch
+        return
+    if not isinstance(batch, BaseData):
+        raise TypeError(f"input_grads names fields, but the batch is a {type(batch).__name__}. Load PyG batches.")
+    with torch.inference_mode(False), torch.enable_grad():
+        if not all(store[name].requires_grad for name in names for store in _stores_with(batch, name)):
+            batch = map_leaves(_usable_by_autograd, batch)
+            for name in names:
+                for store in _stores_with(batch, name):
+                    if not store[name].requires_grad:
+                        store[name] = store[name].detach().requires_grad_()
+        yield batch
+
+
+def without_graph(model: torch.nn.Module, result: Any) -> Any:
+    """``result`` detached. Metrics that keep their inputs would hold each step's graph too, so they are detached."""
+    for metric in model.modules():
+        for state in metric.metric_state.values() if isinstance(metric, Metric) else ():
+            if isinstance(state, list):
+                state[:] = map(_detached, state)
+    return map_leaves(_detached, result)
+
+
+def _stores_with(batch: BaseData, name: str) -> Sequence[Any]:
+    stores = [store for store in batch.stores if name in store]
+    if not stores:
+        fields = sorted({key for store in batch.stores for key, value in store.items() if _is_float(value)})
+        raise ValueError(f"input_grads names {name!r}, but the batch's floating-point fields are {fields}.")
+    for value in (store[name] for store in stores):
+        if not _is_float(value):
+            raise TypeError(
+                f"input_grads names {name!r}, which is {getattr(value, 'dtype', type(value).__name__)}, but only a "
+                "floating-point tensor has a gradient. Convert the field in the dataset, or leave it out."
+            )
+    return stores
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _usable_by_autograd(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) and leaf.is_inference() else leaf
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf
