@@ -110,3 +110,16 @@ def test_a_custom_function_is_found_behind_its_node():
     x = torch.ones(1, requires_grad=True)
     assert compat.custom_function_of(Same.apply(x).grad_fn) is Same
     assert compat.custom_function_of(x.neg().grad_fn) is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")
+def test_compiled_code_reads_a_scatter_after_it_is_made():
+    def step(rows, index, labels, mask):
+        zeros = torch.zeros(33, 3)
+        total = zeros.index_put([index[0]], rows, True) + zeros.index_put([index[1]], -rows, True)
+        labelled = mask[:, None] & ~labels.isnan()
+        return [total, labelled, torch.where(mask[:, None], labels, 0), torch.where(labelled, total - labels, 0)]
+
+    inputs = [torch.randn(71, 3), torch.randint(33, (2, 71)), torch.randn(33, 3), torch.rand(33) > 0.3]
+    compiled = compat.compile_with_inductor(compat.trace_with_fake_tensors(step, inputs), inputs)
+    torch.testing.assert_close(list(compiled(*inputs)), step(*inputs))

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -45,7 +46,39 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
 def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
     from torch import _inductor  # Takes seconds to import.
 
-    return _inductor.compile(graph, list(examples))
+    with _fusing_in_order():
+        return _inductor.compile(graph, list(examples))
+
+
+@contextmanager
+def _fusing_in_order() -> Iterator[None]:
+    """When Inductor reshapes a CPU loop to fuse it, it forgets that the loop waits for a scatter into its input.
+
+    The loop then reads the zeros from before the scatter. Seen in torch 2.13, on the gradient of ``pos[row]``.
+    """
+    from torch._inductor.scheduler import SchedulerNode
+
+    stock = getattr(SchedulerNode, "recompute_size_and_body", None)
+    if stock is None or not hasattr(getattr(getattr(torch, "compiler", None), "config", None), "cache_key_tag"):
+        yield
+        return
+
+    def recompute(node: Any, *args: Any, **kwargs: Any) -> None:
+        renames, node.mutation_renames = getattr(node, "mutation_renames", {}), {}
+        try:
+            stock(node, *args, **kwargs)
+        finally:
+            node.mutation_renames = renames
+        node.set_read_writes(node.read_writes.rename(renames))
+
+    # The tag keeps code that was compiled without the repair from being found in the cache.
+    config: Any = torch.compiler.config
+    with mock.patch.object(SchedulerNode, "recompute_size_and_body", recompute):
+        tag, config.cache_key_tag = config.cache_key_tag, f"{config.cache_key_tag}padlight"
+        try:
+            yield
+        finally:
+            config.cache_key_tag = tag
 
 
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:

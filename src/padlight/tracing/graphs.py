@@ -3,6 +3,7 @@
 import operator
 from typing import Any, List, Optional, Set
 
+import torch
 from torch.fx import GraphModule, Node
 
 from padlight import compat
@@ -29,6 +30,13 @@ def changes_first_argument(function_name: str) -> bool:
 
 def reads_shape_only(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
+
+
+def is_random(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Attention is tagged as random whether or not it has dropout, and so is its gradient."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()) or "backward" in name_of(operator):
+        return False
+    return bool(compat.named_arguments(operator, args, kwargs).get("dropout_p", True))
 
 
 def inputs_of(module: GraphModule) -> List[Node]:
