@@ -81,6 +81,13 @@ def test_an_operators_arguments_get_their_names_and_defaults():
     assert named == {"self": "a", "target": "b", "reduction": 1}
 
 
+def test_an_operator_declares_what_it_writes():
+    aten = torch.ops.aten
+    operators = aten.add.Tensor, aten.t.default, aten.add_.Tensor, aten.sort.values
+    assert [compat.written_arguments(op) for op in operators] == [[], [], ["self"], ["values", "indices"]]
+    assert [compat.results_written(op) for op in operators] == [[False], [False], [True], [True, True]]
+
+
 def test_a_subclass_can_be_called_as_a_plain_tensor():
     class Refusing(torch.Tensor):
         @classmethod

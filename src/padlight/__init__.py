@@ -7,6 +7,7 @@ from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
 from padlight.masking.target import Target
 from padlight.runtimes.ipu.parser import register_poptorch_parser
+from padlight.tracing.backward import backward_graph
 from padlight.tracing.check import InexactError
 from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator
@@ -34,6 +35,7 @@ __all__ = [
     "StaticStrategy",
     "Target",
     "TraceError",
+    "backward_graph",
     "collect",
     "create_dataloader",
     "pad",

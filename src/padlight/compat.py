@@ -89,6 +89,17 @@ def writes_in_place(operator: Any) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
+def written_arguments(operator: Any) -> List[str]:
+    declared = operator._schema.arguments if hasattr(operator, "_schema") else []
+    return [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+def results_written(operator: Any) -> List[bool]:
+    """For each result of an operator, whether it is an argument that was changed in place."""
+    declared = operator._schema.returns if hasattr(operator, "_schema") else []
+    return [bool(result.alias_info and result.alias_info.is_write) for result in declared]
+
+
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dict[str, Any]:
     """All arguments of an operator's call, defaults included. Empty for anything but an operator."""
     declared = operator._schema.arguments if hasattr(operator, "_schema") else []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from padlight.runtimes.compile import compile_graph
+from padlight.tracing.prune import prune
 from padlight.tracing.trace import Step, Trace, materialize, trace_step
 from padlight.tracing.trees import Form, TraceError, forms_of, named_leaves
 
@@ -91,6 +92,8 @@ class Runtime:
         self.stages.clear()
 
     def _prepared(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> _Prepared:
+        prune(trace.graph.graph)
+        trace.graph.recompile()
         # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
         state = trace.state()
         literals = [value.tolist() for value in trace.graph.buffers()]

@@ -17,6 +17,7 @@ from padlight.masking.losses import dividing
 from padlight.masking.running import running
 from padlight.tracing.blame import blame
 from padlight.tracing.effects import Effect, Pending, recording
+from padlight.tracing.gradients import gradients_of
 from padlight.tracing.guards import Guards, watching
 from padlight.tracing.trees import (
     HostValue,
@@ -29,6 +30,10 @@ from padlight.tracing.trees import (
 )
 
 Step = Callable[[Any], Any]
+
+
+class UnregisteredError(TraceError):
+    """The step uses a tensor that needs a gradient, and that the trace cannot give one."""
 
 
 class _Output:
@@ -202,8 +207,8 @@ def _gradients(loss: Optional[Tensor], state: Sequence[Tensor]) -> Dict[int, Ten
     if loss is None:
         return {}
     wanted = [index for index, tensor in enumerate(state) if tensor.requires_grad]
-    gradients = torch.autograd.grad(loss, [state[index] for index in wanted], allow_unused=True)
-    return {index: gradient for index, gradient in zip(wanted, gradients) if gradient is not None}
+    gradients = gradients_of([(loss, None)], [state[index] for index in wanted])
+    return {wanted[position]: gradient for position, gradient in gradients.items()}
 
 
 def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:
@@ -218,7 +223,7 @@ def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:
         value = getattr(graph, node.target, None) if node.op == "get_attr" else None
         if isinstance(value, Tensor) and not all("lift_fresh" in str(user.target) for user in node.users):
             if value.requires_grad:
-                raise TraceError(
+                raise UnregisteredError(
                     f"The step uses a tensor of shape {list(value.shape)} that requires a gradient, but is no "
                     "parameter of the module. Register it, or its layer, as an attribute or in a ModuleList."
                 )

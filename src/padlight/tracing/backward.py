@@ -1,0 +1,292 @@
+"""``backward_graph``: the static step's backward pass, for any function."""
+
+import re
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch_geometric.data import Batch
+
+from padlight.batching.gather import padding_of
+from padlight.masking.adapt import padded
+from padlight.masking.running import current
+from padlight.tracing.connections import (
+    Choice,
+    Connection,
+    can_have_gradient,
+    chosen_names,
+    listed,
+    named_tensors,
+    required_names,
+    unobtainable,
+)
+from padlight.tracing.gradients import gradients_of
+from padlight.tracing.graphs import inputs_of, outputs_of
+from padlight.tracing.prune import drop_aliases, is_alias
+from padlight.tracing.split import cut_backward, cut_forward, guard_inputs, written_inputs
+from padlight.tracing.trace import Trace, UnregisteredError, materialize, trace_step
+from padlight.tracing.trees import TraceError, forget_host_notes, forms_of, map_leaves, named_leaves
+
+# How autograd says that an operator has no derivative for an argument.
+_NO_DERIVATIVE = re.compile("not differentiable|derivative for .* not implemented|automatic differentiation")
+
+
+class BackwardGraph:
+    """What ``backward_graph`` returns.
+
+    Attributes:
+        graph: The backward pass. It takes the kept forward tensors and then the outputs' gradients, and returns a
+            tuple of gradients.
+        inputs: What each input of ``graph`` stands for.
+        outputs: Whose gradient each output of ``graph`` is.
+        forward_graph: The matching forward pass, over flat tensors. It returns the function's, then the kept ones.
+        forward_inputs: What each input of ``forward_graph`` stands for.
+    """
+
+    def __init__(self, call: "_Call", joint: "_Joint", keep_seeds: bool) -> None:
+        self._call, self._trace = call, joint.trace
+        whole, slots = joint.trace.graph, joint.trace.slots
+        known = {id(tensor): ("buffer", name) for name, tensor in call.model.named_buffers()}
+        known.update({id(tensor): ("parameter", name) for name, tensor in call.model.named_parameters()})
+        sources = [known.get(id(slot.get()), ("constant", node.name)) for slot, node in zip(slots, inputs_of(whole))]
+        sources += [("input", name) for name in call.tensors]
+        roles = {node: ("output", name) for name, node in reversed(list(joint.outputs.items()))}
+        roles.update(zip(inputs_of(whole), sources))
+
+        seeds = {node: Connection("gradient", "output", name) for name, node in joint.seeds.items()}
+        gradients = list(joint.gradients.values())
+        self.graph, used = cut_backward(whole, joint.boundary, list(seeds), gradients, keep_seeds)
+        kept = [node for node in used if node not in seeds]
+        self.forward_graph: GraphModule = cut_forward(whole, joint.boundary, joint.results, kept)
+        self._results = len(joint.results)
+
+        self.forward_inputs = tuple(Connection("forward", *source) for source in sources)
+        self.inputs = tuple(
+            seeds.get(node) or Connection("forward", *roles.get(node, ("intermediate", node.name))) for node in used
+        )
+        self.outputs = tuple(
+            Connection("gradient", "input" if name in call.tensors else "parameter", name) for name in joint.gradients
+        )
+        for graph, inputs in ((self.graph, self.inputs), (self.forward_graph, self.forward_inputs)):
+            guard_inputs(graph, [f"the gradient of {c.name}" if c.kind == "gradient" else c.name for c in inputs])
+
+    def forward(self, *inputs: Any) -> Tuple[Any, Tuple[Tensor, ...]]:
+        """The function's result on ``inputs``, and the forward tensors that ``graph`` takes first.
+
+        Those are not copies: run ``graph`` before changing a parameter, an input or the result in place.
+        """
+        if not self._trace.guards.hold():
+            raise TraceError(f"{self._trace.guards.first_change()} after tracing. Call backward_graph again.")
+        self._call.check(inputs)
+        outputs = self.forward_graph(*self._trace.state(), *named_tensors(inputs, "inputs").values())
+        batch = next((given for given in inputs if isinstance(given, Batch)), None)
+        result = self._trace.finish(batch, outputs, dict(named_leaves(inputs, "batch")))
+        return result, outputs[self._results :]
+
+
+def backward_graph(
+    fn: Callable[..., Any],
+    inputs: Any,
+    grads_provided: Optional[Iterable[Choice]] = None,
+    grads_required: Optional[Iterable[Choice]] = None,
+) -> BackwardGraph:
+    """Trace the backward pass of ``fn(*inputs)``, for inputs of these shapes, and prune it.
+
+    Args:
+        fn: A function, a module, or a module's method. It returns tensors, which may be nested.
+        inputs: Its arguments, as a tuple or list; or its only one. Tensors may be nested, as in a PyG ``Data``.
+        grads_provided: The outputs whose gradients the graph takes, in order: positions, keys or names. By default
+            all that a required gradient depends on.
+        grads_required: The inputs and parameters whose gradients it returns, in order: positions, names or the
+            tensors themselves. By default all that can have one, inputs first.
+
+    Raises:
+        ValueError: If a required gradient cannot be had.
+        TraceError: If ``fn`` is not static.
+    """
+    call = _Call(fn, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
+    materialize(call.model, call.run, call.traced)
+    provided = None if grads_provided is None else listed("grads_provided", grads_provided)
+    if grads_required is None:
+        required = [name for name, tensor in call.tensors.items() if can_have_gradient(tensor)]
+        required += [name for name, parameter in call.model.named_parameters() if parameter.requires_grad]
+    else:
+        required = required_names(grads_required, call.tensors, call.model)
+
+    try:
+        joint = _trace_both(call, provided, required)
+    except RuntimeError as error:
+        blocked = _without_derivative(call, provided, required) if _NO_DERIVATIVE.search(str(error)) else []
+        if not blocked:
+            raise
+        if grads_required is not None:
+            reason = f"autograd cannot compute it ({str(error).splitlines()[0]})"
+            raise unobtainable(blocked, reason, "Use another operator") from error
+        joint = _trace_both(call, provided, [name for name in required if name not in blocked])
+    missing = [name for name in required if name not in joint.gradients]
+    if missing and grads_required is not None:
+        reason = f"none of the provided outputs {list(joint.seeds)} depends on it differentiably"
+        raise unobtainable(missing, reason, "Provide the gradient of an output that does")
+
+    result = BackwardGraph(call, joint, keep_seeds=provided is not None)
+    unused = [connection.name for connection, node in zip(result.inputs, inputs_of(result.graph)) if not node.users]
+    if unused:
+        warnings.warn(
+            f"The gradient of {', '.join(unused)} is provided, but no required gradient depends on it. It stays an "
+            "input of the graph. Leave it out of grads_provided to drop it.",
+            stacklevel=2,
+        )
+    return result
+
+
+class _Call:
+    """A function with example arguments. Those without tensors, such as ``reduce="sum"``, are constants."""
+
+    def __init__(self, fn: Callable[..., Any], args: Tuple[Any, ...]) -> None:
+        if not callable(fn):
+            raise TypeError(f"backward_graph got a {type(fn).__name__} as fn. Pass a function or a module.")
+        owner = getattr(fn, "__self__", fn)
+        self.fn, self.model = fn, owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        self.tensors = named_tensors(args, "inputs")
+        self.constants = {index: arg for index, arg in enumerate(args) if not named_tensors(arg, "")}
+        self.traced = map_leaves(_contiguous, self._without_constants(args))
+        self.forms = self._forms(args)
+        self.paddings = [padding_of(arg) for arg in args]
+        # The masks of an open `padded` would be baked in, unless they come from an argument.
+        state = current()
+        self.adapted = state.model if state is not None and state.padding is not None else None
+        self.batch = next((index for index, arg in enumerate(args) if state and arg is state.batch), None)
+        if self.adapted is not None and self.batch is None:
+            raise ValueError(
+                "backward_graph was called under padlight.padded, but that batch is none of its inputs, so the graph "
+                "would keep this batch's masks. Pass the batch itself as an input."
+            )
+
+    def run(self, traced: Sequence[Any]) -> Any:
+        args = [self.constants.get(index, arg) for index, arg in enumerate(traced)]
+        with nullcontext() if self.adapted is None or self.batch is None else padded(self.adapted, args[self.batch]):
+            return self.fn(*args)
+
+    def check(self, args: Tuple[Any, ...]) -> None:
+        """The graphs check the forms of tensors. This compares all else."""
+        forms = self._forms(args)
+        if forms != self.forms:
+            raise ValueError(f"The graph was traced for {self.forms}, but got {forms}. Call backward_graph again.")
+        for index, constant in self.constants.items():
+            if args[index] is not constant and (args[index] == constant) is not True:
+                raise ValueError(f"The graph was traced for another inputs[{index}]. Call backward_graph again.")
+        for traced, found in zip(self.paddings, map(padding_of, args)):
+            outgrown = traced and found and traced.bounds.outgrown_by(found.bounds)
+            if outgrown:
+                raise TraceError(f"{outgrown}. Call backward_graph again, on this batch.")
+
+    def _without_constants(self, args: Tuple[Any, ...]) -> Tuple[Any, ...]:
+        return tuple(None if index in self.constants else arg for index, arg in enumerate(args))
+
+    def _forms(self, args: Tuple[Any, ...]) -> List[str]:
+        forms = forms_of(named_leaves(self._without_constants(args), "inputs"))
+        shown = {form.name: form.shape for form in forms if form.dtype is None and form.shape != ""}
+        shown.update({f"inputs[{index}]": arg for index, arg in enumerate(args) if index in self.constants})
+        return [f"{form.name}={shown[form.name]!r}" if form.name in shown else form.name for form in forms]
+
+
+class _Joint(NamedTuple):
+    """One graph of both passes. The backward pass begins at ``boundary``, with an empty tensor for each seed."""
+
+    trace: Trace
+    results: List[Node]  # All that the function returns or logs.
+    outputs: Dict[str, Node]
+    boundary: Node
+    seeds: Dict[str, Node]
+    gradients: Dict[str, Node]
+
+
+def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: List[str]) -> _Joint:
+    # An input that required a gradient still does, for a function that differentiates by it.
+    variables = [name for name, tensor in call.tensors.items() if name in required or tensor.requires_grad]
+    seeded: List[str] = []
+
+    def step(traced: Tuple[Any, ...]) -> Any:
+        names = iter(name for name, _ in named_leaves(traced, "inputs"))
+        wanted: Dict[str, Tensor] = dict(call.model.named_parameters())
+
+        def variable(leaf: Any) -> Any:
+            name = next(names)
+            if name not in variables:
+                return leaf
+            wanted[name] = leaf.detach().requires_grad_()
+            return wanted[name].clone()  # Autograd lets nobody change a leaf in place.
+
+        args = map_leaves(variable, traced)
+        for arg in args:
+            forget_host_notes(arg)
+        result = call.run(args)
+        outputs = named_tensors(result, "output")
+        seeded[:] = outputs if provided is None else chosen_names("grads_provided", provided, outputs, "output")
+        boundary = torch.empty(0)
+        pairs = [(y, torch.empty(y.shape, dtype=y.dtype, device=y.device)) for y in map(outputs.__getitem__, seeded)]
+        gradients = gradients_of([pair for pair in pairs if pair[0].requires_grad], [wanted[name] for name in required])
+        return result, outputs, {required[index]: gradient for index, gradient in gradients.items()}, boundary
+
+    try:
+        trace = trace_step(call.model, step, call.traced, differentiate=False, grad_enabled=True)
+    except UnregisteredError as error:
+        raise TraceError(f"{error} For backward_graph, pass that module as fn, or the tensor as an input.") from error
+    graph = trace.graph.graph
+    for node in [node for node in graph.nodes if node.target is torch.ops.aten.clone.default][: len(variables)]:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    drop_aliases(graph)
+    for node, tensor in zip(inputs_of(trace.graph), trace.state()):
+        node.meta.setdefault("val", tensor)
+    _refuse_writes_outside(trace)
+
+    result, outputs, gradients, marker = trace.result
+    returned = outputs_of(trace.graph)
+    nodes = list(graph.nodes)
+    later = nodes[nodes.index(returned[marker.index]) :]
+
+    def source(node: Node) -> Node:
+        return source(node.all_input_nodes[0]) if is_alias(node) and node in later else node
+
+    return _Joint(
+        replace(trace, result=result),
+        [source(node) for node in returned[: -len(outputs) - len(gradients) - 1]],
+        {name: source(returned[output.index]) for name, output in outputs.items()},
+        later[0],
+        dict(zip(seeded, later[1:])),
+        {name: returned[gradient.index] for name, gradient in gradients.items()},
+    )
+
+
+def _without_derivative(call: _Call, provided: Optional[Iterable[Choice]], required: List[str]) -> List[str]:
+    """Autograd's error does not say for whose gradient it needed the operator, so this halves the list."""
+
+    def search(names: List[str]) -> List[str]:
+        try:
+            _trace_both(call, provided, names)
+        except RuntimeError as error:
+            if not names or not _NO_DERIVATIVE.search(str(error)):
+                raise
+            return names if len(names) == 1 else search(names[: len(names) // 2]) + search(names[len(names) // 2 :])
+        return []
+
+    return search([]) + search(required)
+
+
+def _refuse_writes_outside(trace: Trace) -> None:
+    written = written_inputs(trace.graph)
+    for node in inputs_of(trace.graph):
+        if node in written and node.name.startswith("captured"):
+            raise TraceError(
+                f"The function changes a tensor of shape {list(node.meta['val'].shape)} in place that is neither an "
+                "input nor a buffer of fn. Pass its module as fn, or the tensor as an input."
+            )
+
+
+def _contiguous(leaf: Any) -> Any:
+    return leaf.detach().contiguous() if isinstance(leaf, Tensor) else leaf
