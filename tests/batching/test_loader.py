@@ -126,7 +126,9 @@ def test_hiv_fills_its_slots(hiv, batch_size, least):
     assert sum(int(batch.graph_mask.sum()) for batch in batches) == len(hiv.train_dataset)
     assert len(batches) == math.ceil(len(hiv.train_dataset) / batch_size)
     for mask in ("node_mask", "edge_mask"):
-        assert torch.cat([batch[mask] for batch in batches]).float().mean() >= least
+        fill = torch.cat([batch[mask] for batch in batches]).double().mean()
+        print(f"batch_size={batch_size}: {fill:.2%} of {mask} is real")
+        assert fill >= least
 
 
 @pytest.mark.parametrize("wrap", [Stored, lambda data: Subset(Stored(data), range(30))])

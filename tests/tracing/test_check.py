@@ -9,7 +9,7 @@ import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 
-from padlight import InexactError, PaddedDataModule
+from padlight import Budget, InexactError, PaddedDataModule
 
 from support import RUNTIMES, Module, close, graphs, trainer
 
@@ -92,7 +92,7 @@ def test_a_nan_gradient_from_an_empty_padding_graph_is_refused():
             return self.head(gnn.global_add_pool(self.first(batch.x), batch.batch) / batch.ptr.diff()[:, None])
 
     with pytest.raises(InexactError, match=r"gradient of 'net\.head\.weight': nan"):
-        fit(Module(OwnMean(None)))
+        trainer().fit(Module(OwnMean(None)), PaddedDataModule(graphs(20), budget=Budget(40, 90, 37)))
 
 
 def test_the_check_can_warn_or_be_turned_off():

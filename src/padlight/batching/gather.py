@@ -13,8 +13,11 @@ from torch_geometric.data import Batch
 from padlight import compat
 from padlight.batching.bounds import Bounds
 from padlight.batching.budget import overflow_error
-from padlight.batching.layout import Field, Layout, count_rows
+from padlight.batching.layout import Layout, count_rows
+from padlight.batching.positions import place, position_keys
+from padlight.batching.room import Needs, Room
 from padlight.batching.table import OBJECT, Table
+from padlight.batching.wiring import share_out, share_out_worst, wire
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Padding:
     ids: Optional[np.ndarray] = None  # Each real graph's index in its dataset.
     counts: Optional[Dict[str, np.ndarray]] = None  # Each real graph's rows on each axis.
     present: bool = True  # False for a batch that has masks, but was cut to its real size.
+    room: Room = Room.NONE  # The least that padding has in this batch and, as far as is known, in its loader's others.
 
     @property
     def widths(self) -> Dict[str, int]:
@@ -67,7 +71,7 @@ class _Axis(NamedTuple):
     rows: Tensor  # The table row behind each slot.
     real: int
     owner: np.ndarray  # The graph of each slot.
-    ptr: Tensor
+    ptr: np.ndarray
 
 
 class Gatherer:
@@ -78,15 +82,26 @@ class Gatherer:
         self.counts = count_rows(table, layout)
         self.starts = {axis: np.cumsum(counts) - counts for axis, counts in self.counts.items()}
         self.blank = compat.empty_batch(table.data_class)
+        self.needs, self.position_keys = Needs(layout, table.has_nodes), position_keys(layout)
+        self.entries = dict(self.needs.entries)
+        if "edge_index" in self.entries and _sorted_by_column(table):
+            # Some aggregations insist on that order, so padding edges keep it.
+            source, target = self.entries["edge_index"]
+            self.entries["edge_index"] = [source._replace(place=target.place), target._replace(place=source.place)]
 
     def __call__(
         self,
         positions: np.ndarray,
         sizes: Optional[Mapping[str, int]],
         bounds: Optional[Bounds] = None,
+        room: Room = Room.EVERY_GRAPH,
         filler: Optional[np.ndarray] = None,
+        worst: bool = False,
     ) -> Batch:
-        """The graphs at ``positions``, padded to ``sizes`` (not at all if None) with rows of the ``filler`` graphs."""
+        """The graphs at ``positions``, padded to ``sizes`` (not at all if None) with rows of the ``filler`` graphs.
+
+        ``bounds`` and ``room`` hold for all of the caller's batches. ``worst`` shows the worst padding they can have.
+        """
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
         real = {axis: int(per_graph.sum()) for axis, per_graph in counts.items()}
         for name, needed in real.items():
@@ -94,27 +109,34 @@ class Gatherer:
                 raise overflow_error("The batch", name, needed, sizes[name], ", or pass fewer graphs")
         if bounds is None:
             bounds = self.bounds(positions) if sizes is None else Bounds.of_sizes(sizes)
-        padding = Padding(
-            self.layout, dict(sizes or real), bounds, self.table.ids[positions], counts, sizes is not None
-        )
+        spare = {axis: (sizes or real)[axis] - rows for axis, rows in real.items()}
+        if sizes is None:
+            shares = dict.fromkeys(spare, np.zeros(0, np.int64))
+        else:
+            room = min(room, self.needs.room(spare))
+            shares = share_out_worst(self.needs, spare, room) if worst else share_out(self.needs, spare)
+        ids = self.table.ids[positions]
+        padding = Padding(self.layout, dict(sizes or real), bounds, ids, counts, sizes is not None, room)
 
         kinds = {("node", 1), ("graph", 1), *((field.level, field.rows) for field in self.layout.fields.values())}
-        axes = {kind: self._axis(*kind, positions, filler, padding) for kind in kinds}
+        axes = {kind: self._axis(*kind, positions, filler, padding, shares) for kind in kinds}
         batch = copy.copy(self.blank)
         slices: Dict[str, Tensor] = {}
         offsets: Dict[str, Optional[Tensor]] = {}
         for key, field in self.layout.fields.items():
             axis = axes[field.level, field.rows]
-            batch[key], offsets[key] = self._field(key, field, axis, positions, padding, real)
-            slices[key] = axis.ptr
+            batch[key], offsets[key] = self._field(key, axis, positions, padding, shares)
+            slices[key] = torch.from_numpy(axis.ptr)
             if key in self.layout.follow_batch:
-                batch[f"{key}_batch"], batch[f"{key}_ptr"] = torch.tensor(axis.owner), axis.ptr.clone()
+                batch[f"{key}_batch"], batch[f"{key}_ptr"] = torch.tensor(axis.owner), torch.from_numpy(axis.ptr.copy())
+        for number, key in enumerate(self.position_keys if padding.present else ()):
+            self._place(batch, key, axes[self.layout.fields[key].level, 1], real["edge"], number / math.pi)
         if self.table.stores_num_nodes:
             batch["num_nodes"] = padding.sizes["node"]
         nodes = axes["node", 1]
         if self.table.has_nodes:
             batch["batch"] = torch.from_numpy(nodes.owner)
-        batch["ptr"] = nodes.ptr.clone()
+        batch["ptr"] = torch.from_numpy(nodes.ptr.copy())
         for name in self.layout.masked_axes:
             batch[f"{name}_mask"] = torch.from_numpy(np.arange(padding.sizes[name]) < real[name])
         compat.set_graph_boundaries(batch, slices, offsets)
@@ -133,26 +155,29 @@ class Gatherer:
         return index + np.arange(len(index))
 
     def _axis(
-        self, level: str, rows: int, positions: np.ndarray, filler: Optional[np.ndarray], padding: Padding
+        self,
+        level: str,
+        rows: int,
+        positions: np.ndarray,
+        filler: Optional[np.ndarray],
+        padding: Padding,
+        shares: Mapping[str, np.ndarray],
     ) -> _Axis:
         real = self._rows(level, rows, positions)
         spare = padding.sizes[level] * rows - len(real)
         source = real if filler is None else self._rows(level, rows, filler)
         index = np.concatenate([real, source[np.arange(spare) % len(source)] if len(source) else np.zeros(spare, int)])
-        counts = np.full(padding.sizes["graph"], rows if level == "graph" else 0)
-        if level != "graph":
-            # The last graph takes all padding, so that `batch.max() + 1` is the number of graph slots.
-            counts[: len(positions)] = padding.rows_per_graph(level)
-            counts[-1] += spare
+        counts = np.concatenate([padding.rows_per_graph(level), shares[level]]) * rows
         owner = np.arange(len(counts)).repeat(counts)
         ptr = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=ptr[1:])
-        return _Axis(torch.from_numpy(index), len(real), owner, torch.from_numpy(ptr))
+        return _Axis(torch.from_numpy(index), len(real), owner, ptr)
 
     def _field(
-        self, key: str, field: Field, axis: _Axis, positions: np.ndarray, padding: Padding, real: Dict[str, int]
+        self, key: str, axis: _Axis, positions: np.ndarray, padding: Padding, shares: Mapping[str, np.ndarray]
     ) -> Tuple[Any, Optional[Tensor]]:
-        column, form = self.table.columns[key], field.form
+        column, field = self.table.columns[key], self.layout.fields[key]
+        form = field.form
         if form.kind == OBJECT:
             objects = [column.values[position] for position in positions.tolist()]
             filler = "" if isinstance(column.values[0], str) else column.values[0]
@@ -160,29 +185,59 @@ class Gatherer:
         if len(column.values):
             values = column.values.index_select(0, axis.rows)
         else:
-            values = column.values.new_zeros(len(axis.rows), *form.shape)
-        offsets = None
-        if field.points:
-            steps = padding.rows_per_graph(field.selects)[:, None] if field.selects else column.steps[positions]
-            shifts = np.empty((padding.sizes["graph"], steps.shape[1]), steps.dtype)
-            shifts[:] = steps.sum(0)
-            shifts[: len(steps)] = np.cumsum(steps, 0) - steps
-            entries = values.numpy().reshape(len(values), math.prod(form.shape))
-            entries += shifts.take(axis.owner, 0)
-            spare = [padding.sizes[to] - real[to] if to in real else 1 for to in field.points]
-            entries[axis.real :] = shifts[-1] + _spread(len(entries) - axis.real, entries.shape[1], np.array(spare))
-            per_graph = form.shape if steps.shape[1] > 1 else ()
-            offsets = torch.from_numpy(shifts).to(values.dtype).view(len(shifts), *per_graph)
-            if per_graph:
-                offsets = offsets.unsqueeze(1 + (form.dim or 0))
+            # A float may be a length or a weight, to be divided by.
+            values = column.values.new_full((len(axis.rows), *form.shape), int(column.values.is_floating_point()))
+        offsets = self._shift(key, values, axis, positions, padding, shares) if field.points else None
+        if form.dim == 1 and len(form.shape) == 1 and 0 < form.shape[0] <= 4:
+            return torch.stack(values.unbind(1)), offsets  # Faster than a transposing copy.
         return values.movedim(0, form.dim).contiguous() if form.dim else values, offsets
 
+    def _place(self, batch: Batch, key: str, axis: _Axis, real_edges: int, phase: float) -> None:
+        field, edges = self.layout.fields[key], self.layout.fields.get("edge_index")
+        joined = edges is not None and set(edges.points) == {field.level}
+        numbers = np.arange(axis.real, len(axis.rows)) - axis.ptr[axis.owner[axis.real :]]
+        values = batch[key].movedim(field.form.dim, 0) if field.form.dim else batch[key]
+        place(values, numbers, batch["edge_index"][:, :real_edges] if joined else None, phase)
 
-def _spread(num_rows: int, width: int, spare: np.ndarray) -> np.ndarray:
-    """``[num_rows, width]`` indices below ``spare``: padding edges that join neighbouring padding nodes both ways.
+    def _shift(
+        self,
+        key: str,
+        values: Tensor,
+        axis: _Axis,
+        positions: np.ndarray,
+        padding: Padding,
+        shares: Mapping[str, np.ndarray],
+    ) -> Tensor:
+        """Number the indices in ``values`` through the batch, in place. Returns what each graph's were shifted by."""
+        field, graphs = self.layout.fields[key], len(positions)
+        steps = self.table.columns[key].steps
+        own = np.zeros((padding.sizes["graph"], len(field.points)), steps.dtype)
+        own[:graphs] = padding.rows_per_graph(field.selects)[:, None] if field.selects else steps[positions]
+        for entry, target in enumerate(field.points):
+            if target is not None and target in shares:
+                own[graphs:, entry] = shares[target]
+        shifts = own.cumsum(0) - own
+        entries = values.numpy().reshape(len(values), math.prod(field.form.shape))
+        entries[axis.real :] = 0
+        if padding.present and entries.size:
+            wire(
+                self.needs,
+                shares,
+                field.level,
+                axis.owner[axis.real :] - graphs,
+                self.entries[key],
+                entries[axis.real :],
+            )
+        # With the long dimension innermost, this takes a fraction of the time.
+        np.add(entries.T, shifts.T.repeat(np.diff(axis.ptr), 1), out=entries.T, order="C")
+        per_graph = field.form.shape if len(field.points) > 1 else ()
+        offsets = torch.from_numpy(shifts).to(values.dtype).view(len(shifts), *per_graph)
+        return offsets.unsqueeze(1 + (field.form.dim or 0)) if per_graph else offsets
 
-    Edges piled on one node would multiply its features in every layer, until they overflow.
-    """
-    from_end = np.arange(num_rows - 1, -1, -1)[:, None]
-    first = (from_end - from_end % 2) * np.maximum(spare - width + 1, 1) // max(num_rows, 1)
-    return np.maximum(spare - 1 - first - (from_end + np.arange(width)) % width, 0)
+
+def _sorted_by_column(table: Table) -> bool:
+    edges = table.columns.get("edge_index")
+    if edges is None or not len(edges.values):
+        return False
+    descents = np.flatnonzero(np.diff(edges.values.numpy()[:, 1]) < 0) + 1
+    return len(descents) < len(table) and bool(np.isin(descents, edges.rows.cumsum()).all())

@@ -61,7 +61,8 @@ class MicroBatches(List[Any]):
             return None
         counts = {axis: np.concatenate([part.counts[axis] for part in parts]) for axis in parts[0].counts}
         ids = np.concatenate([part.ids for part in parts])
-        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts)
+        room = min(part.room for part in parts)
+        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts, room=room)
 
 
 def _shared_bounds(batches: List[Any]) -> Bounds:
@@ -117,7 +118,7 @@ def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
         assert padding is not None
         gather = regather(batches[largest])
         halves = np.array_split(np.arange(graphs), 2)
-        batches[largest : largest + 1] = [gather(half, padding.sizes, padding.bounds) for half in halves]
+        batches[largest : largest + 1] = [gather(half, padding.sizes, padding.bounds, padding.room) for half in halves]
     return batches
 
 

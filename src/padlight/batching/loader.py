@@ -14,6 +14,7 @@ from padlight.batching.budget import Budget
 from padlight.batching.gather import Gatherer
 from padlight.batching.padding import axis_sizes
 from padlight.batching.plan import ShuffledPlan, pack_in_order
+from padlight.batching.room import Room, leave_room
 from padlight.batching.sizing import check_every_graph_fits
 from padlight.batching.sources import Source, is_in_memory
 
@@ -42,12 +43,17 @@ class EpochSampler:
     """The epoch's steps, as arrays of dataset indices. Each pass moves on one epoch, unless ``set_epoch`` is called."""
 
     def __init__(
-        self, source: Source, ids: np.ndarray, room: np.ndarray, batch_size: Optional[int], shuffle: bool, seed: int
+        self,
+        ids: np.ndarray,
+        loads: np.ndarray,
+        capacity: np.ndarray,
+        batch_size: Optional[int],
+        shuffle: bool,
+        seed: int,
     ) -> None:
         self.ids, self.seed, self.epoch = ids, seed, 0
-        sizes = source.size_matrix(ids)
-        self.shuffled = ShuffledPlan(sizes, room, batch_size) if shuffle else None
-        self.ordered = [] if shuffle else pack_in_order(sizes, room, batch_size)
+        self.shuffled = ShuffledPlan(loads, capacity, batch_size) if shuffle else None
+        self.ordered = [] if shuffle else pack_in_order(loads, capacity, batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -80,8 +86,10 @@ class PaddedLoader:
         shuffle: bool = False,
         seed: int = 0,
         ids: Optional[np.ndarray] = None,
+        chosen: bool = False,
         **options: Any,
     ) -> None:
+        """``chosen`` says that the budget was chosen from the data, and so with room for padding."""
         self.source, self.budget, self.batch_size = source, budget, batch_size
         self.dataset = source.dataset if ids is None else Subset(source.dataset, ids.tolist())
         self.sizes = axis_sizes(budget, source.layout)
@@ -89,16 +97,18 @@ class PaddedLoader:
         self.bounds = Bounds.of_sizes(self.sizes)
         if source.sizes_known:
             self.bounds = Bounds.of_graphs(source.counts, source.table.degrees)
-        self.room = np.array([self.sizes[axis] - 1 for axis in source.axes()])
         ids = source.table.ids if ids is None else ids
-        self.sampler = EpochSampler(source, ids, self.room, batch_size, shuffle, seed)
+        self.room, loads, capacity = leave_room(
+            source.needs(), source.counts_at(ids), source.axes(), self.sizes, chosen
+        )
+        self.sampler = EpochSampler(ids, loads, capacity, batch_size, shuffle, seed)
         self.pin_memory = options.pop("pin_memory", False) and torch.cuda.is_available()
         self.gather = Gatherer(source.table, source.layout) if is_in_memory(source.dataset) else None
         self.workers: Any = None
         if isinstance(source.dataset, IterableDataset):
             self.workers = DataLoader(source.dataset, batch_size=None, collate_fn=_unchanged, **options)
         elif self.gather is None:
-            reader: Any = _Reader(source, self.sizes, self.bounds)
+            reader: Any = _Reader(source, self.sizes, self.bounds, self.room)
             self.workers = DataLoader(reader, batch_size=None, sampler=self.sampler, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
@@ -109,7 +119,7 @@ class PaddedLoader:
     def __iter__(self) -> Iterator[Batch]:
         batches: Iterator[Batch]
         if self.gather is not None:
-            batches = (self.gather(ids, self.sizes, self.bounds) for ids in self.sampler)
+            batches = (self.gather(ids, self.sizes, self.bounds, self.room) for ids in self.sampler)
         else:
             batches = self.workers if self.source.sizes_known else self._pack_on_arrival()
         for batch in batches:
@@ -120,18 +130,21 @@ class PaddedLoader:
         arrivals = enumerate(self.workers) if streamed else itertools.chain.from_iterable(self.workers)
         waiting: List[Tuple[int, Any]] = []
         while True:
-            fresh = list(itertools.islice(arrivals, 4 * int(self.room[0])))
+            fresh = list(itertools.islice(arrivals, 4 * (self.sizes["graph"] - 1)))
             waiting += fresh
             if not waiting:
                 return
             ids, graphs = zip(*waiting)
             gather = Gatherer(self.source.tabulate(graphs, ids), self.source.layout)
             check_every_graph_fits(gather.table, gather.counts, self.sizes)
-            steps = pack_in_order(np.stack([gather.counts[axis] for axis in self.source.axes()], 1), self.room)
+            _, loads, capacity = leave_room(
+                gather.needs, gather.counts, self.source.axes(), self.sizes, self.room is Room.EVERY_GRAPH
+            )
+            steps = pack_in_order(loads, capacity)
             # The last step may have room for graphs that are still to come.
             waiting = waiting[steps.pop()[0] :] if fresh else []
             for step in steps:
-                yield gather(step, self.sizes, self.bounds)
+                yield gather(step, self.sizes, self.bounds, self.room)
 
 
 @dataclass
@@ -141,6 +154,7 @@ class _Reader:
     source: Source
     sizes: Dict[str, int]
     bounds: Bounds
+    room: Room
 
     def __getitem__(self, step: np.ndarray) -> Any:
         ids = step.tolist()
@@ -159,7 +173,7 @@ class _Reader:
                 )
         # A transform may rewire a graph, or enlarge one now and then. A trace that relies on the bounds will notice.
         positions = np.arange(len(ids))
-        return gather(positions, self.sizes, self.bounds.covering(gather.bounds(positions)))
+        return gather(positions, self.sizes, self.bounds.covering(gather.bounds(positions)), self.room)
 
 
 def _unchanged(item: Any) -> Any:

@@ -1,6 +1,7 @@
 """Padding a list of graphs, and getting them back."""
 
 import copy
+from dataclasses import replace
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
 import numpy as np
@@ -25,7 +26,8 @@ def pad(
     """Batch ``graphs`` as PyG does, then pad every axis to ``budget``.
 
     Real rows come first, and ``node_mask``, ``edge_mask`` and ``graph_mask`` are True on them. Padding rows are
-    copies of real ones, and padding edges join padding nodes only.
+    copies of real ones, apart from positions. Padding edges join padding nodes only. With two spare nodes and edges
+    for each unused graph slot, no padding graph is empty and no padding edge has length zero.
 
     Args:
         graphs: The real graphs. Each field's level is settled from their sizes.
@@ -82,7 +84,11 @@ def regather(batch: Batch, convert: Callable[[Any], Any] = lambda value: value) 
     levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
     levels.update(_added_levels(batch, padding))
     table = tabulate([graph.apply(convert) for graph in unpad(batch)], "the batch", padding.ids.tolist())
-    return Gatherer(table, settle_layout([table], levels, padding.layout.follow_batch))
+    layout = settle_layout([table], levels, padding.layout.follow_batch)
+    # So few graphs may leave open what an index points into, which the whole dataset has settled.
+    known = {key: field.points for key, field in padding.layout.fields.items()}
+    fields = {key: replace(field, points=known.get(key, field.points)) for key, field in layout.fields.items()}
+    return Gatherer(table, replace(layout, fields=fields))
 
 
 def without_padding_rows(batch: Batch) -> Batch:

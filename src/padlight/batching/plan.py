@@ -83,8 +83,8 @@ def tight_packing(sizes: np.ndarray, batch_size: int) -> Tuple[np.ndarray, np.nd
     rng = np.random.default_rng(0)
     for slack in _SLACKS:
         room = np.maximum(np.ceil(sizes.sum(0) / steps * (1 + slack)).astype(np.int64), sizes.max(0))
-        # Graph slots cost little, and spare ones let a run of small graphs fill a step in dataset order.
-        room[0] = min(batch_size + batch_size // 2, len(sizes))
+        # Spare graph slots let small graphs fill a step, but each unused one takes nodes and edges for its padding.
+        room[0] = min(batch_size + min(batch_size // 2, math.ceil(batch_size * max(slack, 1 / 32))), len(sizes))
         for _ in range(_TRIALS):
             grid = _deal(sizes, room, steps, rng)
             if grid is None:

@@ -1,5 +1,6 @@
 """Choosing a budget from the data, and checking a given one against it."""
 
+import itertools
 import math
 from typing import Dict, Mapping, Optional, Sequence
 
@@ -19,21 +20,27 @@ def choose_budget(
 ) -> Budget:
     """A budget that shuffled steps of the first source (at ``positions``) fill, and that holds any one graph.
 
-    The sizes in ``fixed`` are taken as they are.
+    Each step has room left for proper padding graphs. The sizes in ``fixed`` are taken as they are.
     """
     batch_size = positive_int("batch_size", batch_size)
     main = sources[0]
-    tight, _ = tight_packing(main.size_matrix(positions), batch_size)
-    room = dict(zip(main.axes(), tight.tolist()))
-    for source in sources:
-        for axis, counts in source.counts.items():
-            typical = 0 if axis in main.counts else math.ceil(counts.mean() * batch_size)
-            room[axis] = max(room.get(axis, 0), int(counts.max()), typical)
+    tight, _ = tight_packing(main.needs().loads(main.counts_at(positions), main.axes()), batch_size)
     # Sizes that all differ let a row count name its axis.
     sizes: Dict[str, int] = dict(fixed or {})
-    for axis, rows in room.items():
-        if axis not in sizes:
-            sizes[axis] = next(size for size in range(rows + 1, rows + len(room) + 2) if size not in sizes.values())
+
+    def settle(axis: str, least: int) -> None:
+        sizes.setdefault(axis, next(size for size in itertools.count(least) if size not in sizes.values()))
+
+    settle("graph", int(tight[0]) + 1)
+    wanted: Dict[str, int] = {}
+    for source in sources:
+        needs, axes = source.needs(), source.axes()
+        for column, (axis, loads) in enumerate(zip(axes, needs.loads(source.counts, axes).T)):
+            typical = 0 if axis in main.counts else math.ceil(loads.mean() * batch_size)
+            load = max(int(loads.max()), int(tight[column]) if source is main else typical)
+            wanted[axis] = max(wanted.get(axis, 0), load + needs.reserved(axis, sizes["graph"]))
+    for axis, least in wanted.items():
+        settle(axis, least)
     return Budget.from_sizes(sizes)
 
 

@@ -12,6 +12,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight.batching.layout import Layout, count_rows
 from padlight.batching.levels import settle_layout
+from padlight.batching.room import Needs
 from padlight.batching.table import Table, join_measurements, tabulate
 
 _CHUNK = 256
@@ -34,9 +35,11 @@ class Source:
         """In the order that plans use: graphs first."""
         return sorted(self.counts, key=lambda axis: axis != "graph")
 
-    def size_matrix(self, positions: Optional[np.ndarray] = None) -> np.ndarray:
-        sizes = np.stack([self.counts[axis] for axis in self.axes()], 1)
-        return sizes if positions is None else sizes[positions]
+    def needs(self) -> Needs:
+        return Needs(self.layout, self.table.has_nodes)
+
+    def counts_at(self, positions: Optional[np.ndarray]) -> Dict[str, np.ndarray]:
+        return self.counts if positions is None else {axis: rows[positions] for axis, rows in self.counts.items()}
 
 
 def open_sources(

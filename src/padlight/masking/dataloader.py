@@ -66,7 +66,8 @@ def create_dataloader(
         budget = choose_budget([source], batch_size, fixed=fixed)
     if seed is None:
         seed = int(torch.randint(2**31, ())) if shuffle else 0
-    loader = PaddedLoader(source, budget, batch_size, shuffle, seed, **loader_options)
+    chosen = batch_size is not None and not fixed
+    loader = PaddedLoader(source, budget, batch_size, shuffle, seed, None, chosen, **loader_options)
     loader.masker = PaddingMasker()
     return CombinedLoader(loader, geometry) if geometry.per_call > 1 else loader
 

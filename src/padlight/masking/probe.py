@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch_geometric.data import Batch
 
+from padlight.batching.gather import padding_of
 from padlight.batching.padding import regather
 from padlight.masking.isolation import find_slots, isolated
 
@@ -25,6 +26,7 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
 
     The padded sizes are distinct primes, so no row count can be mistaken for another or for a multiple of one.
     Neither they nor nodes plus edges are in ``avoid``. The widths are two more than the unpadded batch's.
+    The padding graphs include the most awkward ones that the batch's room allows, so that a NaN shows now.
     """
     gather = regather(batch, _widen)
     table = gather.table
@@ -32,14 +34,20 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
     count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(table) // 3), 3), len(table))
     chosen, others = np.arange(count), np.arange(count, len(table))
     sizes: Dict[str, int] = {}
-    for axis, rows in gather.counts.items():
-        candidates = itertools.count(2 * int(rows[chosen].sum()) + 5)
+    for axis in sorted(gather.counts, key=lambda axis: axis != "graph"):
+        real = int(gather.counts[axis][chosen].sum())
+        reserved = gather.needs.reserved(axis, sizes.get("graph", count) - count)
+        candidates = itertools.count(real + max(real, reserved) + 5)
         # Nodes plus edges is even, and so no axis's size.
         added = (0, sizes["node"]) if axis == "edge" else (0,)
         primes = (n for n in candidates if _is_prime(n) and n not in sizes.values())
         sizes[axis] = next(n for n in primes if all(n + more not in avoid for more in added))
     # Copies of the same graphs would leave a mean or a maximum over the batch as it is, and hide the leak.
-    return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), others if len(others) else None)
+    filler = others if len(others) else None
+    padding = padding_of(batch)
+    assert padding is not None
+    sizes = {axis: sizes[axis] for axis in gather.counts}
+    return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), padding.room, filler, worst=True)
 
 
 @contextmanager

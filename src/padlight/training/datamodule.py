@@ -165,10 +165,11 @@ class PaddedDataModule(LightningDataModule):
             raise ValueError(f"This stage needs {name}, which the PaddedDataModule was not given.")
         source, ids = self._splits[name]
         assert self.budget is not None
-        batch_size = self.batch_size if self.budget is self._chosen else None
+        chosen = self.budget is self._chosen
+        batch_size = self.batch_size if chosen else None
         # Not torch's own seed: that differs from process to process until someone sets it.
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
         shuffle = self.shuffle and name == "train_dataset"
-        loader = PaddedLoader(source, self.budget, batch_size, shuffle, seed, ids, **self.loader_options)
+        loader = PaddedLoader(source, self.budget, batch_size, shuffle, seed, ids, chosen, **self.loader_options)
         loader.masker = self.masker
         return loader

@@ -1,13 +1,14 @@
 """The mixin's work around its steps. It is a callback, so that a module may override any hook."""
 
 import warnings
-from typing import Any, Dict, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Mapping, Optional, Tuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from padlight.batching.gather import Padding, padding_of
 from padlight.batching.groups import MicroBatches
+from padlight.batching.room import Room
 from padlight.masking.batch_norm import needs_probe
 from padlight.masking.target import Score, Target
 from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_state
@@ -33,7 +34,7 @@ class Supervisor(Callback):
         self.padding: Optional[Padding] = None  # Of the batch in progress.
         self.loader = 0
         self.boards: Dict[Tuple[str, int], Scoreboard] = {}
-        self.checked: Set[Tuple[str, int]] = set()
+        self.checked: Dict[Tuple[str, int], Room] = {}
         self.doubt: Optional[str] = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -118,10 +119,11 @@ class Supervisor(Callback):
             return
         is_call = isinstance(batch, MicroBatches)
         self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
-        batch = batch[0] if is_call else batch
-        if (stage, loader) in self.checked:
+        batch = min(batch, key=_room) if is_call else batch
+        # A stream may come to leave less room for padding than it did when the step was checked.
+        if _room(batch) >= self.checked.get((stage, loader), len(Room)):
             return
-        self.checked.add((stage, loader))
+        self.checked[stage, loader] = _room(batch)
         self.module._targets()  # Built here, as a traced step may not change the module.
         if self.padding is None:
             return
@@ -142,9 +144,11 @@ class Supervisor(Callback):
         verdict = check_step(self.module, step, batch, differentiate=stage == "train")
         self.doubt = verdict.unverifiable
         if verdict.wrong and self.module.check == "error":
-            raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
+            raise InexactError(
+                f"{verdict.wrong}{_room(batch).advice} To go on regardless, set check = 'warn' on the module."
+            )
         if verdict.wrong and self.module.check == "warn":
-            warnings.warn(verdict.wrong, stacklevel=2)
+            warnings.warn(verdict.wrong + _room(batch).advice, stacklevel=2)
 
     def _voice_doubt(self) -> None:
         """Not before the step has run: if it fails, its own error is the one to read."""
@@ -165,6 +169,11 @@ class Supervisor(Callback):
                 self.module.metric_results[name + suffix] = value
                 for label, scalar in scalars(name, value):
                     self.module.log(loggable(label + suffix), scalar, prog_bar=label == name, add_dataloader_idx=False)
+
+
+def _room(batch: Any) -> Room:
+    padding = padding_of(batch)
+    return Room.NONE if padding is None else padding.room
 
 
 def refuse_accumulation(trainer: Trainer) -> None:
