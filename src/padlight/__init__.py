@@ -13,6 +13,7 @@ from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodule import PaddedDataModule
 from padlight.training.ipu import IPUStrategy
+from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.predictions import collect
 from padlight.training.registration import register as _register
@@ -21,10 +22,12 @@ from padlight.training.task import GraphTask
 
 __all__ = [
     "Budget",
+    "ExternalDataTrainingLossMixin",
     "GraphTask",
     "IPUAccelerator",
     "IPUStrategy",
     "InexactError",
+    "InternalDataTrainingLossMixin",
     "LayerMasker",
     "MaskedStepMixin",
     "Masker",

@@ -81,6 +81,14 @@ def _fusing_in_order() -> Iterator[None]:
             config.cache_key_tag = tag
 
 
+def autocast_dtypes() -> Dict[str, torch.dtype]:
+    """By type of device, where autocast is on."""
+    if torch.__version__ >= "2.4":
+        return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    on_cpu = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
+    return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
+
+
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

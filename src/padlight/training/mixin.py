@@ -2,8 +2,9 @@
 
 import functools
 import warnings
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Mapping, Optional, Union
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -19,9 +20,9 @@ from padlight.masking.metrics import Labelled, feed
 from padlight.masking.running import current, expand_rows, level_mask, running
 from padlight.masking.target import Score, Target
 from padlight.tracing.effects import is_recording, on_host
-from padlight.tracing.trees import named_leaves
 from padlight.training.input_grads import differentiable, field_names, without_graph
 from padlight.training.lightning_private import attached_trainer, evaluate_under_no_grad
+from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, holds_masks
 from padlight.training.predictions import without_padding
 from padlight.training.supervisor import STEPS, Supervisor
 
@@ -31,12 +32,14 @@ else:
     _Base = object
 
 _STAGE: ContextVar[Optional[str]] = ContextVar("padlight_stage", default=None)
+# A hand-written step logs for itself, even where it calls `training_loss`.
+_IN_PROVIDED_STEP: ContextVar[bool] = ContextVar("padlight_in_provided_step", default=False)
 
 
 def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
     @functools.wraps(step)
     def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(batch, Data) and _holds_masks(batch):
+        if not isinstance(batch, Data) and holds_masks(batch):
             raise TypeError(
                 f"{STEPS[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
                 "Use a single loader for each step."
@@ -60,15 +63,11 @@ def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) 
     return masked_step
 
 
-def _holds_masks(tree: Any) -> bool:
-    return any(name.endswith(".graph_mask") for name, _ in named_leaves(tree, ""))
-
-
 def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return functools.partial(_under_padded, stage, provided=True)
 
 
-class MaskedStepMixin(_Base):
+class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
     """Gives a ``LightningModule`` its four steps, and runs hand-written ones under ``padded``.
 
     List it before ``LightningModule``, then define ``forward(batch)`` and ``configure_targets``.
@@ -78,8 +77,6 @@ class MaskedStepMixin(_Base):
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in the steps of every stage.
     """
 
-    check = "error"
-    input_grads: Sequence[str] = ()
     _own_masker: Optional[Masker] = None
     _placed_targets: Optional[Dict[str, Target]] = None
     _placement: Any = None
@@ -92,8 +89,6 @@ class MaskedStepMixin(_Base):
             raise TypeError(f"List MaskedStepMixin first among the bases of {cls.__name__}, or its steps are unused.")
         if any(base.__module__.startswith("pytorch_lightning.") for base in order):
             raise TypeError(f"{cls.__name__} derives from pytorch_lightning. Use `import lightning as L` instead.")
-        if not isinstance(cls.input_grads, property):
-            field_names(cls.input_grads, cls.__name__)
         for stage, name in STEPS.items():
             step = getattr(cls, name)
             if step is getattr(MaskedStepMixin, name):
@@ -107,9 +102,17 @@ class MaskedStepMixin(_Base):
         """What to score: one ``Target``, or a dict of them. Modules with hand-written steps need none."""
         return None
 
+    def training_loss(self, data: Any) -> Tensor:
+        """The targets' loss on one batch, or on the next of an iterator. The provided ``training_step`` returns it."""
+        return self._scored_step(data, record=_IN_PROVIDED_STEP.get())
+
     @_provided("train")
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        return self._scored_step(batch)
+        token = _IN_PROVIDED_STEP.set(True)
+        try:
+            return self.training_loss(batch)
+        finally:
+            _IN_PROVIDED_STEP.reset(token)
 
     @_provided("val")
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
@@ -206,6 +209,18 @@ class MaskedStepMixin(_Base):
         callbacks = getattr(attached_trainer(self), "callbacks", ())
         return next((callback for callback in callbacks if isinstance(callback, Supervisor)), None)
 
+    @contextmanager
+    def _training_on(self, batch: Any) -> Iterator[Any]:
+        token = _STAGE.set(_STAGE.get() or "train")
+        try:
+            with super()._training_on(batch) as batch:
+                yield batch
+        finally:
+            _STAGE.reset(token)
+
+    def _before_tracing(self) -> None:
+        self._targets()
+
     def _forget_targets(self) -> None:
         self._placed_targets = self._placement = None
 
@@ -242,9 +257,10 @@ class MaskedStepMixin(_Base):
         losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
         return functools.reduce(torch.add, losses)
 
-    def _scored_step(self, batch: Any) -> Tensor:
+    def _scored_step(self, batch: Any, record: bool = True) -> Tensor:
         scores = self._scores(batch, self(batch) if self._targets() else None)
-        on_host(self._record, _STAGE.get(), scores)
+        if record:
+            on_host(self._record, _STAGE.get(), scores)
         return self._total_loss(scores)
 
     def _record(self, stage: str, scores: Mapping[str, Score]) -> None:

@@ -1,7 +1,6 @@
 """What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
 
-from contextlib import contextmanager
-from typing import Any, Callable, Dict, Hashable, Iterator, List, Sequence
+from typing import Any, Callable, Dict, Hashable, List, Sequence
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -9,14 +8,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from padlight import compat
 from padlight.batching.budget import positive_int
-from padlight.masking.isolation import replaced
-from padlight.tracing.guards import note_read
 from padlight.tracing.trace import Step
-from padlight.tracing.trees import HostValue, TraceError, is_constant
+from padlight.tracing.trees import HostValue
 from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.supervisor import refuse_accumulation
+from padlight.training.trainer_reads import watching_trainer
 
 _UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -94,7 +92,7 @@ class TracedStrategy(SingleDeviceStrategy):
 
         def step(batch: Any) -> Any:
             batch_idx = [HostValue("batch_idx")] if indices else []
-            with precision(), _watching_trainer():
+            with precision(), watching_trainer():
                 return getattr(self._module, name)(batch, *batch_idx, *indices[1:])
 
         if isinstance(self._module, MaskedStepMixin) and self._module._placed_targets is None:
@@ -118,30 +116,3 @@ class TracedStrategy(SingleDeviceStrategy):
                     f"{type(self).__name__} traces the backward pass, and so does not support {feature}. Drop that, "
                     "or leave the strategy unset to run eagerly on a CPU or GPU."
                 )
-
-
-@contextmanager
-def _watching_trainer() -> Iterator[None]:
-    """Guard the plain values that a step reads from the Trainer, and refuse the rest, which moves on unseen."""
-    inside = False
-
-    def spy(trainer: Trainer, name: str) -> Any:
-        nonlocal inside
-        if inside or name.startswith("__"):
-            return object.__getattribute__(trainer, name)
-        inside = True
-        try:
-            value = object.__getattribute__(trainer, name)
-        finally:
-            inside = False
-        is_plain = is_constant(value) or isinstance(value, str) or name in ("datamodule", "state")
-        if name == "global_step" or not is_plain:
-            raise TraceError(
-                f"The step reads trainer.{name}, perhaps through the module, but Python runs only once in a traced "
-                "step. Read it in a hook such as on_train_batch_start, and log it there or write it into a buffer."
-            )
-        note_read(trainer, name)
-        return value
-
-    with replaced(Trainer, "__getattribute__", spy):
-        yield
