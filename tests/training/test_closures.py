@@ -219,7 +219,8 @@ def test_a_layer_that_is_static_only_when_padded_says_how_to_pad():
             self.data.train_mask = torch.arange(9) < 5
 
         def training_loss(self):
-            labels = torch.where(self.data.train_mask, self.data.node_class, -100)
+            scored = self.data.train_mask & getattr(self.data, "node_mask", True)
+            labels = torch.where(scored, self.data.node_class, -100)
             return F.cross_entropy(self.conv(self.data.x, self.data.edge_index), labels)
 
     model = Nodes()
