@@ -1,5 +1,7 @@
 """Padding graphs are proper graphs wherever there is room, and loaders leave that room."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -145,3 +147,35 @@ def test_padding_faces_and_triplets_span_an_angle(width):
             (a, b), (c, d) = (batch.pos[batch.edge_index[:, batch[key][spare]]] for key in ("first", "second"))
             for u, v in ((b - a, d - c), (b - a, c - a), (b - a, d - a), (d - c, a - c), (d - c, b - c)):
                 assert sine(u, v).min() > 1e-3
+
+
+def test_an_all_padding_micro_batch_is_data_like_too():
+    options = SimpleNamespace(
+        device_iterations=1,
+        replication_factor=2,
+        input_group_size=1,
+        Training=SimpleNamespace(gradient_accumulation=1),
+        Distributed=SimpleNamespace(numProcesses=1),
+    )
+    data = [graph(n, 0, n) for n in (2, 3, 4)]
+    for part in data:
+        part.pos, part.edge_index = torch.randn(part.num_nodes, 3), torch.tensor([[0], [1]])
+    (call,) = create_dataloader(
+        data, options=options, batch_size=3, levels=LEVELS, exclude_keys=["edge_attr", "edge_value"]
+    )
+    pos, (row, col), owners, real = (call[key].chunk(2)[1] for key in ("pos", "edge_index", "batch", "graph_mask"))
+    assert not real.any() and owners.bincount(minlength=len(real)).min() >= 2
+    assert (pos[row] - pos[col]).norm(dim=1).min() > 1e-3
+
+
+@given(st.integers(3, 6), st.integers(3, 30), st.integers(0, 1))
+def test_padding_edges_join_copies_of_different_nodes(size, nodes, slots):
+    data = [graph(size, 2)]
+    batch = pad(data, budget_for(data, nodes, 40, slots), levels={**LEVELS, "node_class": "node", "edge_value": "edge"})
+    row, col = padding_edges(batch)
+    assert (batch.x[row] != batch.x[col]).all()
+
+
+def test_stored_lengths_are_not_zero_when_no_graph_has_an_edge():
+    batch = pad([graph(3, 0)], Budget(9, 5, 2), levels=LEVELS)
+    assert batch.edge_value.all() and batch.edge_attr.all()

@@ -166,6 +166,24 @@ def test_a_division_by_the_degree_is_refused_as_a_padding_node_can_be_isolated()
     assert not steps and "nan instead of" in refusal
 
 
+def test_coordinates_under_another_name_are_refused_if_copies_of_them_can_coincide():
+    class FromFeatures(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.warp = nn.Linear(4, 3)
+
+        def forward(self, batch):
+            pos, (row, col) = self.warp(batch.x), batch.edge_index
+            return {"y": global_add_pool((pos[row] - pos[col]).square().sum(1, keepdim=True).sqrt(), batch.batch[row])}
+
+    data = [molecule(2 + number % 4, number) for number in range(8)]
+    assert_trains_as_stock("eager", FromFeatures(), data, batch_size=4)
+    for part in data:
+        part.x[0] = 0
+    with pytest.raises(InexactError, match="nan instead of"):
+        trainer().fit(Module(FromFeatures()), PaddedDataModule(data, batch_size=4))
+
+
 def assert_trains_as_stock(runtime, net, data, **options):
     module, steps = Module(net), Steps()
     stock = copy.deepcopy(module.net)

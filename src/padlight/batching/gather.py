@@ -17,7 +17,8 @@ from padlight.batching.layout import Layout, count_rows
 from padlight.batching.positions import place, position_keys
 from padlight.batching.room import Needs, Room
 from padlight.batching.table import OBJECT, Table
-from padlight.batching.wiring import share_out, share_out_worst, wire
+from padlight.batching.wiring import copies, share_out, wire
+from padlight.batching.worst import repeat_if_possible, share_out_worst
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,9 @@ class Gatherer:
         for key, field in self.layout.fields.items():
             axis = axes[field.level, field.rows]
             batch[key], offsets[key] = self._field(key, axis, positions, padding, shares)
+            if worst and not field.points and field.form.dim is not None and field.level != "graph":
+                first = batch[key].movedim(field.form.dim, 0)[axis.real : axis.ptr[len(positions) + 1]]
+                repeat_if_possible(first, self.table.columns[key].values)
             slices[key] = torch.from_numpy(axis.ptr)
             if key in self.layout.follow_batch:
                 batch[f"{key}_batch"], batch[f"{key}_ptr"] = torch.tensor(axis.owner), torch.from_numpy(axis.ptr.copy())
@@ -164,9 +168,10 @@ class Gatherer:
         shares: Mapping[str, np.ndarray],
     ) -> _Axis:
         real = self._rows(level, rows, positions)
-        spare = padding.sizes[level] * rows - len(real)
         source = real if filler is None else self._rows(level, rows, filler)
-        index = np.concatenate([real, source[np.arange(spare) % len(source)] if len(source) else np.zeros(spare, int)])
+        if filler is not None and len(source) < 3 and level != "graph":
+            source = np.concatenate([source, real])
+        index = np.concatenate([real, copies(source, shares[level] * rows)])
         counts = np.concatenate([padding.rows_per_graph(level), shares[level]]) * rows
         owner = np.arange(len(counts)).repeat(counts)
         ptr = np.zeros(len(counts) + 1, np.int64)

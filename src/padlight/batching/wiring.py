@@ -1,10 +1,10 @@
 """The structure of the padding graphs: which spare rows each one gets, and where their indices point."""
 
-from typing import Dict, List, Mapping, Sequence
+from typing import Dict, Mapping, Sequence
 
 import numpy as np
 
-from padlight.batching.room import Entry, Needs, Room
+from padlight.batching.room import Entry, Needs
 
 
 def share_out(needs: Needs, spare: Mapping[str, int]) -> Dict[str, np.ndarray]:
@@ -26,24 +26,15 @@ def share_out(needs: Needs, spare: Mapping[str, int]) -> Dict[str, np.ndarray]:
     return shares
 
 
-def share_out_worst(needs: Needs, spare: Mapping[str, int], room: Room) -> Dict[str, np.ndarray]:
-    """Like ``share_out``, but it starts with each kind of awkward graph that a batch with that ``room`` can have."""
-    awkward = awkward_graphs(needs, room)
-    rest = share_out(needs, {axis: rows - sum(graph[axis] for graph in awkward) for axis, rows in spare.items()})
-    return {axis: np.concatenate([[graph[axis] for graph in awkward], rows]) for axis, rows in rest.items()}
-
-
-def awkward_graphs(needs: Needs, room: Room) -> List[Dict[str, int]]:
-    def graph(of_least: int, points: int, links: int) -> Dict[str, int]:
-        added = {axis: links if axis in needs.links else points for axis in needs.least}
-        return {"graph": 1, **{axis: rows and of_least * rows + added[axis] for axis, rows in needs.least.items()}}
-
-    smallest, with_isolated_node = graph(1, 0, 0), graph(1, 2, 0)
-    empty, lone_node, loop = graph(0, 0, 0), graph(0, 1, 0), graph(0, 1, 1)
-    kinds = [smallest, with_isolated_node]
-    if room < Room.EVERY_GRAPH:
-        kinds += [empty, lone_node]
-    return [*kinds, loop] if room is Room.NONE else kinds
+def copies(source: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The ``source`` rows in turn. Given three, no two neighbours in a padding graph's ring get the same one."""
+    turns = np.arange(shares.sum())
+    if not len(source):
+        return np.zeros_like(turns)
+    if len(turns) > len(source):
+        meets_itself = (shares > 1) & ((shares - 1) % len(source) == 0)
+        turns[shares.cumsum()[meets_itself] - 1] += 1
+    return source[turns % len(source)]
 
 
 def wire(
