@@ -1,5 +1,6 @@
 """Every use of a private interface of torch or PyG, and every difference between their supported versions."""
 
+import functools
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 from unittest import mock
@@ -16,6 +17,7 @@ from torch_geometric.data import Batch
 VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Attributes that a recurrent layer rewrites whenever it sees new parameter objects.
 RNN_WEIGHT_CACHE = ("_flat_weights", "_flat_weight_refs")
+INDEXING_PASSES_MODES_BY = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
@@ -124,15 +126,18 @@ def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs:
 def indexing_seen_by_modes(tensors: Sequence[Tensor]) -> Iterator[None]:
     """In torch 2.0, ``x[i]`` passes function modes by unless ``x`` or ``i`` is of a subclass."""
     classes = [type(tensor) for tensor in tensors]
-    plain = {"__torch_function__": torch._C._disabled_torch_function_impl}
-    subclasses = {own: type(own.__name__, (own,), plain) for own in set(classes)}
     try:
         for tensor, own in zip(tensors, classes):
-            tensor.__class__ = subclasses[own]
+            tensor.__class__ = _plain_subclass(own)
         yield
     finally:
         for tensor, own in zip(tensors, classes):
             tensor.__class__ = own
+
+
+@functools.lru_cache(maxsize=None)
+def _plain_subclass(own: type) -> type:
+    return type(own.__name__, (own,), {"__torch_function__": torch._C._disabled_torch_function_impl})
 
 
 def custom_function_of(backward_node: Any) -> Optional[type]:

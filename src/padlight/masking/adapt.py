@@ -1,20 +1,40 @@
 """``padded``: the one place where stock layers are replaced, and only while it is open."""
 
+import inspect
 import threading
 from contextlib import ExitStack, contextmanager
-from typing import Any, Dict, Iterator, Tuple
+from typing import Any, Dict, Iterator, List, MutableMapping, Tuple
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 
 from padlight.batching.gather import padding_of
-from padlight.masking import batch_norm, self_loops
-from padlight.masking.graph_count import StaticGraphCount
+from padlight.masking.axes import Axes, adapting_to, learning_axes
+from padlight.masking.indices import Following
 from padlight.masking.isolation import replaced
+from padlight.masking.layers.registry import IMPORTABLE, REPLACEMENTS, Stock, needs_probe, reduces_rows, replacing
 from padlight.masking.probe import probe_batches, probing
 from padlight.masking.running import running
 
-REPLACEMENTS = [(torch.nn.BatchNorm1d, "forward", batch_norm.forward), *self_loops.REPLACEMENTS]
+_imports: MutableMapping[type, List[Tuple[Dict[str, Any], str]]] = WeakKeyDictionary()
+
+
+def _imported_names(kind: type) -> List[Tuple[Dict[str, Any], str]]:
+    """Where the files that define a class's methods hold a replaceable function under a name of their own."""
+    if kind not in _imports:
+        methods = (value for base in kind.__mro__ for value in vars(base).values() if inspect.isfunction(value))
+        scopes = {id(scope): scope for scope in (getattr(inspect.unwrap(m), "__globals__", {}) for m in methods)}
+        ours = set(map(id, IMPORTABLE.values()))
+        _imports[kind] = [
+            (scope, name)
+            for scope in scopes.values()
+            for name, value in scope.items()
+            if id(value) in IMPORTABLE or id(value) in ours
+        ]
+    return _imports[kind]
 
 
 class _Replacements:
@@ -23,18 +43,25 @@ class _Replacements:
     def __init__(self) -> None:
         self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
 
-    def __enter__(self) -> None:
+    @contextmanager
+    def installed(self, modules: List[torch.nn.Module]) -> Iterator[None]:
         with self.lock:
             if self.users == 0:
                 for replacement in REPLACEMENTS:
                     self.undo.enter_context(replaced(*replacement))
+            for kind in set(map(type, modules)):
+                for scope, name in _imported_names(kind):
+                    if id(scope.get(name)) in IMPORTABLE:
+                        self.undo.callback(scope.__setitem__, name, scope[name])
+                        scope[name] = IMPORTABLE[id(scope[name])]
             self.users += 1
-
-    def __exit__(self, *exception: Any) -> None:
-        with self.lock:
-            self.users -= 1
-            if self.users == 0:
-                self.undo.close()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if self.users == 0:
+                    self.undo.close()
 
 
 _replacements = _Replacements()
@@ -44,8 +71,8 @@ _replacements = _Replacements()
 def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
     """Make the stock layers of ``model`` exact and static on ``batch``, and let maskers find its masks.
 
-    This adapts ``BatchNorm1d``, the self-loop handling of GCN, GAT and their kin, and pooling without a size. The
-    backward pass may run outside. An unpadded batch leaves the layers stock.
+    The backward pass may run outside. An unpadded batch leaves the layers stock. Nothing here notices code that
+    lets padding in: that is what ``check`` is for.
     """
     if padding_of(batch) is None and all(hasattr(batch, f"{level}_mask") for level in ("node", "edge", "graph")):
         raise ValueError(
@@ -53,19 +80,54 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
             "or change a batch.clone(), instead of building a new one from its fields."
         )
     with ExitStack() as stack:
-        state = stack.enter_context(running(model, batch))
-        if state.padding is not None:
-            stack.enter_context(_replacements)
-            batch_norm.track_messages(state, stack)
-            stack.enter_context(StaticGraphCount(batch, state.padding))
-            sizes = [state.padding.sizes[axis] for axis in state.padding.layout.masked_axes]
-            if len(set(sizes)) < len(sizes) and state.padding.ids is not None and batch_norm.needs_probe(model):
+        padding = stack.enter_context(running(model, batch)).padding
+        if padding is None:
+            stack.enter_context(adapting_to(None))
+        else:
+            axes = Axes(model, batch, padding)
+            stack.enter_context(_adapted(axes))
+            if len(set(axes.sizes.values())) < len(axes.sizes) and padding.ids is not None and needs_probe(model):
                 _probe_on_first_call(model, batch, stack)
         yield
 
 
+@contextmanager
+def _adapted(axes: Axes) -> Iterator[None]:
+    def enter(module: MessagePassing, inputs: Any) -> None:
+        axes.messages.append(inputs[0])
+
+    def leave(module: MessagePassing, inputs: Any, output: Any) -> None:
+        axes.messages.pop()
+
+    modules = list(axes.model.modules())
+    with ExitStack() as stack:
+        for context in (_replacements.installed(modules), adapting_to(axes), Following(axes.indices)):
+            stack.enter_context(context)
+        # A norm inside a message function has to see which edges its rows stand for.
+        for conv in modules:
+            if isinstance(conv, MessagePassing) and any(map(reduces_rows, conv.modules())):
+                stack.enter_context(conv.register_propagate_forward_pre_hook(enter))
+                stack.enter_context(conv.register_propagate_forward_hook(leave))
+        yield
+
+
+@replacing(torch.utils.checkpoint, "checkpoint", importable=True)
+def _checkpoint(axes: Axes, stock: Stock, function: Stock, *given: Any, **options: Any) -> Any:
+    """The backward pass runs ``function`` again, when ``padded`` may have closed, on copies of its arguments."""
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        for original, copy in zip(given, args):
+            facts = axes.indices.index(original) or axes.indices.dense(original)
+            if facts is not None and copy is not original:
+                axes.indices.add(copy, facts, original)
+        with running(axes.model, axes.batch), _adapted(axes):
+            return function(*args, **kwargs)
+
+    return stock(again, *given, **options)
+
+
 def _probe_on_first_call(model: torch.nn.Module, batch: Any, stack: ExitStack) -> None:
-    """Settle BatchNorm's axes by repeating the model's call on a batch whose sizes differ."""
+    """Settle each layer's axes by repeating the model's call on a batch whose sizes differ."""
 
     def probe(_: torch.nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
         handle.remove()
@@ -75,7 +137,7 @@ def _probe_on_first_call(model: torch.nn.Module, batch: Any, stack: ExitStack) -
                 distinct[key] = value.detach().requires_grad_()
         twins = {id(batch): distinct, **{id(batch[key]): value for key, value in distinct.items()}}
         if all(id(value) in twins for value in (*args, *kwargs.values()) if isinstance(value, Tensor)):
-            with probing(model), batch_norm.learning_axes(), padded(model, distinct):
+            with probing(model), learning_axes(), padded(model, distinct):
                 model(*(twins.get(id(v), v) for v in args), **{k: twins.get(id(v), v) for k, v in kwargs.items()})
 
     handle = stack.enter_context(model.register_forward_pre_hook(probe, with_kwargs=True))

@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, Iterator, List, NamedTuple, Optional
+from dataclasses import dataclass
+from typing import Any, Iterator, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ class Running:
     model: torch.nn.Module
     batch: Any
     padding: Optional[Padding]  # None unless the batch has padding rows.
-    messages: List[Tensor] = field(default_factory=list)  # The edge_index of each open `propagate` call.
 
 
 _RUNNING: ContextVar[Optional[Running]] = ContextVar("padlight_running", default=None)
@@ -53,6 +52,15 @@ class Rows(NamedTuple):
 def expand_rows(mask: Tensor, like: Tensor) -> Tensor:
     """A row mask with trailing dimensions added, so that it broadcasts along the rows of ``like``."""
     return mask.reshape(*mask.shape, *[1] * (like.dim() - mask.dim()))
+
+
+def reset_padding(rows: Tensor, real: Tensor, dim: int = 0) -> Tensor:
+    """``rows`` with copies of the first for padding, which is like data and cannot grow from layer to layer.
+
+    The copies are detached, or the gradient of a sum over all rows, as for forces, would reach real rows.
+    """
+    real = real.view(-1, *[1] * (rows.dim() - dim % rows.dim() - 1))
+    return torch.where(real, rows, rows.detach().narrow(dim, 0, 1))
 
 
 def describe(model: torch.nn.Module, module: torch.nn.Module) -> str:

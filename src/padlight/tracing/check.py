@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.gather import Padding, padding_of
-from padlight.masking.batch_norm import learning_axes
+from padlight.masking.axes import learning_axes
 from padlight.masking.isolation import find_slots
 from padlight.masking.metrics import Labelled
 from padlight.masking.probe import probe_batches, probing

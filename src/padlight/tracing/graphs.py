@@ -8,7 +8,6 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 
-_AUGMENTED = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__imod__")
 _COPIES = ("alias", "detach", "clone")
 
 
@@ -22,10 +21,6 @@ def name_of_function(func: Any) -> str:
     """Of what a ``__torch_function__`` is given. For the getter or setter of a property, the property's."""
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
-def changes_first_argument(function_name: str) -> bool:
-    return function_name in _AUGMENTED or (function_name.endswith("_") and not function_name.endswith("__"))
 
 
 def reads_shape_only(name: str) -> bool:

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from padlight.batching.gather import Padding, padding_of
 from padlight.batching.groups import MicroBatches
 from padlight.batching.room import Room
-from padlight.masking.batch_norm import needs_probe
+from padlight.masking.layers.registry import needs_probe
 from padlight.masking.target import Score, Target
 from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_state
 from padlight.tracing.check import InexactError, check_step

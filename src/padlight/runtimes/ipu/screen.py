@@ -8,12 +8,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from padlight import compat
+from padlight.masking.indices import changes_first_argument
 from padlight.masking.probe import DROPOUTS
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
 from padlight.tracing.blame import blame, definition_of
 from padlight.tracing.effects import on_host
-from padlight.tracing.graphs import changes_first_argument, name_of, name_of_function
+from padlight.tracing.graphs import name_of, name_of_function
 from padlight.tracing.trees import TraceError
 
 _HOST_READS = (Tensor.cpu, Tensor.numpy, Tensor.tolist, Tensor.__array__)

@@ -1,0 +1,110 @@
+"""The axes of the batch that layers are adapted to, and which of them a layer's rows lie along."""
+
+import itertools
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Dict, Iterator, List, MutableMapping, Optional, Set, Tuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from padlight.batching.gather import Padding
+from padlight.masking.indices import Indices
+from padlight.masking.running import describe
+
+# The rows inside `propagate` of an edge_index that the model made, such as the edges with self-loops added.
+_MESSAGES = "messages"
+_UNPADDED = "unpadded"
+
+_probed: MutableMapping[torch.nn.Module, Set[str]] = WeakKeyDictionary()
+_LEARNING: ContextVar[bool] = ContextVar("padlight_learning_axes", default=False)
+
+
+@contextmanager
+def learning_axes() -> Iterator[None]:
+    """Note which axes each layer reduces over. Only for a batch whose sizes all differ."""
+    token = _LEARNING.set(True)
+    try:
+        yield
+    finally:
+        _LEARNING.reset(token)
+
+
+def is_probed(layer: torch.nn.Module) -> bool:
+    return layer in _probed
+
+
+def note_call(layer: torch.nn.Module) -> None:
+    """A layer that the probe has seen at work needs no other, even if it reduced over no axis."""
+    if _LEARNING.get():
+        _probed.setdefault(layer, set())
+
+
+class Axes:
+    """The batch's own axes, and those that layers add, such as the nodes that a pooling layer keeps."""
+
+    def __init__(self, model: torch.nn.Module, batch: Any, padding: Padding) -> None:
+        self.model, self.batch, self.padding = model, batch, padding
+        self.sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
+        self.indices = Indices(batch, padding.layout, self.sizes)
+        self.messages: List[Tensor] = []  # The edge_index of each open `propagate` call.
+        self.added: Dict[str, Tuple[Tensor, str]] = {}  # The mask, and the batch's axis that the rows come from.
+
+    def mask(self, axis: str) -> Tensor:
+        return self.added[axis][0] if axis in self.added else self.batch[f"{axis}_mask"]
+
+    def origin(self, axis: str) -> str:
+        return self.added[axis][1] if axis in self.added else axis
+
+    def free_size(self, least: int) -> int:
+        """A size for a new axis, by which its rows can be told from all others."""
+        taken = {*self.sizes.values(), self.sizes["node"] + self.sizes["edge"]}
+        return next(size for size in itertools.count(least) if size not in taken)
+
+    def add(self, source: str, mask: Tensor) -> str:
+        """Register a selection of the rows of ``source``, and return its name."""
+        name = f"pooled {self.origin(source)} {len(self.added) + 1}"
+        self.added[name], self.sizes[name] = (mask, self.origin(source)), len(mask)
+        return name
+
+    def real_rows(self, layer: torch.nn.Module, count: int) -> Optional[Tensor]:
+        """Which of the ``count`` rows that ``layer`` got are real. None if the probe found that all are."""
+        sizes = dict(self.sizes)
+        edges = self.messages[-1] if self.messages else None
+        if isinstance(edges, Tensor) and not any(edges is value for _, value in self.batch.items()):
+            index = self.indices.index(edges)
+            sizes = {a: n for a, n in sizes.items() if self.origin(a) != "edge" and a != (index and index.along)}
+            sizes[_MESSAGES] = edges.size(1)
+        axes = {axis for axis, size in sizes.items() if size == count}
+        if _LEARNING.get():
+            _probed.setdefault(layer, set()).update(axes or {_UNPADDED})
+        if layer in _probed:
+            axes = axes & _probed[layer] or _probed[layer] & {_UNPADDED} or axes
+        if len(axes) != 1:
+            remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."
+            raise ValueError(
+                f"{describe(self.model, layer)} got {count} rows and the padded sizes are {sizes}, so it cannot tell "
+                f"real rows from padding. {remedy}"
+            )
+        (axis,) = axes
+        if axis == _MESSAGES:
+            index = self.indices.index(edges)
+            return self.mask(index.axes[1] if index else "node").index_select(0, self.messages[-1][1])
+        return None if axis == _UNPADDED else self.mask(axis)
+
+
+_AXES: ContextVar[Optional[Axes]] = ContextVar("padlight_axes", default=None)
+
+
+def current_axes() -> Optional[Axes]:
+    return _AXES.get()
+
+
+@contextmanager
+def adapting_to(axes: Optional[Axes]) -> Iterator[None]:
+    token = _AXES.set(axes)
+    try:
+        yield
+    finally:
+        _AXES.reset(token)

@@ -1,0 +1,124 @@
+"""Self-loops with fixed shapes: an unwanted loop moves onto a padding node, or loses its weight, instead of going."""
+
+from importlib import import_module
+from typing import Any, Optional, Tuple
+
+import torch
+import torch_geometric.nn as gnn
+from torch import Tensor
+from torch_geometric import utils
+
+from padlight.masking.axes import Axes
+from padlight.masking.layers.registry import Stock, always, replacing
+
+Edges = Tuple[Tensor, Optional[Tensor]]
+
+
+def has_padding_edges(axes: Axes, edge_index: Any) -> bool:
+    """Whether these are still all of a padded batch's edges, with or without more."""
+    if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
+        return False
+    index = axes.indices.index(edge_index)
+    if index is not None and index.complete:
+        return True
+    fields = axes.padding.layout.fields.values()
+    counts = {axes.padding.sizes[field.level] for field in fields if field.points and field.form.shape == (2,)}
+    return edge_index.size(1) in counts or edge_index.size(1) - axes.sizes["node"] in counts
+
+
+def park(axes: Axes, edge_index: Tensor, keep: Tensor) -> Tensor:
+    # Padding nodes come last and some edge joins them, so the highest index of each row is one, in any edge order.
+    parked = torch.where(keep, edge_index, edge_index.amax(1, keepdim=True))
+    index = axes.indices.index(edge_index)
+    return parked if index is None else axes.indices.add(parked, index)
+
+
+def _remove_self_loops(axes: Axes, stock: Stock, edge_index: Tensor, edge_attr: Optional[Tensor] = None) -> Edges:
+    if not has_padding_edges(axes, edge_index):
+        return stock(edge_index, edge_attr)
+    return park(axes, edge_index, edge_index[0] != edge_index[1]), edge_attr
+
+
+def _add_remaining_self_loops(
+    axes: Axes,
+    stock: Stock,
+    edge_index: Tensor,
+    edge_attr: Optional[Tensor] = None,
+    fill_value: Any = None,
+    num_nodes: Optional[int] = None,
+) -> Edges:
+    if not has_padding_edges(axes, edge_index):
+        return stock(edge_index, edge_attr, fill_value, num_nodes)
+    index = axes.indices.index(edge_index)
+    nodes = "node" if index is None else index.axes[0]
+    count = axes.sizes[nodes] if num_nodes is None else num_nodes
+    looped, attr = utils.add_self_loops(edge_index, edge_attr, fill_value, count)
+    keep = edge_index[0] != edge_index[1]
+    loops = looped[:, edge_index.size(1) :]
+    if num_nodes is None:
+        # Stock PyG then counts nodes up to the last one that has an edge, and gives later ones no loop.
+        last = torch.where(axes.mask(nodes)[edge_index], edge_index, -1).max()
+        loops = park(axes, loops, loops[0] <= last)
+    if edge_attr is not None:
+        # A loop that the graph already has hands its weight to the new one.
+        loop_attr = attr[len(edge_attr) :].index_put((torch.where(keep, count - 1, edge_index[0]),), edge_attr)
+        attr = torch.cat([edge_attr, loop_attr])
+    return torch.cat([park(axes, edge_index, keep), loops], 1), attr
+
+
+# An allow-list, since a parked loop is not harmless everywhere: code that counts or scores edges would see it.
+# PyG imports the helpers by name into each layer's module. gcn_conv holds `gcn_norm`, which GCN's kin share.
+for _layer in ("agnn", "feast", "gat", "gatv2", "point", "point_transformer", "ppf"):
+    replacing(import_module(f"torch_geometric.nn.conv.{_layer}_conv"), "remove_self_loops")(_remove_self_loops)
+for _layer in ("eg", "gcn"):
+    _module = import_module(f"torch_geometric.nn.conv.{_layer}_conv")
+    replacing(_module, "add_remaining_self_loops")(_add_remaining_self_loops)
+
+
+@replacing(gnn.ClusterGCNConv, "forward")
+def _cluster_gcn(axes: Axes, stock: Stock, conv: Any, x: Tensor, edge_index: Any) -> Tensor:
+    if not conv.add_self_loops or not has_padding_edges(axes, edge_index):
+        return stock(conv, x, edge_index)
+    count = x.size(conv.node_dim)
+    edge_index, _ = utils.add_self_loops(park(axes, edge_index, edge_index[0] != edge_index[1]), num_nodes=count)
+    row, column = edge_index
+    share = (1 / utils.degree(column, count)).index_select(0, column)
+    weight = torch.where(row == column, share + conv.diag_lambda * share, share)
+    return conv.lin_out(conv.propagate(edge_index, x=x, edge_weight=weight)) + conv.lin_root(x)
+
+
+@replacing(gnn.ChebConv, "__norm__", reduces=always)
+def _scaled_laplacian(
+    axes: Axes,
+    stock: Stock,
+    conv: Any,
+    edge_index: Tensor,
+    num_nodes: int,
+    edge_weight: Optional[Tensor],
+    normalization: Optional[str],
+    lambda_max: Any = None,
+    dtype: Optional[torch.dtype] = None,
+    batch: Optional[Tensor] = None,
+) -> Edges:
+    real = axes.real_rows(conv, num_nodes)
+    if real is None:
+        return stock(conv, edge_index, num_nodes, edge_weight, normalization, lambda_max, dtype, batch)
+    row, column = edge_index
+    is_edge = row != column
+    weight = is_edge.to(dtype) if edge_weight is None else torch.where(is_edge, edge_weight, 0)
+    diagonal = utils.scatter(weight, row, 0, num_nodes)
+    if normalization is not None:
+        power = -0.5 if normalization == "sym" else -1
+        scale = torch.where(diagonal == 0, 0, torch.where(diagonal == 0, 1, diagonal).pow(power))
+        weight = weight * scale[row] * (scale[column] if normalization == "sym" else 1)
+        diagonal = torch.ones_like(diagonal)
+    edge_index, _ = utils.add_self_loops(edge_index, num_nodes=num_nodes)
+    entries = torch.cat([-weight, diagonal])
+    if lambda_max is None:
+        # PyG takes the largest entry of the whole batch.
+        lambda_max = 2 * torch.where(torch.cat([is_edge & real[row], real]) | ~real.any(), entries, -torch.inf).max()
+    elif isinstance(lambda_max, Tensor) and batch is not None and lambda_max.numel() > 1:
+        lambda_max = lambda_max[batch[edge_index[0]]]
+    entries = 2 * entries / lambda_max
+    entries = entries.masked_fill(entries == torch.inf, 0)
+    return edge_index, torch.cat([entries[: len(weight)], entries[len(weight) :] - 1])
