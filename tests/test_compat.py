@@ -34,7 +34,7 @@ def test_hooks_are_noticed():
 
 
 def test_a_recurrent_layer_caches_its_weights_under_these_names():
-    assert set(compat.RNN_WEIGHT_CACHE) <= set(vars(nn.GRU(1, 1)))
+    assert set(compat.SCRATCH_ATTRIBUTES[nn.RNNBase]) <= set(vars(nn.GRU(1, 1)))
 
 
 def test_pyg_cuts_graphs_out_by_our_boundaries():

@@ -9,6 +9,7 @@ from padlight.masking.target import Target
 from padlight.runtimes.ipu.parser import register_poptorch_parser
 from padlight.tracing.backward import backward_graph
 from padlight.tracing.check import InexactError
+from padlight.tracing.report import Report, check
 from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodule import PaddedDataModule
@@ -35,10 +36,12 @@ __all__ = [
     "PaddedDataModule",
     "PaddingMasker",
     "PreLayerMasker",
+    "Report",
     "StaticStrategy",
     "Target",
     "TraceError",
     "backward_graph",
+    "check",
     "collect",
     "create_dataloader",
     "pad",

@@ -1,22 +1,27 @@
 """Every use of a private interface of torch or PyG, and every difference between their supported versions."""
 
 import functools
-from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence
 from unittest import mock
 
 import torch
+import torch_geometric.nn as gnn
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 from torch_geometric.data import Batch
 
 # What tracing raises when code needs a tensor's value, or makes a shape from one.
 VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-# Attributes that a recurrent layer rewrites whenever it sees new parameter objects.
-RNN_WEIGHT_CACHE = ("_flat_weights", "_flat_weight_refs")
+# Attributes that a stock layer sets anew in each call before it reads them, so that they cannot go stale.
+SCRATCH_ATTRIBUTES = {
+    torch.nn.RNNBase: ("_flat_weights", "_flat_weight_refs"),
+    gnn.FastRGCNConv: ("fuse",),
+    gnn.VGAE: ("__mu__", "__logstd__"),
+}
 INDEXING_PASSES_MODES_BY = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
@@ -89,6 +94,11 @@ def autocast_dtypes() -> Dict[str, torch.dtype]:
         return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
     on_cpu = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
     return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
+
+
+def whole_checkpoints() -> ContextManager[Any]:
+    """From torch 2.1 on, a checkpoint's second run stops as soon as the backward pass has what it needs."""
+    return checkpoint.set_checkpoint_early_stop(False) if torch.__version__ >= "2.1" else nullcontext()
 
 
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:

@@ -11,12 +11,13 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from padlight import compat
 from padlight.batching.gather import padding_of
 from padlight.masking.axes import Axes, adapting_to, learning_axes
 from padlight.masking.indices import Following
 from padlight.masking.isolation import replaced
 from padlight.masking.layers.registry import IMPORTABLE, REPLACEMENTS, Stock, needs_probe, reduces_rows, replacing
-from padlight.masking.probe import probe_batches, probing
+from padlight.masking.probe import probe_batches, probing, widths_of
 from padlight.masking.running import running
 
 _imports: MutableMapping[type, List[Tuple[Dict[str, Any], str]]] = WeakKeyDictionary()
@@ -123,6 +124,11 @@ def _checkpoint(axes: Axes, stock: Stock, function: Stock, *given: Any, **option
         with running(axes.model, axes.batch), _adapted(axes):
             return function(*args, **kwargs)
 
+    is_differentiated = any(isinstance(value, Tensor) and value.requires_grad for value in given)
+    if axes.padding.ids is None and options.get("use_reentrant", True) and is_differentiated:
+        # The reentrant kind cannot be traced. Like it, the other kind then has to repeat the whole function.
+        with compat.whole_checkpoints():
+            return stock(again, *given, **{**options, "use_reentrant": False})
     return stock(again, *given, **options)
 
 
@@ -131,7 +137,7 @@ def _probe_on_first_call(model: torch.nn.Module, batch: Any, stack: ExitStack) -
 
     def probe(_: torch.nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
         handle.remove()
-        _, distinct = probe_batches(batch)
+        _, distinct = probe_batches(batch, widths_of(model, batch))
         for key, value in distinct.items():
             if isinstance(value, Tensor) and batch[key].requires_grad:
                 distinct[key] = value.detach().requires_grad_()

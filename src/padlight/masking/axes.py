@@ -21,6 +21,10 @@ _probed: MutableMapping[torch.nn.Module, Set[str]] = WeakKeyDictionary()
 _LEARNING: ContextVar[bool] = ContextVar("padlight_learning_axes", default=False)
 
 
+class PaddingError(ValueError):
+    """A layer cannot be adapted to this call. The message has the remedy."""
+
+
 @contextmanager
 def learning_axes() -> Iterator[None]:
     """Note which axes each layer reduces over. Only for a batch whose sizes all differ."""
@@ -83,7 +87,7 @@ class Axes:
             axes = axes & _probed[layer] or _probed[layer] & {_UNPADDED} or axes
         if len(axes) != 1:
             remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."
-            raise ValueError(
+            raise PaddingError(
                 f"{describe(self.model, layer)} got {count} rows and the padded sizes are {sizes}, so it cannot tell "
                 f"real rows from padding. {remedy}"
             )

@@ -3,7 +3,7 @@
 import itertools
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, Collection, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Collection, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import torch
@@ -19,6 +19,11 @@ from padlight.masking.isolation import find_slots, isolated
 _MAX_GRAPHS, _MAX_NODES = 16, 2000
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+# Functions with dropout inside, and the position of its probability among their arguments.
+_DROPOUT_ARGUMENT = {F.multi_head_attention_forward: 10, F.scaled_dot_product_attention: 4}
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_NORMAL = (torch.randn, torch.randn_like, Tensor.normal_)
+_DRAWS = ("rand", "randn", "randint", "randperm", "bernoulli", "normal", "uniform", "exponential", "multinomial")
 
 
 def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Batch]:
@@ -48,6 +53,25 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
     assert padding is not None
     sizes = {axis: sizes[axis] for axis in gather.counts}
     return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), padding.room, filler, worst=True)
+
+
+def widths_of(model: torch.nn.Module, batch: Batch) -> Set[int]:
+    """The sizes that a probe's axes should avoid, as features or prototypes have them."""
+    padding: Any = padding_of(batch)
+    tensors = (group[0].get() for group in find_slots(model))
+    shapes = [tensor.shape for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+    return {size for shape in shapes + [f.form.shape for f in padding.layout.fields.values()] for size in shape}
+
+
+def with_other_padding(batch: Batch) -> Batch:
+    """The same real rows, sizes and indices, with other values in the padding rows."""
+    padding, other = padding_of(batch), batch.clone()
+    assert padding is not None
+    for key, field in padding.layout.fields.items():
+        if isinstance(other[key], Tensor) and not field.points:
+            rows = other[key].movedim(field.form.dim or 0, 0)[padding.real(field.level) * field.rows :]
+            rows.copy_(rows * 0.9 if rows.is_floating_point() else rows.roll(1, 0))
+    return other
 
 
 @contextmanager
@@ -89,12 +113,43 @@ def _is_prime(number: int) -> bool:
 
 
 class _Float64OnCpu(TorchFunctionMode):
-    """Overrules the model's own casts and devices, such as ``batch.x.float()``, and skips dropout."""
+    """Overrules the model's own casts and devices, such as ``batch.x.float()``, and skips dropout.
+
+    Other random draws start alike whatever their size, so that real rows get the same numbers with and without padding.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seeds = itertools.count()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
-        kwargs = {key: _widen(value) for key, value in (kwargs or {}).items()}
+        args, kwargs = list(map(_widen, args)), {key: _widen(value) for key, value in (kwargs or {}).items()}
         if func in DROPOUTS:
-            return args[0]
-        return (Tensor.double if func in _CASTS else func)(*map(_widen, args), **kwargs)
+            return args[0] if args else kwargs["input"]
+        if func in _DROPOUT_ARGUMENT or func in _RECURRENT:
+            position = _DROPOUT_ARGUMENT.get(func, 6 if len(args) > 1 and _is_integral(args[1]) else 5)
+            args[position : position + 1] = [0.0] * (len(args) > position)
+            kwargs.update({"dropout_p": 0.0} if "dropout_p" in kwargs else {})
+        if func is F.rrelu:
+            kwargs["training"] = False
+        if getattr(func, "__name__", "").split("_")[0] in _DRAWS:
+            return self._draw(func, args, kwargs)
+        return (Tensor.double if func in _CASTS else func)(*args, **kwargs)
+
+    def _draw(self, func: Callable[..., Any], args: List[Any], kwargs: Dict[str, Any]) -> Tensor:
+        kwargs.pop("generator", None)  # The user's own must stay where it is.
+        torch.default_generator.manual_seed(next(self.seeds))
+        if func not in _NORMAL or (func is Tensor.normal_ and (len(args) > 1 or kwargs)):
+            return func(*args, **kwargs)
+        # Torch draws normal numbers in blocks, so the last few depend on the size.
+        result = func(*args, **kwargs)
+        uniform = torch.rand(result.shape, generator=torch.Generator().manual_seed(next(self.seeds)))
+        result.detach().copy_(torch.special.ndtri(uniform))
+        return result
+
+
+def _is_integral(value: Any) -> bool:
+    """Of a recurrent function's second argument: whether it is the lengths of packed sequences."""
+    return isinstance(value, Tensor) and not value.is_floating_point()

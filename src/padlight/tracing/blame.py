@@ -1,27 +1,98 @@
-"""Which line of the user's code to name in a refusal."""
+"""Which module and which line of the user's code to name in a refusal, and what to advise."""
 
 import inspect
 import os
+import re
 import traceback
-from typing import Any, List, Optional, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Iterable, List, Optional, Sequence, Tuple
 
 import torch
 import torch_geometric
 
-_OURS = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = tuple(path + os.sep for path in (*torch.__path__, *torch_geometric.__path__, _OURS))
+from padlight.masking.running import describe
+
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH = torch.__path__[0] + os.sep
+_LIBRARIES = (TORCH, torch_geometric.__path__[0] + os.sep, OURS)
 _LAYERS = os.path.join(torch_geometric.__path__[0], "nn")
+_STEP_RUNNERS = ("record_step", "run_probe")
+
+# By the name of a helper that the user's code calls.
+_REMEDIES = {
+    "remove_self_loops": "Remove self-loops in the dataset, with the transform RemoveSelfLoops",
+    "add_remaining_self_loops": "Add self-loops in the dataset, with the transform AddRemainingSelfLoops",
+    "dropout_edge": "Keep all edges, and apply dropout to their weights or messages",
+    "dropout_node": "Keep all nodes, and apply dropout to whole rows",
+    "negative_sampling": "Draw negative edges for each graph, in a dataset transform",
+    "to_dense_batch": "Pass batch.batch, and call it as torch_geometric.utils.to_dense_batch",
+    "one_hot": "Pass num_classes",
+    **dict.fromkeys(("max_pool_x", "avg_pool_x"), "Pass size=, for a fixed number of clusters in each graph"),
+    **dict.fromkeys(("coalesce", "to_undirected", "subgraph"), "Do it for each graph, in a dataset transform"),
+}
+_IN_USER_CODE = "Replace .item(), `if tensor` and boolean indexing with torch.where, and pass sizes such as dim_size"
+_IN_STOCK_CODE = "Pass the layer its sizes, such as dim_size or max_num_elements, if it takes them, or use another"
+# PyG writes each layer's `propagate` into a temporary file.
+_GENERATED = re.compile(r"_(propagate|edge_updater)_\w+\.py$")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. ``module`` is a name and a class, and ``line`` has a row for each of the user's line and PyG's."""
+
+    problem: str
+    module: Optional[str] = None
+    line: Optional[str] = None
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        place = (f" in {self.module}" if self.module else "") + (f", at\n{self.line}\n" if self.line else ". ")
+        return f"{self.problem}{place}{self.remedy}".strip()
 
 
 def blame(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> str:
     """The innermost line of the user's step, and the PyG layer's if the fault lies below it. By default, of now."""
-    frames = [frame for frame in stack or traceback.extract_stack() if os.path.exists(frame.filename)]
-    starts = [i for i, frame in enumerate(frames) if frame.name == "record_step" and frame.filename.startswith(_OURS)]
+    frames = [
+        frame for frame in stack or traceback.extract_stack() if os.path.exists(frame.filename) or _is_typed(frame)
+    ]
+    starts = [i for i, frame in enumerate(frames) if frame.name in _STEP_RUNNERS and frame.filename.startswith(OURS)]
     frames = frames[max(starts, default=0) :]
     user = [i for i, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
     below = [frame for frame in frames[max(user, default=0) :] if frame.filename.startswith(_LAYERS)]
     named: List[traceback.FrameSummary] = [frames[i] for i in user[-1:]] + below[-1:]
     return "\n".join(f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in named) or "  a Target or its loss"
+
+
+def _is_typed(frame: traceback.FrameSummary) -> bool:
+    """Code from a notebook or a prompt has no file."""
+    return frame.filename.startswith(("<stdin", "<python-input", "<ipython")) or "ipykernel" in frame.filename
+
+
+def locate(model: torch.nn.Module, frames: Iterable[Tuple[FrameType, int]]) -> Tuple[torch.nn.Module, str]:
+    """The innermost of the model's modules among ``frames``, which run from the outside in, and the line to name."""
+    frames, own = list(frames), set(map(id, model.modules()))
+    owners = [frame.f_locals.get("self") for frame, _ in frames]
+    module: Any = next((owner for owner in reversed(owners) if id(owner) in own), model)
+    return module, blame(traceback.StackSummary.extract(iter(frames)))
+
+
+def finding_of(model: torch.nn.Module, error: BaseException, problem: str, remedy: str) -> Finding:
+    module, line = locate(model, traceback.walk_tb(error.__traceback__))
+    return Finding(problem, describe(model, module), line, remedy)
+
+
+def not_static(model: torch.nn.Module, error: Any) -> Finding:
+    """For an ``error`` that says that an operator needs values."""
+    stack = traceback.extract_tb(error.__traceback__)
+    remedy = next((_REMEDIES[frame.name] for frame in stack if frame.name in _REMEDIES), None)
+    remedy = remedy or (_IN_STOCK_CODE if _LAYERS in blame(stack) else _IN_USER_CODE)
+    return finding_of(
+        model,
+        error,
+        f"The step is not static: {error.func} needs the values of a tensor",
+        f"{remedy}; or leave the strategy unset, to run eagerly on a CPU or GPU.",
+    )
 
 
 def definition_of(function: Any) -> str:

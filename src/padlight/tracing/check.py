@@ -1,7 +1,10 @@
 """Comparing a step on padded and unpadded copies of the same graphs, before it is trusted."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+import random
+from contextlib import nullcontext
+from typing import Any, Dict, List, NamedTuple, Optional
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
@@ -10,9 +13,11 @@ from padlight.batching.gather import Padding, padding_of
 from padlight.masking.axes import learning_axes
 from padlight.masking.isolation import find_slots
 from padlight.masking.metrics import Labelled
-from padlight.masking.probe import probe_batches, probing
-from padlight.masking.running import Rows, describe
+from padlight.masking.probe import probe_batches, probing, widths_of, with_other_padding
+from padlight.masking.running import Rows
+from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.effects import recording
+from padlight.tracing.leaks import Results, first_leak
 from padlight.tracing.trace import Step, loss_of
 from padlight.tracing.trees import map_leaves
 
@@ -25,61 +30,81 @@ class InexactError(RuntimeError):
 
 
 class Verdict(NamedTuple):
-    wrong: Optional[str] = None
+    wrong: Optional[Finding] = None
     unverifiable: Optional[str] = None
 
 
 class _Outcome(NamedTuple):
     values: Dict[str, Tensor]
-    layer_outputs: List[Tuple[torch.nn.Module, Tensor]]
     drew_random_numbers: bool
 
 
 def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bool) -> Verdict:
-    """Compare loss, gradients, buffers, logged values and metric inputs. This also settles BatchNorm's axes."""
-    plain, heavy = probe_batches(batch)
+    """Compare loss, gradients, buffers, logged values and metric inputs. This also settles each layer's axes."""
+    plain, heavy = probe_batches(batch, widths_of(model, batch))
     try:
-        expected = _run(model, step, plain, differentiate)
+        expected = run_probe(model, step, plain, differentiate)
     except Exception as error:
         # The step may be broken anyway, in which case the caller is about to see the real error.
         return Verdict(unverifiable=f"the step fails on an unpadded float64 batch ({type(error).__name__}: {error})")
-    with learning_axes():
-        found = _run(model, step, heavy, differentiate)
+    try:
+        with learning_axes():
+            found = run_probe(model, step, heavy, differentiate)
+    except Exception as error:
+        problem = f"The step works without padding, but with it raises {type(error).__name__} ({error})"
+        return Verdict(finding_of(model, error, problem, "Take sizes from the batch, which has more rows now."))
 
+    change = _first_change(expected, found)
+    if change and expected.drew_random_numbers and all(value.isfinite().all() for value in found.values.values()):
+        # The draws may differ with the sizes. With the same sizes they do not, and only the padding's values can.
+        plain = with_other_padding(heavy)
+        change = _first_change(run_probe(model, step, plain, differentiate), found)
+        if not change:
+            return Verdict(unverifiable="the step draws random numbers that depend on the size of the batch")
+    if not change:
+        return Verdict()
+    results = [Results(model, _padding(probe)) for probe in (plain, heavy)]
+    for probe, watcher in zip((plain, heavy), results):
+        run_probe(model, step, probe, differentiate, watcher)
+    return Verdict(first_leak(results[0], results[1], change))
+
+
+def _first_change(expected: _Outcome, found: _Outcome) -> Optional[str]:
     scale = max((_magnitude(value) for value in expected.values.values()), default=0.0)
     for name in {**expected.values, **found.values}:
         difference = _difference(expected.values.get(name), found.values.get(name), scale)
-        if difference and expected.drew_random_numbers:
-            return Verdict(unverifiable="the step draws random numbers, other than for dropout")
         if difference:
-            cause = _cause(model, expected, found, _padding(heavy).sizes)
-            return Verdict(wrong=f"Padding changes {name}: {difference}. {cause}")
-    return Verdict()
+            return f"Padding changes {name}: {difference}."
+    return None
 
 
-def _run(model: torch.nn.Module, step: Step, batch: Any, differentiate: bool) -> _Outcome:
+def _generator_states() -> Any:
+    numpy_state: Any = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+
+
+def run_probe(
+    model: torch.nn.Module, step: Step, batch: Any, differentiate: bool, watcher: Optional[Results] = None
+) -> _Outcome:
     owners = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    names = [owners.get(id(group[0].get()), group[0].key) for group in find_slots(model)]
-    outputs: List[Tuple[torch.nn.Module, Tensor]] = []
-
-    def keep(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            outputs.append((module, output.detach().clone()))
-
+    slots, buffers = find_slots(model), dict(model.named_buffers())
+    names = [owners.get(id(group[0].get()), group[0].key) for group in slots]
     with probing(model) as state, recording(model) as effects, torch.set_grad_enabled(differentiate):
-        generator = torch.get_rng_state()
-        with torch.nn.modules.module.register_module_forward_hook(keep):
-            result = step(batch.clone())
+        generators, batch = _generator_states(), batch.clone()
+        with watcher.watching() if watcher else nullcontext():
+            result = step(batch)
         values = {}
         loss = loss_of(result)
         if differentiate and loss is not None and loss.requires_grad:
             values["the loss"] = loss.detach()
             loss.backward()
-        for name, tensor in zip(names, state):
+        for name, tensor, group in zip(names, state, slots):
             if tensor.grad is not None:
-                values[f"the gradient of {name!r}"] = tensor.grad
+                values[f"the gradient of {name!r}"] = tensor.grad.to_dense()
             elif not tensor.requires_grad:
-                values[f"the buffer {name!r}"] = tensor
+                # A step may bind a buffer anew. A plain attribute that it rebinds is its scratch space.
+                latest = group[0].holder.get(group[0].key) if name in buffers else None
+                values[f"the buffer {name!r}"] = tensor if latest is None else latest.detach()
         for number, effect in enumerate(effects):
             label = effect.args[0] if effect.args and isinstance(effect.args[0], str) else number
             kwargs = dict(effect.kwargs)
@@ -87,7 +112,7 @@ def _run(model: torch.nn.Module, step: Step, batch: Any, differentiate: bool) ->
                 kwargs["batch_size"] = _padding(batch).real_count(kwargs["batch_size"])
             for part, tensor in enumerate(_real_values((*effect.args, *kwargs.values()))):
                 values[f"what is logged, scored or predicted ({label!r}, value {part})"] = tensor
-        return _Outcome(values, outputs, not torch.equal(generator, torch.get_rng_state()))
+        return _Outcome(values, generators != _generator_states())
 
 
 def _padding(batch: Any) -> Padding:
@@ -125,19 +150,3 @@ def _difference(expected: Optional[Tensor], found: Optional[Tensor], scale: floa
     tolerance = _RELATIVE * _magnitude(expected) + _ABSOLUTE * scale
     off = ~torch.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
     return f"{found[off][0]:.6g} instead of {expected[off][0]:.6g}" if off.any() else None
-
-
-def _cause(model: torch.nn.Module, expected: _Outcome, found: _Outcome, sizes: Dict[str, int]) -> str:
-    for (module, plain), (twin, heavy) in zip(expected.layer_outputs, found.layer_outputs):
-        # Real rows come first on the batch's own axes only, not among rows that a layer made, such as self-loops.
-        comparable = type(module) is type(twin) and plain.dim() and plain.shape[1:] == heavy.shape[1:]
-        if comparable and len(heavy) in sizes.values() and _difference(plain, heavy[: len(plain)], 1.0):
-            return (
-                f"The first module whose real rows differ is {describe(model, module)}. If it reduces over nodes, "
-                "pass it the batch vector, or leave padding out with batch.node_mask; otherwise look at the code "
-                "just before it."
-            )
-    return (
-        "The layers agree on real rows, so look at the step: score with self.masked_loss and self.update_metric, "
-        "count with batch.graph_mask.sum(), and keep padding rows from dividing by zero."
-    )

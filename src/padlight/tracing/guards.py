@@ -56,7 +56,7 @@ def watching(model: torch.nn.Module) -> Iterator[Reads]:
     if _generator_states() != generators:
         raise TraceError(f"The step draws from Python's or NumPy's random generator, and {_RANDOM_ADVICE}")
     for module, name in snapshot.changes():
-        if not (isinstance(module, torch.nn.RNNBase) and name in compat.RNN_WEIGHT_CACHE):
+        if not any(isinstance(module, kind) and name in names for kind, names in compat.SCRATCH_ATTRIBUTES.items()):
             raise TraceError(
                 f"The step changes the attribute {name!r} of {describe(model, module)}, but Python runs only once in "
                 "a traced step. Update a buffer in place, or return the value and store it in a hook such as "

@@ -1,6 +1,5 @@
 """One step, forward and backward, as a graph of torch operators over flat tensors."""
 
-import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence
@@ -15,7 +14,7 @@ from padlight.batching.gather import padding_of
 from padlight.masking.isolation import Slot, find_slots, isolated
 from padlight.masking.losses import dividing
 from padlight.masking.running import running
-from padlight.tracing.blame import blame
+from padlight.tracing.blame import not_static
 from padlight.tracing.effects import Effect, Pending, recording
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.guards import Guards, watching
@@ -166,12 +165,7 @@ def trace_step(
         with torch.inference_mode(False), torch.no_grad():
             graph = compat.trace_with_fake_tensors(flat_step, state + fields + ([] if factors is None else [factors]))
     except compat.VALUE_NEEDED as error:
-        where = blame(traceback.extract_tb(error.__traceback__))
-        raise TraceError(
-            f"The step is not static: {error.func} needs the values of a tensor, at\n{where}\n"
-            "Replace .item(), `if tensor` and boolean indexing with torch.where, and pass sizes such as dim_size "
-            "explicitly; or leave the strategy unset to run eagerly on a CPU or GPU."
-        ) from error
+        raise TraceError(not_static(model, error)) from error
 
     inputs = _tidy(graph, [group[0] for group in slots])
     guards = Guards(model, found["reads"], set(map(id, state)))

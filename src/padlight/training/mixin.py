@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Mapping, Option
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch_geometric.data import Data
 
@@ -220,6 +221,14 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
 
     def _before_tracing(self) -> None:
         self._targets()
+
+    def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
+        """What ``padlight.check`` runs in place of ``forward``."""
+        is_provided = type(self).training_step is MaskedStepMixin.training_step
+        if (not self._targets() and is_provided) or not self.automatic_optimization:
+            return None
+        args = [0] if is_param_in_hook_signature(self.training_step, "batch_idx", min_args=2) else []
+        return lambda batch: self.training_step(batch, *args)
 
     def _forget_targets(self) -> None:
         self._placed_targets = self._placement = None

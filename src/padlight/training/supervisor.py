@@ -148,7 +148,7 @@ class Supervisor(Callback):
                 f"{verdict.wrong}{_room(batch).advice} To go on regardless, set check = 'warn' on the module."
             )
         if verdict.wrong and self.module.check == "warn":
-            warnings.warn(verdict.wrong + _room(batch).advice, stacklevel=2)
+            warnings.warn(str(verdict.wrong), stacklevel=2)
 
     def _voice_doubt(self) -> None:
         """Not before the step has run: if it fails, its own error is the one to read."""

@@ -7,7 +7,7 @@ import torch
 import torch_geometric.nn as gnn
 from torch import Tensor
 
-from padlight.masking.axes import Axes
+from padlight.masking.axes import Axes, PaddingError
 from padlight.masking.layers.registry import Overriding, Stock, always, replacing
 from padlight.masking.running import describe
 
@@ -49,7 +49,7 @@ def _recon_loss(
     axes: Axes, stock: Stock, model: Any, z: Tensor, pos_edge_index: Tensor, neg_edge_index: Optional[Tensor] = None
 ) -> Tensor:
     if neg_edge_index is None:
-        raise ValueError(
+        raise PaddingError(
             f"recon_loss of {describe(axes.model, model)} would draw negative edges among padding nodes. Draw them "
             "for each graph in a dataset transform, and pass them as neg_edge_index."
         )

@@ -8,7 +8,7 @@ import torch_geometric.nn as gnn
 from torch import Tensor
 from torch_geometric import utils
 
-from padlight.masking.axes import Axes
+from padlight.masking.axes import Axes, PaddingError
 from padlight.masking.layers.registry import Stock, always, replacing
 
 Edges = Tuple[Tensor, Optional[Tensor]]
@@ -36,6 +36,12 @@ def park(axes: Axes, edge_index: Tensor, keep: Tensor) -> Tensor:
 def _remove_self_loops(axes: Axes, stock: Stock, edge_index: Tensor, edge_attr: Optional[Tensor] = None) -> Edges:
     if not has_padding_edges(axes, edge_index):
         return stock(edge_index, edge_attr)
+    index = axes.indices.index(edge_index)
+    if index is not None and len(set(index.axes)) > 1:
+        raise PaddingError(
+            f"Self-loops between the node sets {index.axes} would join real rows to padding. Pass "
+            "add_self_loops=False to the layer."
+        )
     return park(axes, edge_index, edge_index[0] != edge_index[1]), edge_attr
 
 
