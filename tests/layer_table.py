@@ -156,7 +156,6 @@ def several(*layers):
 
 DEGREES = torch.tensor([3, 5, 4, 2])
 PNA = {"aggregators": ["mean", "min", "max", "std"], "scalers": ["identity", "amplification", "attenuation"]}
-ONE_GRAPH = "It holds a row of weights for each node of one fixed graph, and so has none for padding nodes."
 SPARSE_PRODUCT = "It multiplies sparse matrices, whose number of entries depends on the data."
 CLUSTERS = "The number of clusters depends on the data."
 
@@ -233,7 +232,7 @@ CONV = [
     Case("RGATConv, within-relation", lambda: gnn.RGATConv(4, 3, 3, attention_mechanism="within-relation"), typed,
          **eager("It picks each relation's edges with a mask.")),
     Case("RGCNConv", lambda: gnn.RGCNConv(4, 3, 3), typed),
-    Case("RGCNConv, bases, sum", lambda: gnn.RGCNConv(4, 3, 2, num_bases=2, aggr="add"), typed),
+    Case("RGCNConv, bases, sum", lambda: gnn.RGCNConv(4, 3, 3, num_bases=2, aggr="add"), typed),
     Case("RGCNConv, blocks", lambda: gnn.RGCNConv(4, 6, 3, num_blocks=2), typed),
     Case("RGCNConv, node ids for features", lambda: gnn.RGCNConv(3, 4, 3),
          lambda f, b: f(b.node_class, b.edge_index, b.edge_type)),
@@ -252,7 +251,7 @@ CONV = [
     Case("TAGConv", lambda: gnn.TAGConv(4, 3, K=2)),
     Case("TransformerConv", lambda: gnn.TransformerConv(4, 3, heads=2, beta=True, edge_dim=3), attributed),
     Case("WLConv", gnn.WLConv, lambda f, b: b.x * f(b.node_class, b.edge_index)[:, None],
-         **refused("It numbers colours as it meets them, so those of padding nodes shift later batches' colours.")),
+         **eager("It hashes each neighbourhood in Python.")),
     Case("WLConvContinuous", gnn.WLConvContinuous),
 ]
 
@@ -458,7 +457,7 @@ def memory():
 
 
 def pairwise(f, b):
-    ranks = (to_dense_adj(b.edge_index, max_num_nodes=len(b.x))[0] / 9 + 0.02).to_sparse()
+    ranks = ((b.batch[:, None] == b.batch) * (0.1 + 0.05 * b.node_class)).to_sparse()
     return f(b.edge_index, b.x, b.edge_index, ranks)
 
 
@@ -476,8 +475,7 @@ MODELS = [
     Case("CorrectAndSmooth", lambda: models.CorrectAndSmooth(2, 0.5, 2, 0.5), correct,
          **refused("It scales errors by their mean over the labelled nodes. Apply it to unpadded predictions.")),
     Case("DeepGCNLayer", lambda: models.DeepGCNLayer(gnn.GENConv(4, 4), gnn.BatchNorm(4), nn.ReLU())),
-    Case("DeepGCNLayer, ckpt_grad", lambda: models.DeepGCNLayer(gnn.GENConv(4, 4), ckpt_grad=True),
-         **eager("Torch cannot trace a reentrant checkpoint.")),
+    Case("DeepGCNLayer, ckpt_grad", lambda: models.DeepGCNLayer(gnn.GENConv(4, 4), ckpt_grad=True)),
     Case("DeepGraphInfomax", lambda: models.DeepGraphInfomax(
         3, gnn.GCNConv(4, 3), lambda z, *_: z.mean(0).sigmoid(), lambda x, edges: (x[torch.randperm(len(x))], edges)),
          lambda f, b: f.loss(*f(b.x, b.edge_index)),
@@ -501,17 +499,14 @@ MODELS = [
     Case("GraphSAGE", lambda: models.GraphSAGE(4, 5, 2)),
     Case("GraphSAGE, layer_norm", lambda: models.GraphSAGE(4, 5, 2, norm="layer_norm")),
     Case("GraphUNet", lambda: models.GraphUNet(4, 5, 3, 2, act="tanh"), batched, **eager(SPARSE_PRODUCT)),
-    Case("GroupAddRev", lambda: models.GroupAddRev(gnn.SAGEConv(2, 2), num_groups=2),
-         **eager("It frees its input's memory, which a trace cannot do. It is static with `disable=True`.")),
-    Case("GroupAddRev, disable", lambda: models.GroupAddRev(gnn.SAGEConv(2, 2), num_groups=2, disable=True)),
+    Case("GroupAddRev", lambda: models.GroupAddRev(gnn.SAGEConv(2, 2), num_groups=2)),
     Case("HeteroJumpingKnowledge", lambda: models.HeteroJumpingKnowledge(["node"], "lstm", 4, 2),
          lambda f, b: f({"node": [b.x, b.x.sin()]})["node"]),
     Case("InnerProductDecoder", models.InnerProductDecoder),
     Case("JumpingKnowledge", lambda: models.JumpingKnowledge("max"), lambda f, b: f([b.x, b.x.sin()])),
     Case("LabelPropagation", lambda: models.LabelPropagation(2, 0.5), lambda f, b: b.x * plain(f, b)),
-    Case("LightGCN", lambda: models.LightGCN(9, 4, 2), lambda f, b: f(b.edge_index), data=one_graph,
-         **refused(ONE_GRAPH)),
-    Case("LINKX", lambda: models.LINKX(9, 4, 5, 3, 2), data=one_graph, **refused(ONE_GRAPH)),
+    Case("LightGCN", lambda: models.LightGCN(9, 4, 2), lambda f, b: f(b.edge_index), data=one_graph),
+    Case("LINKX", lambda: models.LINKX(9, 4, 5, 3, 2), data=one_graph),
     Case("LPFormer", lambda: models.LPFormer(4, 4, gnn_dropout=0.0, transformer_dropout=0.0), pairwise,
          **eager("It picks the nodes near each pair by their PageRank.")),
     Case("MaskLabel", lambda: models.MaskLabel(3, 4), lambda f, b: f(b.x, b.node_class, b.chosen)),
@@ -532,7 +527,7 @@ MODELS = [
     Case("SGFormer", lambda: models.SGFormer(4, 4, 3, 1, 2, 0.0, 1, 0.0), batched),
     Case("SignedGCN", lambda: models.SignedGCN(4, 6, 2), lambda f, b: f(b.x, b.edge_index, b.edge_index.flip(0))),
     Case("TGNMemory", memory, lambda f, b: f(b.node_class)[0],
-         **eager("It looks up each node's messages in Python.")),
+         **refused("It writes the position of each node that it is given into a buffer, padding included.")),
     Case("VGAE", lambda: models.VGAE(TwoHeads()), reconstruction),
 ]
 

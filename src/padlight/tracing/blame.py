@@ -53,9 +53,7 @@ class Finding:
 
 def blame(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> str:
     """The innermost line of the user's step, and the PyG layer's if the fault lies below it. By default, of now."""
-    frames = [
-        frame for frame in stack or traceback.extract_stack() if os.path.exists(frame.filename) or _is_typed(frame)
-    ]
+    frames = list(filter(_is_written, stack or traceback.extract_stack()))
     starts = [i for i, frame in enumerate(frames) if frame.name in _STEP_RUNNERS and frame.filename.startswith(OURS)]
     frames = frames[max(starts, default=0) :]
     user = [i for i, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
@@ -64,17 +62,30 @@ def blame(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> str:
     return "\n".join(f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in named) or "  a Target or its loss"
 
 
-def _is_typed(frame: traceback.FrameSummary) -> bool:
-    """Code from a notebook or a prompt has no file."""
-    return frame.filename.startswith(("<stdin", "<python-input", "<ipython")) or "ipykernel" in frame.filename
+def _is_written(frame: traceback.FrameSummary) -> bool:
+    """By a person: in a file, at a prompt or in a notebook."""
+    name = frame.filename
+    is_typed = name.startswith(("<stdin", "<python-input", "<ipython")) or "ipykernel" in name
+    return is_typed or (os.path.exists(name) and not _GENERATED.search(name))
+
+
+def is_stock(line: Optional[str]) -> bool:
+    """Whether what ``blame`` named lies in one of PyG's layers."""
+    return _LAYERS in (line or "")
 
 
 def locate(model: torch.nn.Module, frames: Iterable[Tuple[FrameType, int]]) -> Tuple[torch.nn.Module, str]:
     """The innermost of the model's modules among ``frames``, which run from the outside in, and the line to name."""
     frames, own = list(frames), set(map(id, model.modules()))
-    owners = [frame.f_locals.get("self") for frame, _ in frames]
+    # An adapted method has its module first among `args`.
+    owners = [f.f_locals["args"][0] if _is_stand_in(f) else f.f_locals.get("self") for f, _ in frames]
     module: Any = next((owner for owner in reversed(owners) if id(owner) in own), model)
     return module, blame(traceback.StackSummary.extract(iter(frames)))
+
+
+def _is_stand_in(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name == "stand_in" and code.co_filename.startswith(OURS) and bool(frame.f_locals["args"])
 
 
 def finding_of(model: torch.nn.Module, error: BaseException, problem: str, remedy: str) -> Finding:
@@ -85,8 +96,9 @@ def finding_of(model: torch.nn.Module, error: BaseException, problem: str, remed
 def not_static(model: torch.nn.Module, error: Any) -> Finding:
     """For an ``error`` that says that an operator needs values."""
     stack = traceback.extract_tb(error.__traceback__)
-    remedy = next((_REMEDIES[frame.name] for frame in stack if frame.name in _REMEDIES), None)
-    remedy = remedy or (_IN_STOCK_CODE if _LAYERS in blame(stack) else _IN_USER_CODE)
+    called = (frame.name for caller, frame in zip(stack, stack[1:]) if not is_stock(caller.filename))
+    remedy = next((_REMEDIES[name] for name in called if name in _REMEDIES), None)
+    remedy = remedy or (_IN_STOCK_CODE if is_stock(blame(stack)) else _IN_USER_CODE)
     return finding_of(
         model,
         error,

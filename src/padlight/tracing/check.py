@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.gather import Padding, padding_of
-from padlight.masking.axes import learning_axes
+from padlight.masking.axes import PaddingError, learning_axes
 from padlight.masking.isolation import find_slots
 from padlight.masking.metrics import Labelled
 from padlight.masking.probe import probe_batches, probing, widths_of, with_other_padding
@@ -50,9 +50,12 @@ def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bo
     try:
         with learning_axes():
             found = run_probe(model, step, heavy, differentiate)
+    except PaddingError as error:
+        return Verdict(finding_of(model, error, "A layer cannot be adapted to padding", str(error)))
     except Exception as error:
         problem = f"The step works without padding, but with it raises {type(error).__name__} ({error})"
-        return Verdict(finding_of(model, error, problem, "Take sizes from the batch, which has more rows now."))
+        remedy = "The code assumes a size that padding changes. Take it from the batch, or use another layer."
+        return Verdict(finding_of(model, error, problem, remedy))
 
     change = _first_change(expected, found)
     if change and expected.drew_random_numbers and all(value.isfinite().all() for value in found.values.values()):

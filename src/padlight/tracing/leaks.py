@@ -9,20 +9,25 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Se
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from padlight.batching.gather import Padding
 from padlight.masking.running import describe
-from padlight.tracing.blame import OURS, TORCH, Finding, locate
+from padlight.tracing.blame import OURS, TORCH, Finding, is_stock, locate
 
 _MIXES = (
     "If this reduces over nodes, edges or graphs, do it for each graph with the batch vector, or leave padding out "
     "with batch.node_mask, edge_mask or graph_mask. In a step, score with self.masked_loss and self.update_metric, "
     "and count with batch.graph_mask.sum()."
 )
+_NOT_ADAPTED = (
+    "padlight cannot keep padding out of this part of the layer. Pass it the batch vector if it takes one; otherwise "
+    "use another layer, or run this part on padlight.unpad(batch) outside the step."
+)
 _NOT_FINITE = (
     "A padding row is NaN or infinite here, or its gradient is, and masking cannot undo that. Keep the divisor or "
-    "the argument away from zero, as with clamp(min=1e-12), or give the budget more spare nodes."
+    "the argument away from zero, as with clamp(min=1e-12)."
 )
 
 
@@ -59,10 +64,11 @@ class Results(TorchFunctionMode):
         def leave(module: torch.nn.Module, inputs: Any, output: Any) -> None:
             self._keep(id(module), output, module, None, self.open.pop())
 
-        hooks = torch.nn.modules.module
-        with hooks.register_module_forward_pre_hook(lambda *_: self.open.append(len(self.found))):
-            with hooks.register_module_forward_hook(leave), self:
-                yield
+        def enter(module: torch.nn.Module, inputs: Any) -> None:
+            self.open.append(len(self.found))
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave), self:
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
@@ -110,9 +116,13 @@ def first_leak(expected: Results, found: Results, problem: str) -> Finding:
             suspects = [suspect for suspect in suspects if suspect[0] < result.first_inner]
     if suspects:
         culprit = suspects[0][1]
-        return Finding(f"{problem} Real rows first differ", describe(model, culprit.module), culprit.line, _MIXES)
+        remedy = _NOT_ADAPTED if is_stock(culprit.line) else _MIXES
+        return Finding(f"{problem} Real rows first differ", describe(model, culprit.module), culprit.line, remedy)
     if found.nan_gradient is not None and expected.nan_gradient is None:
         stock_is_finite = (key for key, twin in expected.found.items() if twin.is_finite and key in found.found)
         culprit = next((found.found[k] for k in stock_is_finite if not found.found[k].is_finite), found.nan_gradient)
-        return Finding(f"{problem} It starts", describe(model, culprit.module), culprit.line, _NOT_FINITE)
-    return Finding(f"{problem} The layers agree on real rows, so the fault is", describe(model, model), None, _MIXES)
+        remedy = _NOT_FINITE + found.padding.room.advice
+        return Finding(f"{problem} It starts", describe(model, culprit.module), culprit.line, remedy)
+    # A buffer or a gradient is named with the path of its module.
+    owner = next((part for name, part in reversed(list(model.named_modules())) if f"'{name}." in problem), model)
+    return Finding(f"{problem} The layers agree on real rows, so look", describe(model, owner), None, _MIXES)

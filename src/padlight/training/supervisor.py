@@ -144,9 +144,7 @@ class Supervisor(Callback):
         verdict = check_step(self.module, step, batch, differentiate=stage == "train")
         self.doubt = verdict.unverifiable
         if verdict.wrong and self.module.check == "error":
-            raise InexactError(
-                f"{verdict.wrong}{_room(batch).advice} To go on regardless, set check = 'warn' on the module."
-            )
+            raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
         if verdict.wrong and self.module.check == "warn":
             warnings.warn(str(verdict.wrong), stacklevel=2)
 
