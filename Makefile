@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 OLD := .venv-py38
+# Tensors in tests are small, so two processes do more than two threads.
+PARALLEL := OMP_NUM_THREADS=1
 
 .PHONY: env demo test test-slow test-py38 lint benchmark
 
@@ -17,7 +19,7 @@ demo: $(READY)
 	$(BIN)/padlight test --config examples/quickstart.yaml --ckpt_path runs/quickstart/best.ckpt
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PARALLEL) $(BIN)/pytest --numprocesses 2
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
@@ -33,7 +35,7 @@ $(OLD)/.installed: pyproject.toml
 	touch $@
 
 test-py38: $(OLD)/.installed
-	$(OLD)/bin/pytest
+	$(PARALLEL) $(OLD)/bin/pytest --numprocesses 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,7 +5,6 @@
 
 import copy
 import inspect
-from collections import Counter
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 from unittest import mock
@@ -647,7 +646,16 @@ SECTIONS = {
     "Dense, typed and composed layers": OTHER,
     "Idioms of user code": IDIOMS,
 }
-CASES = {case.name: case for cases in SECTIONS.values() for case in cases}
+IS_NEWEST_PYG = hasattr(models, "SGFormer")
+NEWER_CLASSES = ("ARLinkPredictor", "GPSE", "LPFormer", "MeshCNNConv", "Polynormer", "SGFormer")
+CASES = {
+    case.name: case
+    for cases in SECTIONS.values()
+    for case in cases
+    if IS_NEWEST_PYG or not case.name.startswith(NEWER_CLASSES)
+}
+# The static cases that the IPU emulator refuses, and for what.
+NOT_ON_IPU = {}
 
 NOT_RUN = {
     "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus DynamicEdgeConv "
@@ -680,3 +688,50 @@ class Wrapped(nn.Module):
         if "edge_attr" in batch:
             batch.edge_attr = self.edges(batch.edge_attr)
         return self.call(self.layer, batch)
+
+
+INTRODUCTION = """# Layers
+
+Each case below is trained by a real Trainer on padded batches, and compared step by step with stock, unpadded PyG in
+float64: loss, gradients, buffers and outputs. `tests/layer_table.py` holds the cases and writes this page. For your own
+model, run [`padlight.check`](checking.md).
+
+| Outcome | Meaning |
+|---|---|
+| Exact and static | It gives the numbers of unpadded PyG eagerly and under `strategy="static"`. |
+| Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse it, with the module and the line. |
+| Refused | Padding would change its results, so the run stops before the first update, with the module and the line. |
+
+† marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. Layers for
+typed graphs are tested on a second node set, sized by `Budget.extra`.
+"""
+
+
+def page():
+    def row(*cells):
+        return "| " + " | ".join(map(str, cells)) + " |"
+
+    def summary(title, cases):
+        counts = Counter(case.outcome for case in cases)
+        share = f"{counts[STATIC]} ({100 * counts[STATIC] // len(cases)} %)"
+        return row(title, len(cases), share, counts[EAGER], counts[REFUSED])
+
+    def label(case):
+        name, comma, variant = case.name.partition(",")
+        return (case.name if case in IDIOMS else f"`{name}`{comma}{variant}") + " †" * (case.name in NOT_ON_IPU)
+
+    firsts = {class_of(case): case for case in reversed(CASES.values()) if class_of(case) in pyg_classes()}
+    lines = [INTRODUCTION, row("", "Cases", "Exact and static", "Exact, eager only", "Refused"), "|---" * 5 + "|"]
+    lines += [summary(title, cases) for title, cases in SECTIONS.items()]
+    lines += [summary("**All**", CASES.values()), summary("Each class once, in its plainest form", firsts.values())]
+    for title, cases in SECTIONS.items():
+        lines += ["", f"## {title}", "", row("Case", "Outcome", "Why"), "|---" * 3 + "|"]
+        lines += [row(label(case), case.outcome, case.why) for case in cases]
+    lines += ["", "## Not run", ""]
+    lines += [f"- These {why}: " + ", ".join(f"`{n}`" for n in names.split()) + "." for why, names in NOT_RUN.items()]
+    lines += ["- `knn_graph`, `radius_graph` and their kin need a compiled extra too. Build edges in the dataset."]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")

@@ -7,82 +7,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Batch
-from torch_geometric.utils import add_self_loops
 
-from padlight import Budget, compat, pad, padded
-from padlight.masking.adapt import REPLACEMENTS
+from padlight import Budget, compat, create_dataloader, pad, padded
+from padlight.masking.layers.registry import REPLACEMENTS
 
 from support import Net, budget_for, close, graph, graph_lists, graphs
-
-
-def plain(layer, b):
-    return layer(b.x, b.edge_index)
-
-
-def weighted(layer, b):
-    return layer(b.x, b.edge_index, b.edge_value.exp())
-
-
-def with_attributes(layer, b):
-    return layer(b.x, b.edge_index, b.edge_attr)
-
-
-def with_positions(layer, b):
-    return layer(b.x, b.x[:, :3], b.edge_index)
-
-
-def pooled(pool):
-    return lambda: nn.Linear(4, 4), lambda layer, b: pool(layer(b.x), b.batch)
-
-
-class OwnLoops(gnn.MessagePassing):
-    def __init__(self):
-        super().__init__()
-        self.mlp = gnn.MLP([4, 5, 3])
-
-    def forward(self, x, edge_index):
-        return self.propagate(add_self_loops(edge_index, num_nodes=len(x))[0], x=x)
-
-    def message(self, x_j):
-        return self.mlp(x_j)
-
-
-LAYERS = {
-    "GCN": (lambda: gnn.GCNConv(4, 3), plain),
-    "GCN, weighted": (lambda: gnn.GCNConv(4, 3, improved=True), weighted),
-    "GCN, reversed": (lambda: gnn.GCNConv(4, 3, flow="target_to_source"), weighted),
-    "GCN2": (lambda: gnn.GCN2Conv(4, 0.1), lambda layer, b: layer(b.x, b.x, b.edge_index)),
-    "SG": (lambda: gnn.SGConv(4, 3, K=2), weighted),
-    "SSG": (lambda: gnn.SSGConv(4, 3, 0.1), plain),
-    "APPNP": (lambda: gnn.APPNP(2, 0.1), weighted),
-    "MixHop": (lambda: gnn.MixHopConv(4, 3), plain),
-    "FA": (lambda: gnn.FAConv(4), lambda layer, b: layer(b.x, b.x, b.edge_index)),
-    "PDN": (lambda: gnn.PDNConv(4, 3, 3, 5), with_attributes),
-    "EG": (lambda: gnn.EGConv(4, 8), plain),
-    "EG, no symnorm": (lambda: gnn.EGConv(4, 8, ["sum"]), plain),
-    "GAT": (lambda: gnn.GATConv(4, 3, heads=2), plain),
-    "GAT, edge features": (lambda: gnn.GATConv(4, 3, edge_dim=3), with_attributes),
-    "GATv2": (lambda: gnn.GATv2Conv(4, 3, edge_dim=3), with_attributes),
-    "AGNN": (gnn.AGNNConv, plain),
-    "FeaSt": (lambda: gnn.FeaStConv(4, 3, heads=2), plain),
-    "PointNet with BatchNorm": (lambda: gnn.PointNetConv(gnn.MLP([7, 5, 3])), with_positions),
-    "PointTransformer": (lambda: gnn.PointTransformerConv(4, 3), with_positions),
-    "PPF": (lambda: gnn.PPFConv(), lambda layer, b: layer(b.x, b.x[:, :3], b.x[:, 1:], b.edge_index)),
-    "GIN with BatchNorm": (lambda: gnn.GIN(4, 5, 2, norm="batch_norm"), plain),
-    "GEN": (lambda: gnn.GENConv(4, 3, edge_dim=3), with_attributes),
-    "BatchNorm on edges": (lambda: gnn.EdgeConv(gnn.MLP([8, 5, 3]), aggr="mean"), plain),
-    "BatchNorm on added loops": (OwnLoops, plain),
-    "BatchNorm, cumulative": (lambda: nn.BatchNorm1d(4, momentum=None), lambda layer, b: layer(layer(b.x) + 1)),
-    "BatchNorm, bare": (lambda: nn.BatchNorm1d(4, affine=False, track_running_stats=False), lambda f, b: f(b.x)),
-    "BatchNorm, 3D": (lambda: nn.BatchNorm1d(2), lambda layer, b: layer(b.x.view(-1, 2, 2))),
-    "BatchNorm, far from zero": (lambda: nn.BatchNorm1d(4), lambda layer, b: layer(b.x + 1e4)),
-    "add pool": pooled(gnn.global_add_pool),
-    "mean pool": pooled(gnn.global_mean_pool),
-    "max pool": pooled(gnn.global_max_pool),
-    "softmax aggregation": (lambda: gnn.aggr.SoftmaxAggregation(learn=True), lambda f, b: f(b.x, b.batch)),
-    "GraphNorm": (lambda: gnn.GraphNorm(4), lambda layer, b: layer(b.x, b.batch)),
-    "edge pool": (lambda: nn.Linear(3, 2), lambda f, b: gnn.global_add_pool(f(b.edge_attr), b.batch[b.edge_index[0]])),
-}
 
 
 def assert_exact(model, call, data, budget):
@@ -105,34 +34,66 @@ def assert_exact(model, call, data, budget):
         close(batch.x.grad[batch.node_mask], stock_batch.x.grad)
 
 
-@pytest.mark.parametrize("spare", [(0, 0, 0), (23, 40, 4)])
-@pytest.mark.parametrize("name", LAYERS)
-def test_padding_changes_no_output_gradient_or_buffer(name, spare):
-    if name == "PPF" and torch.__version__ < "2.1":
-        pytest.skip("the stock layer's own gradient is NaN, from atan2(0, 0)")
-    make, call = LAYERS[name]
-    data = [*graphs(6), graph(9, 2, 6)]  # Ends in nodes without edges.
-    assert_exact(make().double(), call, data, budget_for(data, *spare))
+NORMS = {
+    "applied twice": (lambda: nn.BatchNorm1d(4, momentum=None), lambda layer, b: layer(layer(b.x) + 1)),
+    "3D": (lambda: nn.BatchNorm1d(2), lambda layer, b: layer(b.x.view(-1, 2, 2))),
+    "far from zero": (lambda: nn.BatchNorm1d(4), lambda layer, b: layer(b.x + 1e4)),
+}
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_adapted_layers_trace_once_and_replay_on_other_graphs(name):
-    make, call = LAYERS[name]
-    model = make().double()
-    first, second = (pad(graphs(count, seed=count), Budget(80, 170, 9)) for count in (4, 6))
-    keys = [key for key, value in first.items() if torch.is_tensor(value)]
+@pytest.mark.parametrize("name", NORMS)
+def test_batch_norm_is_exact_in_unusual_uses(name):
+    make, call = NORMS[name]
+    assert_exact(make().double(), call, graphs(6), budget_for(graphs(6), 23, 40, 4))
 
-    def run(*tensors):
-        batch = copy.copy(first).update(dict(zip(keys, tensors)))
+
+DEEP = {
+    "GIN": (lambda: gnn.GINConv(nn.Linear(4, 4)), lambda conv, x, b: conv(x, b.edge_index)),
+    "RGCN": (lambda: gnn.RGCNConv(4, 4, 2, aggr="add"), lambda conv, x, b: conv(x, b.edge_index, b.edge_index[0] % 2)),
+    "virtual node": (lambda: nn.Linear(4, 4), lambda f, x, b: x + f(gnn.global_add_pool(x, b.batch) / 9)[b.batch]),
+}
+
+
+@pytest.mark.skipif(not compat.HAS_HALF_ON_CPU, reason="needs float16 on the CPU")
+@pytest.mark.parametrize("name, spare", [("GIN", (0, 1000)), ("RGCN", (0, 1000)), ("virtual node", (3000, 0))])
+def test_padding_rows_do_not_overflow_in_half_precision(name, spare):
+    make, call = DEEP[name]
+    data, layers = [graph(8, 6, index) for index in range(4)], nn.ModuleList(make() for _ in range(4))
+
+    def gradients(batch, dtype):
+        x, model = batch.x.to(dtype), copy.deepcopy(layers).to(dtype)
         with padded(model, batch):
-            return [call(model, batch)]
+            for layer in model:
+                x = call(layer, x, batch)
+        loss = x[: sum(part.num_nodes for part in data)].float().mean()
+        return torch.cat([part.float().flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 
-    with torch.no_grad():
-        traced = compat.trace_with_fake_tensors(run, [first[key] for key in keys])
-        before = copy.deepcopy(model.state_dict())
-        (found,) = traced(*(second[key] for key in keys))
-        model.load_state_dict(before)
-        close(found, run(*(second[key] for key in keys))[0])
+    expected = gradients(Batch.from_data_list(data), torch.float32)
+    found = gradients(pad(data, budget_for(data, *spare)), torch.float16)
+    assert (found - expected).norm() < 10 * torch.finfo(torch.float16).eps * expected.norm()
+
+
+def test_an_index_that_was_changed_in_place_is_read_not_assumed():
+    batch = pad(graphs(4), Budget(50, 90, 8))
+    with padded(Net(), batch):
+        whole, edges = batch.batch.clone(), batch.edge_index.clone()
+        whole += 3
+        edges[0] += 100
+        assert (int(whole.max()), int(edges.max()), int(edges[0].max()), int(batch.batch.max())) == (10, 149, 149, 7)
+
+
+def test_edges_beyond_the_known_degree_give_nan_not_a_cut_sequence():
+    batch, conv = next(iter(create_dataloader(graphs(8), batch_size=4))), gnn.SAGEConv(4, 3, "lstm").double()
+    batch.edge_index[1, batch.edge_mask] = 0
+    with padded(conv, batch):
+        assert conv(batch.x, batch.edge_index)[0].isnan().all()
+
+
+def test_a_checkpoint_is_adapted_when_the_backward_pass_repeats_it():
+    def call(net, batch):
+        return torch.utils.checkpoint.checkpoint(net, batch.x, batch.edge_index, use_reentrant=True)
+
+    assert_exact(gnn.GIN(4, 5, 2, norm="batch_norm").double(), call, graphs(6), Budget(60, 120, 9))
 
 
 @given(graph_lists(2), st.integers(0, 12), st.integers(0, 12), st.integers(0, 12))
@@ -176,6 +137,14 @@ def test_layers_are_stock_again_after_an_error():
         assert all(getattr(owner, name) is ours for owner, name, ours in REPLACEMENTS)
         raise KeyError
     assert [getattr(owner, name) for owner, name, _ in REPLACEMENTS] == stock
+
+
+def test_a_name_that_a_model_imported_is_stock_again_afterwards():
+    gps = gnn.conv.gps_conv
+    stock = gps.to_dense_batch
+    with padded(gnn.GPSConv(4, None), pad(graphs(4), Budget(50, 90, 8))):
+        assert gps.to_dense_batch is not stock
+    assert gps.to_dense_batch is stock
 
 
 def test_a_rebuilt_batch_is_not_mistaken_for_an_unpadded_one():

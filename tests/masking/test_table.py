@@ -1,7 +1,5 @@
 """Each case of the layer table, trained by a real Trainer and compared with stock PyG in float64, step by step."""
 
-import copy
-
 import pytest
 import torch
 from torch_geometric.data import Batch
@@ -9,8 +7,22 @@ from torch_geometric.data import Batch
 import padlight
 from padlight import InexactError, TraceError
 
-from layer_table import CASES, EAGER, REFUSED, STATIC, Wrapped, class_of, pyg_classes, small_graphs
-from support import Module, Steps, assert_stock_agrees, close, trainer
+from layer_table import (
+    CASES,
+    EAGER,
+    IS_NEWEST_PYG,
+    NOT_ON_IPU,
+    NOT_RUN,
+    PAGE,
+    REFUSED,
+    STATIC,
+    Wrapped,
+    class_of,
+    page,
+    pyg_classes,
+    small_graphs,
+)
+from support import Module, Steps, assert_stock_agrees, budget_for, close, trainer
 
 BUDGET = padlight.Budget(59, 150, 8, extra={"item": 37, "link_index": 101})
 LEVELS = {"y": "graph", "edge_value": "edge", "node_class": "node"}
@@ -90,24 +102,70 @@ def test_a_case_is_exact_or_refused_by_name_as_the_table_says(name):
     assert ("in 'net.layer" if is_class else "layer_table.py") in str(refusal.value)
 
 
-LONE = [name for name, case in CASES.items() if case.outcome == STATIC and case.data is small_graphs]
+STATICS = [name for name, case in CASES.items() if case.outcome == STATIC]
 
 
-@pytest.mark.parametrize("name", LONE)
-def test_a_batch_of_one_node_and_no_edges_is_exact_or_at_least_finite(name):
-    """Where stock PyG fails on so few rows, as BatchNorm does, a short last batch must still do no harm."""
-    net, stock, data = build(CASES[name]), build(CASES[name]), small_graphs()
-    lone = data[1].edge_subgraph(torch.zeros(2, dtype=torch.bool))
-    batch = padlight.pad([lone], padlight.Budget(14, 23, 3), levels=ALL_LEVELS)
+def loss_and_gradients(net, batch):
     with padlight.padded(net, batch):
         loss = loss_of(net(batch), batch)
     loss.backward()
-    found = [loss.detach(), *(p.grad for p in net.parameters() if p.grad is not None), *net.buffers()]
+    return [loss.detach(), *(p.grad for p in net.parameters() if p.grad is not None), *net.buffers()]
+
+
+def is_finite(tensors):
+    return all(tensor.isfinite().all() for tensor in tensors)
+
+
+@pytest.mark.parametrize("name", [name for name in STATICS if CASES[name].data is small_graphs])
+def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name):
+    case, data = CASES[name], small_graphs()[:6]
+    found = loss_and_gradients(build(case), padlight.pad(data, budget_for(data), levels=ALL_LEVELS))
+    close(found, loss_and_gradients(build(case), Batch.from_data_list(data)))
+
+    lone = [data[1].edge_subgraph(torch.zeros(2, dtype=torch.bool))]
+    found = loss_and_gradients(build(case), padlight.pad(lone, padlight.Budget(14, 23, 3), levels=ALL_LEVELS))
     try:
-        plain = Batch.from_data_list([lone])
-        expected = loss_of(stock(plain), plain)
+        expected = loss_and_gradients(build(case), Batch.from_data_list(lone))
     except (ValueError, RuntimeError, IndexError):
-        expected = torch.tensor(torch.nan)
-    assert all(tensor.isfinite().all() for tensor in found)
-    if expected.isfinite():
-        close(loss, expected)
+        # As BatchNorm does on one row. A short last batch must still do no harm.
+        assert is_finite(found)
+    else:
+        if is_finite(expected):
+            assert is_finite(found)
+            close(found[0], expected[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_check_and_the_other_runtimes_agree_with_the_table(name):
+    case = CASES[name]
+    levels = {key: level for key, level in ALL_LEVELS.items() if key in case.data()[0]}
+    report = padlight.check(Harness(build(case)), case.data(), levels=levels)
+    assert report.verdict == ("wrong" if case.outcome == REFUSED else "exact"), report
+    if case.outcome != REFUSED:
+        assert report.static == (case.outcome == STATIC), report
+    if case.outcome == STATIC:
+        assert_trains_as_stock(case, "static", validate=True)
+        try:
+            assert_trains_as_stock(case, "emulator", validate=True)
+        except TraceError as refusal:
+            assert case.name in NOT_ON_IPU, refusal
+        else:
+            assert case.name not in NOT_ON_IPU
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STATICS)
+def test_a_static_case_is_exact_when_compiled(name):
+    assert_trains_as_stock(CASES[name], "compiled")
+
+
+def test_the_table_has_every_class_and_most_of_it_is_static():
+    not_run = {name for names in NOT_RUN.values() for name in names.split()}
+    assert pyg_classes() - not_run - set(map(class_of, CASES.values())) == set()
+    assert len(STATICS) >= 0.85 * len(CASES)
+
+
+@pytest.mark.skipif(not IS_NEWEST_PYG, reason="the page lists the classes of the newest PyG")
+def test_the_page_is_up_to_date():
+    assert PAGE.read_text("utf-8") == page(), "run `python tests/layer_table.py`"

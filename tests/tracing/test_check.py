@@ -38,12 +38,13 @@ def fit(module, runtime="eager"):
 
 
 LEAKS = {
-    "LayerNorm without batch": lambda: gnn.LayerNorm(4),
-    "PairNorm without batch": gnn.PairNorm,
     "mean over nodes": lambda: Apply(lambda x: x - x.mean(0)),
     "softmax over nodes": lambda: Apply(lambda x: x.softmax(0)),
     "functional batch norm": lambda: Apply(lambda x: F.batch_norm(x, None, None, training=True)),
-    "behind dropout": lambda: nn.Sequential(nn.Dropout(), gnn.InstanceNorm(4)),
+    "behind noise": lambda: Apply(lambda x: (x + torch.randn_like(x.T).T).softmax(0)),
+    "shuffled rows": lambda: Apply(lambda x: x[torch.randperm(len(x))]),
+    "count of rows": lambda: Apply(lambda x: x / len(x)),
+    "behind dropout": lambda: nn.Sequential(nn.Dropout(), Apply(lambda x: x / x.norm())),
 }
 
 
@@ -53,7 +54,7 @@ LEAKS = {
 def test_a_leak_stops_the_run_before_any_update_and_names_the_layer(name, runtime):
     module = Module(Around(LEAKS[name]()))
     before = copy.deepcopy(module.state_dict())
-    with pytest.raises(InexactError, match=r"first module whose real rows differ is 'net\.layer"):
+    with pytest.raises(InexactError, match=r"Real rows first differ in 'net\.layer.*\(Apply\), at\n.*Apply\(lambda"):
         fit(module, runtime)
     close(module.state_dict(), before, tolerance=0)
 
@@ -91,7 +92,7 @@ def test_a_nan_gradient_from_an_empty_padding_graph_is_refused():
         def forward(self, batch):
             return self.head(gnn.global_add_pool(self.first(batch.x), batch.batch) / batch.ptr.diff()[:, None])
 
-    with pytest.raises(InexactError, match=r"gradient of 'net\.head\.weight': nan"):
+    with pytest.raises(InexactError, match=r"(?s)gradient of 'net\.head\.weight': nan.*ptr\.diff.*roomier budget"):
         trainer().fit(Module(OwnMean(None)), PaddedDataModule(graphs(20), budget=Budget(40, 90, 37)))
 
 
@@ -108,7 +109,7 @@ def test_the_check_can_warn_or_be_turned_off():
         fit(module)
 
 
-def test_noise_is_reported_as_unverifiable_not_as_wrong():
+def test_noise_that_depends_on_the_size_is_reported_as_unverifiable_not_as_wrong():
     with pytest.warns(UserWarning, match=r"could not check.*draws random numbers"):
         fit(Module(Around(Apply(lambda x: x + torch.randn_like(x.T.contiguous()).T))))
 

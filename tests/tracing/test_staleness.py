@@ -11,7 +11,8 @@ import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GCN, GIN, ChebConv, global_add_pool
+from torch_geometric.nn import GCN, GIN, SuperGATConv, global_add_pool
+from torch_geometric.utils import negative_sampling
 
 from padlight import PaddedDataModule, TraceError
 
@@ -84,6 +85,13 @@ def test_the_emulator_refuses_a_second_trace():
         fit(Scaled(factor), "emulator", change)
 
 
+@pytest.mark.parametrize("name, cause", [("mode", "'training'"), ("frozen", "requires_grad"), ("epoch", "epoch")])
+def test_the_emulator_refuses_every_kind_of_change(name, cause):
+    factor, change = CHANGES[name]
+    with pytest.raises(TraceError, match=cause):
+        fit(Scaled(factor), "emulator", change)
+
+
 def test_repeated_retracing_raises():
     factor, change = CHANGES["attribute"]
     with pytest.raises(TraceError, match=r"'scale'.*Make it a buffer"):
@@ -101,6 +109,12 @@ REFUSED = {
     "attribute 'history'": lambda m, batch, _: m.history.append(batch.y) or 1,
     "attribute 'scale'": lambda m, *_: setattr(m, "scale", m.scale + 1) or 1,
     "attribute 'buffer'": lambda m, *_: setattr(m, "buffer", m.buffer + 1) or 1,
+    "attribute 'kept'": lambda m, batch, _: setattr(m, "kept", batch.y * 2) or 1,
+    "builds a MeanMetric": lambda *_: torchmetrics.MeanMetric(),
+    r"(?s)NumPy.*test_staleness.*np\.mean": lambda m, batch, _: np.mean(batch.y.numpy()),
+    r"(?s)not static.*test_staleness.*tolist": lambda m, batch, _: batch.number.tolist()[0],
+    r"(?s)not static.*test_staleness.*unique": lambda m, batch, _: len(batch.node_class.unique()),
+    r"(?s)not static.*Draw negative edges": lambda m, batch, _: negative_sampling(batch.edge_index).size(1),
     "result of a metric": lambda m, batch, _: 2 * m.mean(batch.y),
     r"(?s)not static.*test_staleness.*\.item\(\)": lambda m, batch, _: batch.y.sum().item(),
     r"(?s)not static.*test_staleness.*graph_mask": lambda m, batch, _: batch.y[batch.graph_mask].mean(),
@@ -127,8 +141,8 @@ class Pooled(nn.Module):
 
 
 def test_a_layer_that_is_not_static_is_named():
-    with pytest.raises(TraceError, match=r"(?s)test_staleness.*self\.gnn.*cheb_conv\.py"):
-        fit(Module(Pooled(ChebConv(4, 1, K=2, normalization="rw"))), "static")
+    with pytest.raises(TraceError, match=r"(?s)'net\.gnn' \(SuperGATConv\).*self\.gnn\(.*supergat_conv\.py"):
+        fit(Module(Pooled(SuperGATConv(4, 1))), "static")
 
 
 def test_a_cached_layer_is_refused():

@@ -77,6 +77,13 @@ def with_other_padding(batch: Batch) -> Batch:
 @contextmanager
 def probing(model: torch.nn.Module) -> Iterator[List[Tensor]]:
     """Run ``model`` in float64 on the CPU with dropout off, the same way each time. Yields the stand-in state."""
+    with widened(model) as state, Float64OnCpu():
+        yield state
+
+
+@contextmanager
+def widened(model: torch.nn.Module) -> Iterator[List[Tensor]]:
+    """Give ``model`` float64 copies of its tensors on the CPU. On exit it and the random generators are as before."""
     slots = find_slots(model)
     generator = torch.Generator().manual_seed(0)
     default_dtype, python_state, numpy_state = torch.get_default_dtype(), random.getstate(), np.random.get_state()
@@ -84,7 +91,7 @@ def probing(model: torch.nn.Module) -> Iterator[List[Tensor]]:
         state = [_stand_in(group[0].get(), generator) for group in slots]
         try:
             torch.set_default_dtype(torch.float64)
-            with isolated(model, slots, state), _Float64OnCpu():
+            with isolated(model, slots, state):
                 yield state
         finally:
             torch.set_default_dtype(default_dtype)
@@ -112,7 +119,7 @@ def _is_prime(number: int) -> bool:
     return all(number % divisor for divisor in range(2, int(number**0.5) + 1))
 
 
-class _Float64OnCpu(TorchFunctionMode):
+class Float64OnCpu(TorchFunctionMode):
     """Overrules the model's own casts and devices, such as ``batch.x.float()``, and skips dropout.
 
     Other random draws start alike whatever their size, so that real rows get the same numbers with and without padding.

@@ -6,18 +6,20 @@ import itertools
 import operator
 import random
 import types
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Collection, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from padlight import compat
 from padlight.masking.isolation import Slot, Snapshot, replaced
 from padlight.masking.running import describe
 from padlight.masking.target import Target
+from padlight.tracing.blame import Finding, blame
 from padlight.tracing.trees import TraceError
 
 Reads = Dict[Tuple[int, str], Any]  # (id of the owner, attribute) to the owner.
@@ -45,11 +47,34 @@ def watching(model: torch.nn.Module) -> Iterator[Reads]:
             raise TraceError(f"The step uses the random generator self.{name}, and {_RANDOM_ADVICE}")
         return value
 
+    def numpy(tensor: Tensor, **options: Any) -> Any:
+        if _READS.get() is None:
+            return stock_numpy(tensor, **options)
+        raise TraceError(
+            Finding(
+                "The step is not static: it hands a tensor to NumPy",
+                line=blame(),
+                remedy="Use torch's operators, or return the tensor and read it in a hook.",
+            )
+        )
+
+    def new_metric(metric: Metric, **options: Any) -> None:
+        if _READS.get() is None:
+            return stock_init(metric, **options)
+        raise TraceError(
+            f"The step builds a {type(metric).__name__}, but Python runs only once in a traced step. Build it in "
+            "__init__, and call self.update_metric(metric, ...)."
+        )
+
+    stock_numpy, stock_init = Tensor.numpy, Metric.__init__
     reads: Reads = {}
     snapshot, generators = Snapshot(model), _generator_states()
     token = _READS.set(reads)
     try:
-        with replaced(torch.nn.Module, "__getattribute__", spy):
+        with ExitStack() as stack:
+            stack.enter_context(replaced(torch.nn.Module, "__getattribute__", spy))
+            stack.enter_context(replaced(Tensor, "numpy", numpy))
+            stack.enter_context(replaced(Metric, "__init__", new_metric))
             yield reads
     finally:
         _READS.reset(token)
@@ -99,6 +124,8 @@ class Guards:
             if [before] != [now]:
                 where = describe(self.model, owner) if isinstance(owner, torch.nn.Module) else type(owner).__name__
                 change = f" from {before!r} to {now!r}" if isinstance(before, (int, float, str)) else ""
+                if isinstance(owner, torch.nn.Module) and now is compat.tensor_slots(owner)[0]:
+                    return f"A parameter of {where} changed its shape, dtype or requires_grad"
                 if any(owner is other and name == slot.key for other, slot in self.tensors):
                     change = " its shape, dtype or requires_grad"
                 return f"The attribute {name!r} of {where} changed{change}"

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set, 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy as is_blank
 from torch_geometric.data import Batch, Data
 
 from padlight.batching.gather import Gatherer, padding_of
@@ -16,7 +17,7 @@ from padlight.batching.levels import settle_layout
 from padlight.batching.table import tabulate
 from padlight.masking.adapt import padded
 from padlight.masking.isolation import Snapshot
-from padlight.masking.probe import probe_batches, probing, widths_of
+from padlight.masking.probe import Float64OnCpu, probe_batches, widened, widths_of
 from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.check import Verdict, check_step
 from padlight.tracing.effects import on_host
@@ -87,9 +88,13 @@ def check(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"check got a {type(model).__name__} as the model. Pass a torch.nn.Module, then the graphs.")
     batch = _batch_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
-    is_lazy = any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
-    model = copy.deepcopy(model) if is_lazy else model
-    snapshot = Snapshot(model)
+    is_lazy = any(map(is_blank, (*model.parameters(), *model.buffers())))
+    if is_lazy:
+        # Torch cannot copy a lazy buffer.
+        lazy: List[Any] = list(filter(is_blank, model.buffers()))
+        blanks = {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy}
+        model = copy.deepcopy(model, blanks)
+    snapshot, modes = Snapshot(model), [(module, module.training) for module in model.modules()]
     try:
         subject = _Subject(model, call, batch)
         if is_lazy:
@@ -99,6 +104,8 @@ def check(
         return _report(subject, batch)
     finally:
         snapshot.restore()
+        for module, mode in modes:
+            module.training = mode
 
 
 def _report(subject: "_Subject", batch: Batch) -> Report:
@@ -119,10 +126,14 @@ def _report(subject: "_Subject", batch: Batch) -> Report:
 
 
 def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optional[Finding]:
+    def wide_step(batch: Batch) -> Any:
+        with Float64OnCpu():
+            return step(batch)
+
     _, heavy = probe_batches(batch, widths_of(model, batch))
     try:
-        with probing(model):
-            trace_step(model, step, heavy, differentiate=True)
+        with widened(model):
+            trace_step(model, wide_step, heavy, differentiate=True)
     except TraceError as error:
         return error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
     except Exception as error:

@@ -1,0 +1,183 @@
+"""``padlight.check``, as people call it."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.nn as gnn
+import torchmetrics
+from torch import nn
+from torch.nn import functional as F
+from torch_geometric.data import Batch
+from torch_geometric.utils import dropout_edge, to_dense_batch
+
+from padlight import Budget, check, pad
+
+from support import Module, Net, close, graphs
+
+DATA = [part.apply(lambda x: x.float() if x.is_floating_point() else x) for part in graphs(20)]
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        doubled = 2 * x
+        centre = doubled.mean(0)
+        return doubled - centre
+
+
+class Model(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.conv, self.middle, self.after = gnn.GCNConv(4, 4), middle, gnn.SAGEConv(4, 4)
+
+    def forward(self, x, edge_index, batch):
+        return gnn.global_add_pool(self.after(self.middle(self.conv(x, edge_index)), edge_index), batch)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize("given", [DATA, DATA[0], Batch.from_data_list(DATA), pad(DATA[:5], Budget(80, 160, 8))])
+def test_an_exact_model_passes_on_any_form_of_graphs(given):
+    report = check(gnn.GIN(4, 8, 2, norm="batch_norm", dropout=0.5), given, levels={"y": "graph"})
+    assert (report.verdict, report.static, report.findings, report.module) == ("exact", True, (), None)
+    assert report and str(report) == "Exact under padding; static."
+
+
+def test_a_leak_is_traced_to_its_module_and_line():
+    report = check(Model(Centre()), DATA)
+    assert (report.verdict, report.static, report.module) == ("wrong", True, "'middle' (Centre)")
+    assert report.line.endswith("centre = doubled.mean(0)") and "node_mask" in report.remedy
+    assert not report and all(part in str(report) for part in (report.module, report.line, report.remedy))
+
+
+def test_a_harmless_difference_inside_an_exact_layer_is_not_blamed():
+    def call(model, batch):
+        pooled = model[0](batch.x * (1 + batch.batch[:, None]), batch.batch)  # Takes the minimum of all rows.
+        return model[1](pooled)
+
+    assert check(nn.ModuleList([gnn.aggr.SortAggregation(2), Centre()]), DATA, call).module == "'1' (Centre)"
+
+
+def test_a_leak_in_evaluation_only_is_found():
+    leak = Apply(lambda self, x: x if self.training else x - x.amax(0) / len(x))
+    assert check(Model(leak), DATA).verdict == "wrong"
+
+
+def test_a_leak_into_a_buffer_only_is_found():
+    counter = Apply(lambda self, x: (self.seen.add_(len(x)), x)[1])
+    counter.register_buffer("seen", torch.zeros(()))
+    report = check(Model(counter), DATA)
+    assert (report.verdict, report.module) == ("wrong", "'middle' (Apply)") and "'middle.seen'" in str(report)
+
+
+def test_a_nan_gradient_is_traced_to_its_line():
+    def call(model, batch):
+        squares = (model(batch.x) * batch.node_mask[:, None]).square().sum(1)
+        lengths = squares.sqrt()
+        return lengths
+
+    report = check(nn.Linear(4, 4), DATA, call)
+    assert report.verdict == "wrong" and report.line.endswith("lengths = squares.sqrt()") and "clamp" in report.remedy
+
+
+def test_a_value_that_is_read_is_traced_to_its_module_and_line():
+    report = check(Model(Apply(lambda self, x: x if x[0, 0].item() < 99 else -x)), DATA)
+    assert (report.verdict, report.static, report.module) == ("exact", False, "'middle' (Apply)")
+    assert ".item()" in report.line and "torch.where" in report.remedy and not report
+
+
+def test_a_helper_with_a_data_dependent_shape_gets_its_own_remedy():
+    report = check(gnn.SAGEConv(4, 4), DATA, lambda conv, b: conv(b.x, dropout_edge(b.edge_index)[0]))
+    assert (report.verdict, report.static) == ("exact", False)
+    assert "dropout_edge" in report.line and "Keep all edges" in report.remedy
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5, batch_first=True)
+
+    def forward(self, batch):
+        x, mask = to_dense_batch(batch.x, batch.batch)
+        return F.scaled_dot_product_attention(*[self.layer(x, src_key_padding_mask=~mask)[:, :1]] * 3, dropout_p=0.5)
+
+
+NO_WOLF = {
+    "attention dropout": lambda: gnn.GAT(4, 4, 2, heads=2, dropout=0.5),
+    "transformer dropout": Attending,
+    "recurrent dropout": lambda: Model(
+        nn.Sequential(Apply(lambda _, x: x[None]), nn.GRU(4, 4, 2, dropout=0.5), Apply(lambda _, x: x[0][0]))
+    ),
+    "RReLU": lambda: Model(nn.RReLU()),
+    "noise": lambda: Model(Apply(lambda _, x: x + torch.randn_like(x) * torch.rand(len(x), 1))),
+    "dropped rows": lambda: Model(Apply(lambda _, x: x * x.new_empty(len(x), 1).bernoulli_(0.5))),
+    "lazy parameters": lambda: nn.ModuleDict({"gnn": gnn.GraphSAGE(-1, 8, 2), "norm": nn.LazyBatchNorm1d()}),
+    "frozen parameters": lambda: Model(nn.Identity()).requires_grad_(False),
+    "bfloat16": lambda: Model(gnn.LayerNorm(4)).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", NO_WOLF)
+def test_an_exact_model_is_not_doubted(name):
+    model = NO_WOLF[name]()
+    call = (lambda m, b: m["norm"](m["gnn"](b.x, b.edge_index))) if "lazy" in name else None
+    report = check(model, DATA, call)
+    assert report, report
+    assert any(map(nn.parameter.is_lazy, model.parameters())) == ("lazy" in name)
+
+
+def test_rows_on_no_axis_are_unverifiable():
+    report = check(gnn.GATConv(4, 4), DATA, lambda conv, b: conv(b.x, b.edge_index, return_attention_weights=True))
+    assert report.verdict == "unverifiable" and "output[1][1]" in str(report)
+
+
+def test_a_model_that_fails_anyway_is_unverifiable_with_its_error():
+    report = check(gnn.GCNConv(5, 4), DATA)
+    assert (report.verdict, report.static) == ("unverifiable", False) and "cannot be multiplied" in str(report)
+
+
+class Scored(Module):
+    def __init__(self, masked):
+        super().__init__(Net(), dtype=torch.float32)
+        self.masked, self.mae, self.generator = masked, torchmetrics.MeanAbsoluteError(), torch.Generator()
+
+    def training_step(self, batch, batch_idx):
+        output = self(batch)
+        self.update_metric(self.mae, output["y"], batch.y)
+        self.log("noise", torch.rand((), generator=self.generator) if self.masked else random.random())
+        return self.masked_loss(batch, output) if self.masked else F.mse_loss(output["y"], batch.y)
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_lightning_module_has_its_training_step_checked_and_nothing_changes(masked):
+    module, data = Scored(masked).eval(), copy.deepcopy(DATA)
+
+    def state():
+        generators = [torch.get_rng_state(), module.generator.get_state(), np.random.get_state()[1]]
+        flags = [part.training for part in module.modules()] + [p.grad is None for p in module.parameters()]
+        values = [module.state_dict(), module.mae.metric_state, [part.x for part in data]]
+        return copy.deepcopy([*generators, random.getstate()[1], flags, *values])
+
+    before = state()
+    report = check(module, data)
+    assert report.verdict == ("exact" if masked else "wrong")
+    assert masked or "F.mse_loss" in report.line
+    close(state(), before, tolerance=0)
+
+
+def test_bad_arguments_say_what_to_pass():
+    with pytest.raises(TypeError, match=r"\['x_0'\].*call=lambda"):
+        check(gnn.GCN2Conv(4, 0.1), DATA)
+    with pytest.raises(TypeError, match="list as the model"):
+        check(DATA, Net())
+    with pytest.raises(ValueError, match="the graphs to check"):
+        check(Net(), [])
