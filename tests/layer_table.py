@@ -5,6 +5,7 @@
 
 import copy
 import inspect
+from collections import Counter
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 from unittest import mock

@@ -10,7 +10,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.gather import padding_of
-from padlight.masking.batch_norm import needs_probe
+from padlight.masking.layers.registry import needs_probe
 from padlight.runtimes.base import Runtime
 from padlight.tracing.check import InexactError, check_step
 from padlight.tracing.trace import Step, materialize
@@ -79,7 +79,7 @@ class LossClosure:
         if verdict.wrong and model.check == "error":
             raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
         if verdict.wrong and model.check == "warn":
-            warnings.warn(verdict.wrong, stacklevel=3)
+            warnings.warn(str(verdict.wrong), stacklevel=3)
         self.checked.add(model.training)
         return None if model.check == "off" else verdict.unverifiable
 

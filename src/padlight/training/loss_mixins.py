@@ -81,6 +81,10 @@ class ExternalDataTrainingLossMixin(_TrainingLossMixin):
             _next_batch(data)
         return self._closure(self.training_loss, functools.partial(_next_batch, data), compile, any_shape=False)
 
+    def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
+        """What ``padlight.check`` runs in place of ``forward``."""
+        return self.training_loss
+
 
 class InternalDataTrainingLossMixin(_TrainingLossMixin):
     """For a module that holds its graph in an attribute. Implement ``training_loss()``; it runs under ``padded``.
@@ -99,13 +103,15 @@ class InternalDataTrainingLossMixin(_TrainingLossMixin):
 
     def training_loss_closure(self, *, compile: bool = True) -> Callable[[], Tensor]:
         """``training_loss``, traced once, and with ``compile`` compiled by Inductor. Its result is differentiable."""
-
-        def loss(graph: Any) -> Tensor:
-            with _holding(self, graph):
-                return self.training_loss()
-
         # As an input of the trace, the graph's fields are read anew in each call.
-        return self._closure(loss, functools.partial(_own_graph, self), compile, any_shape=True)
+        return self._closure(self._loss_on, functools.partial(_own_graph, self), compile, any_shape=True)
+
+    def _loss_on(self, graph: Any) -> Tensor:
+        with _holding(self, graph):
+            return self.training_loss()
+
+    def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
+        return self._loss_on
 
 
 def _wrap_training_loss(cls: Any, wrap: Callable[[Any], Any], parameters: Sequence[str]) -> None:

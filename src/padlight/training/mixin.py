@@ -1,6 +1,7 @@
 """The LightningModule mixin that keeps padding out of steps, losses and metrics."""
 
 import functools
+import inspect
 import warnings
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -223,8 +224,8 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         self._targets()
 
     def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
-        """What ``padlight.check`` runs in place of ``forward``."""
-        is_provided = type(self).training_step is MaskedStepMixin.training_step
+        steps = ("training_step", "training_loss")
+        is_provided = all(inspect.unwrap(getattr(type(self), name)).__module__ == __name__ for name in steps)
         if (not self._targets() and is_provided) or not self.automatic_optimization:
             return None
         args = [0] if is_param_in_hook_signature(self.training_step, "batch_idx", min_args=2) else []
