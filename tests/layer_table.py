@@ -154,6 +154,12 @@ def several(*layers):
     return nn.ModuleList(layers)
 
 
+def rgat(**options):
+    conv = gnn.RGATConv(4, 3, 3, **options)
+    nn.init.zeros_(conv.l2)  # PyG 2.6 leaves it uninitialised.
+    return conv
+
+
 DEGREES = torch.tensor([3, 5, 4, 2])
 PNA = {"aggregators": ["mean", "min", "max", "std"], "scalers": ["identity", "amplification", "attenuation"]}
 SPARSE_PRODUCT = "It multiplies sparse matrices, whose number of entries depends on the data."
@@ -228,8 +234,8 @@ CONV = [
     Case("PointTransformerConv", lambda: gnn.PointTransformerConv(4, 3, mlp(3, 5, 3), mlp(3, 5, 3)), placed),
     Case("PPFConv", lambda: gnn.PPFConv(mlp(8, 5, 3)), lambda f, b: f(b.x, b.pos, b.pos.cos(), b.edge_index)),
     Case("ResGatedGraphConv", lambda: gnn.ResGatedGraphConv(4, 3, edge_dim=3), attributed),
-    Case("RGATConv", lambda: gnn.RGATConv(4, 3, 3), typed),
-    Case("RGATConv, within-relation", lambda: gnn.RGATConv(4, 3, 3, attention_mechanism="within-relation"), typed,
+    Case("RGATConv", rgat, typed),
+    Case("RGATConv, within-relation", lambda: rgat(attention_mechanism="within-relation"), typed,
          **eager("It picks each relation's edges with a mask.")),
     Case("RGCNConv", lambda: gnn.RGCNConv(4, 3, 3), typed),
     Case("RGCNConv, bases, sum", lambda: gnn.RGCNConv(4, 3, 3, num_bases=2, aggr="add"), typed),
@@ -309,7 +315,8 @@ AGGR = [
          **eager("The batch's largest graph sets the number of patches. It is static if given `max_num_elements`.")),
     Case("PatchTransformerAggregation, max_num_elements", lambda: aggr.PatchTransformerAggregation(4, 3, 2, 4),
          lambda f, b: f(b.x, b.batch, max_num_elements=6)),
-    Case("PowerMeanAggregation", lambda: aggr.PowerMeanAggregation(2.0, learn=True), by_graph),
+    Case("PowerMeanAggregation", lambda: aggr.PowerMeanAggregation(2.0, learn=True),
+         lambda f, b: f(b.x.exp(), b.batch)),
     Case("QuantileAggregation", lambda: aggr.QuantileAggregation([0.25, 0.6]), by_graph),
     Case("Set2Set", lambda: aggr.Set2Set(4, 2), by_graph),
     Case("SetTransformerAggregation", lambda: aggr.SetTransformerAggregation(4, heads=2), by_graph),
@@ -648,12 +655,14 @@ SECTIONS = {
     "Idioms of user code": IDIOMS,
 }
 IS_NEWEST_PYG = hasattr(models, "SGFormer")
-NEWER_CLASSES = ("ARLinkPredictor", "GPSE", "LPFormer", "MeshCNNConv", "Polynormer", "SGFormer")
+# PyG 2.6 lacks the first six. Torch 2.0 cannot trace the next two, and its CPU build cannot run the last two.
+NEWEST_ONLY = ("ARLink", "GPSE", "LPFormer", "MeshCNN", "Polynormer", "SGFormer", "GroupAddRev", "MulAggregation")
+NEWEST_ONLY += ("ASAPooling", "GraphUNet")
 CASES = {
     case.name: case
     for cases in SECTIONS.values()
     for case in cases
-    if IS_NEWEST_PYG or not case.name.startswith(NEWER_CLASSES)
+    if IS_NEWEST_PYG or not case.name.startswith(NEWEST_ONLY)
 }
 # The static cases that the IPU emulator refuses, and for what.
 NOT_ON_IPU = {}
@@ -703,8 +712,9 @@ model, run [`padlight.check`](checking.md).
 | Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse it, with the module and the line. |
 | Refused | Padding would change its results, so the run stops before the first update, with the module and the line. |
 
-† marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. Layers for
-typed graphs are tested on a second node set, sized by `Budget.extra`.
+† marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. The
+others match stock PyG on the emulator too; none has run on an IPU. Layers for typed graphs are tested on a second node
+set, sized by `Budget.extra`. On torch 2.0, `MulAggregation` and `GroupAddRev` are not static.
 """
 
 

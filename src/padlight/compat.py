@@ -14,8 +14,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _python_dispatch, checkpoint
 from torch_geometric.data import Batch
 
-# What tracing raises when code needs a tensor's value, or makes a shape from one.
-VALUE_NEEDED = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Attributes that a stock layer sets anew in each call before it reads them, so that they cannot go stale.
 SCRATCH_ATTRIBUTES = {
     torch.nn.RNNBase: ("_flat_weights", "_flat_weight_refs"),
@@ -26,6 +24,14 @@ INDEXING_PASSES_MODES_BY = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
+
+
+def needs_values(error: Optional[BaseException]) -> Optional[str]:
+    """If tracing raised ``error`` because code needs a tensor's values or makes a shape from them: what does."""
+    if isinstance(error, (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)):
+        return str(error.func)
+    method, found, _ = str(error).partition(" is not supported for tensor subclasses")
+    return method if found and isinstance(error, RuntimeError) else None
 
 
 def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:

@@ -11,6 +11,7 @@ from layer_table import (
     CASES,
     EAGER,
     IS_NEWEST_PYG,
+    NEWEST_ONLY,
     NOT_ON_IPU,
     NOT_RUN,
     PAGE,
@@ -162,6 +163,7 @@ def test_a_static_case_is_exact_when_compiled(name):
 
 def test_the_table_has_every_class_and_most_of_it_is_static():
     not_run = {name for names in NOT_RUN.values() for name in names.split()}
+    not_run |= set() if IS_NEWEST_PYG else {"GRetriever", *NEWEST_ONLY}
     assert pyg_classes() - not_run - set(map(class_of, CASES.values())) == set()
     assert len(STATICS) >= 0.85 * len(CASES)
 

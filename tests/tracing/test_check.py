@@ -42,7 +42,7 @@ LEAKS = {
     "softmax over nodes": lambda: Apply(lambda x: x.softmax(0)),
     "functional batch norm": lambda: Apply(lambda x: F.batch_norm(x, None, None, training=True)),
     "behind noise": lambda: Apply(lambda x: (x + torch.randn_like(x.T).T).softmax(0)),
-    "shuffled rows": lambda: Apply(lambda x: x[torch.randperm(len(x))]),
+    "shuffled rows": lambda: Apply(lambda x: x.index_select(0, torch.randperm(len(x)))),
     "count of rows": lambda: Apply(lambda x: x / len(x)),
     "behind dropout": lambda: nn.Sequential(nn.Dropout(), Apply(lambda x: x / x.norm())),
 }

@@ -162,7 +162,7 @@ def test_a_lightning_module_has_its_training_step_checked_and_nothing_changes(ma
     module, data = Scored(masked).eval(), copy.deepcopy(DATA)
 
     def state():
-        generators = [torch.get_rng_state(), module.generator.get_state(), np.random.get_state()[1]]
+        generators = [torch.get_rng_state(), module.generator.get_state(), np.random.get_state()[1].tolist()]
         flags = [part.training for part in module.modules()] + [p.grad is None for p in module.parameters()]
         values = [module.state_dict(), module.mae.metric_state, [part.x for part in data]]
         return copy.deepcopy([*generators, random.getstate()[1], flags, *values])

@@ -111,7 +111,7 @@ REFUSED = {
     "attribute 'buffer'": lambda m, *_: setattr(m, "buffer", m.buffer + 1) or 1,
     "attribute 'kept'": lambda m, batch, _: setattr(m, "kept", batch.y * 2) or 1,
     "builds a MeanMetric": lambda *_: torchmetrics.MeanMetric(),
-    r"(?s)NumPy.*test_staleness.*np\.mean": lambda m, batch, _: np.mean(batch.y.numpy()),
+    r"(?s)not static.*numpy.*test_staleness.*np\.mean": lambda m, batch, _: np.mean(batch.y.numpy()),
     r"(?s)not static.*test_staleness.*tolist": lambda m, batch, _: batch.number.tolist()[0],
     r"(?s)not static.*test_staleness.*unique": lambda m, batch, _: len(batch.node_class.unique()),
     r"(?s)not static.*Draw negative edges": lambda m, batch, _: negative_sampling(batch.edge_index).size(1),

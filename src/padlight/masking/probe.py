@@ -122,12 +122,12 @@ def _is_prime(number: int) -> bool:
 class Float64OnCpu(TorchFunctionMode):
     """Overrules the model's own casts and devices, such as ``batch.x.float()``, and skips dropout.
 
-    Other random draws start alike whatever their size, so that real rows get the same numbers with and without padding.
+    With ``match_draws``, other draws start alike whatever their size, so that padding leaves those of real rows.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, match_draws: bool = True) -> None:
         super().__init__()
-        self.seeds = itertools.count()
+        self.match_draws, self.seeds = match_draws, itertools.count()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
@@ -141,7 +141,7 @@ class Float64OnCpu(TorchFunctionMode):
             kwargs.update({"dropout_p": 0.0} if "dropout_p" in kwargs else {})
         if func is F.rrelu:
             kwargs["training"] = False
-        if getattr(func, "__name__", "").split("_")[0] in _DRAWS:
+        if self.match_draws and getattr(func, "__name__", "").split("_")[0] in _DRAWS:
             return self._draw(func, args, kwargs)
         return (Tensor.double if func in _CASTS else func)(*args, **kwargs)
 

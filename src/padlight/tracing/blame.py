@@ -11,6 +11,7 @@ from typing import Any, Iterable, List, Optional, Sequence, Tuple
 import torch
 import torch_geometric
 
+from padlight import compat
 from padlight.masking.running import describe
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -93,7 +94,7 @@ def finding_of(model: torch.nn.Module, error: BaseException, problem: str, remed
     return Finding(problem, describe(model, module), line, remedy)
 
 
-def not_static(model: torch.nn.Module, error: Any) -> Finding:
+def not_static(model: torch.nn.Module, error: BaseException) -> Finding:
     """For an ``error`` that says that an operator needs values."""
     stack = traceback.extract_tb(error.__traceback__)
     called = (frame.name for caller, frame in zip(stack, stack[1:]) if not is_stock(caller.filename))
@@ -102,7 +103,7 @@ def not_static(model: torch.nn.Module, error: Any) -> Finding:
     return finding_of(
         model,
         error,
-        f"The step is not static: {error.func} needs the values of a tensor",
+        f"The step is not static: {compat.needs_values(error)} needs the values of a tensor",
         f"{remedy}; or leave the strategy unset, to run eagerly on a CPU or GPU.",
     )
 

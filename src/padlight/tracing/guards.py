@@ -6,7 +6,7 @@ import itertools
 import operator
 import random
 import types
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Collection, Dict, Iterator, List, Optional, Tuple
 
@@ -19,7 +19,6 @@ from padlight import compat
 from padlight.masking.isolation import Slot, Snapshot, replaced
 from padlight.masking.running import describe
 from padlight.masking.target import Target
-from padlight.tracing.blame import Finding, blame
 from padlight.tracing.trees import TraceError
 
 Reads = Dict[Tuple[int, str], Any]  # (id of the owner, attribute) to the owner.
@@ -47,17 +46,6 @@ def watching(model: torch.nn.Module) -> Iterator[Reads]:
             raise TraceError(f"The step uses the random generator self.{name}, and {_RANDOM_ADVICE}")
         return value
 
-    def numpy(tensor: Tensor, **options: Any) -> Any:
-        if _READS.get() is None:
-            return stock_numpy(tensor, **options)
-        raise TraceError(
-            Finding(
-                "The step is not static: it hands a tensor to NumPy",
-                line=blame(),
-                remedy="Use torch's operators, or return the tensor and read it in a hook.",
-            )
-        )
-
     def new_metric(metric: Metric, **options: Any) -> None:
         if _READS.get() is None:
             return stock_init(metric, **options)
@@ -66,15 +54,12 @@ def watching(model: torch.nn.Module) -> Iterator[Reads]:
             "__init__, and call self.update_metric(metric, ...)."
         )
 
-    stock_numpy, stock_init = Tensor.numpy, Metric.__init__
+    stock_init = Metric.__init__
     reads: Reads = {}
     snapshot, generators = Snapshot(model), _generator_states()
     token = _READS.set(reads)
     try:
-        with ExitStack() as stack:
-            stack.enter_context(replaced(torch.nn.Module, "__getattribute__", spy))
-            stack.enter_context(replaced(Tensor, "numpy", numpy))
-            stack.enter_context(replaced(Metric, "__init__", new_metric))
+        with replaced(torch.nn.Module, "__getattribute__", spy), replaced(Metric, "__init__", new_metric):
             yield reads
     finally:
         _READS.reset(token)

@@ -127,7 +127,7 @@ def _report(subject: "_Subject", batch: Batch) -> Report:
 
 def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optional[Finding]:
     def wide_step(batch: Batch) -> Any:
-        with Float64OnCpu():
+        with Float64OnCpu(match_draws=False):
             return step(batch)
 
     _, heavy = probe_batches(batch, widths_of(model, batch))

@@ -164,7 +164,9 @@ def trace_step(
     try:
         with torch.inference_mode(False), torch.no_grad():
             graph = compat.trace_with_fake_tensors(flat_step, state + fields + ([] if factors is None else [factors]))
-    except compat.VALUE_NEEDED as error:
+    except RuntimeError as error:
+        if not compat.needs_values(error):
+            raise
         raise TraceError(not_static(model, error)) from error
 
     inputs = _tidy(graph, [group[0] for group in slots])

@@ -106,7 +106,7 @@ def _advising_to_pad(batch: Any) -> Iterator[None]:
     try:
         yield
     except TraceError as error:
-        if not isinstance(batch, BaseData) or padding_of(batch) or not isinstance(error.__cause__, compat.VALUE_NEEDED):
+        if not isinstance(batch, BaseData) or padding_of(batch) or not compat.needs_values(error.__cause__):
             raise
         raise TraceError(
             f"{error} Layers such as GCNConv are static on a padded batch only, and this one is not padded. Use "

@@ -10,7 +10,7 @@ from torch_geometric.utils import scatter
 
 from padlight.masking.axes import Axes
 from padlight.masking.layers.dense import dense_batch, real_groups
-from padlight.masking.layers.registry import Stock, always, replacing
+from padlight.masking.layers.registry import Overriding, Stock, always, replacing
 from padlight.masking.running import reset_padding
 
 
@@ -65,6 +65,16 @@ def _to_dense_batch(
     real = real_groups(axes, index, dim_size)
     real = index.new_ones(dim_size, dtype=torch.bool) if real is None else real
     return dense_batch(axes, x, index, real, fill_value, max_num_elements)
+
+
+@replacing(aggr.QuantileAggregation, "forward")
+def _quantile(axes: Axes, stock: Stock, *args: Any, **kwargs: Any) -> Tensor:
+    def repeat_each(func: Stock, vector: Tensor, times: int, **options: Any) -> Tensor:
+        return vector[:, None].expand(-1, times).flatten()
+
+    # Torch 2.0 cannot tell the size of the result, and PopTorch lacks the operator.
+    with Overriding({Tensor.repeat_interleave: repeat_each}):
+        return stock(*args, **kwargs)
 
 
 def _real(axes: Axes, layer: Any, index: Tensor, count: int) -> Optional[Tensor]:
