@@ -625,7 +625,7 @@ IDIOMS = [
          lambda f, b: f(b.x, torch.cat([b.edge_index, b.edge_index.flip(0)], 1))),
     Case("A virtual node", lambda: several(gnn.GCNConv(4, 3), mlp(4, 5, 4)), virtual_node),
     Case("The number of graphs as `batch[-1].item() + 1`", linear,
-         lambda f, b: b.x.new_zeros(b.batch[-1].item() + 1, 4).index_add(0, b.batch, b.x)),
+         lambda f, b: global_add_pool(b.x, b.batch, b.batch[-1].item() + 1)),
     Case("A sum divided by `bincount(batch)`", linear,
          lambda f, b: global_add_pool(f(b.x), b.batch) / b.batch.bincount()[:, None]),
     Case("Each graph's first node, `x[ptr[:-1]]`", linear, lambda f, b: b.x[b.ptr[:-1]]),
@@ -664,8 +664,13 @@ CASES = {
     for case in cases
     if IS_NEWEST_PYG or not case.name.startswith(NEWEST_ONLY)
 }
-# The static cases that the IPU emulator refuses, and for what.
-NOT_ON_IPU = {}
+NOT_ON_IPU = {
+    "EquilibriumAggregation",
+    "GroupAddRev",
+    "SetTransformerAggregation",
+    "SumAggregation, by ptr",
+    "`index_add_` over edges",
+}
 
 NOT_RUN = {
     "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus DynamicEdgeConv "

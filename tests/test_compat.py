@@ -10,10 +10,13 @@ from padlight import compat
 from padlight.training import lightning_private
 
 
-@pytest.mark.parametrize("step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x * x.tolist()[0]])
+@pytest.mark.parametrize(
+    "step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x * x.tolist()[0], lambda x: x.numpy()]
+)
 def test_tracing_refuses_to_read_values(step):
-    with pytest.raises((*compat.VALUE_NEEDED, RuntimeError) if torch.__version__ < "2.1" else compat.VALUE_NEEDED):
+    with pytest.raises(RuntimeError) as refusal:
         compat.trace_with_fake_tensors(lambda x: [step(x)], [torch.ones(3)])
+    assert compat.needs_values(refusal.value) and not compat.needs_values(RuntimeError("another"))
 
 
 def test_a_module_reads_its_tensors_and_children_from_where_we_look():

@@ -6,6 +6,7 @@ import torch_geometric.nn as gnn
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
+from torch_geometric import utils
 from torch_geometric.data import Batch
 
 from padlight import Budget, compat, create_dataloader, pad, padded
@@ -45,6 +46,15 @@ NORMS = {
 def test_batch_norm_is_exact_in_unusual_uses(name):
     make, call = NORMS[name]
     assert_exact(make().double(), call, graphs(6), budget_for(graphs(6), 23, 40, 4))
+
+
+@pytest.mark.parametrize("helper", ["add_self_loops", "add_remaining_self_loops"])
+def test_loops_added_without_a_node_count_stop_at_the_last_edge_as_in_pyg(helper):
+    def call(conv, batch):
+        return conv(batch.x, getattr(utils, helper)(batch.edge_index)[0])
+
+    data = [*graphs(4), graph(5, 0, 4)]
+    assert_exact(gnn.GraphConv(4, 3).double(), call, data, budget_for(data, 9, 12, 2))
 
 
 DEEP = {

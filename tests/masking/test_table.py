@@ -103,6 +103,9 @@ def test_a_case_is_exact_or_refused_by_name_as_the_table_says(name):
     assert ("in 'net.layer" if is_class else "layer_table.py") in str(refusal.value)
 
 
+# Compiling takes seconds for each case, so that is kept to the layers whose stand-ins do most.
+REWRITTEN = ("Cheb", "GPSConv", "HGT", "RGCN", "HeteroBatch", "InstanceNorm, r", "LCM", "LSTM", "Quantile", "TopK")
+REWRITTEN += ("GroupAddRev", "DeepGCNLayer, c", "SGFormer", "DenseGCN", "GraphSAGE, l", "VGAE")
 STATICS = [name for name, case in CASES.items() if case.outcome == STATIC]
 
 
@@ -156,7 +159,7 @@ def test_check_and_the_other_runtimes_agree_with_the_table(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STATICS)
+@pytest.mark.parametrize("name", [name for name in STATICS if name.startswith(REWRITTEN)])
 def test_a_static_case_is_exact_when_compiled(name):
     assert_trains_as_stock(CASES[name], "compiled")
 

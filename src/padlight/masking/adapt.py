@@ -17,8 +17,9 @@ from padlight.masking.axes import Axes, adapting_to, learning_axes
 from padlight.masking.indices import Following
 from padlight.masking.isolation import replaced
 from padlight.masking.layers.registry import IMPORTABLE, REPLACEMENTS, Stock, needs_probe, reduces_rows, replacing
-from padlight.masking.probe import probe_batches, probing, widths_of
+from padlight.masking.probe import probe_batches, widths_of
 from padlight.masking.running import running
+from padlight.masking.widening import probing
 
 _imports: MutableMapping[type, List[Tuple[Dict[str, Any], str]]] = WeakKeyDictionary()
 

@@ -13,8 +13,9 @@ from padlight.batching.gather import Padding, padding_of
 from padlight.masking.axes import PaddingError, learning_axes
 from padlight.masking.isolation import find_slots
 from padlight.masking.metrics import Labelled
-from padlight.masking.probe import probe_batches, probing, widths_of, with_other_padding
+from padlight.masking.probe import probe_batches, widths_of, with_other_padding
 from padlight.masking.running import Rows
+from padlight.masking.widening import probing
 from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.effects import recording
 from padlight.tracing.leaks import Results, first_leak

@@ -17,7 +17,8 @@ from padlight.batching.levels import settle_layout
 from padlight.batching.table import tabulate
 from padlight.masking.adapt import padded
 from padlight.masking.isolation import Snapshot
-from padlight.masking.probe import Float64OnCpu, probe_batches, widened, widths_of
+from padlight.masking.probe import probe_batches, widths_of
+from padlight.masking.widening import Float64OnCpu, widened
 from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.check import Verdict, check_step
 from padlight.tracing.effects import on_host

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric import utils
 
 from padlight.masking.axes import Axes, PaddingError
+from padlight.masking.indices import Index
 from padlight.masking.layers.registry import Stock, always, replacing
 
 Edges = Tuple[Tensor, Optional[Tensor]]
@@ -62,14 +63,31 @@ def _add_remaining_self_loops(
     keep = edge_index[0] != edge_index[1]
     loops = looped[:, edge_index.size(1) :]
     if num_nodes is None:
-        # Stock PyG then counts nodes up to the last one that has an edge, and gives later ones no loop.
-        last = torch.where(axes.mask(nodes)[edge_index], edge_index, -1).max()
-        loops = park(axes, loops, loops[0] <= last)
+        loops = _up_to_last_edge(axes, loops, edge_index, nodes)
     if edge_attr is not None:
         # A loop that the graph already has hands its weight to the new one.
         loop_attr = attr[len(edge_attr) :].index_put((torch.where(keep, count - 1, edge_index[0]),), edge_attr)
         attr = torch.cat([edge_attr, loop_attr])
     return torch.cat([park(axes, edge_index, keep), loops], 1), attr
+
+
+def _up_to_last_edge(axes: Axes, loops: Tensor, edge_index: Tensor, nodes: str) -> Tensor:
+    """Without ``num_nodes``, PyG counts nodes up to the last one that has an edge, and gives later ones no loop."""
+    return park(axes, loops, loops[0] <= torch.where(axes.mask(nodes)[edge_index], edge_index, -1).max())
+
+
+@replacing(utils, "add_self_loops", importable=True)
+@replacing(utils, "add_remaining_self_loops", importable=True)
+def _add_loops(
+    axes: Axes, stock: Stock, edge_index: Tensor, edge_attr: Any = None, fill_value: Any = None, num_nodes: Any = None
+) -> Edges:
+    index = axes.indices.index(edge_index) if num_nodes is None else None
+    if index is None or not index.bounded or len(set(index.axes)) > 1:
+        return stock(edge_index, edge_attr, fill_value, num_nodes)
+    count = axes.sizes[index.axes[0]]
+    looped, attr = stock(edge_index, edge_attr, fill_value, count)
+    looped = torch.cat([looped[:, :-count], _up_to_last_edge(axes, looped[:, -count:], edge_index, index.axes[0])], 1)
+    return axes.indices.add(looped, Index(index.axes)), attr
 
 
 # An allow-list, since a parked loop is not harmless everywhere: code that counts or scores edges would see it.

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from padlight import compat
 from padlight.masking.indices import changes_first_argument
-from padlight.masking.probe import DROPOUTS
+from padlight.masking.widening import DROPOUTS
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
 from padlight.tracing.blame import blame, definition_of
