@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import contextmanager, nullcontext
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 from unittest import mock
 
 import torch
@@ -36,12 +36,27 @@ def needs_values(error: Optional[BaseException]) -> Optional[str]:
 
 def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
     """Record ``fn`` on tensors that have shapes and no values, so that no value can be baked in."""
+    with _fake_inputs(examples) as (_, inputs):
+        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def run_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> None:
+    """Fails where tracing would, and saves the time of recording."""
+    if torch.__version__ < "2.1":
+        trace_with_fake_tensors(fn, examples)
+        return
+    with _fake_inputs(examples) as (mode, inputs), mode:
+        fn(*inputs)
+
+
+@contextmanager
+def _fake_inputs(examples: Sequence[Tensor]) -> Iterator[Tuple[Any, List[Tensor]]]:
     inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
     for blank, example in zip(inputs, examples):
         blank.requires_grad_(example.requires_grad)
+    # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     if torch.__version__ >= "2.1":
-        # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
-        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         inputs = [mode.from_tensor(blank) for blank in inputs]
     # cuDNN's recurrent layers read the addresses of their weights, which fake tensors do not have. oneDNN's keep
     # nothing for the backward pass when they are replayed without autograd.
@@ -50,7 +65,7 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
     for backend in backends:
         backend.enabled = False
     try:
-        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+        yield mode, inputs
     finally:
         for backend, was_enabled in zip(backends, enabled):
             backend.enabled = was_enabled

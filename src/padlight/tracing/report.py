@@ -23,7 +23,7 @@ from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.check import Verdict, check_step
 from padlight.tracing.effects import on_host
 from padlight.tracing.leaks import real_part
-from padlight.tracing.trace import Step, materialize, trace_step
+from padlight.tracing.trace import Step, materialize, rehearse_step
 from padlight.tracing.trees import TraceError, named_leaves
 
 _GRAPHS = 64  # Enough to settle each field's level. The probe takes its few from these.
@@ -134,7 +134,7 @@ def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optiona
     _, heavy = probe_batches(batch, widths_of(model, batch))
     try:
         with widened(model):
-            trace_step(model, wide_step, heavy, differentiate=True)
+            rehearse_step(model, wide_step, heavy)
     except TraceError as error:
         return error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
     except Exception as error:

@@ -144,6 +144,29 @@ def trace_step(
     ``factors``, as in ``record_step``, become the graph's last input.
     """
     slots = find_slots(model)
+    found = _without_values(compat.trace_with_fake_tensors, model, step, batch, differentiate, grad_enabled, factors)
+    graph = found["graph"]
+    inputs = _tidy(graph, [group[0] for group in slots])
+    guards = Guards(model, found["reads"], {id(group[0].get()) for group in slots})
+    trained, padding = [slots[i][0] for i in found["trained"]], padding_of(batch)
+    return Trace(graph, inputs, trained, guards, found["effects"], found["result"], padding.bounds if padding else None)
+
+
+def rehearse_step(model: torch.nn.Module, step: Step, batch: Any) -> None:
+    """Raise what tracing the step and its gradient would."""
+    _without_values(compat.run_with_fake_tensors, model, step, batch, True, False, None)
+
+
+def _without_values(
+    run: Callable[..., Any],
+    model: torch.nn.Module,
+    step: Step,
+    batch: Any,
+    differentiate: bool,
+    grad_enabled: bool,
+    factors: Optional[Tensor],
+) -> Dict[str, Any]:
+    slots = find_slots(model)
     state = [group[0].get() for group in slots]
     fields = [leaf.detach() for _, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)]
     found: Dict[str, Any] = {}
@@ -163,16 +186,12 @@ def trace_step(
 
     try:
         with torch.inference_mode(False), torch.no_grad():
-            graph = compat.trace_with_fake_tensors(flat_step, state + fields + ([] if factors is None else [factors]))
+            found["graph"] = run(flat_step, state + fields + ([] if factors is None else [factors]))
     except RuntimeError as error:
         if not compat.needs_values(error):
             raise
         raise TraceError(not_static(model, error)) from error
-
-    inputs = _tidy(graph, [group[0] for group in slots])
-    guards = Guards(model, found["reads"], set(map(id, state)))
-    trained, padding = [slots[i][0] for i in found["trained"]], padding_of(batch)
-    return Trace(graph, inputs, trained, guards, found["effects"], found["result"], padding.bounds if padding else None)
+    return found
 
 
 def materialize(model: torch.nn.Module, step: Step, batch: Any) -> None:
