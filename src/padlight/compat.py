@@ -209,5 +209,10 @@ def set_graph_boundaries(
     batch._slice_dict, batch._inc_dict = slices, offsets
 
 
+def set_num_graphs(batch: Batch, count: int) -> None:
+    """A heterogeneous batch has no ``ptr`` of its own to tell it from."""
+    batch._num_graphs = count
+
+
 def copy_graph_boundaries(source: Batch, target: Batch) -> None:
     set_graph_boundaries(target, getattr(source, "_slice_dict", None), getattr(source, "_inc_dict", None))

@@ -75,8 +75,8 @@ def test_splits_that_disagree():
 
 
 def test_what_cannot_be_padded():
-    with pytest.raises(TypeError, match="Graph 0 of train_dataset is a HeteroData"):
-        PaddedDataModule([HeteroData()]).setup("fit")
+    with pytest.raises(TypeError, match="Graph 1 of train_dataset is a HeteroData"):
+        PaddedDataModule([*graphs(1), HeteroData()]).setup("fit")
     with pytest.raises(TypeError, match="Got a Data as train_dataset"):
         PaddedDataModule(graph(3, 3)).setup("fit")
     nested = graph(3, 4)

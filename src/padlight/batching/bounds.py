@@ -5,6 +5,8 @@ from typing import Any, Dict, Mapping, Optional
 
 import numpy as np
 
+from padlight.batching.names import base
+
 
 @dataclass
 class Bounds:
@@ -22,7 +24,8 @@ class Bounds:
     @classmethod
     def of_sizes(cls, sizes: Mapping[str, int]) -> "Bounds":
         """True of whatever fits the padded ``sizes``."""
-        return cls({axis: size - 1 for axis, size in sizes.items()}, sizes["edge"] - 1)
+        widths = {axis: size - 1 for axis, size in sizes.items()}
+        return cls(widths, max((width for axis, width in widths.items() if base(axis) == "edge"), default=0))
 
     def covering(self, other: "Bounds") -> "Bounds":
         widths = {axis: max(width, other.widths.get(axis, 0)) for axis, width in self.widths.items()}

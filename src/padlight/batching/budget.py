@@ -2,7 +2,12 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, Dict, Iterator, Mapping, Optional, Sequence
+from typing import Any, Dict, Iterator, Mapping, Optional, Sequence, Union
+
+import torch
+
+from padlight.batching.absent import Blanks
+from padlight.batching.names import Store, as_name, base, is_store, own_axis, store_of, typed
 
 LEVELS = ("node", "edge", "graph")
 
@@ -13,16 +18,16 @@ def positive_int(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-class _FrozenSizes(Mapping[str, int]):
+class _FrozenSizes(Mapping[Any, int]):
     """Read-only like ``MappingProxyType``, but it can be hashed and sent to a worker."""
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
+    def __init__(self, sizes: Mapping[Any, int]) -> None:
         self._sizes = dict(sizes)
 
-    def __getitem__(self, axis: str) -> int:
+    def __getitem__(self, axis: Any) -> int:
         return self._sizes[axis]
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._sizes)
 
     def __len__(self) -> int:
@@ -40,24 +45,34 @@ class Budget:
     """Sizes of the padded tensors. One slot of each axis is kept for padding, and is counted here.
 
     Args:
-        num_nodes: Rows of a node-level field. A batch holds at most ``num_nodes - 1`` real nodes.
-        num_edges: Columns of ``edge_index``.
+        num_nodes: Rows of a node-level field. A batch holds at most ``num_nodes - 1`` real nodes. For
+            ``HeteroData``, a dict by node type.
+        num_edges: Columns of ``edge_index``. For ``HeteroData``, a dict by edge type.
         num_graphs: Rows of a graph-level field.
-        extra: Sizes of further axes by name, such as ``{"face": 512}``.
+        extra: Sizes of further axes by name, such as ``{"face": 512}``. A key such as ``("paper", "face")``
+            sizes the axis of one type only.
     """
 
-    num_nodes: int
-    num_edges: int
+    num_nodes: Union[int, Mapping[Any, int]]
+    num_edges: Union[int, Mapping[Any, int]]
     num_graphs: int
-    extra: Optional[Mapping[str, int]] = None
+    extra: Optional[Mapping[Any, int]] = None
 
     def __post_init__(self) -> None:
-        for name, least in (("num_nodes", 1), ("num_edges", 1), ("num_graphs", 2)):
-            label = f"Budget.{name}, which counts one slot kept for padding,"
-            object.__setattr__(self, name, positive_int(label, getattr(self, name), least))
-        extra = {axis: positive_int(f"Budget.extra[{axis!r}]", size) for axis, size in (self.extra or {}).items()}
+        if isinstance(self.num_nodes, Mapping) != isinstance(self.num_edges, Mapping):
+            raise ValueError(
+                f"Budget got num_nodes={self.num_nodes!r} and num_edges={self.num_edges!r}. Pass two integers, or for "
+                "HeteroData a dict by node type and a dict by edge type."
+            )
+        for level, least in zip(LEVELS, (1, 1, 2)):
+            sizes = level_sizes(level, getattr(self, f"num_{level}s"), least, "Budget.")
+            by_type = _FrozenSizes({store_of(axis): size for axis, size in sizes.items()})
+            object.__setattr__(self, f"num_{level}s", sizes.get(level, by_type))
+        extra = {
+            as_name(axis): positive_int(f"Budget.extra[{axis!r}]", size) for axis, size in (self.extra or {}).items()
+        }
         for level in LEVELS:
-            if level in extra:
+            if level in map(base, extra):
                 raise ValueError(f"Budget.extra names the {level!r} axis. Give its size as num_{level}s.")
         object.__setattr__(self, "extra", _FrozenSizes(extra) if extra else None)
 
@@ -67,9 +82,9 @@ class Budget:
         dataset: Any,
         batch_size: int,
         *,
-        levels: Optional[Mapping[str, str]] = None,
-        follow_batch: Optional[Sequence[str]] = None,
-        exclude_keys: Optional[Sequence[str]] = None,
+        levels: Optional[Mapping[Any, str]] = None,
+        follow_batch: Optional[Sequence[Any]] = None,
+        exclude_keys: Optional[Sequence[Any]] = None,
     ) -> "Budget":
         """A tight budget for a mean of ``batch_size`` real graphs a step, which holds the largest graph too."""
         from padlight.batching.sizing import choose_budget
@@ -79,19 +94,51 @@ class Budget:
         return choose_budget([source], batch_size)
 
     @classmethod
-    def from_sizes(cls, sizes: Mapping[str, int]) -> "Budget":
-        extra = {axis: size for axis, size in sizes.items() if axis not in LEVELS}
-        return cls(sizes["node"], sizes["edge"], sizes["graph"], extra)
+    def from_sizes(cls, sizes: Mapping[str, int], blanks: Optional[Blanks] = None) -> "Budget":
+        """The reverse of ``sizes``. With ``blanks``, the budget can fill in a type that all graphs of a batch lack."""
+        extra = {axis: size for axis, size in sizes.items() if base(axis) not in LEVELS}
+        nodes, edges = ({store_of(a): n for a, n in sizes.items() if base(a) == level} for level in ("node", "edge"))
+        budget = cls(sizes.get("node", nodes), sizes.get("edge", edges), sizes["graph"], extra)
+        object.__setattr__(budget, "_blanks", blanks)
+        return budget
 
     @property
     def sizes(self) -> Dict[str, int]:
         """The size of each axis, by the axis's name."""
-        return {"node": self.num_nodes, "edge": self.num_edges, "graph": self.num_graphs, **(self.extra or {})}
+        sizes: Dict[str, int] = {}
+        for level, given in zip(LEVELS, (self.num_nodes, self.num_edges, self.num_graphs)):
+            by_type = given if isinstance(given, Mapping) else {None: given}
+            sizes.update({typed(store, level): size for store, size in by_type.items()})
+        return {**sizes, **(self.extra or {})}
+
+
+def level_sizes(level: str, given: Any, least: int = 1, owner: str = "") -> Dict[str, int]:
+    """The axes and sizes that a user's ``num_<level>s`` stands for."""
+    name, note = f"{owner}num_{level}s", ", which counts one slot kept for padding,"
+    if level == "graph" or not isinstance(given, Mapping):
+        return {level: positive_int(name + note, given, least)}
+    for store in given:
+        if not is_store(store) or base(own_axis(store)) != level:
+            example = "'paper'" if level == "node" else "('author', 'writes', 'paper')"
+            raise ValueError(f"{name} has the key {store!r}. Its keys are {level} types, such as {example}.")
+    return {own_axis(store): positive_int(f"{name}[{store!r}]{note}", size, least) for store, size in given.items()}
+
+
+def types_of(budget: Any) -> Blanks:
+    """The types that batches of this budget have, whether or not their graphs do."""
+    if not isinstance(budget, Budget) or not isinstance(budget.num_nodes, Mapping):
+        return {}
+    assert isinstance(budget.num_edges, Mapping)
+    blanks: Dict[Store, Optional[Dict[str, Any]]] = dict.fromkeys(budget.num_nodes)
+    blanks.update({store: {"edge_index": torch.empty(2, 0, dtype=torch.long)} for store in budget.num_edges})
+    return {**blanks, **(getattr(budget, "_blanks", None) or {})}
 
 
 def overflow_error(what: str, axis: str, needed: int, size: int, advice: str = "") -> ValueError:
     setting = f"num_{axis}s" if axis in LEVELS else f"extra[{axis!r}]"
     rows = f"{axis}s" if axis in LEVELS else f"{axis!r} rows"
+    if base(axis) in LEVELS and store_of(axis) is not None:
+        setting, rows = f"num_{base(axis)}s[{store_of(axis)!r}]", f"{store_of(axis)!r} {base(axis)}s"
     return ValueError(
         f"{what} has {needed} {rows}, but {setting}={size} holds at most {size - 1} (one slot is kept for padding). "
         f"Raise {setting} to {needed + 1} or more{advice}."

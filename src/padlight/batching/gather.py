@@ -14,9 +14,10 @@ from padlight import compat
 from padlight.batching.bounds import Bounds
 from padlight.batching.budget import overflow_error
 from padlight.batching.layout import Layout, count_rows
+from padlight.batching.names import Typed, base, fields_of, store_of, suffixed, typed
 from padlight.batching.positions import place, position_keys
 from padlight.batching.room import Needs, Room
-from padlight.batching.table import OBJECT, Table
+from padlight.batching.table import OBJECT, Column, Table
 from padlight.batching.wiring import copies, share_out, wire
 from padlight.batching.worst import repeat_if_possible, share_out_worst
 
@@ -56,7 +57,17 @@ class Padding:
         """What a step means by ``count``: a padded size stands for the axis's real rows, None for the real graphs."""
         if count is None:
             return self.real("graph")
-        return next((self.real(axis) for axis in ("graph", *self.sizes) if self.sizes[axis] == count), count)
+        if not self.layout.stores or count == self.sizes["graph"]:
+            return next((self.real(axis) for axis in ("graph", *self.sizes) if self.sizes[axis] == count), count)
+        # A heterogeneous batch's own `num_nodes` and `num_edges` are sums over the types.
+        groups = [*([axis] for axis in self.sizes), self.layout.axes_of("node"), self.layout.axes_of("edge")]
+        meant = {tuple(axes) for axes in groups if sum(self.sizes[axis] for axis in axes) == count}
+        if len(meant) > 1 and self.present:
+            raise ValueError(
+                f"batch_size={count} is the padded size of each of {sorted(meant)}. Pass the real count as a tensor, "
+                "as in batch_size=batch['paper'].node_mask.sum()."
+            )
+        return sum(map(self.real, meant.pop())) if meant else count
 
 
 def padding_of(batch: Any) -> Optional[Padding]:
@@ -83,12 +94,16 @@ class Gatherer:
         self.counts = count_rows(table, layout)
         self.starts = {axis: np.cumsum(counts) - counts for axis, counts in self.counts.items()}
         self.blank = compat.empty_batch(table.data_class)
+        for store in layout.stores:
+            self.blank[store]  # A look makes the store.
+        self.node_axes, self.masked_axes = layout.axes_of("node"), layout.masked_axes
         self.needs, self.position_keys = Needs(layout, table.has_nodes), position_keys(layout)
         self.entries = dict(self.needs.entries)
-        if "edge_index" in self.entries and _sorted_by_column(table):
-            # Some aggregations insist on that order, so padding edges keep it.
-            source, target = self.entries["edge_index"]
-            self.entries["edge_index"] = [source._replace(place=target.place), target._replace(place=source.place)]
+        for key in self.entries:
+            if base(key) == "edge_index" and _sorted_by_column(table.columns[key]):
+                # Some aggregations insist on that order, so padding edges keep it.
+                source, target = self.entries[key]
+                self.entries[key] = [source._replace(place=target.place), target._replace(place=source.place)]
 
     def __call__(
         self,
@@ -119,9 +134,11 @@ class Gatherer:
         ids = self.table.ids[positions]
         padding = Padding(self.layout, dict(sizes or real), bounds, ids, counts, sizes is not None, room)
 
-        kinds = {("node", 1), ("graph", 1), *((field.level, field.rows) for field in self.layout.fields.values())}
+        kinds = {(field.level, field.rows) for field in self.layout.fields.values()}
+        kinds.update((name, 1) for name in ("graph", *self.node_axes))
         axes = {kind: self._axis(*kind, positions, filler, padding, shares) for kind in kinds}
-        batch = copy.copy(self.blank)
+        result = copy.copy(self.blank)
+        batch = fields_of(result)
         slices: Dict[str, Tensor] = {}
         offsets: Dict[str, Optional[Tensor]] = {}
         for key, field in self.layout.fields.items():
@@ -132,20 +149,33 @@ class Gatherer:
                 repeat_if_possible(first, self.table.columns[key].values)
             slices[key] = torch.from_numpy(axis.ptr)
             if key in self.layout.follow_batch:
-                batch[f"{key}_batch"], batch[f"{key}_ptr"] = torch.tensor(axis.owner), torch.from_numpy(axis.ptr.copy())
+                batch[suffixed(key, "batch")] = torch.tensor(axis.owner)
+                batch[suffixed(key, "ptr")] = torch.from_numpy(axis.ptr.copy())
         for number, key in enumerate(self.position_keys if padding.present else ()):
-            self._place(batch, key, axes[self.layout.fields[key].level, 1], real["edge"], number / math.pi)
-        if self.table.stores_num_nodes:
-            batch["num_nodes"] = padding.sizes["node"]
-        nodes = axes["node", 1]
-        if self.table.has_nodes:
-            batch["batch"] = torch.from_numpy(nodes.owner)
-        batch["ptr"] = torch.from_numpy(nodes.ptr.copy())
-        for name in self.layout.masked_axes:
-            batch[f"{name}_mask"] = torch.from_numpy(np.arange(padding.sizes[name]) < real[name])
-        compat.set_graph_boundaries(batch, slices, offsets)
-        set_padding(batch, padding)
-        return batch
+            self._place(batch, key, axes[self.layout.fields[key].level, 1], real, number / math.pi)
+        for name in self.node_axes:
+            nodes, store = axes[name, 1], store_of(name)
+            if self.table.states_count(name):
+                batch[typed(store, "num_nodes")] = padding.sizes[name]
+            if self.table.has_nodes:
+                batch[typed(store, "batch")] = torch.from_numpy(nodes.owner)
+            batch[typed(store, "ptr")] = torch.from_numpy(nodes.ptr.copy())
+        for name in self.masked_axes:
+            batch[suffixed(name, "mask")] = torch.from_numpy(np.arange(padding.sizes[name]) < real[name])
+        compat.set_graph_boundaries(result, self._by_store(slices), self._by_store(offsets))
+        if self.layout.stores:
+            compat.set_num_graphs(result, padding.sizes["graph"])
+        set_padding(result, padding)
+        return result
+
+    def _by_store(self, notes: Dict[str, Any]) -> Dict[Any, Any]:
+        """Nested as PyG has them."""
+        if not self.layout.stores:
+            return notes
+        nested: Dict[Any, Any] = {store: {} for store in self.layout.stores}
+        for key, note in notes.items():
+            (nested[key.store] if isinstance(key, Typed) else nested)[base(key)] = note
+        return nested
 
     def bounds(self, positions: np.ndarray, margin: int = 0) -> Bounds:
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
@@ -197,12 +227,16 @@ class Gatherer:
             return torch.stack(values.unbind(1)), offsets  # Faster than a transposing copy.
         return values.movedim(0, form.dim).contiguous() if form.dim else values, offsets
 
-    def _place(self, batch: Batch, key: str, axis: _Axis, real_edges: int, phase: float) -> None:
-        field, edges = self.layout.fields[key], self.layout.fields.get("edge_index")
-        joined = edges is not None and set(edges.points) == {field.level}
+    def _place(self, batch: Batch, key: str, axis: _Axis, real: Mapping[str, int], phase: float) -> None:
+        field = self.layout.fields[key]
+        joining = (
+            batch[name][:, : real[edges.level]]
+            for name, edges in self.layout.fields.items()
+            if base(name) == "edge_index" and set(edges.points) == {field.level}
+        )
         numbers = np.arange(axis.real, len(axis.rows)) - axis.ptr[axis.owner[axis.real :]]
         values = batch[key].movedim(field.form.dim, 0) if field.form.dim else batch[key]
-        place(values, numbers, batch["edge_index"][:, :real_edges] if joined else None, phase)
+        place(values, numbers, next(joining, None), phase)
 
     def _shift(
         self,
@@ -240,9 +274,8 @@ class Gatherer:
         return offsets.unsqueeze(1 + (field.form.dim or 0)) if per_graph else offsets
 
 
-def _sorted_by_column(table: Table) -> bool:
-    edges = table.columns.get("edge_index")
-    if edges is None or not len(edges.values):
+def _sorted_by_column(edges: Column) -> bool:
+    if not len(edges.values):
         return False
     descents = np.flatnonzero(np.diff(edges.values.numpy()[:, 1]) < 0) + 1
-    return len(descents) < len(table) and bool(np.isin(descents, edges.rows.cumsum()).all())
+    return len(descents) < len(edges.rows) and bool(np.isin(descents, edges.rows.cumsum()).all())

@@ -15,6 +15,7 @@ from torch_geometric.data import Batch
 from padlight import compat
 from padlight.batching.bounds import Bounds
 from padlight.batching.gather import Padding, padding_of, set_padding
+from padlight.batching.names import fields_of, suffixed
 from padlight.batching.padding import regather
 
 
@@ -128,18 +129,19 @@ def combine(call: MicroBatches, geometry: Geometry) -> Batch:
     assert padding is not None
     blank = call[0].clone()
     for axis in padding.layout.masked_axes:
-        blank[f"{axis}_mask"].fill_(False)
+        fields_of(blank)[suffixed(axis, "mask")].fill_(False)
     slots = [
         call[update[place]] if place < len(update) else blank
         for update in geometry.updates(len(call))
         for place in range(geometry.per_update)
     ]
     combined = copy.copy(blank)
-    for key, value in blank.items():
+    fields, parts = fields_of(combined), list(map(fields_of, slots))
+    for key, value in fields_of(blank).items():
         if isinstance(value, Tensor):
-            combined[key] = torch.cat([slot[key] for slot in slots])
+            fields[key] = torch.cat([part[key] for part in parts])
         elif isinstance(value, list):
-            combined[key] = [item for slot in slots for item in slot[key]]
+            fields[key] = [item for part in parts for item in part[key]]
     compat.set_graph_boundaries(combined, None, None)
     set_padding(combined, dataclasses.replace(padding, bounds=_shared_bounds(call), ids=None, counts=None))
     return combined

@@ -6,6 +6,7 @@ from typing import Dict, List, Optional, Tuple
 import numpy as np
 
 from padlight.batching.budget import LEVELS
+from padlight.batching.names import Store, base, own_axis, store_of, suffixed, typed
 from padlight.batching.table import Form, Table
 
 
@@ -24,33 +25,47 @@ class Field:
 class Layout:
     fields: Dict[str, Field]
     follow_batch: Tuple[str, ...] = ()
+    stores: Tuple[Store, ...] = ()  # The types of heterogeneous graphs. Each has an axis for its nodes or edges.
+
+    @property
+    def basic_axes(self) -> List[str]:
+        return [*map(own_axis, self.stores), "graph"] if self.stores else list(LEVELS)
+
+    def axes_of(self, level: str) -> List[str]:
+        """The axis of that name, or that of each type."""
+        return [axis for axis in self.masked_axes if base(axis) == level]
 
     @property
     def masked_axes(self) -> List[str]:
         """The axes that have a ``<axis>_mask`` in a batch."""
         further = (field.level for field in self.fields.values() if not field.selects)
-        return list(dict.fromkeys([*LEVELS, *further]))
+        return list(dict.fromkeys([*self.basic_axes, *further]))
 
     @property
     def bookkeeping_keys(self) -> List[str]:
         """The fields that batching adds."""
-        followed = (f"{key}_{suffix}" for key in self.follow_batch for suffix in ("batch", "ptr"))
-        return ["batch", "ptr", *followed, *(f"{axis}_mask" for axis in self.masked_axes)]
+        followed = (suffixed(key, suffix) for key in self.follow_batch for suffix in ("batch", "ptr"))
+        owners = (typed(store_of(axis), key) for axis in self.axes_of("node") for key in ("batch", "ptr"))
+        return [*owners, *followed, *(suffixed(axis, "mask") for axis in self.masked_axes)]
 
     @property
     def levels(self) -> Dict[str, str]:
         """The ``levels=`` argument that declares this layout."""
-        return {key: f"{f.selects}_index" if f.selects else f.level for key, f in self.fields.items()}
+        return {key: f"{base(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
 
     def restricted_to(self, table: Table) -> "Layout":
         fields = {key: self.fields[key] for key in table.columns}
-        return Layout(fields, tuple(key for key in self.follow_batch if key in fields))
+        return Layout(fields, tuple(key for key in self.follow_batch if key in fields), self.stores)
 
 
 def basic_counts(table: Table) -> Dict[str, np.ndarray]:
-    edges = table.columns.get("edge_index")
-    num_edges = np.zeros_like(table.num_nodes) if edges is None else edges.rows
-    return {"node": table.num_nodes, "edge": num_edges, "graph": np.ones_like(table.num_nodes)}
+    counts = dict(table.nodes)
+    stores: List[Optional[Store]] = [None] if table.blanks is None else [*table.blanks]
+    for store in stores:
+        if not isinstance(store, str):
+            edges = table.columns.get(typed(store, "edge_index"))
+            counts[typed(store, "edge")] = np.zeros_like(table.num_nodes) if edges is None else edges.rows
+    return {**counts, "graph": np.ones_like(table.num_nodes)}
 
 
 def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
@@ -62,7 +77,7 @@ def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
         for position in np.flatnonzero(rows != expected)[:1]:
             raise ValueError(
                 f"{table.graph(position)} has {rows[position]} rows in {key!r}, but as a field of level "
-                f"{field.level!r} it needs {expected[position]}. Mend that graph, or state another level with "
+                f"{base(field.level)!r} it needs {expected[position]}. Mend that graph, or state another level with "
                 f"levels={{{key!r}: ...}}."
             )
     for key, field in layout.fields.items():

@@ -2,32 +2,36 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 import numpy as np
 from torch import Tensor
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
-from padlight.batching.budget import Budget
+from padlight.batching.budget import LEVELS, Budget, types_of
 from padlight.batching.gather import Gatherer, Padding, padding_of
 from padlight.batching.layout import Layout
 from padlight.batching.levels import settle_layout
+from padlight.batching.names import Store, base, fields_of, own_axis, store_of, typed
 from padlight.batching.table import NUMBER, TENSOR, tabulate
 
 
 def pad(
-    graphs: Sequence[Data],
+    graphs: Sequence[Union[Data, HeteroData]],
     budget: Budget,
     *,
-    levels: Optional[Mapping[str, str]] = None,
-    follow_batch: Optional[Sequence[str]] = None,
-    exclude_keys: Optional[Sequence[str]] = None,
+    levels: Optional[Mapping[Any, str]] = None,
+    follow_batch: Optional[Sequence[Any]] = None,
+    exclude_keys: Optional[Sequence[Any]] = None,
 ) -> Batch:
     """Batch ``graphs`` as PyG does, then pad every axis to ``budget``.
 
     Real rows come first, and ``node_mask``, ``edge_mask`` and ``graph_mask`` are True on them. Padding rows are
     copies of real ones, apart from positions. Padding edges join padding nodes only. With two spare nodes and edges
     for each unused graph slot, no padding graph is empty and no padding edge has length zero.
+
+    A batch of ``HeteroData`` has every type of the budget, with ``node_mask`` or ``edge_mask`` on its store. Below, a
+    field's name then stands for that field in every store, and a pair such as ``("paper", "y")`` for one.
 
     Args:
         graphs: The real graphs. Each field's level is settled from their sizes.
@@ -37,7 +41,7 @@ def pad(
         follow_batch: Fields that get a batch vector of their own, as in PyG.
         exclude_keys: Fields to leave out.
     """
-    table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or ())
+    table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or (), blanks=types_of(budget))
     layout = settle_layout([table], levels or {}, follow_batch or ())
     return Gatherer(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
 
@@ -47,7 +51,20 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
     if not isinstance(budget, Budget):
         raise TypeError(f"The budget is {budget!r}. Pass a padlight.Budget(num_nodes, num_edges, num_graphs).")
     given = budget.sizes
+    sized = [axis for axis in given if base(axis) in LEVELS]
+    if set(sized) != set(layout.basic_axes):
+        found, wanted = [store for store in map(store_of, sized) if store is not None], list(layout.stores)
+        raise ValueError(
+            f"The budget is for {f'the types {found}' if found else 'homogeneous graphs'}, but the graphs "
+            + (
+                f"have the types {wanted}. Give num_nodes and num_edges as dicts with a size for each of them."
+                if wanted
+                else "are homogeneous. Give num_nodes and num_edges as integers."
+            )
+        )
     for key, field in layout.fields.items():
+        if base(field.level) in given:
+            given.setdefault(field.level, given[base(field.level)])
         if field.level not in given and not field.selects:
             raise ValueError(
                 f"The field {key!r} lies along a further axis, {field.level!r}, which the budget does not size. Pass "
@@ -57,22 +74,25 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
     return {**{axis: given[axis] for axis in layout.masked_axes}, **selectors}
 
 
-def unpad(batch: Batch) -> List[Data]:
+def unpad(batch: Batch) -> List[Any]:
     """The real graphs of a padded batch, without masks. Tensor fields added since padding are split too."""
     padding = padding_of(batch)
     if padding is None:
         raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
     graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
+    fields, parts = fields_of(batch), list(map(fields_of, graphs))
     for key, field in padding.layout.fields.items():
         form = field.form
-        if key in batch and (form.kind == NUMBER or (form.kind == TENSOR and form.dim is None and not form.shape)):
-            for graph in graphs:
+        if key in fields and (form.kind == NUMBER or (form.kind == TENSOR and form.dim is None and not form.shape)):
+            for graph in parts:
                 graph[key] = graph[key].item() if form.kind == NUMBER else graph[key].reshape(())
-    if "num_nodes" in batch:
-        for graph, num_nodes in zip(graphs, padding.rows_per_graph("node").tolist()):
-            graph.num_nodes = num_nodes
+    for axis in padding.layout.axes_of("node"):
+        key = typed(store_of(axis), "num_nodes")
+        if key in fields:
+            for graph, num_nodes in zip(parts, padding.rows_per_graph(axis).tolist()):
+                graph[key] = num_nodes
     for key, axis in _added_levels(batch, padding).items():
-        for graph, part in zip(graphs, batch[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
+        for graph, part in zip(parts, fields[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
     return graphs
 
@@ -81,7 +101,7 @@ def regather(batch: Batch, convert: Callable[[Any], Any] = lambda value: value) 
     """A gatherer over the real graphs of a padded batch, with ``convert`` applied to each field."""
     padding = padding_of(batch)
     assert padding is not None and padding.ids is not None
-    levels = {key: level for key, level in padding.layout.levels.items() if key in batch}
+    levels = {key: level for key, level in padding.layout.levels.items() if key in fields_of(batch)}
     levels.update(_added_levels(batch, padding))
     table = tabulate([graph.apply(convert) for graph in unpad(batch)], "the batch", padding.ids.tolist())
     layout = settle_layout([table], levels, padding.layout.follow_batch)
@@ -98,27 +118,33 @@ def without_padding_rows(batch: Batch) -> Batch:
     added = _added_levels(batch, padding)
     given = copy.copy(batch)
     for key in added:
-        del given[key]
+        del fields_of(given)[key]
     cut = regather(given)(np.arange(padding.real("graph")), None)
-    for key, value in batch.items():
+    fields = fields_of(cut)
+    for key, value in fields_of(batch).items():
         if key in added:
-            cut[key] = value[: padding.real(added[key])]
-        elif key not in cut:
-            cut[key] = value
+            fields[key] = value[: padding.real(added[key])]
+        elif key not in fields:
+            fields[key] = value
     return cut
 
 
 def _added_levels(batch: Batch, padding: Padding) -> Dict[str, str]:
     """The axis of each tensor field with rows that was set after padding."""
     own = {*padding.layout.fields, *padding.layout.bookkeeping_keys}
-    added = {key: value for key, value in batch.items() if key not in own and isinstance(value, Tensor) and value.dim()}
-    return {key: axis_of_rows(padding, rows, f"The field {key!r}, added after padding,") for key, rows in added.items()}
+    return {
+        key: axis_of_rows(padding, value, f"The field {key!r}, added after padding,", store_of(key))
+        for key, value in fields_of(batch).items()
+        if key not in own and isinstance(value, Tensor) and value.dim()
+    }
 
 
-def axis_of_rows(padding: Padding, value: Tensor, what: str) -> str:
-    """The only axis that has as many slots as ``value`` has rows."""
+def axis_of_rows(padding: Padding, value: Tensor, what: str, store: Optional[Store] = None) -> str:
+    """The only axis that has as many slots as ``value`` has rows. ``store`` decides among types, not among levels."""
     sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
     axes = [axis for axis, size in sizes.items() if size == len(value)]
+    if store is not None and own_axis(store) in axes and len(set(map(base, axes))) == 1:
+        return own_axis(store)
     if len(axes) == 1:
         return axes[0]
     remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.layout import Layout
+from padlight.batching.names import base
 
 _NAME = re.compile(r"(.*_)?(pos|positions?|coords?|coordinates)(_.*|\d+)?")
 _SAMPLE = 32
@@ -20,7 +21,7 @@ def position_keys(layout: Layout) -> List[str]:
     return [
         key
         for key, field in layout.fields.items()
-        if field.level not in ("edge", "graph") and _NAME.fullmatch(key) and not field.points
+        if base(field.level) not in ("edge", "graph") and _NAME.fullmatch(base(key)) and not field.points
         if field.form.dtype is not None and field.form.dtype.is_floating_point
         if len(field.form.shape) < 2 and all(field.form.shape)
     ]

@@ -7,6 +7,7 @@ from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from padlight.batching.layout import Layout
+from padlight.batching.names import base
 
 # Four distinct rows make a dihedral. A wider row, such as a list of neighbours, may repeat itself.
 _MOST_DISTINCT = 4
@@ -53,7 +54,7 @@ class Needs:
         self.entries = _entries(layout)
         levels = {field.level for field in layout.fields.values()}
         self.links: Dict[str, List[str]] = {}
-        self.bare = dict.fromkeys(["node", "edge", *sorted(levels - {"graph"})], 1)
+        self.bare = dict.fromkeys([axis for axis in (*layout.basic_axes, *sorted(levels)) if axis != "graph"], 1)
         pointers = [
             (layout.fields[key].level, entry)
             for key, entries in self.entries.items()
@@ -61,16 +62,16 @@ class Needs:
             if entry.target in self.bare
         ]
         for level, entry in pointers:
-            if level not in ("node", "graph", entry.target):
+            if base(level) not in ("node", "graph") and level != entry.target:
                 self.links.setdefault(level, []).append(str(entry.target))
         for level, (target, _, among) in pointers:
             # The links of a triplet share no node, so they span an angle whichever ends a model takes.
             wanted = 2 if level == target else min(among, _MOST_DISTINCT) * (2 if target in self.links else 1)
             for axis in (str(target), *self.links.get(str(target), ())):
                 self.bare[axis] = max(self.bare[axis], wanted)
-        used = {*levels, *(entry.target for _, entry in pointers), *(["node"] if has_nodes else [])}
+        used = {*levels, *(entry.target for _, entry in pointers), *(layout.axes_of("node") if has_nodes else [])}
         self.least = {
-            axis: max(rows, 1 if axis in self.links and axis != "edge" else 2)
+            axis: max(rows, 1 if axis in self.links and base(axis) != "edge" else 2)
             if axis in used and axis in layout.masked_axes
             else 0
             for axis, rows in self.bare.items()

@@ -24,6 +24,12 @@ def choose_budget(
     """
     batch_size = positive_int("batch_size", batch_size)
     main = sources[0]
+    for axis in fixed or ():
+        if axis not in main.counts:
+            raise ValueError(
+                f"Got a size for {axis!r}, but the axes of {main.table.name} are {list(main.counts)}. Pass integers "
+                "for Data, and dicts by type for HeteroData."
+            )
     tight, _ = tight_packing(main.needs().loads(main.counts_at(positions), main.axes()), batch_size)
     # Sizes that all differ let a row count name its axis.
     sizes: Dict[str, int] = dict(fixed or {})
@@ -41,7 +47,7 @@ def choose_budget(
             wanted[axis] = max(wanted.get(axis, 0), load + needs.reserved(axis, sizes["graph"]))
     for axis, least in wanted.items():
         settle(axis, least)
-    return Budget.from_sizes(sizes)
+    return Budget.from_sizes(sizes, main.table.blanks)
 
 
 def check_every_graph_fits(table: Table, counts: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from torch_geometric.data import Dataset, InMemoryDataset
 from torch_geometric.data.data import BaseData
 
+from padlight.batching.absent import Blanks
 from padlight.batching.layout import Layout, count_rows
 from padlight.batching.levels import settle_layout
 from padlight.batching.room import Needs
@@ -29,7 +30,14 @@ class Source:
     sizes_known: bool  # False for a stream, and for a transform that draws new sizes on every read.
 
     def tabulate(self, graphs: Sequence[Any], ids: Sequence[int]) -> Table:
-        return tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms)
+        table = tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms, self.table.blanks)
+        for store in (table.blanks or {}).keys() - set(self.layout.stores):
+            raise ValueError(
+                f"{table.name} now has the type {store!r}, which it did not show at set-up. Give it to the first "
+                "graph too, with no rows."
+            )
+        # Whether a store states its `num_nodes` must not change from batch to batch.
+        return replace(table, blanks=self.table.blanks)
 
     def axes(self) -> List[str]:
         """In the order that plans use: graphs first."""
@@ -44,17 +52,26 @@ class Source:
 
 def open_sources(
     datasets: Mapping[str, Any],
-    levels: Optional[Mapping[str, str]] = None,
-    follow_batch: Optional[Sequence[str]] = None,
-    exclude_keys: Optional[Sequence[str]] = None,
+    levels: Optional[Mapping[Any, str]] = None,
+    follow_batch: Optional[Sequence[Any]] = None,
+    exclude_keys: Optional[Sequence[Any]] = None,
     num_workers: int = 0,
+    blanks: Optional[Blanks] = None,
 ) -> List[Source]:
-    """Read and check the named datasets, and settle one layout for them all."""
+    """Read and check the named datasets, and settle one layout for them all. Each gets the types of all."""
     for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
         if isinstance(keys, str):
             raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
     excluded = tuple(exclude_keys or ())
-    tables = [_read(dataset, name, excluded, num_workers) for name, dataset in datasets.items()]
+    parts = [_read(dataset, name, excluded, num_workers) for name, dataset in datasets.items()]
+    if len({part.blanks is None for chunks in parts for part in chunks}) > 1:
+        raise TypeError(f"There are both Data and HeteroData in {' and '.join(datasets)}. Use one of the two.")
+    types = {**(blanks or {}), **{k: v for chunks in parts for part in chunks for k, v in (part.blanks or {}).items()}}
+    tables = []
+    for (name, dataset), chunks in zip(datasets.items(), parts):
+        if any(part.blanks is not None and part.blanks.keys() != types.keys() for part in chunks):
+            chunks = _read(dataset, name, excluded, num_workers, types)
+        tables.append(chunks[0] if is_in_memory(dataset) else join_measurements(chunks))
     shared = settle_layout(tables, levels or {}, follow_batch or ())
     sources = []
     for dataset, table in zip(datasets.values(), tables):
@@ -76,9 +93,12 @@ def is_in_memory(dataset: Any) -> bool:
     return type(dataset) in (list, tuple)
 
 
-def _read(dataset: Any, name: str, exclude_keys: Tuple[str, ...], num_workers: int) -> Table:
+def _read(
+    dataset: Any, name: str, exclude_keys: Tuple[str, ...], num_workers: int, blanks: Optional[Blanks] = None
+) -> List[Table]:
+    """Consecutive parts of the dataset, which may differ in their types."""
     if isinstance(dataset, IterableDataset):
-        return tabulate(list(itertools.islice(dataset, _STREAM_SAMPLE)), name, None, exclude_keys).measurements()
+        return [tabulate(list(itertools.islice(dataset, _STREAM_SAMPLE)), name, None, exclude_keys, None, blanks)]
     if isinstance(dataset, (BaseData, str, Mapping)) or not hasattr(dataset, "__getitem__"):
         raise TypeError(
             f"Got a {type(dataset).__name__} as {name}. Pass a PyG or torch dataset, or a list of Data objects."
@@ -86,15 +106,17 @@ def _read(dataset: Any, name: str, exclude_keys: Tuple[str, ...], num_workers: i
     if is_in_memory(dataset) or len(dataset) == 0:
         # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
         reader = copy.copy(dataset)
-        return tabulate([reader[index] for index in range(len(reader))], name, None, exclude_keys)
-    first = tabulate([dataset[index] for index in range(min(len(dataset), _CHUNK))], name, None, exclude_keys)
+        return [tabulate([reader[index] for index in range(len(reader))], name, None, exclude_keys, None, blanks)]
+    first = tabulate(
+        [dataset[index] for index in range(min(len(dataset), _CHUNK))], name, None, exclude_keys, None, blanks
+    )
     rest: Iterable[Table] = DataLoader(
         _Measure(dataset, first.measurements(), exclude_keys),  # type: ignore[arg-type]
         batch_size=None,
         sampler=range(_CHUNK, len(dataset), _CHUNK),
         num_workers=num_workers if len(dataset) > _CHUNK else 0,
     )
-    return join_measurements([first, *rest])
+    return [first, *rest]
 
 
 @dataclass
@@ -106,12 +128,14 @@ class _Measure:
     def __getitem__(self, start: int) -> Table:
         ids = range(start, min(start + _CHUNK, len(self.dataset)))
         graphs = [self.dataset[index] for index in ids]
-        return tabulate(graphs, self.first.name, ids, self.exclude_keys, self.first.forms).measurements()
+        return tabulate(
+            graphs, self.first.name, ids, self.exclude_keys, self.first.forms, self.first.blanks
+        ).measurements()
 
 
 def _sizes_repeat(dataset: Any, table: Table, exclude_keys: Tuple[str, ...]) -> bool:
     if isinstance(dataset, IterableDataset):
         return False
     ids = np.linspace(0, len(table) - 1, min(_CHUNK, 4 * len(table))).astype(int).tolist()
-    again = tabulate([dataset[index] for index in ids], table.name, ids, exclude_keys, table.forms)
+    again = tabulate([dataset[index] for index in ids], table.name, ids, exclude_keys, table.forms, table.blanks)
     return all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())

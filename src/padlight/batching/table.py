@@ -1,14 +1,17 @@
 """Many graphs as one column per field: checked for a common form, measured and concatenated."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import is_sparse
+
+from padlight.batching.absent import Blanks, blank_stores, with_all_types
+from padlight.batching.names import Store, base, end_axes, fields_of, meant_by, own_axis, store_of, stores_of
 
 TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
 
@@ -53,6 +56,8 @@ class Table:
     stores_num_nodes: bool
     columns: Dict[str, Column]
     degrees: np.ndarray  # Each graph's highest in- or out-degree in `edge_index`.
+    blanks: Optional[Blanks] = None  # The types of heterogeneous graphs, whose `num_nodes` is then the sum.
+    typed_nodes: Dict[str, np.ndarray] = field(default_factory=dict)  # By the axis of each node type.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -64,42 +69,104 @@ class Table:
     def forms(self) -> Dict[str, Form]:
         return {key: column.form for key, column in self.columns.items()}
 
+    @property
+    def nodes(self) -> Dict[str, np.ndarray]:
+        """Each graph's rows on each node axis."""
+        return {"node": self.num_nodes} if self.blanks is None else self.typed_nodes
+
+    def states_count(self, axis: str) -> bool:
+        """Whether the graphs hold ``num_nodes`` as a field, for the nodes of ``axis``."""
+        store = store_of(axis)
+        return self.stores_num_nodes if store is None else "num_nodes" in ((self.blanks or {})[store] or ())
+
     def measurements(self) -> "Table":
         """The table without its values."""
         return replace(self, columns={key: replace(column, values=None) for key, column in self.columns.items()})
 
 
 def tabulate(
-    graphs: Sequence[Data],
+    graphs: Sequence[Any],
     name: str,
     ids: Optional[Sequence[int]] = None,
-    exclude_keys: Collection[str] = (),
-    like: Optional[Mapping[str, Form]] = None,
+    exclude_keys: Collection[Any] = (),
+    like: Optional[Mapping[str, Optional[Form]]] = None,
+    blanks: Optional[Blanks] = None,
 ) -> Table:
-    """Check and concatenate ``graphs``, which must have the fields of ``like``, or else those of the first."""
+    """Check and concatenate ``graphs``, which must have the fields of ``like``, or else those of the first.
+
+    Heterogeneous graphs are each given the types that any of them has, and those of ``blanks``.
+    """
     if len(graphs) == 0:
         raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
     numbers = np.arange(len(graphs)) if ids is None else np.asarray(ids)
     zeros = np.zeros(len(graphs), np.int64)
     table = Table(name, numbers, type(graphs[0]), zeros, False, False, {}, zeros.copy())
+    kind = HeteroData if isinstance(graphs[0], HeteroData) else Data
     for position, graph in enumerate(graphs):
-        if not isinstance(graph, Data):
+        if not isinstance(graph, kind):
             raise TypeError(
-                f"{table.graph(position)} is a {type(graph).__name__}. Each item must be a homogeneous "
-                "torch_geometric.data.Data; HeteroData.to_homogeneous() makes one of a heterogeneous graph."
+                f"{table.graph(position)} is a {type(graph).__name__}. The items must be all "
+                "torch_geometric.data.Data, or all HeteroData."
             )
-    records = [graph.to_dict() for graph in graphs]
-    table.stores_num_nodes = "num_nodes" in records[0]
-    keys = _common_keys(table, records, {"num_nodes", *exclude_keys}, like)
-    table.has_nodes = graphs[0].stores[0].can_infer_num_nodes
-    if table.has_nodes:
-        table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
+    if kind is HeteroData:
+        graphs = _complete_types(table, graphs, blanks or {})
+        records = [dict(fields_of(graph).items()) for graph in graphs]
+        present = {key: None for record in records for key in record}
+        skipped = {key for given in ("num_nodes", *exclude_keys) for key in meant_by(given, present)}
+        if like is not None:
+            # A type that is new here brings its own fields.
+            like = {**like, **{key: None for key in records[0] if store_of(key) not in (None, *(blanks or ()))}}
+        # Every table of the same types has its fields in the same order, whichever graph comes first.
+        order = [None, *(table.blanks or ())]
+        keys = sorted(_common_keys(table, records, skipped, like), key=lambda key: (order.index(store_of(key)), key))
+    else:
+        records = [graph.to_dict() for graph in graphs]
+        table.stores_num_nodes = "num_nodes" in records[0]
+        keys = _common_keys(table, records, {"num_nodes", *exclude_keys}, like)
+        table.has_nodes = graphs[0].stores[0].can_infer_num_nodes
+        if table.has_nodes:
+            table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
     for key in keys:
-        table.columns[key] = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
-    edges = table.columns.get("edge_index")
-    if edges is not None and edges.form.shape == (2,) and len(edges.values):
-        table.degrees = _degrees(edges)
+        column = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
+        table.columns[key] = column
+        if base(key) == "edge_index" and column.form.shape == (2,) and len(column.values):
+            table.degrees = np.maximum(table.degrees, _degrees(column))
     return table
+
+
+def _complete_types(table: Table, graphs: Sequence[HeteroData], known: Blanks) -> List[HeteroData]:
+    """The graphs with all types. Notes those in the table, with the node counts."""
+    table.blanks = blanks = {**known, **blank_stores(graphs)}
+    graphs = [with_all_types(graph, blanks) for graph in graphs]
+    for kind, blank in blanks.items():
+        lacking = [end for end in (kind[0], kind[-1]) if end not in blanks] if isinstance(kind, tuple) else []
+        if lacking:
+            raise ValueError(
+                f"The edge type {kind!r} of {table.name} joins nodes of type {lacking[0]!r}, which no graph has. Set "
+                f"data[{lacking[0]!r}].x or data[{lacking[0]!r}].num_nodes."
+            )
+        if blank is None:
+            raise ValueError(
+                f"The budget has the node type {kind!r}, but no graph of {table.name} shows its fields. Use "
+                f"Budget.from_dataset on graphs that do, or give one graph data[{kind!r}].x with no rows."
+            )
+        if isinstance(kind, str):
+            counts = [_count_nodes(table, position, graph, kind) for position, graph in enumerate(graphs)]
+            table.typed_nodes[own_axis(kind)] = np.array(counts, np.int64)
+            table.num_nodes += counts
+    if not table.typed_nodes:
+        raise ValueError(f"The graphs of {table.name} have no node type. Set data[type].x or data[type].num_nodes.")
+    table.has_nodes = True
+    return graphs
+
+
+def _count_nodes(table: Table, position: int, graph: HeteroData, kind: Store) -> int:
+    store = graph[kind]
+    if not (store.can_infer_num_nodes or "n_id" in store) or store.num_nodes is None:
+        raise ValueError(
+            f"{table.graph(position)} does not show how many {kind!r} nodes it has. Set data[{kind!r}].num_nodes."
+        )
+    return int(store.num_nodes)
 
 
 def join_measurements(tables: Sequence[Table]) -> Table:
@@ -112,7 +179,8 @@ def join_measurements(tables: Sequence[Table]) -> Table:
         columns[key] = Column(first.form, rows, steps, low, high, None)
     ids = np.concatenate([table.ids for table in tables])
     num_nodes, degrees = (np.concatenate([getattr(t, name) for t in tables]) for name in ("num_nodes", "degrees"))
-    return replace(tables[0], ids=ids, num_nodes=num_nodes, columns=columns, degrees=degrees)
+    typed = {axis: np.concatenate([table.typed_nodes[axis] for table in tables]) for axis in tables[0].typed_nodes}
+    return replace(tables[0], ids=ids, num_nodes=num_nodes, columns=columns, degrees=degrees, typed_nodes=typed)
 
 
 def form_error(graph: str, key: str, found: Form, expected: Form) -> ValueError:
@@ -123,7 +191,7 @@ def form_error(graph: str, key: str, found: Form, expected: Form) -> ValueError:
 
 
 def _common_keys(
-    table: Table, records: List[Dict[str, Any]], skipped: Collection[str], like: Optional[Mapping[str, Form]]
+    table: Table, records: List[Dict[str, Any]], skipped: Collection[str], like: Optional[Mapping[str, Any]]
 ) -> List[str]:
     keys = [key for key in (records[0] if like is None else like) if key not in skipped]
     expected = set(keys)
@@ -139,6 +207,10 @@ def _common_keys(
     return keys
 
 
+def _holder(graph: Any, key: str) -> Any:
+    return graph.stores[0] if store_of(key) is None else stores_of(graph)[store_of(key)]
+
+
 def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> Form:
     if isinstance(value, (int, float)):
         return Form(NUMBER, torch.tensor(value).dtype)
@@ -151,7 +223,7 @@ def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> For
         )
     if not isinstance(value, Tensor):
         return Form(OBJECT)
-    dim = graph.__cat_dim__(key, value, graph.stores[0])
+    dim = graph.__cat_dim__(base(key), value, _holder(graph, key))
     if dim is None or value.dim() == 0:
         return Form(TENSOR, value.dtype, None, tuple(value.shape))
     dim %= value.dim()
@@ -211,7 +283,16 @@ def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], fo
         largest = int(table.num_nodes.argmax())
         shifted = graphs[largest].__inc__(key, values[largest], graphs[largest].stores[0]) != 0
         return table.num_nodes[:, None] * int(shifted)
-    steps = [np.asarray(graph.__inc__(key, value, graph.stores[0])) for graph, value in zip(graphs, values)]
+    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in base(key):
+        if not isinstance(store_of(key), tuple) or "index" not in base(key):
+            return np.zeros((len(graphs), 1), np.int64)
+        if form.shape != (2,) or form.dim != 1:
+            raise ValueError(
+                f"{table.graph(0)} has {form} as {key!r}. PyG takes a field of an edge type whose name contains "
+                "'index' for pairs of nodes. Give it the shape [2, *], or another name."
+            )
+        return np.stack([table.nodes[axis] for axis in end_axes(store_of(key))], 1)
+    steps = [np.asarray(graph.__inc__(base(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)]
     if steps[0].size > 1:
         one_row = list(form.shape)
         one_row.insert(form.dim or 0, 1)

@@ -9,10 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch_geometric.data import HeteroData
 from torch_geometric.nn import MessagePassing
 
 from padlight import compat
 from padlight.batching.gather import padding_of
+from padlight.batching.names import fields_of
 from padlight.masking.axes import Axes, adapting_to, learning_axes
 from padlight.masking.indices import Following
 from padlight.masking.isolation import replaced
@@ -76,7 +78,8 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
     The backward pass may run outside. An unpadded batch leaves the layers stock. Nothing here notices code that
     lets padding in: that is what ``check`` is for.
     """
-    if padding_of(batch) is None and all(hasattr(batch, f"{level}_mask") for level in ("node", "edge", "graph")):
+    masks = ("graph_mask", "node_mask") if isinstance(batch, HeteroData) else ("graph_mask", "node_mask", "edge_mask")
+    if padding_of(batch) is None and all(any(hasattr(s, m) for s in getattr(batch, "stores", [batch])) for m in masks):
         raise ValueError(
             "This batch has padding masks, but is not the object that padlight made. Change a padded batch in place, "
             "or change a batch.clone(), instead of building a new one from its fields."
@@ -139,12 +142,23 @@ def _probe_on_first_call(model: torch.nn.Module, batch: Any, stack: ExitStack) -
     def probe(_: torch.nn.Module, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> None:
         handle.remove()
         _, distinct = probe_batches(batch, widths_of(model, batch))
-        for key, value in distinct.items():
-            if isinstance(value, Tensor) and batch[key].requires_grad:
-                distinct[key] = value.detach().requires_grad_()
-        twins = {id(batch): distinct, **{id(batch[key]): value for key, value in distinct.items()}}
-        if all(id(value) in twins for value in (*args, *kwargs.values()) if isinstance(value, Tensor)):
+        given, fields = fields_of(batch), fields_of(distinct)
+        for key, value in fields.items():
+            if isinstance(value, Tensor) and given[key].requires_grad:
+                fields[key] = value.detach().requires_grad_()
+        twins = {id(batch): distinct, **{id(given[key]): value for key, value in fields.items()}}
+        strangers = []
+
+        def twin(value: Any) -> Any:
+            if isinstance(value, dict):  # Such as `x_dict`.
+                return {key: twin(item) for key, item in value.items()}
+            if isinstance(value, Tensor) and id(value) not in twins:
+                strangers.append(value)
+            return twins.get(id(value), value)
+
+        args, kwargs = tuple(map(twin, args)), twin(kwargs)
+        if not strangers:
             with probing(model), learning_axes(), padded(model, distinct):
-                model(*(twins.get(id(v), v) for v in args), **{k: twins.get(id(v), v) for k, v in kwargs.items()})
+                model(*args, **kwargs)
 
     handle = stack.enter_context(model.register_forward_pre_hook(probe, with_kwargs=True))

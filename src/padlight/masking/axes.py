@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.gather import Padding
+from padlight.batching.names import base, end_axes, fields_of, store_of, suffixed
 from padlight.masking.indices import Indices
 from padlight.masking.running import describe
 
@@ -51,19 +52,25 @@ class Axes:
     def __init__(self, model: torch.nn.Module, batch: Any, padding: Padding) -> None:
         self.model, self.batch, self.padding = model, batch, padding
         self.sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
-        self.indices = Indices(batch, padding.layout, self.sizes)
+        self.fields = fields_of(batch)
+        self.indices = Indices(self.fields, padding.layout, self.sizes)
         self.messages: List[Tensor] = []  # The edge_index of each open `propagate` call.
         self.added: Dict[str, Tuple[Tensor, str]] = {}  # The mask, and the batch's axis that the rows come from.
 
     def mask(self, axis: str) -> Tensor:
-        return self.added[axis][0] if axis in self.added else self.batch[f"{axis}_mask"]
+        if axis not in self.sizes:
+            raise PaddingError(
+                f"A layer got indices whose {axis} type cannot be told. Pass it an edge_index of the batch as it is."
+            )
+        return self.added[axis][0] if axis in self.added else self.fields[suffixed(axis, "mask")]
 
     def origin(self, axis: str) -> str:
         return self.added[axis][1] if axis in self.added else axis
 
     def free_size(self, least: int) -> int:
         """A size for a new axis, by which its rows can be told from all others."""
-        taken = {*self.sizes.values(), self.sizes["node"] + self.sizes["edge"]}
+        edges = self.padding.layout.axes_of("edge")
+        taken = {*self.sizes.values(), *(self.sizes[axis] + self.sizes[end_axes(store_of(axis))[1]] for axis in edges)}
         return next(size for size in itertools.count(least) if size not in taken)
 
     def add(self, source: str, mask: Tensor) -> str:
@@ -76,9 +83,9 @@ class Axes:
         """Which of the ``count`` rows that ``layer`` got are real. None if the probe found that all are."""
         sizes = dict(self.sizes)
         edges = self.messages[-1] if self.messages else None
-        if isinstance(edges, Tensor) and not any(edges is value for _, value in self.batch.items()):
+        if isinstance(edges, Tensor) and not any(edges is value for _, value in self.fields.items()):
             index = self.indices.index(edges)
-            sizes = {a: n for a, n in sizes.items() if self.origin(a) != "edge" and a != (index and index.along)}
+            sizes = {a: n for a, n in sizes.items() if base(self.origin(a)) != "edge" and a != (index and index.along)}
             sizes[_MESSAGES] = edges.size(1)
         axes = {axis for axis, size in sizes.items() if size == count}
         if _LEARNING.get():

@@ -1,11 +1,11 @@
 """Padded batches with their masker, for loops without Lightning."""
 
-from typing import Any, Mapping, Optional
+from typing import Any, Dict, Mapping, Optional, Union
 
 import torch
 from torch_geometric.loader import DataLoader
 
-from padlight.batching.budget import LEVELS, Budget, positive_int
+from padlight.batching.budget import LEVELS, Budget, level_sizes, types_of
 from padlight.batching.groups import CombinedLoader, Geometry
 from padlight.batching.loader import PaddedLoader, check_loader_options
 from padlight.batching.sizing import choose_budget
@@ -17,17 +17,17 @@ DEFAULT_BATCH_SIZE = 32
 
 def create_dataloader(
     dataset: Any,
-    num_nodes: Optional[int] = None,
+    num_nodes: Union[int, Mapping[str, int], None] = None,
     options: Any = None,
     fixed_size: bool = True,
-    collater_args: Optional[Mapping[str, int]] = None,
+    collater_args: Optional[Mapping[str, Any]] = None,
     **kwargs: Any,
 ) -> Any:
     """A loader of padded batches that has a ``.masker`` and a ``.budget``.
 
     Args:
         dataset: A PyG or torch dataset, or a list of graphs.
-        num_nodes: The padded node count. Sizes that are not given are chosen from the data.
+        num_nodes: The padded node count, by type for ``HeteroData``. Sizes that are not given are chosen from the data.
         options: A ``poptorch.Options``. Each batch then combines the micro-batches of one call to an executor.
         fixed_size: False gives PyG's own ``DataLoader``, with a ``NoMasker``.
         collater_args: The padded ``num_edges`` and ``num_graphs``.
@@ -48,7 +48,10 @@ def create_dataloader(
     if unknown:
         raise ValueError(f"collater_args has {sorted(unknown)}. It takes num_edges and num_graphs.")
     named = {"num_nodes": num_nodes, **(collater_args or {})}
-    fixed = {a: positive_int(f"num_{a}s", named[f"num_{a}s"]) for a in LEVELS if named.get(f"num_{a}s") is not None}
+    fixed: Dict[str, int] = {}
+    for level in LEVELS:
+        if named.get(f"num_{level}s") is not None:
+            fixed.update(level_sizes(level, named[f"num_{level}s"]))
     batch_size, budget = kwargs.pop("batch_size", None), kwargs.pop("budget", None)
     if budget is not None and fixed:
         raise ValueError("Got a budget as well as num_nodes or collater_args. Pass the sizes in one way.")
@@ -56,7 +59,9 @@ def create_dataloader(
     fields = {name: kwargs.pop(name, None) for name in ("levels", "follow_batch", "exclude_keys")}
     loader_options = check_loader_options(kwargs)
 
-    (source,) = open_sources({"the dataset": dataset}, **fields, num_workers=kwargs.get("num_workers", 0))
+    (source,) = open_sources(
+        {"the dataset": dataset}, **fields, num_workers=kwargs.get("num_workers", 0), blanks=types_of(budget)
+    )
     if budget is not None:
         batch_size = None
     elif batch_size is None and fixed:
@@ -74,6 +79,6 @@ def create_dataloader(
 
 def _complete(source: Source, fixed: Mapping[str, int]) -> Budget:
     """A budget whose other sizes suit as many average graphs as the ``fixed`` ones hold."""
-    means = {axis: source.counts[axis].mean() for axis in fixed}
+    means = {axis: source.counts[axis].mean() for axis in fixed if axis in source.counts}
     graphs = min((fixed[axis] / mean for axis, mean in means.items() if mean), default=DEFAULT_BATCH_SIZE)
     return choose_budget([source], int(graphs) + 1, fixed=fixed)

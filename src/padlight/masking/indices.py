@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from padlight import compat
 from padlight.batching.layout import Layout
+from padlight.batching.names import base, store_of, suffixed, typed
 
 _AUGMENTED = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__imod__")
 _COPIES = ("clone", "contiguous", "detach", "long", "bool", "to")
@@ -44,7 +45,8 @@ class Indices:
         # The tensors are held so that their ids stay theirs. The third item is the tensor that one is a view of.
         self.known: Dict[int, Tuple[Tensor, Any, int]] = {}
         self.watched: Optional[ExitStack] = None
-        vectors = {"batch": "node", **{f"{key}_batch": layout.fields[key].level for key in layout.follow_batch}}
+        vectors = {typed(store_of(axis), "batch"): axis for axis in layout.axes_of("node")}
+        vectors.update({suffixed(key, "batch"): layout.fields[key].level for key in layout.follow_batch})
         for key, level in vectors.items():
             if key in batch:
                 self.add(batch[key], Index(("graph",), level, ordered=True))
@@ -54,7 +56,7 @@ class Indices:
             if is_index and key in batch and batch[key].shape == (*field.form.shape, self.sizes[field.level]):
                 rows = axes * len(batch[key]) if len(axes) == 1 and batch[key].dim() == 2 else axes
                 # The bound on degrees holds for edge_index alone.
-                along = None if field.level == "edge" and key != "edge_index" else field.level
+                along = None if base(field.level) == "edge" and base(key) != "edge_index" else field.level
                 self.add(batch[key], Index(tuple(rows), along))
 
     def add(self, tensor: Tensor, facts: Any, view_of: Optional[Tensor] = None) -> Tensor:
@@ -72,8 +74,8 @@ class Indices:
         return facts if isinstance(facts, Dense) else None
 
     def forget(self, tensor: Tensor) -> None:
-        base = self.known[id(tensor)][2]
-        self.known.update({key: (held, None, base) for key, (held, _, its) in self.known.items() if its == base})
+        root = self.known[id(tensor)][2]
+        self.known.update({key: (held, None, root) for key, (held, _, its) in self.known.items() if its == root})
 
 
 class Following(TorchFunctionMode):

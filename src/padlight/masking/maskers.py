@@ -1,21 +1,22 @@
 """Zeroing the padding rows of tensors, and of a layer's inputs."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Optional, Tuple, Union
+from typing import Any, Callable, Dict, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
 
 from padlight.masking.running import current, expand_rows, level_mask
 
-Entries = Union[Tensor, Tuple[Tensor, ...]]
+Entries = Union[Tensor, Tuple[Tensor, ...], Dict[Any, Any]]
 Layer = Callable[..., Any]
 
 
 class Masker(ABC):
     """Each method takes a tensor or a tuple of tensors and returns the same shapes, with padding rows set to zero.
 
-    ``mask`` is boolean with one entry per row, and True is real.
+    ``mask`` is boolean with one entry per row, and True is real. On a heterogeneous batch, the entries may be a dict
+    by type, such as ``x_dict``.
     """
 
     @abstractmethod
@@ -54,7 +55,11 @@ class PaddingMasker(Masker):
         return _zero_padding(entries, mask, "graph")
 
 
-def _zero_padding(entries: Entries, mask: Optional[Tensor], level: str) -> Entries:
+def _zero_padding(entries: Entries, mask: Optional[Tensor], level: str, store: Any = None) -> Entries:
+    if isinstance(entries, dict):
+        return {key: _zero_padding(part, mask, level, key) for key, part in entries.items()}
+    if mask is None and isinstance(entries, (tuple, list)):
+        return tuple(_zero_padding(entry, None, level, store) for entry in entries)  # type: ignore[misc]
     if mask is None:
         state = current()
         if state is None:
@@ -62,7 +67,9 @@ def _zero_padding(entries: Entries, mask: Optional[Tensor], level: str) -> Entri
                 f"{level}_masker was called outside a step, so it has no batch to take the mask from. Pass "
                 f"mask=batch.{level}_mask, or call it under `with padlight.padded(model, batch):`."
             )
-        mask = level_mask(state.batch, level)
+        mask = level_mask(
+            state.batch, level, store, len(entries) if isinstance(entries, Tensor) and entries.dim() else None
+        )
         if mask is None:
             return entries
     if mask.dtype != torch.bool or mask.dim() != 1:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from padlight.batching.gather import padding_of
+from padlight.batching.gather import Gatherer, padding_of
+from padlight.batching.names import base, end_axes, fields_of, store_of
 from padlight.batching.padding import regather
 from padlight.masking.isolation import find_slots
 from padlight.masking.widening import widen
@@ -27,14 +28,15 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
     table = gather.table
     affordable = int(np.cumsum(table.num_nodes).searchsorted(_MAX_NODES))
     count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(table) // 3), 3), len(table))
-    chosen, others = np.arange(count), np.arange(count, len(table))
+    chosen = _showing_all_types(gather, count) if gather.layout.stores else np.arange(count)
+    count, others = len(chosen), np.setdiff1d(np.arange(len(table)), chosen)
     sizes: Dict[str, int] = {}
     for axis in sorted(gather.counts, key=lambda axis: axis != "graph"):
         real = int(gather.counts[axis][chosen].sum())
         reserved = gather.needs.reserved(axis, sizes.get("graph", count) - count)
         candidates = itertools.count(real + max(real, reserved) + 5)
         # Nodes plus edges is even, and so no axis's size.
-        added = (0, sizes["node"]) if axis == "edge" else (0,)
+        added = (0, sizes[end_axes(store_of(axis))[1]]) if base(axis) == "edge" else (0,)
         primes = (n for n in candidates if _is_prime(n) and n not in sizes.values())
         sizes[axis] = next(n for n in primes if all(n + more not in avoid for more in added))
     # Copies of the same graphs would leave a mean or a maximum over the batch as it is, and hide the leak.
@@ -43,6 +45,15 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
     assert padding is not None
     sizes = {axis: sizes[axis] for axis in gather.counts}
     return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), padding.room, filler, worst=True)
+
+
+def _showing_all_types(gather: Gatherer, count: int) -> np.ndarray:
+    """The first ``count`` graphs, and more until each type has three rows. With fewer, a norm can hide a leak."""
+    chosen = np.arange(len(gather.table)) < count
+    for rows in gather.counts.values():
+        for position in np.flatnonzero((rows > 0) & ~chosen)[:3]:
+            chosen[position] = rows[chosen].sum() < 3
+    return np.flatnonzero(chosen)
 
 
 def widths_of(model: torch.nn.Module, batch: Batch) -> Set[int]:
@@ -57,9 +68,10 @@ def with_other_padding(batch: Batch) -> Batch:
     """The same real rows, sizes and indices, with other values in the padding rows."""
     padding, other = padding_of(batch), batch.clone()
     assert padding is not None
+    fields = fields_of(other)
     for key, field in padding.layout.fields.items():
-        if isinstance(other[key], Tensor) and not field.points:
-            rows = other[key].movedim(field.form.dim or 0, 0)[padding.real(field.level) * field.rows :]
+        if isinstance(fields[key], Tensor) and not field.points:
+            rows = fields[key].movedim(field.form.dim or 0, 0)[padding.real(field.level) * field.rows :]
             rows.copy_(rows * 0.9 if rows.is_floating_point() else rows.roll(1, 0))
     return other
 

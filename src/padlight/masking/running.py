@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.gather import Padding, padding_of
+from padlight.batching.names import Store, axis_in, fields_of, store_of, suffixed
 
 
 @dataclass
@@ -36,9 +37,27 @@ def running(model: torch.nn.Module, batch: Any) -> Iterator[Running]:
         _RUNNING.reset(token)
 
 
-def level_mask(batch: Any, level: str) -> Optional[Tensor]:
-    """Which rows of ``level`` are real. None for a batch that padlight did not make, whose rows all are."""
-    return batch[f"{level}_mask"] if padding_of(batch) else None
+def level_mask(batch: Any, level: str, store: Optional[Store] = None, rows: Optional[int] = None) -> Optional[Tensor]:
+    """Which rows of ``level`` are real. None for a batch that padlight did not make, whose rows all are.
+
+    In a heterogeneous batch, the type is ``store``, or else the only one that has so many ``rows``.
+    """
+    padding = padding_of(batch)
+    if padding is None:
+        return None
+    axis = axis_in(store, level)
+    if axis not in padding.sizes and (padding.layout.stores or store is not None):
+        sizes = {name: padding.sizes[name] for name in padding.layout.axes_of(level)}
+        fitting = [name for name, size in sizes.items() if size == rows and store is None]
+        if not fitting or (len(fitting) > 1 and padding.present):
+            types = {store_of(name): size for name, size in sizes.items() if store_of(name) is not None}
+            problem = f"{rows} rows do not tell the {level} type" if store is None else f"{store!r} is no {level} type"
+            raise ValueError(
+                f"{problem}: the batch has the {level} types and sizes {types}. Name one of them: with store=, as the "
+                f"key of a dict for a masker, or with mask=batch[type].{level}_mask."
+            )
+        axis = fitting[0]
+    return fields_of(batch)[suffixed(axis, "mask")]
 
 
 class Rows(NamedTuple):

@@ -5,11 +5,12 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Un
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torchmetrics import Metric, MetricCollection
 
 from padlight.batching.budget import LEVELS
 from padlight.batching.gather import padding_of
+from padlight.batching.names import axis_in, base, fields_of, is_store, stores_of, typed
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
@@ -38,8 +39,9 @@ class Target:
         weight: This target's factor in the total loss.
         mask: A further field that picks the rows to score, boolean or indices, or a dict of such fields for
             ``"train"``, ``"val"`` and ``"test"``.
-        store: The node or edge type, for heterogeneous batches. Must be None.
-        output: The entry of ``forward``'s dict or ``Data`` that holds the predictions. A dict defaults to ``key``.
+        store: The node or edge type, in a heterogeneous batch, that holds ``key`` and ``mask``.
+        output: The entry of ``forward``'s dict or ``Data`` that holds the predictions. A dict defaults to
+            ``store``, then to ``key``. An entry may itself be a dict by type.
         activation: Applied to the predictions before the metrics, not before the loss.
     """
 
@@ -57,14 +59,24 @@ class Target:
     ) -> None:
         if level not in LEVELS:
             raise ValueError(f"Target {key!r} has level={level!r}. The levels are {LEVELS}.")
-        if store is not None:
-            raise ValueError(f"Target {key!r} has store={store!r}, but batches are homogeneous. Leave it out.")
+        store = tuple(store) if isinstance(store, list) else store
+        if store is not None and not (
+            is_store(store) and (level == "graph" or isinstance(store, str) == (level == "node"))
+        ):
+            raise ValueError(
+                f"Target {key!r} has level={level!r} and store={store!r}. Nodes take a node type such as 'paper', and "
+                "edges an edge type such as ('author', 'writes', 'paper')."
+            )
         if isinstance(mask, Mapping) and not set(mask) <= set(STAGES):
             raise ValueError(f"Target {key!r} has masks for {sorted(mask)}. The stages are {STAGES}.")
         check_loss(loss)
         self.key, self.level, self.loss, self.weight = key, level, loss, weight
         self.mask, self.store, self.output, self.activation = mask, store, output, activation
         self.metrics = _named_metrics(key, {} if metrics is None else metrics)
+
+    @property
+    def axis(self) -> str:
+        return axis_in(self.store, self.level)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Target":
         moved = copy.copy(self)
@@ -76,17 +88,25 @@ class Target:
         if isinstance(output, Tensor) and self.output is None:
             return output
         name = self.key if self.output is None and isinstance(output, Mapping) else self.output
+        if isinstance(output, Mapping) and self.output is None and output.get(self.store) is not None:
+            return output[self.store]
+        if isinstance(output, HeteroData) and name is not None and typed(self.store, name) in fields_of(output):
+            return fields_of(output)[typed(self.store, name)]
         if isinstance(output, (Mapping, Data)) and name is not None and name in output:
-            return output[name]
-        entries = f" with the entries {sorted(output.keys())}" if isinstance(output, (Mapping, Data)) else ""
+            entry = output[name].get(self.store) if isinstance(output[name], Mapping) else output[name]
+            if entry is not None:
+                return entry
+        has_entries = isinstance(output, (Mapping, Data, HeteroData))
+        entries = f" with the entries {sorted(output.keys(), key=str)}" if has_entries else ""
         raise ValueError(
             f"forward returned a {type(output).__name__}{entries}, and target {self.key!r} has output={self.output!r}. "
             "Return a tensor and leave output unset, or return a dict or Data and name the entry with output=."
         )
 
     def score(self, batch: Any, output: Any, stage: str, masker: Masker) -> Score:
+        self._holder(batch)
         preds, labels = self._rows(batch, self.predictions(output))
-        real = level_mask(batch, self.level)
+        real = level_mask(batch, self.level, self.store)
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
         columns = [preds, labels, *getattr(masker, f"{self.level}_masker")((preds, labels), real), real]
@@ -101,28 +121,39 @@ class Target:
             raise ValueError(f"Target {self.key!r}: {error}") from error
         return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
 
+    def _holder(self, batch: Any) -> Any:
+        """The batch, or its store that has this target's fields."""
+        stores: Dict[Any, Any] = stores_of(batch) if isinstance(batch, HeteroData) else {None: batch}
+        if self.store not in stores or (len(stores) > 1 and self.store is None and self.level != "graph"):
+            types = list(stores)[1:]
+            remedy = f"has the types {types}. Pass one as store." if types else "is homogeneous. Leave store out."
+            raise ValueError(f"Target {self.key!r} has store={self.store!r}, but the batch {remedy}")
+        return stores[self.store]
+
     def _field(self, batch: Any, key: str) -> Tensor:
-        value = getattr(batch, key, None)
+        holder = self._holder(batch)
+        value = getattr(holder, key, None)
         if not isinstance(value, Tensor):
-            tensors = sorted(name for name, field in batch.items() if isinstance(field, Tensor))
-            raise ValueError(f"Target {self.key!r} needs the tensor field {key!r}, but the batch has {tensors}.")
+            tensors = sorted(name for name, field in holder.items() if isinstance(field, Tensor))
+            where = "the batch" if self.store is None else f"batch[{self.store!r}]"
+            raise ValueError(f"Target {self.key!r} needs the tensor field {key!r}, but {where} has {tensors}.")
         padding = padding_of(batch)
-        field = padding.layout.fields.get(key) if padding else None
+        field = padding.layout.fields.get(typed(self.store, key)) if padding else None
         if field is not None:
             level = field.selects or field.level
             if key != self.key and field.points and value.dtype != torch.bool:
                 level = field.points[0] or level
-            if level != self.level:
+            if level != self.axis:
                 raise ValueError(
-                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {level}-level. Change "
-                    "the target's level, or state the field's with levels=."
+                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {base(level)}-level. "
+                    "Change the target's level, or state the field's with levels=."
                 )
         return value
 
     def _rows(self, batch: Any, preds: Tensor) -> Tuple[Tensor, Tensor]:
         """Predictions and labels with one row for each node, edge or graph."""
         labels = self._field(batch, self.key)
-        rows = getattr(batch, f"num_{self.level}s", 1)
+        rows = getattr(batch if self.level == "graph" else self._holder(batch), f"num_{self.level}s", 1)
         if self.level == "graph" and len(labels) != rows and len(labels) % rows == 0:
             # PyG concatenates labels of shape [k] to [num_graphs * k].
             labels = labels.reshape(rows, -1, *labels.shape[1:])
@@ -145,7 +176,7 @@ class Target:
             return None
         selection = self._field(batch, key)
         padding = padding_of(batch)
-        field = padding.layout.fields.get(key) if padding else None
+        field = padding.layout.fields.get(typed(self.store, key)) if padding else None
         if selection.dtype == torch.bool or (field is not None and not field.points):
             if selection.numel() != rows:
                 raise ValueError(

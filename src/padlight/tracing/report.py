@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_blank
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 from padlight.batching.gather import Gatherer, padding_of
 from padlight.batching.levels import settle_layout
@@ -145,7 +145,7 @@ def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optiona
 def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
     if isinstance(graphs, Batch) and padding_of(graphs) is not None:
         return graphs
-    if isinstance(graphs, Data):
+    if isinstance(graphs, (Data, HeteroData)):
         graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
     table = tabulate(list(itertools.islice(graphs, _GRAPHS)), "the graphs to check", exclude_keys=excluded)
     return Gatherer(table, settle_layout([table], levels, follow_batch))(np.arange(len(table)), None)
@@ -201,13 +201,18 @@ def _default_call(model: torch.nn.Module, batch: Batch) -> Call:
     parameters = list(inspect.signature(model.forward).parameters.values())
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required = [p.name for p in named if p.default is p.empty]
-    if len(required) <= 1 and named and (named[0].name == "batch" or named[0].name not in batch):
+    # In a heterogeneous batch, both `x_dict` and the `x` of a `to_hetero` model mean that field by type.
+    by_type = isinstance(batch, HeteroData)
+    keys = {p.name: p.name[:-5] if by_type and p.name.endswith("_dict") else p.name for p in named}
+    if len(required) <= 1 and named and (named[0].name == "batch" or keys[named[0].name] not in batch):
         return lambda model, batch: model(batch)
-    missing = [name for name in required if name not in batch]
+    missing = [name for name in required if keys[name] not in batch]
     if missing or not named:
         raise TypeError(
             f"check cannot tell what to give {type(model).__name__}.forward{'' if not missing else f' as {missing}'}, "
             f"for the batch has {sorted(batch.keys())}. Pass call=lambda model, batch: model(batch.x, ...)."
         )
-    names = [p.name for p in named if p.name in required or p.name == "batch"]
+    names = [p.name for p in named if p.name in required or keys[p.name] == "batch"]
+    if by_type:
+        return lambda model, batch: model(**{name: batch.collect(keys[name], True) or batch[name] for name in names})
     return lambda model, batch: model(**{name: batch[name] for name in names})

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import Dataset, IterableDataset
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import Budget, positive_int
+from padlight.batching.budget import Budget, positive_int, types_of
 from padlight.batching.loader import PaddedLoader, check_loader_options
 from padlight.batching.padding import axis_sizes
 from padlight.batching.sizing import check_every_graph_fits, choose_budget
@@ -18,7 +18,7 @@ from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
 from padlight.masking.maskers import Masker, PaddingMasker
 from padlight.training.mixin import MaskedStepMixin
 
-Graphs = Union[Dataset, Sequence[Data], None]
+Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
 _SPLITS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 
 
@@ -60,9 +60,9 @@ class PaddedDataModule(LightningDataModule):
         budget: Optional[Budget] = None,
         shuffle: bool = True,
         masker: Optional[Masker] = None,
-        levels: Optional[Dict[str, str]] = None,
-        follow_batch: Optional[List[str]] = None,
-        exclude_keys: Optional[List[str]] = None,
+        levels: Optional[Dict[Any, str]] = None,
+        follow_batch: Optional[List[Any]] = None,
+        exclude_keys: Optional[List[Any]] = None,
         require_mixin: bool = True,
         num_workers: int = 0,
         **loader_options: Any,
@@ -138,9 +138,9 @@ class PaddedDataModule(LightningDataModule):
         if isinstance(self.dataset, IterableDataset):
             raise TypeError("An IterableDataset cannot be split. Pass train_dataset and val_dataset instead.")
         workers = self.loader_options["num_workers"]
-        sources = dict(
-            zip(datasets, open_sources(datasets, self.levels, self.follow_batch, self.exclude_keys, workers))
-        )
+        types = {} if self.budget is self._chosen else types_of(self.budget)
+        opened = open_sources(datasets, self.levels, self.follow_batch, self.exclude_keys, workers, types)
+        sources = dict(zip(datasets, opened))
         splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
         if "dataset" in sources:
             whole = sources["dataset"]

@@ -11,10 +11,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import LEVELS
 from padlight.batching.gather import padding_of
+from padlight.batching.names import Store, base, fields_of, store_of
 from padlight.masking.adapt import padded
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
@@ -41,7 +42,7 @@ _IN_PROVIDED_STEP: ContextVar[bool] = ContextVar("padlight_in_provided_step", de
 def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
     @functools.wraps(step)
     def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(batch, Data) and holds_masks(batch):
+        if not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
             raise TypeError(
                 f"{STEPS[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
                 "Use a single loader for each step."
@@ -129,11 +130,16 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
 
     @_provided("predict")
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        given = dict(batch.items()) if isinstance(batch, Data) else {}
+        given = dict(fields_of(batch).items()) if isinstance(batch, (Data, HeteroData)) else {}
         output = self(batch)
-        if isinstance(output, Data):
-            return {key: value for key, value in output.items() if value is not given.get(key)}
-        return output
+        if not isinstance(output, (Data, HeteroData)):
+            return output
+        added: Dict[Any, Any] = {}
+        for key, value in fields_of(output).items():
+            if value is not given.get(key):
+                holder = added if store_of(key) is None else added.setdefault(base(key), {})
+                holder[store_of(key) or key] = value
+        return added
 
     @property
     def masker(self) -> Masker:
@@ -162,16 +168,26 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         return self._total_loss(self._scores(batch, output))
 
     def update_metric(
-        self, metric: Any, preds: Tensor, target: Tensor, level: str = "graph", mask: Optional[Tensor] = None
+        self,
+        metric: Any,
+        preds: Tensor,
+        target: Tensor,
+        level: str = "graph",
+        mask: Optional[Tensor] = None,
+        store: Optional[Store] = None,
     ) -> None:
-        """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``."""
+        """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``.
+
+        In a heterogeneous batch, ``store`` is the rows' type. It is needed only where types have the same size.
+        """
         state = current()
         if state is None:
             raise RuntimeError("update_metric was called outside a step. Call it in one, or under padlight.padded.")
         if level not in LEVELS:
             raise ValueError(f"update_metric got level={level!r}. The levels are {LEVELS}.")
         labelled = ~target.isnan()
-        for name, rows in ((f"the batch's {level}_mask", level_mask(state.batch, level)), ("mask", mask)):
+        real = level_mask(state.batch, level, store, len(target))
+        for name, rows in ((f"the batch's {level}_mask", real), ("mask", mask)):
             if rows is None:
                 continue
             if rows.dtype != torch.bool or not len(rows) == len(preds) == len(target):
@@ -248,9 +264,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         self._placed_targets, self._placement = targets, placement
         return targets
 
-    def _output_levels(self) -> Dict[Optional[str], str]:
+    def _output_levels(self) -> Dict[Any, str]:
         targets = self._targets().values()
-        return {**{t.output: t.level for t in targets}, **{t.output or t.key: t.level for t in targets}}
+        by_type = {t.store: t.axis for t in targets if t.store is not None and t.output is None}
+        return {**{t.output: t.axis for t in targets}, **{t.output or t.key: t.axis for t in targets}, **by_type}
 
     def _scores(self, batch: Any, output: Any) -> Dict[str, Score]:
         targets = self._targets()

@@ -9,6 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.gather import padding_of
+from padlight.batching.names import fields_of, store_of, suffixed
 from padlight.batching.padding import axis_of_rows, unpad, without_padding_rows
 from padlight.masking.running import Rows, current
 from padlight.tracing.effects import on_host
@@ -36,25 +37,32 @@ def collect(batches: Sequence[Any]) -> Predictions:
     return _in_input_order(*_concatenate(batches))
 
 
-def without_padding(output: Any, batch: Any, levels: Dict[Optional[str], str], with_index: bool) -> Any:
+def without_padding(output: Any, batch: Any, levels: Dict[Any, str], with_index: bool) -> Any:
     """A predict step's ``output`` cut to its real rows. ``levels`` gives those known, by dict key or under None."""
     padding = padding_of(batch)
     if padding is None:
         return Predictions(output, None) if with_index else output
 
-    def mark(part: Any, key: Optional[str]) -> Any:
+    def mark(part: Any, key: Any, level: Optional[str]) -> Any:
+        if isinstance(part, dict) and part and all(inner in padding.layout.stores for inner in part):
+            return {
+                inner: mark(item, inner, level if store_of(level) == inner else None) for inner, item in part.items()
+            }
+
         def rows(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf.dim() == 0 or not padding.present:
                 return leaf
-            level = levels.get(key)
-            if level is None or padding.sizes[level] != len(leaf):
-                level = axis_of_rows(padding, leaf, "A prediction" if key is None else f"The prediction {key!r}")
-            return Rows(leaf, batch[f"{level}_mask"], level)
+            axis = level
+            if axis is None or padding.sizes.get(axis) != len(leaf):
+                what = "A prediction" if key is None else f"The prediction {key!r}"
+                axis = axis_of_rows(padding, leaf, what, key if key in padding.layout.stores else None)
+            return Rows(leaf, fields_of(batch)[suffixed(axis, "mask")], axis)
 
         return map_leaves(rows, part, lambda item: isinstance(item, BaseData))
 
-    marked = {key: mark(part, key) for key, part in output.items()} if isinstance(output, dict) else mark(output, None)
-    return on_host(_cut, marked, with_index)
+    if isinstance(output, dict):
+        return on_host(_cut, {key: mark(part, key, levels.get(key)) for key, part in output.items()}, with_index)
+    return on_host(_cut, mark(output, None, levels.get(None)), with_index)
 
 
 def _cut(marked: Any, with_index: bool) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric import utils
 
+from padlight.batching.names import base
 from padlight.masking.axes import Axes
 from padlight.masking.indices import Dense, Index
 from padlight.masking.layers.registry import Stock, replacing
@@ -63,7 +64,7 @@ def _bound(axes: Axes, index: Optional[Index]) -> Optional[int]:
     if index is None or index.along is None:
         return None
     along = axes.origin(index.along)
-    is_degree = along == "edge" and axes.origin(index.axes[0]) == "node"
+    is_degree = base(along) == "edge" and base(axes.origin(index.axes[0])) == "node"
     return max(axes.padding.max_degree if is_degree else axes.padding.widths[along], 1)
 
 

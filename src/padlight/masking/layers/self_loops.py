@@ -24,7 +24,8 @@ def has_padding_edges(axes: Axes, edge_index: Any) -> bool:
         return True
     fields = axes.padding.layout.fields.values()
     counts = {axes.padding.sizes[field.level] for field in fields if field.points and field.form.shape == (2,)}
-    return edge_index.size(1) in counts or edge_index.size(1) - axes.sizes["node"] in counts
+    loops = (0, *(axes.sizes[axis] for axis in axes.padding.layout.axes_of("node")))
+    return any(edge_index.size(1) - added in counts for added in loops)
 
 
 def park(axes: Axes, edge_index: Tensor, keep: Tensor) -> Tensor:
