@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 from padlight import compat
 from padlight.training import lightning_private
@@ -26,6 +26,12 @@ def test_a_module_reads_its_tensors_and_children_from_where_we_look():
     assert (norm.weight, norm.running_mean, norm.eps) == (1, 2, 3)
     stack = nn.Sequential(norm)
     assert getattr(stack, compat.fast_name(stack, "0")) == {"0": norm}
+
+
+def test_a_heterogeneous_batch_can_be_told_its_number_of_graphs():
+    batch = compat.empty_batch(HeteroData)
+    compat.set_num_graphs(batch, 3)
+    assert batch.clone().num_graphs == 3
 
 
 def test_hooks_are_noticed():

@@ -1,11 +1,13 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torchmetrics
-from hetero_support import CONVS, WRITES, Net, graphs
+from hetero_support import CONVS, METADATA, WRITES, Net, Sage, budget_for, graph, graphs
 from torch import nn
 from torch.nn import functional as F
+from torch_geometric import nn as gnn
 from torch_geometric.data import Batch
 
 import padlight
@@ -29,8 +31,19 @@ def stock_loss(output, batch):
     return F.mse_loss(output["y"], batch.y) + papers + 0.5 * F.l1_loss(output[WRITES], batch[WRITES].y)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("conv", CONVS)
+def cases(names, quick):
+    """Tracing takes seconds, so only the ``quick`` pairs and the eager ones always run."""
+    return [
+        pytest.param(name, runtime, marks=() if runtime == "eager" or (name, runtime) in quick else pytest.mark.slow)
+        for name in names
+        for runtime in RUNTIMES
+    ]
+
+
+@pytest.mark.parametrize(
+    ("conv", "runtime"),
+    [*cases(CONVS, [("HeteroConv", "static")]), pytest.param("to_hetero", "compiled", marks=pytest.mark.slow)],
+)
 def test_training_equals_stock_step_by_step(conv, runtime):
     module, steps = Module(Net(conv), targets()), Steps()
     stock = copy.deepcopy(module.net)
@@ -39,9 +52,9 @@ def test_training_equals_stock_step_by_step(conv, runtime):
     assert_stock_agrees(steps.steps, stock, graphs(15, complete=True), stock_loss)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-def test_metrics_and_predictions_equal_stock(runtime):
-    module, data = Module(Net(), targets()), PaddedDataModule(None, graphs(7), None, graphs(7), batch_size=3)
+@pytest.mark.parametrize(("conv", "runtime"), cases(["to_hetero"], []))
+def test_metrics_and_predictions_equal_stock(conv, runtime):
+    module, data = Module(Net(conv), targets()), PaddedDataModule(None, graphs(7), None, graphs(7), batch_size=3)
     whole = Batch.from_data_list(graphs(7, complete=True))
     expected = copy.deepcopy(module.net).eval()(whole)
     (logged,) = trainer(runtime).validate(module, data, verbose=False)
@@ -52,3 +65,166 @@ def test_metrics_and_predictions_equal_stock(runtime):
     close(found.output, expected)
     owners = whole["paper"].batch
     close(found.index, {"y": torch.arange(7), "paper": owners, WRITES: owners[whole[WRITES].edge_index[1]]})
+
+
+class Venues(nn.Module):
+    """Scores graphs by their venues, which some batches lack."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.lin, self.layer, self.head = nn.Linear(2, 4), layer, nn.Linear(4, 1)
+
+    def forward(self, batch):
+        h = self.layer(self.lin(batch["venue"].x)).tanh()
+        return {"y": self.head(gnn.global_add_pool(h, batch["venue"].batch, batch.num_graphs))}
+
+
+def in_pairs(venues, complete=False):
+    data = graphs(len(venues), complete, venues.__getitem__)
+    budget = budget_for(graphs(2, True, lambda i: 3), spare=16)
+    return data if complete else PaddedDataModule(data, budget=budget, shuffle=False)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("lenient", [False, True])
+def test_batch_norm_equals_stock_where_a_type_is_absent_or_has_one_node(lenient, runtime):
+    # Stock refuses one row, unless it is lenient.
+    venues = [0, 0, 2, 3, 0, 0, 0, 1 if lenient else 2, 2, 2]
+    module, steps = Module(Venues(gnn.BatchNorm(4, momentum=None, allow_single_element=lenient))), Steps()
+    stock = copy.deepcopy(module.net)
+    trainer(runtime, callbacks=[steps], max_epochs=1).fit(module, in_pairs(venues))
+    assert [step[0] for step in steps.steps] == [[i, i + 1] for i in range(0, 10, 2)]
+    assert_stock_agrees(steps.steps, stock, in_pairs(venues, complete=True))
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.sum(0) / max(len(x), 1)
+
+
+@pytest.mark.parametrize(("venues", "updates"), [([2, 3, 0, 0], 0), ([0, 0, 2, 3], 1)])
+def test_a_leak_in_one_type_is_refused_before_it_reaches_an_update(venues, updates):
+    fitter = trainer()
+    with pytest.raises(padlight.InexactError, match=r"'net.layer' \(Centre\)"):
+        fitter.fit(Module(Venues(Centre())), in_pairs(venues))
+    assert fitter.global_step == updates
+
+
+@pytest.mark.parametrize("conv", CONVS)
+def test_a_batch_without_a_type_gives_stock_results(conv):
+    net, complete = Net(conv).double(), graphs(3, True, lambda i: 0)
+    stock, whole = copy.deepcopy(net), Batch.from_data_list(complete)
+    batch = padlight.pad(graphs(3, venues=lambda i: 0), padlight.Budget.from_dataset(graphs(8), 4))
+    with padlight.padded(net, batch):
+        found = net(batch)["y"][batch.graph_mask]
+    expected = stock(whole)["y"]
+    (found.sum() + expected.sum()).backward()
+    close([found, net.state_dict()], [expected, stock.state_dict()])
+    close(*({name: p.grad for name, p in model.named_parameters()} for model in (net, stock)))
+
+
+def same_widths(count):
+    data = graphs(count, complete=True)
+    for store in (store for g in data for store in g.node_stores):
+        store.x = store.x.repeat(1, 2)[:, :4]
+    return data
+
+
+def test_check_passes_fields_by_type_and_refuses_loops_between_types():
+    assert padlight.check(gnn.to_hetero(Sage(), METADATA), same_widths(6))
+    model = gnn.HeteroConv({WRITES: gnn.GATConv(4, 4, add_self_loops=False)})
+    model.convs[WRITES].add_self_loops = True  # PyG refuses it in the constructor.
+    report = padlight.check(model, same_widths(6), lambda model, batch: model(batch.x_dict, batch.edge_index_dict))
+    assert report.verdict == "wrong" and "add_self_loops=False" in report.remedy
+
+
+EQUAL = padlight.Budget(dict.fromkeys(METADATA[0], 30), dict.fromkeys(METADATA[1], 40), 5)
+
+
+def test_types_of_equal_size_keep_their_own_statistics_and_masks():
+    model, data = gnn.to_hetero(Sage(), METADATA).double(), same_widths(4)
+    stock, whole, batch = copy.deepcopy(model), Batch.from_data_list(data), padlight.pad(data, EQUAL)
+    masker = padlight.PaddingMasker()
+    with padlight.padded(model, batch):
+        found = masker.node_masker(model(batch.x_dict, batch.edge_index_dict))
+        with pytest.raises(ValueError, match="30 rows do not tell the node type"):
+            masker.node_masker(found["paper"])
+    expected = stock(whole.x_dict, whole.edge_index_dict)
+    close(found, {kind: F.pad(rows, (0, 0, 0, 30 - len(rows))) for kind, rows in expected.items()})
+
+
+class ByHand(Module):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 1))
+        self.mae = torchmetrics.MeanAbsoluteError().set_dtype(torch.float64)
+
+    def validation_step(self, batch):
+        authors = batch["author"]
+        output = self.net(authors.x).view(-1)
+        self.update_metric(self.mae, output, authors.x[:, 0], level="node", store="author")
+        mean = self.masker.node_masker(output).sum() / authors.node_mask.sum()
+        self.log("mean", mean, batch_size=authors.num_nodes)
+        total = sum(x.sum() for x in self.masker.node_masker(batch.x_dict).values())
+        self.log(
+            "per_node", total / sum(mask.sum() for mask in batch.node_mask_dict.values()), batch_size=batch.num_nodes
+        )
+
+    def forward(self, batch):
+        batch["author"].score = self.net(batch["author"].x)
+        return batch
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_hand_written_steps_count_the_real_rows_of_a_type(runtime):
+    module, whole = ByHand(), Batch.from_data_list(graphs(7, complete=True))
+    output = module.net(whole["author"].x).detach()
+    data = PaddedDataModule(val_dataset=graphs(7), pred_dataset=graphs(7), batch_size=2)
+    (logged,) = trainer(runtime).validate(module, data, verbose=False)
+    per_node = sum(x.sum() for x in whole.x_dict.values()) / whole.num_nodes
+    assert logged == pytest.approx({"mean": output.mean().item(), "per_node": per_node.item()}, rel=1e-5)
+    close(module.mae.compute(), (output.view(-1) - whole["author"].x[:, 0]).abs().mean())
+    found = padlight.collect(trainer(runtime).predict(module, data))
+    close(tuple(found), ({"score": {"author": output}}, {"score": {"author": whole["author"].batch}}))
+
+
+def test_a_count_that_several_types_share_is_refused():
+    class Counts(ByHand):
+        def validation_step(self, batch):
+            self.log("one", 1.0, batch_size=batch["author"].num_nodes)
+
+    with pytest.raises(ValueError, match="batch_size=30 is the padded size of each"):
+        trainer().validate(Counts(), PaddedDataModule(val_dataset=graphs(4), budget=EQUAL))
+
+
+def test_graph_task_takes_a_to_hetero_model_and_stock_batches():
+    target = Target("y", "node", nn.CrossEntropyLoss(), store="author")
+    task = padlight.GraphTask(gnn.to_hetero(Sage(), METADATA), target, head=nn.Linear(4, 3)).double().eval()
+    whole = Batch.from_data_list(same_widths(5))
+    expected = F.cross_entropy(task.head(task.model(whole.x_dict, whole.edge_index_dict)["author"]), whole["author"].y)
+    close(task.masked_loss(whole, task(whole)), expected)
+    trainer().validate(task, PaddedDataModule(val_dataset=same_widths(5), batch_size=2), verbose=False)
+    close(task.metric_results["val_loss"], expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "has the types .* Pass one as store"),
+        ({"store": "topic"}, "store='topic'"),
+        ({"store": WRITES}, "Nodes take"),
+    ],
+)
+def test_a_target_needs_one_of_the_types(options, message):
+    batch = padlight.pad([graph((3, 3, 3), complete=True)], EQUAL)
+    with pytest.raises(ValueError, match=message):
+        Module(targets=Target("y", "node", nn.CrossEntropyLoss(), **options)).masked_loss(batch, torch.ones(30, 3))
+
+
+def test_combined_batches_stack_the_micro_batches_of_each_type():
+    options = SimpleNamespace(device_iterations=1, replication_factor=3, input_group_size=1)
+    options.Distributed, options.Training = SimpleNamespace(numProcesses=1), SimpleNamespace(gradient_accumulation=1)
+    (batch,) = padlight.create_dataloader(graphs(7), options=options, budget=EQUAL)
+    whole = Batch.from_data_list(graphs(7, complete=True))
+    for kind in METADATA[0]:
+        assert len(batch[kind].x) == 90
+        close(batch[kind].x[batch[kind].node_mask], whole[kind].x)

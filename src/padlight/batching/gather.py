@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Set, Tuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from padlight import compat
 from padlight.batching.bounds import Bounds
 from padlight.batching.budget import overflow_error
 from padlight.batching.layout import Layout, count_rows
-from padlight.batching.names import Typed, base, fields_of, store_of, suffixed, typed
+from padlight.batching.names import Typed, base, fields_of, own_axis, store_of, suffixed, typed
 from padlight.batching.positions import place, position_keys
 from padlight.batching.room import Needs, Room
 from padlight.batching.table import OBJECT, Column, Table
@@ -53,6 +53,10 @@ class Padding:
     def real(self, axis: str) -> int:
         return int(self.rows_per_graph(axis).sum())
 
+    def shown_types(self) -> Set[str]:
+        """The axes of the types that have enough real rows for a probe to notice a leak in them."""
+        return {axis for axis in map(own_axis, self.layout.stores) if self.real(axis) > 1}
+
     def real_count(self, count: Optional[int]) -> int:
         """What a step means by ``count``: a padded size stands for the axis's real rows, None for the real graphs."""
         if count is None:
@@ -60,7 +64,11 @@ class Padding:
         if not self.layout.stores or count == self.sizes["graph"]:
             return next((self.real(axis) for axis in ("graph", *self.sizes) if self.sizes[axis] == count), count)
         # A heterogeneous batch's own `num_nodes` and `num_edges` are sums over the types.
-        groups = [*([axis] for axis in self.sizes), self.layout.axes_of("node"), self.layout.axes_of("edge")]
+        groups = [
+            *([axis] for axis in self.layout.masked_axes),
+            self.layout.axes_of("node"),
+            self.layout.axes_of("edge"),
+        ]
         meant = {tuple(axes) for axes in groups if sum(self.sizes[axis] for axis in axes) == count}
         if len(meant) > 1 and self.present:
             raise ValueError(

@@ -66,11 +66,11 @@ def open_sources(
     parts = [_read(dataset, name, excluded, num_workers) for name, dataset in datasets.items()]
     if len({part.blanks is None for chunks in parts for part in chunks}) > 1:
         raise TypeError(f"There are both Data and HeteroData in {' and '.join(datasets)}. Use one of the two.")
-    types = {**(blanks or {}), **{k: v for chunks in parts for part in chunks for k, v in (part.blanks or {}).items()}}
+    types = {**(blanks or {}), **_types_in(itertools.chain(*parts))}
     tables = []
     for (name, dataset), chunks in zip(datasets.items(), parts):
         if any(part.blanks is not None and part.blanks.keys() != types.keys() for part in chunks):
-            chunks = _read(dataset, name, excluded, num_workers, types)
+            chunks = _read(dataset, name, excluded, num_workers, {**types, **_types_in(chunks)})
         tables.append(chunks[0] if is_in_memory(dataset) else join_measurements(chunks))
     shared = settle_layout(tables, levels or {}, follow_batch or ())
     sources = []
@@ -79,6 +79,10 @@ def open_sources(
         known = is_in_memory(dataset) or _sizes_repeat(dataset, table, excluded)
         sources.append(Source(dataset, table, layout, count_rows(table, layout), excluded, known))
     return sources
+
+
+def _types_in(tables: Iterable[Table]) -> Blanks:
+    return {store: blank for table in tables for store, blank in (table.blanks or {}).items()}
 
 
 def is_in_memory(dataset: Any) -> bool:

@@ -1,7 +1,7 @@
 """The mixin's work around its steps. It is a callback, so that a module may override any hook."""
 
 import warnings
-from typing import Any, Dict, Mapping, Optional, Tuple
+from typing import Any, Dict, Mapping, Optional, Set, Tuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -35,6 +35,7 @@ class Supervisor(Callback):
         self.loader = 0
         self.boards: Dict[Tuple[str, int], Scoreboard] = {}
         self.checked: Dict[Tuple[str, int], Room] = {}
+        self.shown: Dict[Tuple[str, int], Set[str]] = {}  # The node and edge types that the checks have seen.
         self.doubt: Optional[str] = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -119,11 +120,16 @@ class Supervisor(Callback):
             return
         is_call = isinstance(batch, MicroBatches)
         self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
-        batch = min(batch, key=_room) if is_call else batch
-        # A stream may come to leave less room for padding than it did when the step was checked.
-        if _room(batch) >= self.checked.get((stage, loader), len(Room)):
-            return
-        self.checked[stage, loader] = _room(batch)
+        shown = self.shown.setdefault((stage, loader), set())
+        for member in sorted(batch, key=_room) if is_call else [batch]:
+            # A later batch may leave less room for padding than those that were checked, or bring a type they lacked.
+            room, types = self.checked.get((stage, loader), len(Room)), _shown_types(member)
+            if _room(member) < room or not types <= shown:
+                self.checked[stage, loader] = Room(min(_room(member), room))
+                shown.update(types)
+                self._check(trainer, stage, member, batch_idx, loader)
+
+    def _check(self, trainer: Trainer, stage: str, batch: Any, batch_idx: int, loader: int) -> None:
         self.module._targets()  # Built here, as a traced step may not change the module.
         if self.padding is None:
             return
@@ -172,6 +178,11 @@ class Supervisor(Callback):
 def _room(batch: Any) -> Room:
     padding = padding_of(batch)
     return Room.NONE if padding is None else padding.room
+
+
+def _shown_types(batch: Any) -> Set[str]:
+    padding = padding_of(batch)
+    return set() if padding is None else padding.shown_types()
 
 
 def refuse_accumulation(trainer: Trainer) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d
-from torch_geometric.nn import HeteroBatchNorm
+from torch_geometric.nn import BatchNorm, HeteroBatchNorm
 from torch_geometric.utils import scatter
 
-from padlight.masking.axes import Axes
+from padlight.masking.axes import Axes, note_call
 from padlight.masking.layers.registry import Stock, replacing
 from padlight.masking.running import expand_rows, reset_padding
 
@@ -20,7 +20,23 @@ def _uses_batch_statistics(layer: Any) -> bool:
 @replacing(BatchNorm1d, "forward", reduces=_uses_batch_statistics)
 def _batch_norm(axes: Axes, stock: Stock, layer: BatchNorm1d, input: Tensor) -> Tensor:
     mask = axes.real_rows(layer, len(input)) if input.dim() in (2, 3) else None
-    return stock(layer, input) if mask is None else masked_batch_norm(layer, input, mask)
+    if mask is None:
+        return stock(layer, input)
+    result = masked_batch_norm(layer, input, mask)
+    if axes.padding.layout.stores and layer.training and layer.num_batches_tracked is not None:
+        # Torch counts a batch that has none of these rows, as for an absent type. One of padding alone is no batch.
+        layer.num_batches_tracked.add_((axes.mask("graph")[0] & ~mask.any()).long())
+    return result
+
+
+@replacing(BatchNorm, "forward")
+def _lenient_batch_norm(axes: Axes, stock: Stock, layer: BatchNorm, x: Tensor) -> Tensor:
+    """With ``allow_single_element``, PyG does not count a batch without rows."""
+    if not layer.allow_single_element or type(layer.module) is not BatchNorm1d or not layer.module.training:
+        return stock(layer, x)
+    note_call(layer.module)
+    mask = axes.real_rows(layer.module, len(x))
+    return stock(layer, x) if mask is None else masked_batch_norm(layer.module, x, mask)
 
 
 def masked_batch_norm(layer: BatchNorm1d, x: Tensor, mask: Tensor) -> Tensor:
