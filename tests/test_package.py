@@ -8,7 +8,7 @@ import pytest
 import padlight
 
 SOURCE = Path(padlight.__file__).parent
-STAGES = ["batching", "masking", "tracing", "runtimes", "training"]
+STAGES = ["batching", "sampling", "masking", "tracing", "runtimes", "training"]
 
 
 def imports_of(path):
