@@ -14,8 +14,10 @@ from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodule import PaddedDataModule
 from padlight.training.ipu import IPUStrategy
+from padlight.training.link_data import PaddedLinkDataModule
 from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
 from padlight.training.mixin import MaskedStepMixin
+from padlight.training.node_data import PaddedNodeDataModule
 from padlight.training.predictions import collect
 from padlight.training.registration import register as _register
 from padlight.training.static import StaticStrategy
@@ -34,6 +36,8 @@ __all__ = [
     "Masker",
     "NoMasker",
     "PaddedDataModule",
+    "PaddedLinkDataModule",
+    "PaddedNodeDataModule",
     "PaddingMasker",
     "PreLayerMasker",
     "Report",

@@ -33,6 +33,7 @@ class Padding:
     counts: Optional[Dict[str, np.ndarray]] = None  # Each real graph's rows on each axis.
     present: bool = True  # False for a batch that has masks, but was cut to its real size.
     room: Room = Room.NONE  # The least that padding has in this batch and, as far as is known, in its loader's others.
+    seeds: Optional[str] = None  # In a batch of one large graph, the axis of its seeds. `counts["seed"]` has how many.
 
     @property
     def widths(self) -> Dict[str, int]:
@@ -58,9 +59,9 @@ class Padding:
         return {axis for axis in map(own_axis, self.layout.stores) if self.real(axis) > 1}
 
     def real_count(self, count: Optional[int]) -> int:
-        """What a step means by ``count``: a padded size stands for the axis's real rows, None for the real graphs."""
+        """What a step means by ``count``: a padded size stands for the axis's real rows, None for graphs or seeds."""
         if count is None:
-            return self.real("graph")
+            return self.real("seed" if self.seeds else "graph")
         if not self.layout.stores or count == self.sizes["graph"]:
             return next((self.real(axis) for axis in ("graph", *self.sizes) if self.sizes[axis] == count), count)
         # A heterogeneous batch's own `num_nodes` and `num_edges` are sums over the types.

@@ -97,13 +97,19 @@ def unpad(batch: Batch) -> List[Any]:
     return graphs
 
 
-def regather(batch: Batch, convert: Callable[[Any], Any] = lambda value: value) -> Gatherer:
-    """A gatherer over the real graphs of a padded batch, with ``convert`` applied to each field."""
+def regather(
+    batch: Batch, convert: Callable[[Any], Any] = lambda value: value, cut: Optional[Callable[..., List[Any]]] = None
+) -> Gatherer:
+    """A gatherer over the real graphs of a padded batch, with ``convert`` applied to each field.
+
+    ``cut(graph, levels)`` gives the pieces that stand for a batch's only graph.
+    """
     padding = padding_of(batch)
     assert padding is not None and padding.ids is not None
     levels = {key: level for key, level in padding.layout.levels.items() if key in fields_of(batch)}
     levels.update(_added_levels(batch, padding))
-    table = tabulate([graph.apply(convert) for graph in unpad(batch)], "the batch", padding.ids.tolist())
+    graphs, ids = (cut(*unpad(batch), levels), None) if cut else (unpad(batch), padding.ids.tolist())
+    table = tabulate([graph.apply(convert) for graph in graphs], "the batch", ids)
     layout = settle_layout([table], levels, padding.layout.follow_batch)
     # So few graphs may leave open what an index points into, which the whole dataset has settled.
     known = {key: field.points for key, field in padding.layout.fields.items()}

@@ -1,5 +1,6 @@
 """A small batch that exposes padding."""
 
+import functools
 import itertools
 from typing import Any, Collection, Dict, Set, Tuple
 
@@ -13,6 +14,8 @@ from padlight.batching.names import base, end_axes, fields_of, store_of
 from padlight.batching.padding import regather
 from padlight.masking.isolation import find_slots
 from padlight.masking.widening import widen
+from padlight.sampling.cutout import cut_out
+from padlight.sampling.marks import mark_seeds
 
 _MAX_GRAPHS, _MAX_NODES = 16, 2000
 
@@ -24,11 +27,15 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
     Neither they nor nodes plus edges are in ``avoid``. The widths are two more than the unpadded batch's.
     The padding graphs include the most awkward ones that the batch's room allows, so that a NaN shows now.
     """
-    gather = regather(batch, widen)
+    padding = padding_of(batch)
+    assert padding is not None
+    cut = functools.partial(cut_out, seeds=padding.seeds, widths=avoid) if padding.seeds else None
+    gather = regather(batch, widen, cut)
     table = gather.table
     affordable = int(np.cumsum(table.num_nodes).searchsorted(_MAX_NODES))
     count = min(max(min(affordable, _MAX_GRAPHS, 2 * len(table) // 3), 3), len(table))
     chosen = _showing_all_types(gather, count) if gather.layout.stores else np.arange(count)
+    chosen = chosen[:1] if cut else chosen  # The second piece is there to be padding.
     count, others = len(chosen), np.setdiff1d(np.arange(len(table)), chosen)
     sizes: Dict[str, int] = {}
     for axis in sorted(gather.counts, key=lambda axis: axis != "graph"):
@@ -41,10 +48,9 @@ def probe_batches(batch: Batch, avoid: Collection[int] = ()) -> Tuple[Batch, Bat
         sizes[axis] = next(n for n in primes if all(n + more not in avoid for more in added))
     # Copies of the same graphs would leave a mean or a maximum over the batch as it is, and hide the leak.
     filler = others if len(others) else None
-    padding = padding_of(batch)
-    assert padding is not None
     sizes = {axis: sizes[axis] for axis in gather.counts}
-    return gather(chosen, None), gather(chosen, sizes, gather.bounds(chosen, 2), padding.room, filler, worst=True)
+    heavy = gather(chosen, sizes, gather.bounds(chosen, 2), padding.room, filler, worst=True)
+    return mark_seeds(gather(chosen, None), padding.seeds), mark_seeds(heavy, padding.seeds)
 
 
 def _showing_all_types(gather: Gatherer, count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.gather import Padding, padding_of
-from padlight.batching.names import Store, axis_in, fields_of, store_of, suffixed
+from padlight.batching.names import Store, axis_in, base, fields_of, store_of, suffixed, typed
 
 
 @dataclass
@@ -58,6 +58,25 @@ def level_mask(batch: Any, level: str, store: Optional[Store] = None, rows: Opti
             )
         axis = fitting[0]
     return fields_of(batch)[suffixed(axis, "mask")]
+
+
+def scored_mask(batch: Any, level: str, store: Optional[Store] = None, rows: Optional[int] = None) -> Optional[Tensor]:
+    """Like ``level_mask``, but in a batch of one large graph only the seeds are True."""
+    padding = padding_of(batch)
+    if padding is None:
+        return None
+    if padding.seeds is None:
+        if level == "link" and not padding.layout.axes_of("link"):
+            raise ValueError("level='link' needs the batches of a PaddedLinkDataModule. Use that, or another level.")
+        return level_mask(batch, level, store, rows)
+    own = store_of(padding.seeds)
+    if level != base(padding.seeds) or store not in (None, own):
+        raise ValueError(
+            f"Only seeds are scored, as other rows recur from batch to batch or belong to another split. They have "
+            f"level={base(padding.seeds)!r} and store={own!r}, not level={level!r} and store={store!r}. Change the "
+            "level or the seeds: nodes come from PaddedNodeDataModule, and edges as links from PaddedLinkDataModule."
+        )
+    return fields_of(batch)[typed(own, "seed_mask" if level == "node" else "link_mask")]
 
 
 class Rows(NamedTuple):

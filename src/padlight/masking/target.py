@@ -14,8 +14,9 @@ from padlight.batching.names import axis_in, base, fields_of, is_store, stores_o
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
-from padlight.masking.running import level_mask
+from padlight.masking.running import scored_mask
 
+SCORED_LEVELS = (*LEVELS, "link")
 STAGES = ("train", "val", "test")
 
 
@@ -32,7 +33,7 @@ class Target:
 
     Args:
         key: The batch's field that holds the labels. NaN marks a missing one.
-        level: ``"node"``, ``"edge"`` or ``"graph"``.
+        level: ``"node"``, ``"edge"``, ``"graph"`` or ``"link"``. In a batch of one large graph, only seeds count.
         loss: A torch loss, as module or function, or a callable that returns one value per entry. It is averaged
             over the labelled entries.
         metrics: torchmetrics by name. Each stage works on copies of them.
@@ -57,8 +58,8 @@ class Target:
         output: Optional[str] = None,
         activation: Union[torch.nn.Module, Callable[..., Tensor], None] = None,
     ) -> None:
-        if level not in LEVELS:
-            raise ValueError(f"Target {key!r} has level={level!r}. The levels are {LEVELS}.")
+        if level not in SCORED_LEVELS:
+            raise ValueError(f"Target {key!r} has level={level!r}. The levels are {SCORED_LEVELS}.")
         store = tuple(store) if isinstance(store, list) else store
         if store is not None and not (
             is_store(store) and (level == "graph" or isinstance(store, str) == (level == "node"))
@@ -105,11 +106,12 @@ class Target:
 
     def score(self, batch: Any, output: Any, stage: str, masker: Masker) -> Score:
         self._holder(batch)
+        real = scored_mask(batch, self.level, self.store)
         preds, labels = self._rows(batch, self.predictions(output))
-        real = level_mask(batch, self.level, self.store)
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
-        columns = [preds, labels, *getattr(masker, f"{self.level}_masker")((preds, labels), real), real]
+        zero_others = masker.edge_masker if self.level == "link" else getattr(masker, f"{self.level}_masker")
+        columns = [preds, labels, *zero_others((preds, labels), real), real]
         selection = self._selection(batch, stage, len(labels))
         if selection is not None and selection.dtype == torch.bool:
             columns[-1] = real & selection
@@ -154,6 +156,7 @@ class Target:
         """Predictions and labels with one row for each node, edge or graph."""
         labels = self._field(batch, self.key)
         rows = getattr(batch if self.level == "graph" else self._holder(batch), f"num_{self.level}s", 1)
+        rows = len(labels) if self.level == "link" else rows
         if self.level == "graph" and len(labels) != rows and len(labels) % rows == 0:
             # PyG concatenates labels of shape [k] to [num_graphs * k].
             labels = labels.reshape(rows, -1, *labels.shape[1:])

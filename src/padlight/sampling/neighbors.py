@@ -39,7 +39,7 @@ class NeighborSampler:
         self.near = int(sample_direction == "forward")  # The row of edge_index from which edges are found.
         self.adjacency: Dict[EdgeType, Adjacency] = {}
         for kind, edges in graph.edge_index.items():
-            count, weight = graph.num_nodes[self._ends(kind)[0]], graph.weights(kind, weight_attr)
+            count, weight = graph.num_nodes[self.ends(kind)[0]], graph.weights(kind, weight_attr)
             self.adjacency[kind] = Adjacency(edges[self.near], edges[1 - self.near], count, weight)
         # Each node's row in the sample being drawn, else -1. Only the entries that a call has set are cleared.
         self._rows = {kind: torch.full((count,), -1, device=graph.device) for kind, count in graph.num_nodes.items()}
@@ -74,12 +74,12 @@ class NeighborSampler:
             done = dict.fromkeys(nodes, 0)
             for hop in range(self.hops):
                 frontier = {kind: torch.cat(parts)[done[kind] :] for kind, parts in nodes.items()}
-                for kind, adjacency in self.adjacency.items():
-                    near, far = self._ends(kind)
-                    owner, drawn = adjacency.draw(frontier[near], self.fan_outs[kind][hop], self.replace, generator)
+                for relation, adjacency in self.adjacency.items():
+                    near, far = self.ends(relation)
+                    owner, drawn = adjacency.draw(frontier[near], self.fan_outs[relation][hop], self.replace, generator)
                     ends = [owner + done[near], self._number(far, adjacency.far[drawn].long(), nodes[far])]
-                    edges[kind].append(drawn)
-                    pairs[kind].append(torch.stack(ends[::-1] if self.near else ends))
+                    edges[relation].append(drawn)
+                    pairs[relation].append(torch.stack(ends[::-1] if self.near else ends))
                 done = {kind: done[kind] + len(frontier[kind]) for kind in done}
         finally:
             reached = {kind: torch.cat(parts) for kind, parts in nodes.items()}
@@ -95,7 +95,7 @@ class NeighborSampler:
         for hop in reversed(range(self.hops)):
             bounds = {kind: torch.zeros_like(bound) for kind, bound in beyond.items()}
             for kind, adjacency in self.adjacency.items():
-                (near, far), fan_out = self._ends(kind), self.fan_outs[kind][hop]
+                (near, far), fan_out = self.ends(kind), self.fan_outs[kind][hop]
                 total, largest = torch.zeros_like(bounds[near]), torch.zeros_like(bounds[near])
                 for owners, others in zip(adjacency.near.split(CHUNK), adjacency.far.split(CHUNK)) if fan_out else ():
                     brought = beyond[far][others.long()] + (kind == counted)
@@ -107,7 +107,7 @@ class NeighborSampler:
             beyond = bounds
         return beyond
 
-    def _ends(self, kind: EdgeType) -> Tuple[str, str]:
+    def ends(self, kind: EdgeType) -> Tuple[str, str]:
         """The node type from which edges of this type are found, and the type that they lead to."""
         return (kind[2], kind[0]) if self.near else (kind[0], kind[2])
 

@@ -22,6 +22,16 @@ Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
 _SPLITS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 
 
+def refuse_without_mixin(trainer: Any) -> None:
+    module = trainer.lightning_module if trainer is not None else None
+    if module is not None and not isinstance(module, MaskedStepMixin):
+        name = type(module).__name__
+        raise TypeError(
+            f"{name} would train and score on padding. Declare it as `class {name}(padlight.MaskedStepMixin, "
+            "LightningModule)`, or pass require_mixin=False if it masks for itself."
+        )
+
+
 class PaddedDataModule(LightningDataModule):
     """Serves datasets of graphs in batches of one size, shared by all stages.
 
@@ -114,13 +124,8 @@ class PaddedDataModule(LightningDataModule):
         return self._loader("pred_dataset")
 
     def _prepare(self) -> None:
-        module = self.trainer.lightning_module if self.trainer is not None else None
-        if self.require_mixin and module is not None and not isinstance(module, MaskedStepMixin):
-            name = type(module).__name__
-            raise TypeError(
-                f"{name} would train and score on padding. Declare it as `class {name}(padlight.MaskedStepMixin, "
-                "LightningModule)`, or pass require_mixin=False if it masks for itself."
-            )
+        if self.require_mixin:
+            refuse_without_mixin(self.trainer)
         datasets = {name: getattr(self, name) for name in ("dataset", *_SPLITS) if getattr(self, name) is not None}
         if not datasets:
             raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_SPLITS)}.")

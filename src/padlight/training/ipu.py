@@ -20,6 +20,7 @@ from padlight.runtimes.ipu.executors import PopTorchRuntime
 from padlight.runtimes.ipu.narrowing import batch_to_half
 from padlight.runtimes.ipu.optimizers import Update, load_state, saved_state
 from padlight.runtimes.ipu.settings import Settings, agree
+from padlight.sampling.loader import TrainingLoader
 from padlight.tracing.blame import definition_of
 from padlight.tracing.trace import Step, loss_of
 from padlight.training.accelerator import IPUAccelerator
@@ -132,6 +133,8 @@ class IPUStrategy(TracedStrategy):
         geometry = self._settings().geometry(training)
         if geometry.per_call == 1:
             return dataloader
+        if isinstance(dataloader, TrainingLoader) and training:
+            dataloader.fill_last_call(geometry)
         return CallLoader(dataloader, geometry) if training else LookAheadLoader(dataloader, geometry, self._waiting)
 
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:

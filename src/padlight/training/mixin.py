@@ -13,15 +13,14 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import LEVELS
 from padlight.batching.gather import padding_of
 from padlight.batching.names import Store, base, fields_of, store_of
 from padlight.masking.adapt import padded
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
-from padlight.masking.running import current, expand_rows, level_mask, running
-from padlight.masking.target import Score, Target
+from padlight.masking.running import current, expand_rows, running, scored_mask
+from padlight.masking.target import SCORED_LEVELS, Score, Target
 from padlight.tracing.effects import is_recording, on_host
 from padlight.training.input_grads import differentiable, field_names, without_graph
 from padlight.training.lightning_private import attached_trainer, evaluate_under_no_grad
@@ -183,10 +182,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         state = current()
         if state is None:
             raise RuntimeError("update_metric was called outside a step. Call it in one, or under padlight.padded.")
-        if level not in LEVELS:
-            raise ValueError(f"update_metric got level={level!r}. The levels are {LEVELS}.")
+        if level not in SCORED_LEVELS:
+            raise ValueError(f"update_metric got level={level!r}. The levels are {SCORED_LEVELS}.")
         labelled = ~target.isnan()
-        real = level_mask(state.batch, level, store, len(target))
+        real = scored_mask(state.batch, level, store, len(target))
         for name, rows in ((f"the batch's {level}_mask", real), ("mask", mask)):
             if rows is None:
                 continue
@@ -199,7 +198,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled))
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """As Lightning's, but ``batch_size`` is the number of real graphs, or the real count for a padded size."""
+        """As Lightning's, but ``batch_size`` counts real graphs or seeds, or the real rows for a padded size."""
         supervisor = self._supervisor()
         if supervisor is not None and supervisor.padding is not None:
             # A step speaks of its own micro-batch, and a hook of all in the call.

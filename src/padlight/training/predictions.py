@@ -9,7 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.gather import padding_of
-from padlight.batching.names import fields_of, store_of, suffixed
+from padlight.batching.names import base, fields_of, store_of, suffixed, typed
 from padlight.batching.padding import axis_of_rows, unpad, without_padding_rows
 from padlight.masking.running import Rows, current
 from padlight.tracing.effects import on_host
@@ -23,6 +23,10 @@ class Predictions(NamedTuple):
     index: Any  # type: ignore[assignment]
 
 
+class SeedPredictions(Predictions):
+    """Of one large graph, and in input order already. ``index`` holds node ids, or each link's place in the input."""
+
+
 def collect(batches: Sequence[Any]) -> Predictions:
     """Join what ``trainer.predict`` returned for one loader, in input order.
 
@@ -34,6 +38,8 @@ def collect(batches: Sequence[Any]) -> Predictions:
         raise ValueError("collect got the predictions of several loaders. Call it on each loader's list.")
     if not isinstance(batches[0], Predictions):
         return Predictions(_concatenate(batches), None)
+    if isinstance(batches[0], SeedPredictions):
+        return Predictions(*_concatenate(batches))
     return _in_input_order(*_concatenate(batches))
 
 
@@ -69,6 +75,8 @@ def _cut(marked: Any, with_index: bool) -> Any:
     state = current()
     assert state is not None and state.padding is not None and state.padding.ids is not None
     padding, ids = state.padding, state.padding.ids
+    if padding.seeds is not None:
+        return _cut_to_seeds(marked, state.batch, padding.seeds, with_index)
 
     def is_leaf(item: Any) -> bool:
         """Counts a list with one host value for each graph slot, such as ``batch.smiles``."""
@@ -90,6 +98,42 @@ def _cut(marked: Any, with_index: bool) -> Any:
 
     output = map_leaves(real, marked, is_leaf)
     return Predictions(output, map_leaves(index, marked, is_leaf)) if with_index else output
+
+
+def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
+    fields, store = fields_of(batch), store_of(axis)
+    places = fields[typed(store, "input_id")]
+    rows = (places >= 0).nonzero()[:, 0]
+    rows = rows[places[rows].argsort()]
+    ids = (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows].cpu()
+
+    def is_leaf(item: Any) -> bool:
+        return isinstance(item, (Rows, BaseData))
+
+    def real(leaf: Any) -> Any:
+        if isinstance(leaf, Rows) and leaf.level != axis:
+            raise ValueError(
+                f"A prediction has one row for each {leaf.level}, but only seeds are predicted, and they lie along "
+                f"{axis!r}. Return one row for each of those, or a dict with such an entry."
+            )
+        if isinstance(leaf, Rows):
+            return leaf.values[rows.to(leaf.values.device)]
+        return leaf if padding_of(leaf) is None else without_padding_rows(leaf)
+
+    marked = _along(marked, axis) or marked if isinstance(marked, dict) else marked
+    output = map_leaves(real, marked, is_leaf)
+    index = map_leaves(lambda leaf: ids if isinstance(leaf, Rows) else None, marked, is_leaf)
+    return SeedPredictions(output, index) if with_index else output
+
+
+def _along(marked: Dict[Any, Any], axis: str) -> Dict[Any, Any]:
+    """Without the entries along other axes, such as the other node types of a heterogeneous model."""
+    kept = {}
+    for key, part in marked.items():
+        part = _along(part, axis) if isinstance(part, dict) else part
+        if not (isinstance(part, Rows) and part.level != axis) and not (isinstance(part, dict) and not part):
+            kept[key] = part
+    return kept
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from padlight.masking.layers import (  # noqa: F401
     norms,
     one_graph,
     pooling,
+    seeds,
     self_loops,
     splits,
 )

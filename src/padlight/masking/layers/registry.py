@@ -10,7 +10,7 @@ from padlight.masking.axes import current_axes, is_probed, note_call
 
 Stock = Callable[..., Any]
 
-REPLACEMENTS: List[Tuple[Any, str, Stock]] = []  # A class or Python module, an attribute, and its stand-in.
+REPLACEMENTS: List[Tuple[Any, str, Any]] = []  # A class or Python module, an attribute, and its stand-in.
 # By the id of the stock function: stand-ins that also take the place of a name that a model's own file imported.
 IMPORTABLE: Dict[int, Stock] = {}
 _REDUCING: Dict[type, Callable[[Any], bool]] = {}

@@ -1,0 +1,118 @@
+"""A step's sample as a padded batch, and the budget in terms of real rows."""
+
+import copy
+import itertools
+from dataclasses import replace
+from typing import Any, Dict, Mapping
+
+import torch
+from torch_geometric.data import Batch
+
+from padlight.batching.bounds import Bounds
+from padlight.batching.budget import Budget
+from padlight.batching.gather import padding_of, set_padding
+from padlight.batching.names import typed
+from padlight.batching.padding import pad
+from padlight.sampling.fields import Fields, store_in
+from padlight.sampling.graph import Graph
+from padlight.sampling.marks import mark_seeds
+from padlight.sampling.samplers import Sampler, WholeGraph
+from padlight.sampling.seeds import LinkSeeds, Seeds
+from padlight.sampling.steps import Axis, Step
+
+# What the padding graph needs to look like data: no edge or link of it is then a loop.
+_RESERVED = {"node": 2, "edge": 2, "link": 1}
+
+
+def axis_name(graph: Graph, level: str, kind: Any) -> str:
+    return typed(kind if graph.is_hetero else None, level)
+
+
+def budget_for(graph: Graph, capacity: Mapping[Axis, int]) -> Budget:
+    """Its sizes all differ, so that a row count names its axis."""
+    sizes = {"graph": 2}
+    for (level, kind), rows in capacity.items():
+        candidates = itertools.count(rows + _RESERVED[level])
+        taken = {*sizes.values(), sizes.get("node", 0) + sizes.get("edge", 0)}
+        sizes[axis_name(graph, level, kind)] = next(size for size in candidates if size not in taken)
+    return Budget.from_sizes(sizes)
+
+
+def capacity_of(sampler: Sampler, budget: Budget, links: Mapping[Axis, int]) -> Dict[Axis, int]:
+    """The real rows that ``budget`` holds. ``links`` has the link axes, with the rows to use where it is silent."""
+    if not isinstance(budget, Budget):
+        raise TypeError(f"The budget is {budget!r}. Pass a padlight.Budget(num_nodes, num_edges, num_graphs=2).")
+    graph, sizes = sampler.graph, budget.sizes
+    axes = [*(("node", kind) for kind in graph.num_nodes), *(("edge", kind) for kind in graph.edge_index)]
+    if any(axis_name(graph, *axis) not in sizes for axis in axes):
+        wanted = f"dicts with the types {[kind for _, kind in axes]}" if graph.is_hetero else "integers"
+        raise ValueError(f"{budget} does not suit the graph. Give num_nodes and num_edges as {wanted}.")
+    capacity = dict(links)
+    for axis in [*axes, *links]:
+        size = sizes.get(axis_name(graph, *axis), sizes.get(axis[0]))
+        # The whole graph is padded alike in every step, so the check sees what little room it has.
+        reserved = 1 if isinstance(sampler, WholeGraph) else _RESERVED[axis[0]] * (budget.num_graphs - 1)
+        if size is not None:
+            capacity[axis] = size - reserved
+    return capacity
+
+
+def with_link_sizes(graph: Graph, budget: Budget, capacity: Mapping[Axis, int]) -> Budget:
+    """``budget``, with a size for each link axis that it lacks."""
+    sizes = budget.sizes
+    for (level, kind), rows in capacity.items():
+        if level == "link" and "link" not in sizes and axis_name(graph, level, kind) not in sizes:
+            candidates = itertools.count(rows + budget.num_graphs - 1)
+            sizes[axis_name(graph, level, kind)] = next(size for size in candidates if size not in sizes.values())
+    return budget if sizes == budget.sizes else Budget.from_sizes(sizes)
+
+
+class Batcher:
+    """Pads the steps of one sampler. A batch is one real graph, and the padding another."""
+
+    def __init__(self, fields: Fields, sampler: Sampler, budget: Budget, capacity: Dict[Axis, int]) -> None:
+        self.fields, self.sampler, self.budget, self.capacity = fields, sampler, budget, capacity
+        self.graph = graph = fields.graph
+        self.levels = {axis_name(graph, key, kind): level for (kind, key), level in fields.levels().items()}
+        self.max_degree = max(budget.sizes.values())
+        if isinstance(sampler, WholeGraph) or (sampler.neighbors is not None and not sampler.neighbors.replace):
+            ends = (ends for edges in graph.edge_index.values() for ends in edges if len(ends))
+            self.max_degree = max((int(each.bincount().max()) for each in ends), default=0)
+        self._whole: Dict[Any, Batch] = {}
+
+    def __call__(self, seeds: Seeds, step: Step, device: torch.device) -> Batch:
+        """Only a whole graph, which is padded once and then kept, goes to ``device`` here."""
+        if isinstance(seeds, LinkSeeds):
+            added = {"edge_label_index": step.rows, "input_id": step.items[:, 0]}
+            labels = seeds.labels_at(step.items[:, 0])
+            batch = self._pad(seeds, step, "link", added if labels is None else {**added, "edge_label": labels})
+            return mark_seeds(batch, axis_name(self.graph, "link", seeds.kind))
+        if isinstance(self.sampler, WholeGraph):
+            if (seeds.kind, device) not in self._whole:
+                # What validation makes in inference mode could not serve training.
+                with torch.inference_mode(False):
+                    whole = self._pad(seeds, step, "node", _seed_fields(step, step.load["node", seeds.kind]))
+                    self._whole = {(seeds.kind, device): whole.to(device)}
+            batch = copy.copy(self._whole[seeds.kind, device])
+            store = store_in(batch, seeds.kind)
+            for key, values in _seed_fields(step, len(store.seed_mask)).items():
+                store[key] = values.to(device)
+        else:
+            batch = self._pad(seeds, step, "node", _seed_fields(step, step.load["node", seeds.kind]))
+        return mark_seeds(batch, axis_name(self.graph, "node", seeds.kind))
+
+    def _pad(self, seeds: Seeds, step: Step, level: str, added: Mapping[str, torch.Tensor]) -> Batch:
+        data = self.fields.subgraph(step.sample)
+        for key, values in added.items():
+            store_in(data, seeds.kind)[key] = values
+        levels = {**self.levels, **{axis_name(self.graph, key, seeds.kind): level for key in added}}
+        batch = pad([data], self.budget, levels=levels)
+        padding: Any = padding_of(batch)
+        bounds = Bounds(padding.bounds.widths, min(padding.bounds.max_degree, self.max_degree))
+        set_padding(batch, replace(padding, bounds=bounds))
+        return batch
+
+
+def _seed_fields(step: Step, rows: int) -> Dict[str, torch.Tensor]:
+    places = torch.full((rows,), -1).index_copy(0, step.rows[0], step.items[:, 0])
+    return {"seed_mask": places >= 0, "input_id": places}

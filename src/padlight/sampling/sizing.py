@@ -1,0 +1,151 @@
+"""Learning a budget from trial batches. The product of the fan-outs can be ten times what a batch needs."""
+
+import math
+from typing import Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight.sampling.neighbors import NeighborSampler
+from padlight.sampling.samplers import Sampler, WholeGraph
+from padlight.sampling.seeds import LinkSeeds, Seeds
+from padlight.sampling.steps import TAIL, Axis, Dealer, draw, key_of, load_of, overflow_error
+
+_TRIALS, _TRIAL_EPOCHS, _MOST_LONE_DRAWS, _SUSPECTS = 32, 4, 256, 8
+_CAUTION = 0.85  # On a tight budget, the share of what was seen to fit that a step is planned to take.
+
+
+def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, int]]:
+    """Steps from all over an epoch, or from several short ones. They do not depend on the user's seed."""
+    count = math.ceil(seeds.total / steps)
+    for epoch in range(math.ceil(_TRIALS / steps)):
+        items = seeds.items(key_of(epoch), shuffle)
+        for start in np.linspace(0, seeds.total - count, min(steps, _TRIALS)).astype(int).tolist():
+            yield items[start : start + count], key_of(epoch, start)
+
+
+def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, shuffle: bool) -> Dict[Axis, int]:
+    """Real rows on each axis: enough for nearly every step of the first split, and for any lone seed of them all."""
+    if isinstance(sampler, WholeGraph):
+        capacity = load_of(sampler(splits[0], torch.zeros(0, 2), 0)[0])
+        return {**capacity, **link_capacity(sampler, splits, batch_size)}
+    capacity = {}
+    company: Dict[Axis, int] = {}  # What the other seeds of a step bring, in the first split.
+    # A split of another type is a different load, while one of the same type can make do with fewer seeds a step.
+    for seeds in {seeds.kind: seeds for seeds in reversed(splits)}.values():
+        steps = math.ceil(seeds.given / batch_size)
+        loads = [draw(sampler, seeds, items, key).load for items, key in _trials(seeds, steps, shuffle)]
+        for axis in loads[0]:
+            rows = np.array([load[axis] for load in loads])
+            # The margin lets a step take the seeds that an earlier one has left.
+            wanted = math.ceil(1.02 * max(rows.max(), rows.mean() + 3 * rows.std()))
+            capacity[axis] = max(capacity.get(axis, 1), wanted)
+            company[axis] = int(rows.mean() * (1 - steps / seeds.total))
+    if sampler.neighbors is not None:
+        bounds = _lone_bounds(sampler.neighbors)
+        for seeds in splits:
+            share = {axis: rows // len(seeds.ends()) for axis, rows in capacity.items()}
+            ends = [_largest(sampler.neighbors, bounds, kind, ids, share) for kind, ids in seeds.ends()]
+            for axis in bounds:
+                # A hub that the trials missed must not crowd out a step's other seeds. Evaluation can add a step.
+                needed = sum(end[axis] for end in ends) + (company[axis] if seeds is splits[0] else 0)
+                capacity[axis] = max(capacity[axis], needed)
+        capacity.update({axis: max(min(capacity[axis], _limit(sampler.neighbors, axis)), 1) for axis in bounds})
+    return capacity
+
+
+def link_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int) -> Dict[Axis, int]:
+    """The links of a step, negatives included."""
+    links: Dict[Axis, int] = {}
+    for seeds in (seeds for seeds in splits if isinstance(seeds, LinkSeeds)):
+        share = 1 if isinstance(sampler, WholeGraph) else min(1.02 * batch_size / seeds.given, 1)
+        links["link", seeds.kind] = max(links.get(("link", seeds.kind), 0), math.ceil(share * seeds.total))
+    return links
+
+
+def plan_epoch(dealer: Dealer, batch_size: int, shuffle: bool, is_learned: bool) -> List[int]:
+    """Each training step's share of the seeds. There are more steps than ``batch_size`` makes if those overflow."""
+    seeds, steps = dealer.seeds, math.ceil(dealer.seeds.given / batch_size)
+    if isinstance(dealer.sampler, WholeGraph):
+        return [1]
+    if not shuffle:
+        # The large neighbourhoods may lie side by side, and they do so in every epoch.
+        return list(map(len, dealer.in_order(seeds.items(0, False), math.ceil(seeds.total / steps), 0, _CAUTION)))
+    wanted = {} if is_learned else learn_capacity(dealer.sampler, [seeds], batch_size, shuffle)
+    if all(rows <= dealer.capacity[axis] for axis, rows in wanted.items()):
+        return [1] * steps
+    taken = [len(dealer.fit(items, key).items) for items, key in _trials(seeds, steps, shuffle)]
+    steps = min(math.ceil(seeds.total / (_CAUTION * float(np.mean(taken)))), seeds.total)
+
+    def fits(key: int) -> bool:
+        """Whether the end of an epoch does so with ease."""
+        items = seeds.items(key, shuffle)[: math.ceil(seeds.total * min(TAIL / steps, 1))]
+        return dealer.ahead(items, [1] * min(steps, TAIL), key, shuffle, attempts=2) is not None
+
+    while steps < seeds.total and not all(fits(key_of(steps, trial)) for trial in range(_TRIAL_EPOCHS)):
+        steps = min(math.ceil(1.1 * steps), seeds.total)
+    return [1] * steps
+
+
+def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Axis, int]) -> None:
+    """Try the seeds that can have the largest neighbourhoods, so that a budget that is too small shows at set-up."""
+    if isinstance(sampler, WholeGraph):
+        for axis, rows in learn_capacity(sampler, splits, 1, False).items():
+            if rows > capacity[axis]:
+                raise overflow_error(sampler.graph, "The batch of loader='full'", axis, rows, capacity[axis])
+        return
+    bounds = {} if sampler.neighbors is None else _lone_bounds(sampler.neighbors)
+    for seeds in splits:
+        items, dealer = seeds.items(0, False), Dealer(sampler, seeds, capacity)
+        suspects = {0}
+        for axis, by_type in bounds.items():
+            most = sum(by_type[kind][items[:, 1 + end]] for end, (kind, _) in enumerate(seeds.ends()))
+            highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
+            suspects.update(places[highest > capacity[axis]].tolist())
+        for place in sorted(suspects):
+            dealer.fit(items[place : place + 1], 0)
+
+
+def _limit(neighbors: NeighborSampler, axis: Axis) -> int:
+    """What no sample exceeds."""
+    level, kind = axis
+    if level == "node":
+        return neighbors.graph.num_nodes[kind]
+    return 2**62 if neighbors.replace else neighbors.graph.edge_index[kind].size(1)
+
+
+def _lone_bounds(neighbors: NeighborSampler) -> Dict[Axis, Dict[str, Tensor]]:
+    """For each axis and each node as a lone seed, a bound on the sample's rows."""
+    counts = neighbors.graph.num_nodes
+    bounds: Dict[Axis, Dict[str, Tensor]] = {}
+    for counted in counts:
+        own = {kind: torch.tensor(int(kind == counted)).expand(count) for kind, count in counts.items()}
+        bounds["node", counted] = own
+    for edge_type in neighbors.graph.edge_index:
+        most = {kind: rows.clamp(max=2**40).long().cpu() for kind, rows in neighbors.most_edges(edge_type).items()}
+        reached = ("node", neighbors.ends(edge_type)[1])
+        bounds["edge", edge_type] = most
+        bounds[reached] = {kind: rows + most[kind] for kind, rows in bounds[reached].items()}
+    return bounds
+
+
+def _largest(
+    neighbors: NeighborSampler,
+    bounds: Mapping[Axis, Mapping[str, Tensor]],
+    kind: str,
+    ids: Optional[Tensor],
+    enough: Mapping[Axis, int],
+) -> Dict[Axis, int]:
+    """Rows that hold the sample of any one of ``ids``. Below ``enough``, they need not be the fewest."""
+    ids = torch.arange(neighbors.graph.num_nodes[kind]) if ids is None else ids.unique()
+    most = {axis: by_type[kind][ids].clamp(max=_limit(neighbors, axis)) for axis, by_type in bounds.items()}
+    seen: List[Dict[Axis, int]] = [dict.fromkeys(bounds, 0)]
+    if not neighbors.is_random:
+        # The bounds count walks, and so count a node many times. Where nothing is left to chance, look instead.
+        excess = torch.stack([rows / max(enough[axis], 1) for axis, rows in most.items()]).amax(0)
+        ratios, places = excess.topk(min(_MOST_LONE_DRAWS, len(ids)))
+        places = places[ratios > 1]
+        seen += [load_of(neighbors({kind: node[None]}, 0)) for node in ids[places]]
+        most = {axis: rows.index_fill(0, places, 0) for axis, rows in most.items()}
+    return {axis: max(int(rows.max()), *(load[axis] for load in seen)) for axis, rows in most.items()}

@@ -1,0 +1,124 @@
+"""Dealing seeds out to steps whose samples fit a budget."""
+
+import itertools
+import math
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight.sampling.graph import Graph, Sample
+from padlight.sampling.samplers import Sampler
+from padlight.sampling.seeds import LinkSeeds, Seeds
+
+Axis = Tuple[str, Any]  # "node", "edge" or "link", and the type.
+TAIL, _ATTEMPTS = 16, 64
+
+
+def key_of(*numbers: int) -> int:
+    """A generator's seed that depends on all of ``numbers``."""
+    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1, np.uint64)[0] >> np.uint64(2))
+
+
+class Step(NamedTuple):
+    items: Tensor
+    sample: Sample
+    rows: Tensor  # As from a `Sampler`.
+    load: Dict[Axis, int]
+
+
+def draw(sampler: Sampler, seeds: Seeds, items: Tensor, key: int) -> Step:
+    if isinstance(seeds, LinkSeeds):
+        items = items[(items[:, 0] >= seeds.given).to(torch.uint8).sort(stable=True)[1]]  # Negatives go last.
+    sample, rows = sampler(seeds, items, key)
+    load = load_of(sample)
+    if isinstance(seeds, LinkSeeds):
+        load["link", seeds.kind] = len(items)
+    return Step(items, sample, rows, load)
+
+
+def load_of(sample: Sample) -> Dict[Axis, int]:
+    load: Dict[Axis, int] = {("node", kind): len(ids) for kind, ids in sample.nodes.items()}
+    return {**load, **{("edge", kind): len(ids) for kind, ids in sample.edges.items()}}
+
+
+def overflow_error(graph: Graph, what: str, axis: Axis, needed: int, capacity: int) -> ValueError:
+    level, kind = axis
+    setting = "extra['link']" if level == "link" else f"num_{level}s" + f"[{kind!r}]" * graph.is_hetero
+    return ValueError(
+        f"{what} has {needed} {level}s, but the budget holds {max(capacity, 0)} beside its padding, and padlight cuts "
+        f"no neighbourhood. Pass a budget whose {setting} is larger by {needed - capacity} or more."
+    )
+
+
+class Dealer:
+    """A step that overflows keeps its first seeds, is drawn again, and leaves the others to later steps."""
+
+    def __init__(self, sampler: Sampler, seeds: Seeds, capacity: Mapping[Axis, int]) -> None:
+        self.sampler, self.seeds, self.capacity = sampler, seeds, capacity
+
+    def fit(self, items: Tensor, key: int) -> Step:
+        """A step of as many of the first ``items`` as were found to fit."""
+        for attempt in itertools.count():
+            step = draw(self.sampler, self.seeds, items, key)
+            share, axis = min((self.capacity[axis] / max(rows, 1e-9), axis) for axis, rows in step.load.items())
+            if step.load[axis] <= self.capacity[axis]:
+                break
+            if len(items) == 1:
+                what = f"The neighbourhood of the seed {items[0, 1:].squeeze(0).tolist()} of {self.seeds.name}"
+                raise overflow_error(self.sampler.graph, what, axis, step.load[axis], self.capacity[axis])
+            # Shedding seeds does little while a hub is among those that stay, so each attempt sheds more.
+            items = items[: max(int(len(items) * share * 0.98 ** (attempt**2)), 1)]
+        return step
+
+    def in_order(self, items: Tensor, most: int, key: int, caution: float = 1.0) -> List[range]:
+        """The items of each step, up to ``most``. With the key ``key_of(key, start)``, a step is drawn as it was here.
+
+        For other draws, a ``caution`` below 1 keeps only that share of a step that is limited by the budget.
+        """
+        steps: List[range] = []
+        start, count = 0, most
+        while start < len(items):
+            taken = len(self.fit(items[start : start + count], key_of(key, start)).items)
+            is_limited = taken < min(most, len(items) - start)
+            steps.append(range(start, start + (math.ceil(caution * taken) if is_limited else taken)))
+            start, count = (
+                steps[-1].stop,
+                min(most, math.ceil(1.25 * taken) if taken == count else (count + taken) // 2),
+            )
+        return steps
+
+    def in_steps(self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool) -> Iterator[Step]:
+        """All ``items`` in one step for each of ``shares``, in proportion to them as far as they fit. None is empty."""
+        for step in self._deal(items, shares, max(len(shares) - TAIL, 0), key):
+            items = items[len(step.items) :]
+            yield step
+        # The last step can pass nothing on. So the last few are drawn ahead, until they hold all that is left.
+        tail = self.ahead(items, shares[-TAIL:], key, shuffle, _ATTEMPTS)
+        if tail is None:
+            raise RuntimeError(
+                f"The last {len(items)} seeds of {self.seeds.name} do not fit the epoch's last steps, as their "
+                "neighbourhoods are far larger than those of the trial batches. Pass a larger budget."
+            )
+        yield from tail
+
+    def ahead(
+        self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool, attempts: int
+    ) -> Optional[List[Step]]:
+        for attempt in range(attempts):
+            steps = list(self._deal(items, shares, len(shares), key_of(key, 0, attempt), greed=attempt % 8))
+            if sum(len(step.items) for step in steps) == len(items):
+                return steps
+            if shuffle and attempt % 2:
+                items = items[torch.randperm(len(items), generator=torch.Generator().manual_seed(key + attempt))]
+        return None
+
+    def _deal(self, items: Tensor, shares: Sequence[int], steps: int, key: int, greed: int = 0) -> Iterator[Step]:
+        """The first ``steps``. Each tries to take ``greed`` eighths more than its part of what is left."""
+        rest = sum(shares)
+        for number, share in enumerate(shares[:steps]):
+            count = -(-len(items) * share * (8 + greed) // (8 * rest))
+            step = self.fit(items[: min(count, len(items) - (len(shares) - number - 1))], key_of(key, number))
+            items, rest = items[len(step.items) :], rest - share
+            yield step

@@ -1,0 +1,45 @@
+"""The datamodule whose seeds are nodes."""
+
+from typing import Any, Dict
+
+from padlight.sampling.graph import Graph
+from padlight.sampling.seeds import Seeds, node_splits
+from padlight.training.sampled import SPLITS, SampledDataModule
+
+
+class PaddedNodeDataModule(SampledDataModule):
+    """Serves the nodes of one large graph. Batches carry ``seed_mask``, and only seeds are scored and predicted.
+
+    Args:
+        data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
+        input_train_nodes: Node ids, a boolean mask, or the name of a field with either; for ``HeteroData``,
+            ``(node_type, seeds)`` or a node type. By default the field ``train_mask``, ``train_idx`` or
+            ``train_index``, else all nodes.
+        input_val_nodes: Likewise. Without it and such a field, there is no validation.
+        input_test_nodes: Likewise.
+        input_pred_nodes: Likewise. Without it and such a field, all nodes are predicted.
+        node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
+        **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        input_train_nodes: Any = None,
+        *,
+        input_val_nodes: Any = None,
+        input_test_nodes: Any = None,
+        input_pred_nodes: Any = None,
+        node_sampler: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data, **kwargs)
+        self.input_train_nodes, self.input_val_nodes = input_train_nodes, input_val_nodes
+        self.input_test_nodes, self.input_pred_nodes = input_test_nodes, input_pred_nodes
+        self.graph_sampler = node_sampler
+
+    def _argument_of(self, split: str) -> str:
+        return f"input_{split}_nodes"
+
+    def _read_seeds(self, graph: Graph) -> Dict[str, Seeds]:
+        return node_splits(graph, {split: getattr(self, self._argument_of(split)) for split in SPLITS})

@@ -1,0 +1,235 @@
+"""What the datamodules of one large graph share."""
+
+import os
+from typing import Any, Dict, List, Optional, Tuple
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+
+from padlight.batching.budget import Budget, positive_int
+from padlight.batching.loader import LOADER_OPTIONS
+from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
+from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.sampling.batches import Batcher, budget_for, capacity_of, with_link_sizes
+from padlight.sampling.fields import Fields
+from padlight.sampling.graph import Graph
+from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
+from padlight.sampling.neighbors import NeighborSampler
+from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
+from padlight.sampling.seeds import Seeds
+from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity, plan_epoch
+from padlight.sampling.steps import Dealer, key_of
+from padlight.training.datamodule import refuse_without_mixin
+
+SPLITS = ("train", "val", "test", "pred")
+_EVALUATION_OPTIONS = ("batch_size", "budget", "num_neighbors", "replace")
+_SHAPING = (
+    *("data", "levels", "exclude_keys", "loader", "graph_sampler", "weight_attr", "sample_direction", "shuffle"),
+    *("neg_sampling_ratio", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
+)
+# Arguments of PyG's loaders that are taken with these values only, which ask for what padlight does anyway.
+_AS_USUAL = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
+
+
+class SampledDataModule(LightningDataModule):
+    """Serves one large graph in batches of one size.
+
+    Args:
+        data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
+        loader: ``"neighbor"`` samples around the seeds. ``"full"`` makes one batch of the whole graph.
+        num_neighbors: The edges to draw for each node in each hop, -1 for all; or such a list for each edge type.
+        replace: Whether an edge can be drawn several times.
+        weight_attr: A field of the edges, in proportion to which they are drawn.
+        sample_direction: ``"forward"`` draws the edges that point at a node, ``"backward"`` those that leave it.
+        batch_size: The seeds in a step. A step that overflows leaves some to later ones.
+        budget: The padded sizes. Otherwise learned in ``setup``.
+        eval_loader_kwargs: Another ``batch_size``, ``budget``, ``num_neighbors`` or ``replace`` outside training.
+        shuffle: Whether the training seeds are dealt anew in each epoch.
+        seed: Seeds the shuffle and all draws. If None, ``seed_everything``'s seed.
+        masker: The masker that modules get as ``self.masker``.
+        levels: ``"node"``, ``"edge"`` or ``"graph"`` for a field whose size does not settle it.
+        exclude_keys: Fields to leave out.
+        require_mixin: False lets a module without ``MaskedStepMixin`` run, which must then mask for itself.
+        **loader_options: As in torch's ``DataLoader``. Only ``pin_memory`` has an effect, as there are no workers.
+
+    Attributes:
+        eval_budget: After ``setup``, the sizes outside training. They are ``budget`` without ``eval_loader_kwargs``.
+        fill: After ``setup``, the share of real rows in the first batches, by level.
+    """
+
+    graph_sampler: Any = None
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        loader: str = "neighbor",
+        num_neighbors: Any = None,
+        replace: bool = False,
+        weight_attr: Optional[str] = None,
+        sample_direction: str = "forward",
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        budget: Optional[Budget] = None,
+        eval_loader_kwargs: Optional[Dict[str, Any]] = None,
+        shuffle: bool = True,
+        seed: Optional[int] = None,
+        masker: Optional[Masker] = None,
+        levels: Optional[Dict[Any, str]] = None,
+        exclude_keys: Optional[List[Any]] = None,
+        require_mixin: bool = True,
+        **loader_options: Any,
+    ) -> None:
+        super().__init__()
+        self.data, self.loader, self.num_neighbors = data, loader, num_neighbors
+        self.replace, self.weight_attr, self.sample_direction = replace, weight_attr, sample_direction
+        self.batch_size, self.budget, self.shuffle = positive_int("batch_size", batch_size), budget, shuffle
+        self.eval_loader_kwargs = dict(eval_loader_kwargs or {})
+        self.seed = None if seed is None else positive_int("seed", seed, least=0)
+        self.masker = PaddingMasker() if masker is None else masker
+        self.levels, self.exclude_keys, self.require_mixin = levels, exclude_keys, require_mixin
+        self.loader_options = loader_options
+        self.eval_budget: Optional[Budget] = None
+        self.fill: Dict[str, float] = {}
+        self._check_options()
+        self._prepared_for: Dict[str, Any] = {}
+        self._chosen: Optional[Budget] = None
+        self._evaluation: Dict[Tuple[str, int], SampledLoader] = {}
+
+    def setup(self, stage: Optional[str] = None) -> None:
+        """Check and index the graph, and learn the budget. Done again only if an argument has been replaced since."""
+        self._prepare()
+        vars(self).pop("val_dataloader", None)
+        is_stock = type(self).val_dataloader is SampledDataModule.val_dataloader
+        if stage == "fit" and is_stock and "val" not in self._splits:
+            vars(self)["val_dataloader"] = None  # Lightning then skips validation.
+
+    def teardown(self, stage: Optional[str] = None) -> None:
+        vars(self).pop("val_dataloader", None)
+
+    def train_dataloader(self) -> SampledLoader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> SampledLoader:
+        return self._loader("val")
+
+    def test_dataloader(self) -> SampledLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> SampledLoader:
+        return self._loader("pred")
+
+    def _read_seeds(self, graph: Graph) -> Dict[str, Seeds]:
+        raise NotImplementedError
+
+    def _argument_of(self, split: str) -> str:
+        raise NotImplementedError
+
+    def _check_options(self) -> None:
+        for name, value in self.loader_options.items():
+            is_usual = name in _AS_USUAL and getattr(value, "value", value) == _AS_USUAL[name]
+            if not is_usual and name not in (*LOADER_OPTIONS, "is_sorted") and value is not None:
+                raise TypeError(
+                    f"{type(self).__name__} does not support {name}={value!r}. It samples directional subgraphs "
+                    "without regard to time, and scores every seed once. For other samples, pass one of PyG's "
+                    "samplers; to change batches, use on_after_batch_transfer."
+                )
+        for name in self.eval_loader_kwargs.keys() - {*_EVALUATION_OPTIONS, *LOADER_OPTIONS}:
+            raise TypeError(f"eval_loader_kwargs has {name!r}. It can set {', '.join(_EVALUATION_OPTIONS)}.")
+
+    def _arguments(self) -> Dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _SHAPING or name.startswith("input_")}
+
+    def _prepare(self) -> None:
+        if self.require_mixin:
+            refuse_without_mixin(self.trainer)
+        if self.trainer is not None and self.trainer.world_size > 1:
+            raise NotImplementedError(
+                f"The Trainer has {self.trainer.world_size} processes, but {type(self).__name__} does not share seeds "
+                "out among processes. Pass devices=1."
+            )
+        known = self._prepared_for
+        if known and all(known.get(name) is value for name, value in self._arguments().items()):
+            return
+        # The sampler writes to its index, which it could not do later if that was made in inference mode.
+        with torch.inference_mode(False):
+            graph = Graph(self.data)
+            found = self._read_seeds(graph)
+            self._splits = {split: found[split] for split in SPLITS if split in found}
+            self._make_batchers(Fields(graph, self.levels, self.exclude_keys or ()))
+        self._evaluation, self._prepared_for = {}, self._arguments()
+        self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
+        shares = ", ".join(f"{share:.0%} of {level} slots" for level, share in self.fill.items())
+        rank_zero_info(f"Batches are padded to {self.budget}. Real rows fill {shares}.")
+
+    def _make_batchers(self, fields: Fields) -> None:
+        sampler, other = self._sampler(fields.graph), self.eval_loader_kwargs
+        given = None if self.budget is self._chosen else self.budget
+        evaluated = [seeds for split, seeds in self._splits.items() if split != "train"]
+        is_apart = bool(evaluated) and any(name in other for name in _EVALUATION_OPTIONS)
+        served = [self._splits["train"]] if is_apart and "train" in self._splits else list(self._splits.values())
+        self._training = self._evaluating = _batcher(fields, sampler, served, given, self.batch_size, self.shuffle)
+        self._eval_size = positive_int("batch_size", other.get("batch_size", self.batch_size))
+        if is_apart:
+            if "num_neighbors" in other or "replace" in other:
+                if sampler.neighbors is None:
+                    raise ValueError("eval_loader_kwargs sets num_neighbors or replace, which need loader='neighbor'.")
+                fan_outs, replace = other.get("num_neighbors", self.num_neighbors), other.get("replace", self.replace)
+                sampler = Neighbors(sampler.neighbors.with_fan_outs(fan_outs, replace))
+            self._evaluating = _batcher(fields, sampler, evaluated, other.get("budget", given), self._eval_size, False)
+        if "train" in self._splits:
+            dealer = Dealer(self._training.sampler, self._splits["train"], self._training.capacity)
+            self._shares = plan_epoch(dealer, self.batch_size, self.shuffle, is_learned=given is None)
+        self.budget, self.eval_budget = self._training.budget, self._evaluating.budget
+        self._chosen = self.budget if given is None else None
+
+    def _sampler(self, graph: Graph) -> Sampler:
+        loaders = ("neighbor", "link_neighbor", "custom", "full")
+        if self.loader not in loaders or (self.loader == "custom" and self.graph_sampler is None):
+            raise ValueError(f"loader is {self.loader!r}. Use 'neighbor' or 'full', or pass one of PyG's samplers.")
+        if self.graph_sampler is None and self.loader != "full":
+            options = self.replace, self.weight_attr, self.sample_direction
+            return Neighbors(NeighborSampler(graph, self.num_neighbors, *options))
+        if self.graph_sampler is not None and self.loader == "full":
+            raise ValueError("Got a sampler as well as loader='full', which samples nothing. Pass one or the other.")
+        if self.graph_sampler is None:
+            return WholeGraph(graph)
+        if self.num_neighbors is not None or self.replace or self.weight_attr or self.sample_direction != "forward":
+            raise ValueError(
+                "num_neighbors, replace, weight_attr and sample_direction have no effect on a sampler that you pass. "
+                "Give them to that sampler."
+            )
+        return Custom(graph, self.graph_sampler)
+
+    def _make_loader(self, split: str, seed: int) -> SampledLoader:
+        seeds, key = self._splits[split], key_of(seed, SPLITS.index(split))
+        if split == "train":
+            return TrainingLoader(self._training, seeds, key, self._shares, self.shuffle)
+        if (split, seed) not in self._evaluation:
+            size = seeds.given if self.loader == "full" else self._eval_size
+            self._evaluation[split, seed] = EvaluationLoader(self._evaluating, seeds, key, size)
+        return self._evaluation[split, seed]
+
+    def _loader(self, split: str) -> SampledLoader:
+        self._prepare()
+        if split not in self._splits:
+            raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
+        # Not torch's own seed: that differs from process to process until someone sets it.
+        loader = self._make_loader(split, int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed)
+        loader.masker = self.masker
+        loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
+        pinned = bool(self.loader_options.get("pin_memory")) and self.loader != "full"
+        loader.pin_memory = pinned and torch.cuda.is_available()
+        return loader
+
+
+def _batcher(
+    fields: Fields, sampler: Sampler, splits: List[Seeds], budget: Optional[Budget], batch_size: int, shuffle: bool
+) -> Batcher:
+    links = link_capacity(sampler, splits, batch_size)
+    if budget is None:
+        budget = budget_for(fields.graph, learn_capacity(sampler, splits, batch_size, shuffle))
+        return Batcher(fields, sampler, budget, capacity_of(sampler, budget, links))
+    capacity = capacity_of(sampler, budget, links)
+    check_budget(sampler, splits, capacity)
+    return Batcher(fields, sampler, with_link_sizes(fields.graph, budget, capacity), capacity)

@@ -1,0 +1,226 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.data import Data
+from torch_geometric.sampler import BaseSampler, SamplerOutput
+from torch_geometric.utils import k_hop_subgraph
+
+import padlight
+from padlight import Budget, PaddedNodeDataModule
+
+from sampling_support import large_graph, subgraph_of, typed_graph, with_hubs
+
+
+def seeds_of(loader):
+    return [batch.n_id[batch.seed_mask].tolist() for batch in loader]
+
+
+def test_a_batch_has_the_graphs_rows_with_the_seeds_first():
+    data, seeds = large_graph(), torch.randperm(120)[:50]
+    module = PaddedNodeDataModule([data], seeds, num_neighbors=[3, 2], batch_size=16)
+    batches = list(module.train_dataloader())
+    assert len(batches) == 4
+    for batch in batches:
+        count = int(batch.seed_mask.sum())
+        assert batch.seed_mask[:count].all() and (batch.input_id[count:] == -1).all()
+        assert torch.equal(seeds[batch.input_id[:count]], batch.n_id[:count])
+        assert (batch.num_nodes, batch.num_edges) == (module.budget.num_nodes, module.budget.num_edges)
+        (real,) = padlight.unpad(pickle.loads(pickle.dumps(batch)))
+        assert all(torch.equal(real[key], value) for key, value in subgraph_of(data, batch).items())
+        assert not batch.node_mask[batch.edge_index[:, ~batch.edge_mask]].any()
+
+
+@pytest.mark.parametrize("loader", ["neighbor", "full"])
+def test_every_form_of_seeds(loader):
+    data = large_graph()
+    ids = data.val_mask.nonzero()[:, 0]
+    for seeds in (None, ids, ids.int(), ids.tolist(), ids.numpy(), data.val_mask, "val_mask"):
+        module = PaddedNodeDataModule(data, input_val_nodes=seeds, loader=loader, num_neighbors=[2], batch_size=64)
+        assert np.concatenate(seeds_of(module.val_dataloader())).tolist() == ids.tolist()
+    assert sorted(np.concatenate(seeds_of(module.test_dataloader()))) == sorted(data.test_idx.tolist())
+    assert np.concatenate(seeds_of(module.predict_dataloader())).tolist() == list(range(120))
+
+
+def test_batches_depend_on_seed_and_epoch_only():
+    def edges(seed, epochs, stage="train"):
+        module = PaddedNodeDataModule(large_graph(), num_neighbors=[2, 2], batch_size=20, seed=seed)
+        loader = getattr(module, f"{stage}_dataloader")()
+        for epoch in epochs:
+            loader.sampler.set_epoch(epoch)
+            torch.rand(1)
+            found = [batch.e_id.tolist() for batch in loader]
+        return found
+
+    assert edges(1, [3]) == edges(1, [0, 3]) != edges(1, [2])
+    assert edges(1, [3]) != edges(2, [3])
+    assert edges(1, [0], "val") == edges(1, [0, 5], "val")
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("budget, batch_size", [(None, 2), (None, 16), (Budget(390, 1080, 2), 200)])
+def test_overflow_loses_no_seed_cuts_no_neighbourhood_and_keeps_the_length(budget, batch_size, shuffle):
+    data = with_hubs()
+    seeds = torch.arange(min(400, 40 * batch_size)).flip(0)  # The hubs come last.
+    options = {"num_neighbors": [-1, -1], "batch_size": batch_size, "budget": budget, "shuffle": shuffle}
+    module = PaddedNodeDataModule(data, seeds, input_val_nodes=seeds, **options)
+    for loader, epochs in ((module.train_dataloader(), 2), (module.val_dataloader(), 1)):
+        length = len(loader)
+        for _ in range(epochs):
+            batches = list(loader)
+            assert len(batches) == length
+            assert sorted(np.concatenate(seeds_of(batches))) == sorted(seeds.tolist())
+            for batch in batches:
+                near = k_hop_subgraph(batch.n_id[batch.seed_mask], 1, data.edge_index, num_nodes=400)[0]
+                needed = torch.isin(data.edge_index[1], near).nonzero()[:, 0]
+                assert torch.equal(batch.e_id[batch.edge_mask].sort()[0], needed)
+        assert budget is None or length > 400 / batch_size
+
+
+def test_steps_that_overflow_at_random_keep_the_length_in_every_epoch():
+    module = PaddedNodeDataModule(with_hubs(), torch.arange(400), num_neighbors=[4, 4], budget=Budget(45, 50, 2))
+    loader = module.train_dataloader()
+    for epoch in range(5):
+        steps = [step.items[:, 1].tolist() for step in loader.steps(epoch)]
+        assert len(steps) == len(loader) and all(steps)
+        assert sorted(np.concatenate(steps)) == list(range(400))
+
+
+@pytest.mark.parametrize("budget", [None, Budget(75, 70, 2)])
+def test_a_rare_hub_among_alike_seeds_fits_wherever_it_comes(budget):
+    ring = torch.stack([torch.arange(1, 3001), torch.arange(3000)])
+    hub = torch.stack([torch.arange(1000, 1064), torch.full((64,), 17)])
+    data = Data(edge_index=torch.cat([ring, hub], 1), num_nodes=3001)
+    loader = PaddedNodeDataModule(data, num_neighbors=[-1], budget=budget).train_dataloader()
+    items = torch.randperm(3001)
+    items = torch.cat([items[items != 17], torch.tensor([17])])[:, None].expand(-1, 2)
+    steps = list(loader.dealer.in_steps(items, loader.shares, 0, shuffle=True))
+    assert len(steps) == len(loader) and sum(len(step.items) for step in steps) == 3001
+
+
+def test_the_learned_budget_is_well_filled_and_says_so():
+    data = with_hubs(20_000, 100_000)
+    module = PaddedNodeDataModule(data, num_neighbors=[10, 5], batch_size=512)
+    batches = list(module.train_dataloader())
+    assert len(batches) == 20
+    for level in ("node", "edge"):
+        fill = float(torch.cat([batch[f"{level}_mask"] for batch in batches]).double().mean())
+        assert fill > 0.85 and module.fill[level] == pytest.approx(fill, abs=0.02)
+
+
+def test_evaluation_can_have_its_own_fan_outs_and_budget():
+    data, other = large_graph(), {"num_neighbors": [-1], "batch_size": 30}
+    module = PaddedNodeDataModule(data, num_neighbors=[1], batch_size=8, eval_loader_kwargs=other)
+    (batch,) = module.val_dataloader()
+    assert batch.edge_mask.sum() == data.val_mask[data.edge_index[1]].sum()
+    assert batch.num_edges == module.eval_budget.num_edges > module.budget.num_edges
+
+
+def test_a_replaced_argument_is_noticed():
+    module = PaddedNodeDataModule(large_graph(), num_neighbors=[2], batch_size=10)
+    steps, budget = len(module.train_dataloader()), module.budget
+    module.batch_size = 30
+    assert (steps, len(module.train_dataloader())) == (6, 2)
+    assert module.budget.num_nodes > budget.num_nodes
+
+
+def test_features_can_be_memory_mapped(tmp_path):
+    data = large_graph()
+    np.save(tmp_path / "x.npy", data.x.numpy())
+    mapped = Data(x=np.load(tmp_path / "x.npy", mmap_mode="r"), edge_index=data.edge_index)
+    for batch in PaddedNodeDataModule(mapped, num_neighbors=[2], batch_size=60).train_dataloader():
+        assert torch.equal(batch.x, data.x[batch.n_id])
+
+
+def test_the_full_graph_is_padded_once():
+    module = PaddedNodeDataModule(large_graph(), loader="full")
+    (train,), (val,) = module.train_dataloader(), module.val_dataloader()
+    assert train.x is val.x
+    assert train.seed_mask.sum() == 60 and val.seed_mask.sum() == 30
+
+
+class OneEdgeEach(BaseSampler):
+    """Works on sorted edges, as PyG's own sampler does."""
+
+    def __init__(self, data, honest=True):
+        self.order, self.honest = data.edge_index[1].argsort(), honest
+        self.edges = data.edge_index[:, self.order]
+
+    def sample_from_nodes(self, index, **kwargs):
+        options = [(self.edges[1] == seed).nonzero()[:, 0] for seed in index.node]
+        edge = torch.cat([each[torch.randperm(len(each))[:1]] for each in options])
+        nodes = list(dict.fromkeys(index.node.tolist() + self.edges[0, edge].tolist()))
+        row, col = (
+            torch.tensor([nodes.index(n) for n in end], dtype=torch.long) for end in self.edges[:, edge].tolist()
+        )
+        return SamplerOutput(torch.tensor(nodes), row, col, edge)
+
+    def sample_from_edges(self, index, neg_sampling=None):
+        raise NotImplementedError
+
+    @property
+    def edge_permutation(self):
+        return self.order if self.honest else None
+
+
+def test_one_of_pygs_samplers_can_be_passed():
+    data = large_graph()
+    loader = PaddedNodeDataModule(data, node_sampler=OneEdgeEach(data), batch_size=12).val_dataloader()
+    state = torch.get_rng_state()
+    for batch, again in zip(list(loader), list(loader)):
+        assert torch.equal(batch.e_id, again.e_id)
+        assert torch.equal(padlight.unpad(batch)[0].edge_index, subgraph_of(data, batch).edge_index)
+    assert torch.equal(state, torch.get_rng_state())
+    with pytest.raises(ValueError, match="edge_permutation"):
+        PaddedNodeDataModule(data, node_sampler=OneEdgeEach(data, honest=False)).setup()
+
+
+def changed(**fields):
+    return large_graph().update(fields)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"input_train_nodes": [3, 120]}, "input_train_nodes has the node 120, but data has 120 nodes"),
+        ({"input_test_nodes": [-1]}, "input_test_nodes has the node -1"),
+        ({"input_train_nodes": [3, 4, 3]}, "the node 3 2 times"),
+        ({"input_train_nodes": []}, "selects no nodes"),
+        ({"input_train_nodes": torch.ones(7, dtype=torch.bool)}, "each of the 120 nodes"),
+        ({"input_train_nodes": torch.ones(120, 2, dtype=torch.bool)}, "one column"),
+        ({"input_train_nodes": [1.0]}, "vector of node ids"),
+        ({"input_train_nodes": "trainmask"}, "names the field 'trainmask'"),
+        ({"input_train_nodes": ("paper", [1])}, "has no types"),
+        ({"num_neighbors": None}, "num_neighbors is None"),
+        ({"num_neighbors": [5, -2]}, "-1 takes all"),
+        ({"num_neighbors": 5}, "for each hop"),
+        ({"weight_attr": "weight"}, "not a field"),
+        ({"weight_attr": "edge_attr"}, "one number for each"),
+        ({"data": changed(weight=-torch.ones(400)), "weight_attr": "weight"}, "not negative"),
+        ({"sample_direction": "both"}, "'forward', 'backward'"),
+        ({"loader": "saint"}, "loader is 'saint'"),
+        ({"disjoint": True}, "does not support disjoint=True"),
+        ({"drop_last": True}, "does not support drop_last=True"),
+        ({"eval_loader_kwargs": {"shuffle": True}}, "eval_loader_kwargs has 'shuffle'"),
+        ({"budget": Budget(6, 100, 2)}, "neighbourhood of the seed .* num_nodes is larger"),
+        ({"budget": Budget(200, 400, 2), "loader": "full"}, "has 400 edges, but the budget holds 399"),
+        ({"data": [large_graph(), large_graph()]}, "holds 2 graphs"),
+        ({"data": changed(edge_index=torch.tensor([[0], [500]]))}, "edge_index has the node 500"),
+        ({"data": changed(edge_attr=torch.ones(3))}, "needs 400 rows"),
+        ({"data": changed(n_id=torch.arange(120) + 1)}, "needs for itself"),
+        ({"data": large_graph(50, 50)}, "node-level or edge-level"),
+        ({"data": typed_graph(), "input_train_nodes": ("film", [0])}, "node types are"),
+        ({"data": typed_graph(), "input_train_nodes": [0]}, "has no node type"),
+        ({"data": typed_graph(), "num_neighbors": {("user", "to", "item"): [2]}}, "lacks the edge types"),
+        ({"data": typed_graph(), "num_neighbors": {("user", "of", "item"): [2]}}, "edge types are"),
+        ({"data": typed_graph(), "budget": Budget(99, 999, 2)}, "dicts with the types"),
+        (
+            {"data": typed_graph(), "num_neighbors": {k: [1] * len(k[0]) for k in typed_graph().edge_types}},
+            "differ in length",
+        ),
+    ],
+)
+def test_bad_input_is_refused_in_setup(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        PaddedNodeDataModule(**{"data": large_graph(), "num_neighbors": [3, 3], **options}).setup("fit")

@@ -1,0 +1,241 @@
+import copy
+
+import lightning as L
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional as F
+from torch_geometric.nn import LINKX, GraphSAGE, to_hetero
+
+import padlight
+from padlight import PaddedLinkDataModule, PaddedNodeDataModule
+
+from sampling_support import (
+    Batches,
+    Encoder,
+    Scorer,
+    assert_stock_trains_alike,
+    large_graph,
+    link_module,
+    node_module,
+    subgraph_of,
+    typed_graph,
+)
+from support import RUNTIMES, Module, close, trainer
+
+ALL = {"num_neighbors": [-1, -1], "batch_size": 16}
+PAIRS = torch.randint(120, (2, 40), generator=torch.Generator().manual_seed(1))
+
+
+def node_losses(data):
+    def losses(net, batch):
+        real = subgraph_of(data, batch)
+        seeds = batch.seed_mask[batch.node_mask]
+        assert data.train_mask[real.n_id[seeds]].all()
+        return F.cross_entropy(net(real)[seeds], real.y[seeds], reduction="none")
+
+    return losses
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("loader", ["neighbor", "full"])
+def test_nodes_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
+    data, module, batches = large_graph(), node_module(), Batches()
+    stock, asked = copy.deepcopy(module.net), torch.randperm(120)[:37]
+    options = {"loader": loader, "num_neighbors": [3, 2], "batch_size": 25}
+    options["eval_loader_kwargs"] = ALL if loader == "neighbor" else None
+    served = PaddedNodeDataModule(data, input_pred_nodes=asked, **options)
+    run = trainer(runtime, callbacks=[batches])
+    run.fit(module, served)
+    assert_stock_trains_alike(module.net, stock, batches.calls, node_losses(data))
+    expected = stock.eval()(data).detach()
+    close(module.metric_results["val_loss"], F.cross_entropy(expected[data.val_mask], data.y[data.val_mask]))
+    right = (expected.argmax(1) == data.y)[data.val_mask]
+    assert float(module.metric_results["val_accuracy"]) == pytest.approx(int(right.sum()) / len(right))
+    found = padlight.collect(run.predict(module, served))
+    assert torch.equal(found.index, asked)
+    close(found.output, expected[asked])
+
+
+@pytest.mark.parametrize("iterations, accumulation", [(3, 1), (1, 3)])
+def test_an_ipu_call_takes_several_sampled_batches(iterations, accumulation):
+    data, module, batches = large_graph(), node_module(Encoder(norm=False)), Batches()
+    stock, served = copy.deepcopy(module.net), PaddedNodeDataModule(data, **ALL)
+    strategy = padlight.IPUStrategy("emulator", iterations)
+    run = trainer(
+        "emulator", strategy=strategy, accumulate_grad_batches=accumulation, callbacks=[batches], max_epochs=1
+    )
+    run.fit(module, served)
+    every = [batch for call in batches.calls for batch in call]
+    seeds = torch.cat([batch.n_id[batch.seed_mask] for batch in every])
+    assert torch.equal(seeds.sort()[0], data.train_mask.nonzero()[:, 0])
+    updates = batches.calls if accumulation > 1 else [[batch] for batch in every]
+    assert_stock_trains_alike(module.net, stock, updates, node_losses(data))
+    close(padlight.collect(run.predict(module, served)).output, stock(data).detach())
+
+
+class Leaky(Encoder):
+    def __init__(self, leak):
+        super().__init__(norm=False)
+        self.leak = leak
+
+    def forward(self, batch):
+        SEEN.append(batch.num_nodes)
+        batch.x = self.leak(batch)
+        return super().forward(batch)
+
+
+SEEN = []
+
+
+@pytest.mark.parametrize("options", [ALL, {"loader": "full"}], ids=["neighbor", "full"])
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda batch: batch.x - batch.x.mean(0),
+        lambda batch: batch.x - batch.x.amax(0),
+        lambda batch: batch.x - batch.edge_attr.mean(),
+        lambda batch: batch.x / len(batch.x),
+    ],
+)
+def test_the_check_finds_a_leak_in_a_batch_of_one_graph(leak, options):
+    with pytest.raises(padlight.InexactError, match="Leaky"):
+        trainer().fit(node_module(Leaky(leak)), PaddedNodeDataModule(large_graph(), **options))
+
+
+def test_the_check_runs_on_a_small_piece_of_a_large_graph():
+    SEEN.clear()
+    served = PaddedNodeDataModule(large_graph(20_000, 60_000), loader="full")
+    trainer().validate(node_module(Leaky(lambda batch: batch.x)), served, verbose=False)
+    assert len(SEEN) == 3 and max(SEEN[:2]) < 1000 < 20_000 < SEEN[2]
+
+
+def test_a_model_with_weights_for_each_node_is_checked_on_the_whole_graph():
+    data = large_graph()
+    target = padlight.Target("y", "node", nn.CrossEntropyLoss())
+    module = padlight.GraphTask(LINKX(120, 4, 6, 3, 1), target).double()
+    found = padlight.collect(trainer().predict(module, PaddedNodeDataModule(data, loader="full")))
+    close(found.output, module.model.eval()(data.x, data.edge_index).detach())
+
+
+class ByHand(padlight.MaskedStepMixin, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.accuracy = Encoder().double(), torchmetrics.Accuracy("multiclass", num_classes=3)
+
+    def test_step(self, batch):
+        output = self.net(batch)
+        self.update_metric(self.accuracy, output, batch.y, level="node")
+        losses = F.cross_entropy(output, batch.y, reduction="none")
+        self.log_dict({"loss": (losses * batch.seed_mask).sum() / batch.seed_mask.sum(), "accuracy": self.accuracy})
+
+    def validation_step(self, batch):
+        self.log("loss", F.cross_entropy(self.net(batch)[: batch.batch_size], batch.y[: batch.batch_size]))
+
+    def predict_step(self, batch):
+        return batch.n_id, self.net(batch)
+
+
+@pytest.mark.parametrize("runtime", ["eager", "static"])
+def test_hand_written_steps_count_seeds(runtime):
+    data, module = large_graph(), ByHand()
+    served = PaddedNodeDataModule(data, input_pred_nodes="test_idx", num_neighbors=[-1, -1], batch_size=25)
+    (found,) = trainer(runtime).test(module, served, verbose=False)
+    output, labels = module.net.eval()(data).detach()[data.test_idx], data.y[data.test_idx]
+    expected = {"loss": F.cross_entropy(output, labels), "accuracy": (output.argmax(1) == labels).double().mean()}
+    assert found == pytest.approx({name: float(value) for name, value in expected.items()}, rel=1e-6)
+    close(padlight.collect(trainer(runtime).predict(module, served)).output, (data.test_idx, output))
+
+
+def test_slicing_by_batch_size_is_refused():
+    with pytest.raises(padlight.InexactError, match=r"batch\.seed_mask"):
+        trainer().validate(ByHand(), PaddedNodeDataModule(large_graph(), **ALL))
+
+
+def test_rows_other_than_seeds_are_neither_scored_nor_predicted():
+    class OnEdges(Encoder):
+        def forward(self, batch):
+            return super().forward(batch)[batch.edge_index[0]]
+
+    module = Module(OnEdges(), padlight.Target("edge_attr", "edge", nn.MSELoss()))
+    with pytest.raises(ValueError, match="Only seeds are scored"):
+        trainer().fit(module, PaddedNodeDataModule(large_graph(), **ALL))
+    with pytest.raises(ValueError, match="only seeds are predicted"):
+        trainer().predict(module, PaddedNodeDataModule(large_graph(), **ALL))
+
+
+@pytest.mark.parametrize("runtime, loader", [*((runtime, "neighbor") for runtime in RUNTIMES), ("static", "full")])
+def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
+    data, module, batches = large_graph(), link_module(), Batches()
+    stock, asked, labels = copy.deepcopy(module.net), PAIRS.flip(0)[:, :23], (torch.arange(23) % 2).double()
+    splits = {"input_val_edges": asked, "input_val_labels": labels, "input_pred_edges": asked}
+    served = PaddedLinkDataModule(data, PAIRS, neg_sampling_ratio=1.5, loader=loader, **splits, **ALL)
+    run = trainer(runtime, callbacks=[batches])
+    run.fit(module, served)
+
+    def losses(net, batch):
+        real = subgraph_of(data, batch)
+        real.edge_label_index = batch.edge_label_index[:, batch.link_mask]
+        is_given = (batch.input_id[batch.link_mask] < 40).double()
+        return F.binary_cross_entropy_with_logits(net(real), is_given, reduction="none")
+
+    assert_stock_trains_alike(module.net, stock, batches.calls, losses)
+    expected = stock.eval()(data.clone().update({"edge_label_index": asked})).detach()
+    close(module.metric_results["val_loss"], F.binary_cross_entropy_with_logits(expected, labels))
+    found = padlight.collect(run.predict(module, served))
+    assert found.index.tolist() == list(range(23))
+    close(found.output, expected)
+
+
+def test_the_check_finds_a_leak_among_links():
+    class Centred(Scorer):
+        def forward(self, batch):
+            scores = super().forward(batch)
+            return scores - scores.mean()
+
+    with pytest.raises(padlight.InexactError, match="Centred"):
+        trainer().fit(link_module(Centred()), PaddedLinkDataModule(large_graph(), PAIRS, neg_sampling_ratio=1, **ALL))
+
+
+class Typed(nn.Module):
+    def __init__(self, data, link=None):
+        super().__init__()
+        self.gnn, self.link = to_hetero(GraphSAGE(4, 5, 2, out_channels=3), data.metadata()), link
+
+    def forward(self, batch):
+        h = self.gnn(batch.x_dict, batch.edge_index_dict)
+        if self.link is None:
+            return h
+        source, target = batch[self.link].edge_label_index
+        return (h[self.link[0]][source] * h[self.link[2]][target]).sum(1)
+
+
+@pytest.mark.parametrize("runtime, loader", [*((runtime, "neighbor") for runtime in RUNTIMES), ("eager", "full")])
+def test_typed_nodes_give_the_full_graphs_results(runtime, loader):
+    data, asked = typed_graph(), torch.randperm(60)[:21]
+    module = node_module(Typed(data), store="user")
+    stock, run = copy.deepcopy(module.net), trainer(runtime)
+    served = PaddedNodeDataModule(data, input_pred_nodes=("user", asked), loader=loader, **{**ALL, "batch_size": 30})
+    run.fit(module, served)
+    seeds, labels = data["user"].train_mask, data["user"].y
+
+    def losses(net, whole):
+        return F.cross_entropy(net(whole)["user"][seeds], labels[seeds], reduction="none")
+
+    assert_stock_trains_alike(module.net, stock, [[data], [data]], losses)
+    found = padlight.collect(run.predict(module, served))
+    close(found.output, {"user": stock(data)["user"][asked].detach()})
+    assert torch.equal(found.index["user"], asked)
+
+
+@pytest.mark.parametrize("runtime, link", [("static", ("user", "to", "item")), ("eager", ("user", "to", "user"))])
+def test_typed_links_give_the_full_graphs_results(runtime, link):
+    data, pairs = typed_graph(), PAIRS % 45
+    module, run = link_module(Typed(data, link), store=link), trainer(runtime, max_epochs=1)
+    splits = {"input_train_edges": (link, pairs), "input_pred_edges": (link, pairs)}
+    served = PaddedLinkDataModule(data, neg_sampling_ratio=1, **splits, **ALL)
+    run.fit(module, served)
+    found = padlight.collect(run.predict(module, served))
+    data[link].edge_label_index = pairs
+    close(found.output, module.net(data).detach())
