@@ -3,8 +3,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, SamplerOutput
+from torch_geometric.testing import MyFeatureStore, MyGraphStore
+from torch_geometric.typing import WITH_METIS, WITH_TORCH_SPARSE
 from torch_geometric.utils import k_hop_subgraph
 
 import padlight
@@ -133,6 +135,53 @@ def test_features_can_be_memory_mapped(tmp_path):
         assert torch.equal(batch.x, data.x[batch.n_id])
 
 
+@pytest.mark.parametrize("data", [large_graph(), typed_graph()], ids=["homogeneous", "typed"])
+def test_a_feature_store_is_read_by_rows(data):
+    class Features(MyFeatureStore):
+        def _get_tensor(self, attr):
+            read.append(len(attr.index))
+            return tensors[attr.group_name, attr.attr_name][attr.index]
+
+        def _get_tensor_size(self, attr):
+            return tensors[attr.group_name, attr.attr_name].shape
+
+    features, structure, read, tensors = Features(), MyGraphStore(), [], {}
+    for store in data.node_stores:
+        tensors[store._key, "x"] = store.x
+        features.put_tensor(store.x, group_name=store._key, attr_name="x", index=None)
+    for store in data.edge_stores:
+        structure.put_edge_index(tuple(store.edge_index), edge_type=store._key, layout="coo", size=store.size())
+    seeds = ("user", [5, 9, 2]) if isinstance(data, HeteroData) else [5, 9, 2]
+    modules = [PaddedNodeDataModule(given, seeds, num_neighbors=[2]) for given in ((features, structure), data)]
+    (found,), (expected,) = (module.train_dataloader() for module in modules)
+    assert all(torch.equal(a.x, b.x) for a, b in zip(found.node_stores, expected.node_stores))
+    assert 3 < max(read) < 20
+
+
+def test_clusters_have_all_edges_among_their_nodes_and_every_seed_once():
+    data, part = large_graph(), torch.arange(120) ** 2 // 1000
+    loader = PaddedNodeDataModule(data, loader="cluster", partitions=part, batch_size=4).train_dataloader()
+    first, second = list(loader), list(loader)
+    assert len(first) == len(loader) == 4 and seeds_of(first) != seeds_of(second)
+    assert sorted(np.concatenate(seeds_of(first))) == data.train_mask.nonzero()[:, 0].tolist()
+    for batch in first:
+        inside = torch.isin(part, part[batch.n_id[batch.seed_mask]])
+        assert torch.equal(batch.n_id[batch.node_mask].sort()[0], inside.nonzero()[:, 0])
+        assert torch.equal(batch.e_id[batch.edge_mask].sort()[0], inside[data.edge_index].all(0).nonzero()[:, 0])
+        assert torch.equal(padlight.unpad(batch)[0].edge_index, subgraph_of(data, batch).edge_index)
+
+
+def test_metis_makes_the_parts_or_is_asked_for():
+    ring = torch.stack([torch.arange(40), torch.arange(40) // 10 * 10 + (torch.arange(40) + 1) % 10])
+    data = Data(edge_index=torch.randperm(40)[ring], num_nodes=40)
+    module = PaddedNodeDataModule(data, loader="cluster", num_parts=4, batch_size=1)
+    if WITH_METIS or WITH_TORCH_SPARSE:
+        assert [int(batch.edge_mask.sum()) for batch in module.train_dataloader()] == [10] * 4
+    else:
+        with pytest.raises(ImportError, match="or pass partitions"):
+            module.setup()
+
+
 def test_the_full_graph_is_padded_once():
     module = PaddedNodeDataModule(large_graph(), loader="full")
     (train,), (val,) = module.train_dataloader(), module.val_dataloader()
@@ -200,6 +249,10 @@ def changed(**fields):
         ({"data": changed(weight=-torch.ones(400)), "weight_attr": "weight"}, "not negative"),
         ({"sample_direction": "both"}, "'forward', 'backward'"),
         ({"loader": "saint"}, "loader is 'saint'"),
+        ({"loader": "cluster"}, "needs either partitions"),
+        ({"loader": "cluster", "partitions": [0, 1]}, "each of 120 nodes"),
+        ({"loader": "cluster", "partitions": "y", "budget": Budget(20, 400, 2)}, "The largest part has"),
+        ({"num_parts": 3}, "need loader='cluster'"),
         ({"disjoint": True}, "does not support disjoint=True"),
         ({"drop_last": True}, "does not support drop_last=True"),
         ({"eval_loader_kwargs": {"shuffle": True}}, "eval_loader_kwargs has 'shuffle'"),

@@ -75,6 +75,19 @@ def test_an_ipu_call_takes_several_sampled_batches(iterations, accumulation):
     close(padlight.collect(run.predict(module, served)).output, stock(data).detach())
 
 
+@pytest.mark.parametrize("evaluation", [None, {"loader": "full"}])
+def test_clusters_train_as_in_stock_and_predict_in_input_order(evaluation):
+    data, module, batches, part = large_graph(), node_module(), Batches(), torch.arange(120) // 25
+    stock, asked, run = copy.deepcopy(module.net), torch.randperm(120)[:37], trainer("static", callbacks=[batches])
+    options = {"loader": "cluster", "partitions": part, "batch_size": 1, "eval_loader_kwargs": evaluation}
+    served = PaddedNodeDataModule(data, input_pred_nodes=asked, **options)
+    run.fit(module, served)
+    assert_stock_trains_alike(module.net, stock, batches.calls, node_losses(data))
+    found = padlight.collect(run.predict(module, served))
+    seen = data if evaluation else data.edge_subgraph(part[data.edge_index[0]] == part[data.edge_index[1]])
+    close(tuple(found), (stock.eval()(seen)[asked].detach(), asked))
+
+
 class Leaky(Encoder):
     def __init__(self, leak):
         super().__init__(norm=False)
@@ -109,6 +122,17 @@ def test_the_check_runs_on_a_small_piece_of_a_large_graph():
     served = PaddedNodeDataModule(large_graph(20_000, 60_000), loader="full")
     trainer().validate(node_module(Leaky(lambda batch: batch.x)), served, verbose=False)
     assert len(SEEN) == 3 and max(SEEN[:2]) < 1000 < 20_000 < SEEN[2]
+
+
+def test_a_batch_may_have_no_edges_or_lack_a_type():
+    bare = large_graph(20, 0)
+    module = node_module(Encoder(norm=False))
+    found = trainer("static").predict(module, PaddedNodeDataModule(bare, **ALL))
+    close(padlight.collect(found).output, module.net(bare).detach())
+    data = typed_graph()
+    module = node_module(Typed(data), store="user")
+    found = trainer().predict(module, PaddedNodeDataModule(data, ("user", [0]), num_neighbors=[-1, -1], batch_size=1))
+    close(padlight.collect(found).output["user"], module.net(data)["user"].detach())
 
 
 def test_a_model_with_weights_for_each_node_is_checked_on_the_whole_graph():

@@ -42,13 +42,18 @@ class Adjacency:
             free[nodes] += counts
         self.cumulative = None if weight is None else self._cumulative_shares(weight)
 
+    def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
+        """Every edge of each node: the place in ``nodes``, ascending, and the edge's id."""
+        start = self.ptr[nodes]
+        owner, place = ragged_range(self.ptr[nodes + 1] - start)
+        return owner, self.order[start[owner] + place].long()
+
     def draw(self, nodes: Tensor, fan_out: int, replace: bool, generator: torch.Generator) -> Tuple[Tensor, Tensor]:
-        """Up to ``fan_out`` edges of each node, or all for -1: the place in ``nodes``, ascending, and the edge's id."""
+        """Up to ``fan_out`` edges of each node, or all for -1, in the form that ``all`` returns."""
+        if fan_out < 0:
+            return self.all(nodes)
         start = self.ptr[nodes]
         degree = self.ptr[nodes + 1] - start
-        if fan_out < 0:
-            owner, place = ragged_range(degree)
-            return owner, self.order[start[owner] + place].long()
         counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
         owner, place = ragged_range(counts)
         if replace:

@@ -17,7 +17,7 @@ from padlight.sampling.fields import Fields, store_in
 from padlight.sampling.graph import Graph
 from padlight.sampling.marks import mark_seeds
 from padlight.sampling.samplers import Sampler, WholeGraph
-from padlight.sampling.seeds import LinkSeeds, Seeds
+from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.steps import Axis, Step
 
 # What the padding graph needs to look like data: no edge or link of it is then a loop.
@@ -91,14 +91,14 @@ class Batcher:
             if (seeds.kind, device) not in self._whole:
                 # What validation makes in inference mode could not serve training.
                 with torch.inference_mode(False):
-                    whole = self._pad(seeds, step, "node", _seed_fields(step, step.load["node", seeds.kind]))
+                    whole = self._pad(seeds, step, "node", _seed_fields(seeds, step, step.load["node", seeds.kind]))
                     self._whole = {(seeds.kind, device): whole.to(device)}
             batch = copy.copy(self._whole[seeds.kind, device])
             store = store_in(batch, seeds.kind)
-            for key, values in _seed_fields(step, len(store.seed_mask)).items():
+            for key, values in _seed_fields(seeds, step, len(store.seed_mask)).items():
                 store[key] = values.to(device)
         else:
-            batch = self._pad(seeds, step, "node", _seed_fields(step, step.load["node", seeds.kind]))
+            batch = self._pad(seeds, step, "node", _seed_fields(seeds, step, step.load["node", seeds.kind]))
         return mark_seeds(batch, axis_name(self.graph, "node", seeds.kind))
 
     def _pad(self, seeds: Seeds, step: Step, level: str, added: Mapping[str, torch.Tensor]) -> Batch:
@@ -113,6 +113,6 @@ class Batcher:
         return batch
 
 
-def _seed_fields(step: Step, rows: int) -> Dict[str, torch.Tensor]:
-    places = torch.full((rows,), -1).index_copy(0, step.rows[0], step.items[:, 0])
+def _seed_fields(seeds: NodeSeeds, step: Step, rows: int) -> Dict[str, torch.Tensor]:
+    places = torch.full((rows,), -1).index_copy(0, step.rows[0], seeds.places(step.items))
     return {"seed_mask": places >= 0, "input_id": places}

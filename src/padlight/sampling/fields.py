@@ -10,12 +10,14 @@ from torch_geometric.utils import is_sparse
 
 from padlight.batching.names import as_name, fields_of, meant_by, typed
 from padlight.sampling.graph import Graph, Sample, describe
+from padlight.sampling.stores import Stored, whole
 
 _IDS = {"node": "n_id", "edge": "e_id"}
 _ADDED = ("seed_mask", "input_id", "node_mask", "edge_mask", "graph_mask", "link_mask", "batch", "ptr")
 _FIXED = {"x": "node", "pos": "node", **dict.fromkeys(("edge_attr", "edge_weight", "edge_type"), "edge")}
 # Labels of the links that RandomLinkSplit sets aside. They may be as many as the edges by chance.
 _OF_LINKS = ("edge_label", "pos_edge_label", "neg_edge_label")
+_INDICES = ("face", "train_idx", "val_idx", "valid_idx", "test_idx", "pred_idx")
 
 
 class _Field(NamedTuple):
@@ -61,7 +63,7 @@ class Fields:
         data = HeteroData() if self.graph.is_hetero else Data()
         for kind, key, level, values in self.fields:
             ids = None if level == "graph" else sample.nodes[kind] if level == "node" else sample.edges[kind]
-            store_in(data, kind)[key] = values if ids is None else _rows(values, ids)
+            store_in(data, kind)[key] = whole(values) if ids is None else _rows(values, ids)
         for kind, ids in sample.nodes.items():
             store_in(data, kind).n_id, store_in(data, kind).num_nodes = ids, len(ids)
         for kind, ids in sample.edges.items():
@@ -71,19 +73,21 @@ class Fields:
     def _level(self, kinds: Mapping[str, Any], key: str, values: Any, declared: Optional[str]) -> Optional[str]:
         if declared == "graph" and key not in _ADDED:
             return declared
-        is_indices = "index" in key or key == "face"  # They count in the whole graph, and PyG would shift them.
+        is_indices = "index" in key or key in _INDICES  # They count in the whole graph.
         if not declared and (is_indices or key in _OF_LINKS or not kinds):
             return None
         sizes = {"node": self.graph.num_nodes.get(kinds.get("node", ""))}
         sizes["edge"] = self.graph.edge_index[kinds["edge"]].size(1) if "edge" in kinds else None
         name = f"{self.graph.name(next(iter(kinds.values()), None))}.{key}"
-        is_array = isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc")
+        is_array = isinstance(values, (Tensor, Stored)) or (
+            isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+        )
         fitting = [level for level in kinds if is_array and values.shape[:1] == (sizes[level],)]
         named = declared or _FIXED.get(key) or next((level for level, ids in _IDS.items() if key == ids), None)
         if named is not None and (declared or named in kinds) and (named not in fitting or is_indices):
             raise ValueError(
                 f"{name} is {describe(values)}, but as a field of level {named!r} it needs {sizes[named]} rows, and "
-                f"a name without 'index'. Mend it, or leave it out with exclude_keys=[{key!r}]."
+                f"a name that does not mark indices. Mend it, or leave it out with exclude_keys=[{key!r}]."
             )
         level = next((level for level in (named, key.split("_")[0]) if level in fitting), None)
         if level is None and len(fitting) > 1:
@@ -95,7 +99,7 @@ class Fields:
         if (
             level
             and key == _IDS[level]
-            and torch.equal(torch.as_tensor(values).cpu().long(), torch.arange(len(values)))
+            and torch.equal(torch.as_tensor(whole(values)).cpu().long(), torch.arange(len(values)))
         ):
             return None
         if level and key in (*_ADDED, *_IDS.values()):
@@ -116,4 +120,6 @@ def store_in(data: Any, kind: Any) -> Any:
 def _rows(values: Any, ids: Tensor) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().index_select(0, ids.to(values.device))
+    if isinstance(values, Stored):
+        return values[ids.cpu()]
     return torch.from_numpy(np.asarray(values[ids.cpu().numpy()]))  # Of a memory map, only these rows are read.

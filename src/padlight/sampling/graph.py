@@ -2,10 +2,13 @@
 
 from typing import Any, Dict, NamedTuple, Optional, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
+
+from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, whole
 
 EdgeType = Tuple[str, str, str]
 NODE, EDGE = "node", ("node", "to", "node")
@@ -20,7 +23,7 @@ class Sample(NamedTuple):
 
 
 class Graph:
-    """A checked view of ``data``, which is a ``Data``, a ``HeteroData``, or a dataset of one of them."""
+    """A checked view of ``data``, which is a ``Data``, a ``HeteroData``, a dataset of one of them, or two stores."""
 
     def __init__(self, data: Any) -> None:
         self.data = data = _only_graph(data)
@@ -64,7 +67,10 @@ class Graph:
             raise ValueError(f"weight_attr={key!r} is not a field of the edges. They have {sorted(self.data.keys())}.")
         if key is None or key not in self.edge_stores[kind]:
             return None
-        weight, count = torch.as_tensor(self.edge_stores[kind][key], device=self.device), self.edge_index[kind].size(1)
+        weight, count = (
+            torch.as_tensor(whole(self.edge_stores[kind][key]), device=self.device),
+            self.edge_index[kind].size(1),
+        )
         if weight.shape not in ((count,), (count, 1)):
             raise ValueError(
                 f"{self.name(kind)}.{key} has shape {list(weight.shape)}, but weight_attr needs one number for each "
@@ -100,12 +106,16 @@ def is_pairs(value: Any) -> bool:
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    if isinstance(value, (np.ndarray, Stored)):
+        return f"an array of shape {list(value.shape)}"
     return "missing" if value is None else f"a {type(value).__name__}"
 
 
 def _only_graph(data: Any) -> Any:
     if isinstance(data, (Data, HeteroData)):
         return data
+    if is_pair_of_stores(data):
+        return from_stores(*data)
     is_dataset = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, (str, dict))
     graph = data[0] if is_dataset and len(data) else None
     if not isinstance(graph, (Data, HeteroData)):

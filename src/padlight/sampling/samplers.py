@@ -22,6 +22,14 @@ class Sampler:
     def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
         raise NotImplementedError
 
+    def units(self, seeds: Seeds) -> Seeds:
+        """What is dealt out to the steps."""
+        return seeds
+
+    def largest(self, seeds: Seeds) -> Dict[Any, int]:
+        """By axis, the most rows that one of those units brings, if that is simple to tell."""
+        return {}
+
 
 class WholeGraph(Sampler):
     """Nodes keep their order, for models that have weights for each."""

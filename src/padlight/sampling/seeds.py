@@ -1,6 +1,7 @@
 """The nodes or links that a split scores."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Dict, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 
+from padlight.sampling.adjacency import Adjacency
 from padlight.sampling.graph import EDGE, NODE, EdgeType, Graph, describe, is_pairs
 from padlight.sampling.negatives import Negatives
+from padlight.sampling.stores import whole
 
 _SPELLINGS = {"val": ("val", "valid")}
 
 
-class NodeSeeds(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class NodeSeeds:
     name: str  # The argument that gave them.
     kind: str
     ids: Tensor
@@ -35,6 +39,26 @@ class NodeSeeds(NamedTuple):
     def ends(self) -> Sequence[Tuple[str, Optional[Tensor]]]:
         """For each column of ids in ``items``: its node type, and the nodes that it can hold (None for any)."""
         return [(self.kind, self.ids)]
+
+    def places(self, items: Tensor) -> Tensor:
+        """The place in the input of each node that ``items`` stand for."""
+        return items[:, 0]
+
+    def describe(self, item: Tensor) -> str:
+        return f"The neighbourhood of the seed {int(item[1])} of {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class PartSeeds(NodeSeeds):
+    """Seeds that are dealt out by part. ``ids`` are the parts that have any."""
+
+    by_part: Adjacency
+
+    def places(self, items: Tensor) -> Tensor:
+        return self.by_part.all(items[:, 1])[1]
+
+    def describe(self, item: Tensor) -> str:
+        return f"Part {int(item[1])}"
 
 
 class LinkSeeds(NamedTuple):
@@ -67,6 +91,10 @@ class LinkSeeds(NamedTuple):
 
     def ends(self) -> Sequence[Tuple[str, Optional[Tensor]]]:
         return [(kind, None if self.negatives else ids) for kind, ids in zip(self.kind[::2], self.pairs)]
+
+    def describe(self, item: Tensor) -> str:
+        negative = " a negative for" if item[0] >= self.given else ""
+        return f"The neighbourhood of the link {item[1:].tolist()} of{negative} {self.name}"
 
     def labels_at(self, places: Tensor) -> Optional[Tensor]:
         if self.labels is None:
@@ -122,7 +150,7 @@ def _node_seeds(graph: Graph, value: Any, name: str) -> NodeSeeds:
     elif graph.is_hetero:
         raise ValueError(f"{name} has no node type. Pass (node_type, seeds), with one of {list(graph.num_nodes)}.")
     count = graph.num_nodes[kind]
-    ids = torch.arange(count) if value is None else _tensor(graph, kind, graph.node_stores[kind], value, name)
+    ids = torch.arange(count) if value is None else tensor_or_field(graph, kind, graph.node_stores[kind], value, name)
     if ids.dtype == torch.bool and ids.shape == (count,):
         ids = ids.nonzero()[:, 0]
     if not ids.numel():
@@ -189,12 +217,12 @@ def _link_seeds(graph: Graph, value: Any, labels: Any, split: str) -> LinkSeeds:
     elif graph.is_hetero:
         raise ValueError(f"{name} has no edge type. Pass (edge_type, pairs), with one of {list(graph.edge_index)}.")
     store = graph.edge_stores[kind]
-    pairs = graph.edge_index[kind].cpu() if value is None else _tensor(graph, kind, store, value, name)
+    pairs = graph.edge_index[kind].cpu() if value is None else tensor_or_field(graph, kind, store, value, name)
     if not is_pairs(pairs) or not pairs.numel():
         raise ValueError(f"{name} is {describe(pairs)}. Pass an integer tensor of shape [2, num_links], not empty.")
     for ids, end in zip(pairs, kind[::2]):
         graph.check_ids(ids, end, name)
-    labels = None if labels is None else _tensor(graph, kind, store, labels, f"input_{split}_labels")
+    labels = None if labels is None else tensor_or_field(graph, kind, store, labels, f"input_{split}_labels")
     if labels is not None and labels.shape[:1] != pairs.shape[1:]:
         raise ValueError(
             f"input_{split}_labels is {describe(labels)}, but needs a row for each of {len(pairs[0])} links."
@@ -202,12 +230,12 @@ def _link_seeds(graph: Graph, value: Any, labels: Any, split: str) -> LinkSeeds:
     return LinkSeeds(name, kind, pairs.long(), labels)
 
 
-def _tensor(graph: Graph, kind: Any, store: Any, value: Any, name: str) -> Tensor:
+def tensor_or_field(graph: Graph, kind: Any, store: Any, value: Any, name: str) -> Tensor:
     """``value``, or the field that it names."""
     if isinstance(value, str):
         if value not in store:
             raise ValueError(f"{name} names the field {value!r}, but {graph.name(kind)} has {sorted(store.keys())}.")
-        value = store[value]
+        value = whole(store[value])
     try:
         return torch.as_tensor(value.as_tensor() if isinstance(value, (Index, EdgeIndex)) else value).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:

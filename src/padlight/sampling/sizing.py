@@ -41,7 +41,11 @@ def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, s
             # The margin lets a step take the seeds that an earlier one has left.
             wanted = math.ceil(1.02 * max(rows.max(), rows.mean() + 3 * rows.std()))
             capacity[axis] = max(capacity.get(axis, 1), wanted)
-            company[axis] = int(rows.mean() * (1 - steps / seeds.total))
+            if seeds is splits[0]:
+                company[axis] = int(rows.mean() * (1 - steps / seeds.total))
+    for seeds in splits:
+        for axis, largest in sampler.largest(seeds).items():
+            capacity[axis] = max(capacity[axis], largest + (company[axis] if seeds is splits[0] else 0))
     if sampler.neighbors is not None:
         bounds = _lone_bounds(sampler.neighbors)
         for seeds in splits:
@@ -97,6 +101,9 @@ def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Ax
         return
     bounds = {} if sampler.neighbors is None else _lone_bounds(sampler.neighbors)
     for seeds in splits:
+        for axis, rows in sampler.largest(seeds).items():
+            if rows > capacity[axis]:
+                raise overflow_error(sampler.graph, "The largest part", axis, rows, capacity[axis])
         items, dealer = seeds.items(0, False), Dealer(sampler, seeds, capacity)
         suspects = {0}
         for axis, by_type in bounds.items():

@@ -66,7 +66,7 @@ class Dealer:
             if step.load[axis] <= self.capacity[axis]:
                 break
             if len(items) == 1:
-                what = f"The neighbourhood of the seed {items[0, 1:].squeeze(0).tolist()} of {self.seeds.name}"
+                what = self.seeds.describe(items[0])
                 raise overflow_error(self.sampler.graph, what, axis, step.load[axis], self.capacity[axis])
             # Shedding seeds does little while a hub is among those that stay, so each attempt sheds more.
             items = items[: max(int(len(items) * share * 0.98 ** (attempt**2)), 1)]

@@ -1,8 +1,10 @@
 """The datamodule whose seeds are nodes."""
 
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
+from padlight.sampling.clusters import Clusters
 from padlight.sampling.graph import Graph
+from padlight.sampling.samplers import Sampler
 from padlight.sampling.seeds import Seeds, node_splits
 from padlight.training.sampled import SPLITS, SampledDataModule
 
@@ -19,6 +21,8 @@ class PaddedNodeDataModule(SampledDataModule):
         input_test_nodes: Likewise.
         input_pred_nodes: Likewise. Without it and such a field, all nodes are predicted.
         node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
+        partitions: For ``loader="cluster"``, each node's part, or such a field's name. ``batch_size`` counts parts.
+        num_parts: Instead, how many parts METIS is to make. That needs ``pyg-lib`` or ``torch-sparse``.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
     """
 
@@ -31,12 +35,21 @@ class PaddedNodeDataModule(SampledDataModule):
         input_test_nodes: Any = None,
         input_pred_nodes: Any = None,
         node_sampler: Any = None,
+        partitions: Any = None,
+        num_parts: Optional[int] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
         self.input_train_nodes, self.input_val_nodes = input_train_nodes, input_val_nodes
         self.input_test_nodes, self.input_pred_nodes = input_test_nodes, input_pred_nodes
-        self.graph_sampler = node_sampler
+        self.graph_sampler, self.partitions, self.num_parts = node_sampler, partitions, num_parts
+
+    def _sampler(self, graph: Graph) -> Sampler:
+        if self.loader == "cluster" and self.graph_sampler is None:
+            return Clusters(graph, self.partitions, self.num_parts)
+        if self.partitions is not None or self.num_parts is not None:
+            raise ValueError("partitions and num_parts need loader='cluster', and no node_sampler.")
+        return super()._sampler(graph)
 
     def _argument_of(self, split: str) -> str:
         return f"input_{split}_nodes"

@@ -23,8 +23,12 @@ class Predictions(NamedTuple):
     index: Any  # type: ignore[assignment]
 
 
-class SeedPredictions(Predictions):
-    """Of one large graph, and in input order already. ``index`` holds node ids, or each link's place in the input."""
+class SeedPredictions(NamedTuple):
+    """Of one large graph. ``index`` holds node ids, or for links the ``places``: those of the rows in the input."""
+
+    output: Any
+    index: Any  # type: ignore[assignment]
+    places: Any
 
 
 def collect(batches: Sequence[Any]) -> Predictions:
@@ -34,12 +38,13 @@ def collect(batches: Sequence[Any]) -> Predictions:
     """
     if not batches:
         raise ValueError(f"collect got {batches!r}. Pass the list that trainer.predict returns.")
-    if isinstance(batches[0], list) and batches[0] and isinstance(batches[0][0], Predictions):
+    if isinstance(batches[0], list) and batches[0] and isinstance(batches[0][0], (Predictions, SeedPredictions)):
         raise ValueError("collect got the predictions of several loaders. Call it on each loader's list.")
+    if isinstance(batches[0], SeedPredictions):
+        output, index, places = _concatenate(batches)
+        return Predictions(_in_input_order(output, places).output, _in_input_order(index, places).output)
     if not isinstance(batches[0], Predictions):
         return Predictions(_concatenate(batches), None)
-    if isinstance(batches[0], SeedPredictions):
-        return Predictions(*_concatenate(batches))
     return _in_input_order(*_concatenate(batches))
 
 
@@ -120,10 +125,12 @@ def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
             return leaf.values[rows.to(leaf.values.device)]
         return leaf if padding_of(leaf) is None else without_padding_rows(leaf)
 
+    def beside_rows(values: Tensor) -> Any:
+        return map_leaves(lambda leaf: values if isinstance(leaf, Rows) else None, marked, is_leaf)
+
     marked = _along(marked, axis) or marked if isinstance(marked, dict) else marked
     output = map_leaves(real, marked, is_leaf)
-    index = map_leaves(lambda leaf: ids if isinstance(leaf, Rows) else None, marked, is_leaf)
-    return SeedPredictions(output, index) if with_index else output
+    return SeedPredictions(output, beside_rows(ids), beside_rows(places[rows].cpu())) if with_index else output
 
 
 def _along(marked: Dict[Any, Any], axis: str) -> Dict[Any, Any]:

@@ -1,7 +1,7 @@
 """What the datamodules of one large graph share."""
 
 import os
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Tuple
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -23,10 +23,11 @@ from padlight.sampling.steps import Dealer, key_of
 from padlight.training.datamodule import refuse_without_mixin
 
 SPLITS = ("train", "val", "test", "pred")
-_EVALUATION_OPTIONS = ("batch_size", "budget", "num_neighbors", "replace")
+_NEIGHBOR = ("neighbor", "link_neighbor")
+_EVALUATION_OPTIONS = ("loader", "batch_size", "budget", "num_neighbors", "replace")
 _SHAPING = (
-    *("data", "levels", "exclude_keys", "loader", "graph_sampler", "weight_attr", "sample_direction", "shuffle"),
-    *("neg_sampling_ratio", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
+    *("data", "levels", "exclude_keys", "graph_sampler", "weight_attr", "sample_direction", "shuffle"),
+    *("neg_sampling_ratio", "partitions", "num_parts", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
 )
 # Arguments of PyG's loaders that are taken with these values only, which ask for what padlight does anyway.
 _AS_USUAL = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
@@ -36,7 +37,7 @@ class SampledDataModule(LightningDataModule):
     """Serves one large graph in batches of one size.
 
     Args:
-        data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
+        data: A ``Data``, a ``HeteroData``, a dataset that holds one, or ``(feature_store, graph_store)``.
         loader: ``"neighbor"`` samples around the seeds. ``"full"`` makes one batch of the whole graph.
         num_neighbors: The edges to draw for each node in each hop, -1 for all; or such a list for each edge type.
         replace: Whether an edge can be drawn several times.
@@ -44,7 +45,8 @@ class SampledDataModule(LightningDataModule):
         sample_direction: ``"forward"`` draws the edges that point at a node, ``"backward"`` those that leave it.
         batch_size: The seeds in a step. A step that overflows leaves some to later ones.
         budget: The padded sizes. Otherwise learned in ``setup``.
-        eval_loader_kwargs: Another ``batch_size``, ``budget``, ``num_neighbors`` or ``replace`` outside training.
+        eval_loader_kwargs: Another ``loader``, ``num_neighbors``, ``replace``, ``batch_size`` or ``budget`` for
+            the stages other than training.
         shuffle: Whether the training seeds are dealt anew in each epoch.
         seed: Seeds the shuffle and all draws. If None, ``seed_everything``'s seed.
         masker: The masker that modules get as ``self.masker``.
@@ -155,45 +157,47 @@ class SampledDataModule(LightningDataModule):
         with torch.inference_mode(False):
             graph = Graph(self.data)
             found = self._read_seeds(graph)
-            self._splits = {split: found[split] for split in SPLITS if split in found}
-            self._make_batchers(Fields(graph, self.levels, self.exclude_keys or ()))
+            fields = Fields(graph, self.levels, self.exclude_keys or ())
+            self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})
         self._evaluation, self._prepared_for = {}, self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
         shares = ", ".join(f"{share:.0%} of {level} slots" for level, share in self.fill.items())
         rank_zero_info(f"Batches are padded to {self.budget}. Real rows fill {shares}.")
 
-    def _make_batchers(self, fields: Fields) -> None:
-        sampler, other = self._sampler(fields.graph), self.eval_loader_kwargs
-        given = None if self.budget is self._chosen else self.budget
-        evaluated = [seeds for split, seeds in self._splits.items() if split != "train"]
-        is_apart = bool(evaluated) and any(name in other for name in _EVALUATION_OPTIONS)
-        served = [self._splits["train"]] if is_apart and "train" in self._splits else list(self._splits.values())
-        self._training = self._evaluating = _batcher(fields, sampler, served, given, self.batch_size, self.shuffle)
+    def _make_batchers(self, fields: Fields, splits: Dict[str, Seeds]) -> None:
+        other = {name: value for name, value in self.eval_loader_kwargs.items() if name in _EVALUATION_OPTIONS}
+        sampler = self._sampler(fields.graph)
+        eval_sampler = self._eval_sampler(sampler, other)
+        self._splits = {s: (sampler if s == "train" else eval_sampler).units(seeds) for s, seeds in splits.items()}
         self._eval_size = positive_int("batch_size", other.get("batch_size", self.batch_size))
-        if is_apart:
-            if "num_neighbors" in other or "replace" in other:
-                if sampler.neighbors is None:
-                    raise ValueError("eval_loader_kwargs sets num_neighbors or replace, which need loader='neighbor'.")
-                fan_outs, replace = other.get("num_neighbors", self.num_neighbors), other.get("replace", self.replace)
-                sampler = Neighbors(sampler.neighbors.with_fan_outs(fan_outs, replace))
-            self._evaluating = _batcher(fields, sampler, evaluated, other.get("budget", given), self._eval_size, False)
-        if "train" in self._splits:
-            dealer = Dealer(self._training.sampler, self._splits["train"], self._training.capacity)
+        given = None if self.budget is self._chosen else self.budget
+        self._batchers: Dict[str, Batcher] = {}
+        apart = [split for split in splits if split != "train" and other]
+        for names, used, budget, size in (
+            ([split for split in splits if split not in apart], sampler, given, self.batch_size),
+            (apart, eval_sampler, other.get("budget", given if eval_sampler is sampler else None), self._eval_size),
+        ):
+            if names:
+                served, shuffle = [self._splits[name] for name in names], self.shuffle and "train" in names
+                self._batchers.update(dict.fromkeys(names, _batcher(fields, used, served, budget, size, shuffle)))
+        if "train" in splits:
+            dealer = Dealer(sampler, self._splits["train"], self._batchers["train"].capacity)
             self._shares = plan_epoch(dealer, self.batch_size, self.shuffle, is_learned=given is None)
-        self.budget, self.eval_budget = self._training.budget, self._evaluating.budget
+        budgets = [batcher.budget for batcher in self._batchers.values()]
+        self.budget, self.eval_budget = budgets[0], budgets[-1]
         self._chosen = self.budget if given is None else None
 
     def _sampler(self, graph: Graph) -> Sampler:
-        loaders = ("neighbor", "link_neighbor", "custom", "full")
-        if self.loader not in loaders or (self.loader == "custom" and self.graph_sampler is None):
-            raise ValueError(f"loader is {self.loader!r}. Use 'neighbor' or 'full', or pass one of PyG's samplers.")
-        if self.graph_sampler is None and self.loader != "full":
+        if self.graph_sampler is None and self.loader in _NEIGHBOR:
             options = self.replace, self.weight_attr, self.sample_direction
             return Neighbors(NeighborSampler(graph, self.num_neighbors, *options))
-        if self.graph_sampler is not None and self.loader == "full":
-            raise ValueError("Got a sampler as well as loader='full', which samples nothing. Pass one or the other.")
-        if self.graph_sampler is None:
+        if self.graph_sampler is None and self.loader == "full":
             return WholeGraph(graph)
+        if self.graph_sampler is None or self.loader not in (*_NEIGHBOR, "custom"):
+            raise ValueError(
+                f"loader is {self.loader!r}. Use 'neighbor', 'full' or, for nodes, 'cluster'; or leave it out and pass "
+                "one of PyG's samplers."
+            )
         if self.num_neighbors is not None or self.replace or self.weight_attr or self.sample_direction != "forward":
             raise ValueError(
                 "num_neighbors, replace, weight_attr and sample_direction have no effect on a sampler that you pass. "
@@ -201,13 +205,25 @@ class SampledDataModule(LightningDataModule):
             )
         return Custom(graph, self.graph_sampler)
 
+    def _eval_sampler(self, sampler: Sampler, other: Mapping[str, Any]) -> Sampler:
+        if other.get("loader", "neighbor") not in (*_NEIGHBOR, "full"):
+            raise ValueError(f"eval_loader_kwargs has loader={other['loader']!r}. Use 'neighbor' or 'full'.")
+        if other.get("loader") == "full":
+            return WholeGraph(sampler.graph)
+        if not {"loader", "num_neighbors", "replace"} & other.keys():
+            return sampler
+        options = other.get("num_neighbors", self.num_neighbors), other.get("replace", self.replace)
+        if sampler.neighbors is not None:
+            return Neighbors(sampler.neighbors.with_fan_outs(*options))
+        return Neighbors(NeighborSampler(sampler.graph, *options, self.weight_attr, self.sample_direction))
+
     def _make_loader(self, split: str, seed: int) -> SampledLoader:
-        seeds, key = self._splits[split], key_of(seed, SPLITS.index(split))
+        batcher, seeds, key = self._batchers[split], self._splits[split], key_of(seed, SPLITS.index(split))
         if split == "train":
-            return TrainingLoader(self._training, seeds, key, self._shares, self.shuffle)
+            return TrainingLoader(batcher, seeds, key, self._shares, self.shuffle)
         if (split, seed) not in self._evaluation:
-            size = seeds.given if self.loader == "full" else self._eval_size
-            self._evaluation[split, seed] = EvaluationLoader(self._evaluating, seeds, key, size)
+            size = seeds.given if isinstance(batcher.sampler, WholeGraph) else self._eval_size
+            self._evaluation[split, seed] = EvaluationLoader(batcher, seeds, key, size)
         return self._evaluation[split, seed]
 
     def _loader(self, split: str) -> SampledLoader:
@@ -218,7 +234,7 @@ class SampledDataModule(LightningDataModule):
         loader = self._make_loader(split, int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed)
         loader.masker = self.masker
         loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
-        pinned = bool(self.loader_options.get("pin_memory")) and self.loader != "full"
+        pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)
         loader.pin_memory = pinned and torch.cuda.is_available()
         return loader
 
