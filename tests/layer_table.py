@@ -192,7 +192,8 @@ CONV = [
     Case("GATConv", lambda: gnn.GATConv(4, 3, heads=2)),
     Case("GATConv, edge features", lambda: gnn.GATConv(4, 3, edge_dim=3), attributed),
     Case("GATConv, bipartite", lambda: gnn.GATConv((4, 4), 3, add_self_loops=False), bipartite, data=two_sets),
-    Case("GATConv, bipartite with self-loops", lambda: gnn.GATConv((4, 4), 3), bipartite, data=two_sets,
+    Case("GATConv, bipartite with self-loops", lambda: gnn.GATConv((4, 4), 3),
+         lambda f, b: f((b.item, b.x), b.link_index[[1, 0]] + 0), data=two_sets,
          **refused("The loops join rows of two node sets, some of them padding. Pass `add_self_loops=False`.")),
     Case("GatedGraphConv", lambda: gnn.GatedGraphConv(4, 2)),
     Case("GATv2Conv", lambda: gnn.GATv2Conv(4, 3, heads=2)),
@@ -666,7 +667,9 @@ CASES = {
 }
 NOT_ON_IPU = {
     "EquilibriumAggregation",
+    "GCN, jk=lstm",
     "GroupAddRev",
+    "HeteroJumpingKnowledge",
     "SetTransformerAggregation",
     "SumAggregation, by ptr",
     "`index_add_` over edges",

@@ -48,13 +48,89 @@ def test_batch_norm_is_exact_in_unusual_uses(name):
     assert_exact(make().double(), call, graphs(6), budget_for(graphs(6), 23, 40, 4))
 
 
-@pytest.mark.parametrize("helper", ["add_self_loops", "add_remaining_self_loops"])
-def test_loops_added_without_a_node_count_stop_at_the_last_edge_as_in_pyg(helper):
+UNCOUNTED = {
+    "add_self_loops": lambda edges: utils.add_self_loops(edges),
+    "add_remaining_self_loops": lambda edges: utils.add_remaining_self_loops(edges),
+    "after removing loops": lambda edges: utils.add_self_loops(utils.remove_self_loops(edges)[0]),
+    "gcn_norm": lambda edges: gnn.conv.gcn_conv.gcn_norm(edges, dtype=torch.float64),
+    "get_laplacian": lambda edges: utils.get_laplacian(edges, normalization="sym", dtype=torch.float64),
+}
+
+
+@pytest.mark.parametrize("name", UNCOUNTED)
+def test_loops_added_without_a_node_count_stop_at_the_last_edge_as_in_pyg(name):
     def call(conv, batch):
-        return conv(batch.x, getattr(utils, helper)(batch.edge_index)[0])
+        return conv(batch.x, *UNCOUNTED[name](batch.edge_index))
 
     data = [*graphs(4), graph(5, 0, 4)]
     assert_exact(gnn.GraphConv(4, 3).double(), call, data, budget_for(data, 9, 12, 2))
+
+
+class OwnLSTM(gnn.aggr.LSTMAggregation):
+    def forward(self, x, index, **options):
+        return super().forward(x.tanh(), index)
+
+
+def gated(layers, b):
+    return layers[0](b.x, b.edge_index, layers[1](b.edge_attr)[:, 0].sigmoid() * (b.edge_index[0] <= b.edge_index[1]))
+
+
+def stored_loops(conv, b):
+    b.edge_index = utils.add_self_loops(b.edge_index, num_nodes=b.num_nodes)[0]
+    return conv(b.x, b.edge_index)
+
+
+def top_k(pool, b):
+    return pool(b.x, b.edge_index, batch=b.batch)
+
+
+def checkpointed_top_k(pool, b):
+    def pooled(x):
+        x, _, _, vector, *_ = pool(x, b.edge_index, batch=b.batch)
+        return gnn.global_add_pool(x, vector)
+
+    return torch.utils.checkpoint.checkpoint(pooled, b.x, use_reentrant=False)
+
+
+UNUSUAL = {
+    "edge weights of zero": (lambda: nn.ModuleList([gnn.GCNConv(4, 3), nn.Linear(3, 1)]), gated),
+    "Cheb with a mean": (lambda: gnn.ChebConv(4, 3, 2, aggr="mean"), lambda f, b: f(b.x, b.edge_index)),
+    "a subclass that leaves sizes out": (lambda: OwnLSTM(4, 3), lambda f, b: f(b.x, b.batch)),
+    "loops stored in the batch": (lambda: gnn.EdgeConv(gnn.MLP([8, 5, 3])), stored_loops),
+    "edges stacked by axis": (
+        lambda: gnn.SAGEConv(4, 3),
+        lambda f, b: f(b.x, torch.stack([b.edge_index[1], b.edge_index[0]], axis=1).t()),
+    ),
+    "two poolings added": (
+        lambda: nn.ModuleList([gnn.TopKPooling(4), gnn.SAGPooling(4)]),
+        lambda f, b: top_k(f[0], b)[0] + top_k(f[1], b)[0],
+    ),
+    "pooling in a checkpoint": (lambda: gnn.TopKPooling(4), checkpointed_top_k),
+}
+
+
+@pytest.mark.parametrize("spare", [(0, 0, 0), (9, 30, 2)])
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_adapted_layers_are_exact_in_unusual_uses(name, spare):
+    make, call = UNUSUAL[name]
+    assert_exact(make().double(), call, graphs(6), budget_for(graphs(6), *spare))
+
+
+def test_relational_embeddings_of_one_graph_are_exact():
+    def call(conv, batch):
+        return conv(None, batch.edge_index, (batch.edge_value > 0).long())
+
+    assert_exact(gnn.RGCNConv(9, 3, 2).double(), call, [graph(9, 20)], Budget(14, 31, 2))
+
+
+def test_batch_norm_counts_a_batch_without_edges_as_torch_does():
+    norm = nn.BatchNorm1d(3).double()
+    batch = pad([graph(5, 0)], Budget(9, 7, 2), levels={"edge_attr": "edge", "edge_value": "edge"})
+    stock = copy.deepcopy(norm)
+    stock(batch.edge_attr[:0])
+    with padded(norm, batch):
+        norm(batch.edge_attr)
+    close(norm.state_dict(), stock.state_dict())
 
 
 DEEP = {

@@ -96,6 +96,31 @@ def test_a_nan_gradient_from_an_empty_padding_graph_is_refused():
         trainer().fit(Module(OwnMean(None)), PaddedDataModule(graphs(20), budget=Budget(40, 90, 37)))
 
 
+class Annealed(Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.plain = weight, 0.0
+        self.register_buffer("buffer", torch.zeros(()))
+
+    def on_train_epoch_end(self):
+        self.plain = 1.0
+
+    def training_step(self, batch):
+        output = self(batch)
+        return self.masked_loss(batch, output) + self.weight(self) * output["node_class"].square().mean()
+
+
+@pytest.mark.parametrize("runtime", ["eager", "static"])
+@pytest.mark.parametrize(
+    "weight, updates", [(lambda m: m.buffer, 0), (lambda m: m.plain, 2), (lambda m: m.current_epoch >= 2, 4)]
+)
+def test_a_leak_that_is_switched_on_later_is_refused_before_it_counts(weight, updates, runtime):
+    run = trainer(runtime, max_epochs=3)
+    with pytest.raises(InexactError, match=r"square\(\)\.mean\(\)"):
+        run.fit(Annealed(weight), PaddedDataModule(graphs(20), batch_size=10))
+    assert run.global_step == updates
+
+
 def test_the_check_can_warn_or_be_turned_off():
     module = UnmaskedLoss()
     module.check = "warn"

@@ -11,9 +11,10 @@ import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
-from torch_geometric.utils import dropout_edge, to_dense_batch
+from torch_geometric.loader import DataLoader
+from torch_geometric.utils import degree, dropout_edge, to_dense_batch
 
-from padlight import Budget, check, pad
+from padlight import Budget, PaddedDataModule, check, pad
 
 from support import Module, Net, close, graphs
 
@@ -45,7 +46,9 @@ class Apply(nn.Module):
         return self.function(self, x)
 
 
-@pytest.mark.parametrize("given", [DATA, DATA[0], Batch.from_data_list(DATA), pad(DATA[:5], Budget(80, 160, 8))])
+@pytest.mark.parametrize(
+    "given", [DATA, DATA[0], Batch.from_data_list(DATA), pad(DATA[:5], Budget(80, 160, 8)), DataLoader(DATA, 8)]
+)
 def test_an_exact_model_passes_on_any_form_of_graphs(given):
     report = check(gnn.GIN(4, 8, 2, norm="batch_norm", dropout=0.5), given, levels={"y": "graph"})
     assert (report.verdict, report.static, report.findings, report.module) == ("exact", True, (), None)
@@ -57,6 +60,72 @@ def test_a_leak_is_traced_to_its_module_and_line():
     assert (report.verdict, report.static, report.module) == ("wrong", True, "'middle' (Centre)")
     assert report.line.endswith("centre = doubled.mean(0)") and "node_mask" in report.remedy
     assert not report and all(part in str(report) for part in (report.module, report.line, report.remedy))
+
+
+CONTESTS = {
+    "max": lambda h, b: h / h.abs().max(),
+    "max of each column": lambda h, b: h - h.max(0)[0],
+    "min": lambda h, b: h - torch.amin(h, dim=0),
+    "top-k": lambda h, b: h * h[:, 0].topk(2)[0].sum(),
+    "largest graph": lambda h, b: h / b.ptr.diff().max(),
+    "highest degree": lambda h, b: h / degree(b.edge_index[0], len(h)).max(),
+    "sort without an index": lambda h, b: gnn.aggr.SortAggregation(2)(h),
+    "max over dense slots": lambda h, b: to_dense_batch(h, b.batch)[0].max(1)[0],
+}
+MASKED_CONTESTS = {
+    "filled": lambda h, b: h - h.masked_fill(~b.node_mask[:, None], -torch.inf).amax(0),
+    "zeroed": lambda h, b: h / (h.abs() * b.node_mask[:, None]).max(),
+    "stabilised softmax": lambda h, b: (h - h.max().detach()).softmax(1),
+    "over features": lambda h, b: h.max(1)[0] + torch.max(h, -h)[:, 0],
+    "dense after ReLU": lambda h, b: to_dense_batch(h.relu(), b.batch)[0].max(1)[0],
+}
+
+
+@pytest.mark.parametrize("name", [*CONTESTS, *MASKED_CONTESTS])
+def test_a_maximum_that_padding_could_win_is_wrong_whoever_wins_in_the_probe(name):
+    for seed in range(3):
+        torch.manual_seed(seed)
+        use = {**CONTESTS, **MASKED_CONTESTS}[name]
+        report = check(gnn.GCNConv(4, 4), DATA[seed:], lambda conv, b, use=use: use(conv(b.x, b.edge_index), b))
+        assert report.verdict == ("wrong" if name in CONTESTS else "exact"), report
+
+
+def test_noise_does_not_excuse_a_leak():
+    report = check(Model(Apply(lambda _, x: (x + torch.randn_like(x)) / len(x))), DATA)
+    assert report.verdict == "wrong" and "/ len(x)" in report.line
+
+
+def test_ties_in_a_ranking_are_not_taken_for_a_leak():
+    def call(model, batch):
+        x, edge_index, _, vector, *_ = model[0](batch.x, batch.edge_index, batch=batch.batch, attn=batch.x.sign())
+        return gnn.global_add_pool(model[1](x, edge_index), vector)
+
+    assert check(nn.ModuleList([gnn.TopKPooling(4), gnn.GraphConv(4, 4)]), graphs(24, largest=40), call)
+
+
+def test_a_norm_on_rows_of_no_axis_is_named():
+    def call(norm, batch):
+        x, mask = to_dense_batch(batch.x, batch.batch)
+        return (norm[0](x.flatten(0, 1)).view_as(x) * mask[..., None]).sum(1)
+
+    report = check(nn.Sequential(nn.BatchNorm1d(4)), DATA, call)
+    assert (report.verdict, report.module) == ("wrong", "'0' (BatchNorm1d)") and "one row for each" in report.remedy
+
+
+def test_optional_arguments_that_the_graphs_have_are_passed():
+    class Optional(nn.Module):
+        def forward(self, x, edge_attr=None):
+            return x if edge_attr is None else x + edge_attr.mean()
+
+    assert check(Optional(), DATA).verdict == "wrong"
+
+
+def test_forces_are_checked_in_both_modes():
+    def call(model, batch):
+        energy = gnn.global_add_pool(model(batch.x.requires_grad_()).tanh(), batch.batch)
+        return energy, torch.autograd.grad(energy.sum(), batch.x, create_graph=model.training)[0]
+
+    assert check(nn.Linear(4, 1), DATA, call)
 
 
 def test_a_harmless_difference_inside_an_exact_layer_is_not_blamed():
@@ -179,5 +248,7 @@ def test_bad_arguments_say_what_to_pass():
         check(gnn.GCN2Conv(4, 0.1), DATA)
     with pytest.raises(TypeError, match="list as the model"):
         check(DATA, Net())
+    with pytest.raises(TypeError, match="PaddedDataModule as the graphs"):
+        check(Net(), PaddedDataModule(DATA))
     with pytest.raises(ValueError, match="the graphs to check"):
         check(Net(), [])

@@ -1,10 +1,7 @@
 """``padded``: the one place where stock layers are replaced, and only while it is open."""
 
-import inspect
-import threading
 from contextlib import ExitStack, contextmanager
-from typing import Any, Dict, Iterator, List, MutableMapping, Tuple
-from weakref import WeakKeyDictionary
+from typing import Any, Dict, Iterator, Tuple
 
 import torch
 import torch.utils.checkpoint
@@ -13,60 +10,13 @@ from torch_geometric.nn import MessagePassing
 
 from padlight import compat
 from padlight.batching.gather import padding_of
-from padlight.masking.axes import Axes, adapting_to, learning_axes
+from padlight.masking.axes import Axes, adapting_to, current_axes, learning_axes
 from padlight.masking.indices import Following
-from padlight.masking.isolation import replaced
-from padlight.masking.layers.registry import IMPORTABLE, REPLACEMENTS, Stock, needs_probe, reduces_rows, replacing
+from padlight.masking.installing import replacements
+from padlight.masking.layers.registry import Stock, needs_probe, reduces_rows, replacing
 from padlight.masking.probe import probe_batches, widths_of
 from padlight.masking.running import running
 from padlight.masking.widening import probing
-
-_imports: MutableMapping[type, List[Tuple[Dict[str, Any], str]]] = WeakKeyDictionary()
-
-
-def _imported_names(kind: type) -> List[Tuple[Dict[str, Any], str]]:
-    """Where the files that define a class's methods hold a replaceable function under a name of their own."""
-    if kind not in _imports:
-        methods = (value for base in kind.__mro__ for value in vars(base).values() if inspect.isfunction(value))
-        scopes = {id(scope): scope for scope in (getattr(inspect.unwrap(m), "__globals__", {}) for m in methods)}
-        ours = set(map(id, IMPORTABLE.values()))
-        _imports[kind] = [
-            (scope, name)
-            for scope in scopes.values()
-            for name, value in scope.items()
-            if id(value) in IMPORTABLE or id(value) in ours
-        ]
-    return _imports[kind]
-
-
-class _Replacements:
-    """Installed while any ``padded`` is open. Each one defers to stock where no padded batch is running."""
-
-    def __init__(self) -> None:
-        self.lock, self.users, self.undo = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def installed(self, modules: List[torch.nn.Module]) -> Iterator[None]:
-        with self.lock:
-            if self.users == 0:
-                for replacement in REPLACEMENTS:
-                    self.undo.enter_context(replaced(*replacement))
-            for kind in set(map(type, modules)):
-                for scope, name in _imported_names(kind):
-                    if id(scope.get(name)) in IMPORTABLE:
-                        self.undo.callback(scope.__setitem__, name, scope[name])
-                        scope[name] = IMPORTABLE[id(scope[name])]
-            self.users += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.users -= 1
-                if self.users == 0:
-                    self.undo.close()
-
-
-_replacements = _Replacements()
 
 
 @contextmanager
@@ -93,23 +43,29 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _adapted(axes: Axes) -> Iterator[None]:
-    def enter(module: MessagePassing, inputs: Any) -> None:
+def _enter_propagate(module: MessagePassing, inputs: Any) -> None:
+    axes = current_axes()
+    if axes is not None:
         axes.messages.append(inputs[0])
 
-    def leave(module: MessagePassing, inputs: Any, output: Any) -> None:
+
+def _leave_propagate(module: MessagePassing, inputs: Any, output: Any) -> None:
+    axes = current_axes()
+    if axes is not None:
         axes.messages.pop()
 
+
+@contextmanager
+def _adapted(axes: Axes) -> Iterator[None]:
     modules = list(axes.model.modules())
     with ExitStack() as stack:
-        for context in (_replacements.installed(modules), adapting_to(axes), Following(axes.indices)):
+        for context in (replacements.installed(modules), adapting_to(axes), Following(axes.indices)):
             stack.enter_context(context)
         # A norm inside a message function has to see which edges its rows stand for.
         for conv in modules:
             if isinstance(conv, MessagePassing) and any(map(reduces_rows, conv.modules())):
-                stack.enter_context(conv.register_propagate_forward_pre_hook(enter))
-                stack.enter_context(conv.register_propagate_forward_hook(leave))
+                stack.enter_context(conv.register_propagate_forward_pre_hook(_enter_propagate))
+                stack.enter_context(conv.register_propagate_forward_hook(_leave_propagate))
         yield
 
 
@@ -117,12 +73,14 @@ def _adapted(axes: Axes) -> Iterator[None]:
 def _checkpoint(axes: Axes, stock: Stock, function: Stock, *given: Any, **options: Any) -> Any:
     """The backward pass runs ``function`` again, when ``padded`` may have closed, on copies of its arguments."""
 
+    first_run, before = iter([axes]), axes.as_of_now()
+
     def again(*args: Any, **kwargs: Any) -> Any:
         for original, copy in zip(given, args):
             facts = axes.indices.index(original) or axes.indices.dense(original)
             if facts is not None and copy is not original:
                 axes.indices.add(copy, facts, original)
-        with running(axes.model, axes.batch), _adapted(axes):
+        with running(axes.model, axes.batch), _adapted(next(first_run, None) or before.as_of_now()):
             return function(*args, **kwargs)
 
     is_differentiated = any(isinstance(value, Tensor) and value.requires_grad for value in given)

@@ -1,5 +1,6 @@
 """The axes of the batch that layers are adapted to, and which of them a layer's rows lie along."""
 
+import copy
 import itertools
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,6 +40,10 @@ def is_probed(layer: torch.nn.Module) -> bool:
     return layer in _probed
 
 
+def found_no_axis(layer: torch.nn.Module) -> bool:
+    return _UNPADDED in _probed.get(layer, ())
+
+
 def note_call(layer: torch.nn.Module) -> None:
     """A layer that the probe has seen at work needs no other, even if it reduced over no axis."""
     if _LEARNING.get():
@@ -52,6 +57,7 @@ class Axes:
         self.model, self.batch, self.padding = model, batch, padding
         self.sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
         self.indices = Indices(batch, padding.layout, self.sizes)
+        self.fields = [value for _, value in batch.items()]  # As they came: a step may store others in the batch.
         self.messages: List[Tensor] = []  # The edge_index of each open `propagate` call.
         self.added: Dict[str, Tuple[Tensor, str]] = {}  # The mask, and the batch's axis that the rows come from.
 
@@ -66,17 +72,24 @@ class Axes:
         taken = {*self.sizes.values(), self.sizes["node"] + self.sizes["edge"]}
         return next(size for size in itertools.count(least) if size not in taken)
 
-    def add(self, source: str, mask: Tensor) -> str:
+    def add(self, source: str, mask: Tensor, name: Optional[str] = None) -> str:
         """Register a selection of the rows of ``source``, and return its name."""
-        name = f"pooled {self.origin(source)} {len(self.added) + 1}"
+        name = name or f"pooled {self.origin(source)} {len(self.added) + 1}"
         self.added[name], self.sizes[name] = (mask, self.origin(source)), len(mask)
         return name
+
+    def as_of_now(self) -> "Axes":
+        """A copy that later additions do not reach, for code that is run again and has to add the same axes."""
+        twin = copy.copy(self)
+        twin.sizes, twin.added, twin.indices = dict(self.sizes), dict(self.added), copy.copy(self.indices)
+        twin.indices.sizes, twin.indices.watched = twin.sizes, None
+        return twin
 
     def real_rows(self, layer: torch.nn.Module, count: int) -> Optional[Tensor]:
         """Which of the ``count`` rows that ``layer`` got are real. None if the probe found that all are."""
         sizes = dict(self.sizes)
         edges = self.messages[-1] if self.messages else None
-        if isinstance(edges, Tensor) and not any(edges is value for _, value in self.batch.items()):
+        if isinstance(edges, Tensor) and edges.layout == torch.strided and not any(edges is f for f in self.fields):
             index = self.indices.index(edges)
             sizes = {a: n for a, n in sizes.items() if self.origin(a) != "edge" and a != (index and index.along)}
             sizes[_MESSAGES] = edges.size(1)

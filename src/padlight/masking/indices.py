@@ -115,7 +115,7 @@ class Following(TorchFunctionMode):
             return answer
         result = func(*args, **kwargs)
         if name in _JOINS:
-            self._join(result, args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
+            self._join(result, args[0], args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0)))
         elif changes_first_argument(name):
             indices.forget(args[0])
         elif name in _COPIES and result.dtype == args[0].dtype:
@@ -162,6 +162,8 @@ class Following(TorchFunctionMode):
             rows, columns = key
             if type(rows) is int and _is_all(columns):
                 add(result, index._replace(axes=(index.axes[rows],)), tensor)
+            elif isinstance(rows, list) and all(type(row) is int for row in rows) and _is_all(columns):
+                add(result, index._replace(axes=tuple(index.axes[row] for row in rows)))
             elif _is_all(rows) and _is_positions(columns):
                 along = index.along if len(columns) == tensor.size(1) else None
                 add(result, index._replace(along=along, complete=False))

@@ -5,7 +5,7 @@ import os
 import re
 import traceback
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Iterable, List, Optional, Sequence, Tuple
 
 import torch
@@ -15,8 +15,8 @@ from padlight import compat
 from padlight.masking.running import describe
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-TORCH = torch.__path__[0] + os.sep
-_LIBRARIES = (TORCH, torch_geometric.__path__[0] + os.sep, OURS)
+_TORCH = torch.__path__[0] + os.sep
+LIBRARIES = (_TORCH, torch_geometric.__path__[0] + os.sep, OURS)
 _LAYERS = os.path.join(torch_geometric.__path__[0], "nn")
 _STEP_RUNNERS = ("record_step", "run_probe")
 
@@ -27,7 +27,7 @@ _REMEDIES = {
     "dropout_edge": "Keep all edges, and apply dropout to their weights or messages",
     "dropout_node": "Keep all nodes, and apply dropout to whole rows",
     "negative_sampling": "Draw negative edges for each graph, in a dataset transform",
-    "to_dense_batch": "Pass batch.batch, and call it as torch_geometric.utils.to_dense_batch",
+    "to_dense_batch": "Pass it batch.batch itself, and import it under its own name",
     "one_hot": "Pass num_classes",
     **dict.fromkeys(("max_pool_x", "avg_pool_x"), "Pass size=, for a fixed number of clusters in each graph"),
     **dict.fromkeys(("coalesce", "to_undirected", "subgraph"), "Do it for each graph, in a dataset transform"),
@@ -57,7 +57,7 @@ def blame(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> str:
     frames = list(filter(_is_written, stack or traceback.extract_stack()))
     starts = [i for i, frame in enumerate(frames) if frame.name in _STEP_RUNNERS and frame.filename.startswith(OURS)]
     frames = frames[max(starts, default=0) :]
-    user = [i for i, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
+    user = [i for i, frame in enumerate(frames) if not frame.filename.startswith(LIBRARIES)]
     below = [frame for frame in frames[max(user, default=0) :] if frame.filename.startswith(_LAYERS)]
     named: List[traceback.FrameSummary] = [frames[i] for i in user[-1:]] + below[-1:]
     return "\n".join(f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in named) or "  a Target or its loss"
@@ -68,6 +68,14 @@ def _is_written(frame: traceback.FrameSummary) -> bool:
     name = frame.filename
     is_typed = name.startswith(("<stdin", "<python-input", "<ipython")) or "ipykernel" in name
     return is_typed or (os.path.exists(name) and not _GENERATED.search(name))
+
+
+def caller() -> Tuple[CodeType, int]:
+    """For a function mode: the code and line that made the torch call."""
+    frames = list(traceback.walk_stack(inspect.currentframe()))
+    modes = [i for i, (frame, _) in enumerate(frames) if frame.f_code.co_name == "__torch_function__"]
+    codes = ((frame.f_code, line) for frame, line in frames[modes[0] :])
+    return next(c for c in codes if c[0].co_name != "__torch_function__" and not c[0].co_filename.startswith(_TORCH))
 
 
 def is_stock(line: Optional[str]) -> bool:

@@ -17,8 +17,9 @@ from padlight.masking.probe import probe_batches, widths_of, with_other_padding
 from padlight.masking.running import Rows
 from padlight.masking.widening import probing
 from padlight.tracing.blame import Finding, finding_of
+from padlight.tracing.contest import Contending
 from padlight.tracing.effects import recording
-from padlight.tracing.leaks import Results, first_leak
+from padlight.tracing.leaks import Results, first_leak, real_part
 from padlight.tracing.trace import Step, loss_of
 from padlight.tracing.trees import map_leaves
 
@@ -37,7 +38,7 @@ class Verdict(NamedTuple):
 
 class _Outcome(NamedTuple):
     values: Dict[str, Tensor]
-    drew_random_numbers: bool
+    draws: Optional[List[Any]]  # The random numbers that real rows got, or None if not all are known.
 
 
 def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bool) -> Verdict:
@@ -59,8 +60,9 @@ def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bo
         return Verdict(finding_of(model, error, problem, remedy))
 
     change = _first_change(expected, found)
-    if change and expected.drew_random_numbers and all(value.isfinite().all() for value in found.values.values()):
-        # The draws may differ with the sizes. With the same sizes they do not, and only the padding's values can.
+    is_comparable = expected.draws is not None and expected.draws == found.draws
+    if change and not is_comparable and all(value.isfinite().all() for value in found.values.values()):
+        # With the same sizes the draws are the same, and only the padding's values can make a difference.
         plain = with_other_padding(heavy)
         change = _first_change(run_probe(model, step, plain, differentiate), found)
         if not change:
@@ -84,7 +86,7 @@ def _first_change(expected: _Outcome, found: _Outcome) -> Optional[str]:
 
 def _generator_states() -> Any:
     numpy_state: Any = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
 def run_probe(
@@ -93,9 +95,9 @@ def run_probe(
     owners = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     slots, buffers = find_slots(model), dict(model.named_buffers())
     names = [owners.get(id(group[0].get()), group[0].key) for group in slots]
-    with probing(model) as state, recording(model) as effects, torch.set_grad_enabled(differentiate):
-        generators, batch = _generator_states(), batch.clone()
-        with watcher.watching() if watcher else nullcontext():
+    with probing(model) as (state, mode), recording(model) as effects, torch.set_grad_enabled(differentiate):
+        batch = batch.clone()
+        with Contending(_padding(batch), widths_of(model, batch)), watcher.watching() if watcher else nullcontext():
             result = step(batch)
         values = {}
         loss = loss_of(result)
@@ -116,7 +118,8 @@ def run_probe(
                 kwargs["batch_size"] = _padding(batch).real_count(kwargs["batch_size"])
             for part, tensor in enumerate(_real_values((*effect.args, *kwargs.values()))):
                 values[f"what is logged, scored or predicted ({label!r}, value {part})"] = tensor
-        return _Outcome(values, generators != _generator_states())
+        draws = [_generator_states(), *(real_part(draw, _padding(batch)).numpy().tobytes() for draw in mode.draws)]
+        return _Outcome(values, draws if mode.saw_all_draws() else None)
 
 
 def _padding(batch: Any) -> Padding:
@@ -153,4 +156,4 @@ def _difference(expected: Optional[Tensor], found: Optional[Tensor], scale: floa
     expected, found = expected.double(), found.double()
     tolerance = _RELATIVE * _magnitude(expected) + _ABSOLUTE * scale
     off = ~torch.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
-    return f"{found[off][0]:.6g} instead of {expected[off][0]:.6g}" if off.any() else None
+    return f"{found[off][0]:.8g} instead of {expected[off][0]:.8g}" if off.any() else None

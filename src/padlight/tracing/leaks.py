@@ -13,8 +13,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from padlight.batching.gather import Padding
+from padlight.masking.axes import found_no_axis
 from padlight.masking.running import describe
-from padlight.tracing.blame import OURS, TORCH, Finding, is_stock, locate
+from padlight.tracing.blame import OURS, Finding, caller, is_stock, locate
 
 _MIXES = (
     "If this reduces over nodes, edges or graphs, do it for each graph with the batch vector, or leave padding out "
@@ -25,16 +26,24 @@ _NOT_ADAPTED = (
     "padlight cannot keep padding out of this part of the layer. Pass it the batch vector if it takes one; otherwise "
     "use another layer, or run this part on padlight.unpad(batch) outside the step."
 )
+_NO_AXIS = (
+    "Its rows are not the batch's, so it cannot tell which are real. Give it one row for each node, edge or graph, "
+    "as with dense[mask]."
+)
 _NOT_FINITE = (
     "A padding row is NaN or infinite here, or its gradient is, and masking cannot undo that. Keep the divisor or "
     "the argument away from zero, as with clamp(min=1e-12)."
 )
 
 
-def real_part(tensor: Tensor, padding: Padding) -> Tensor:
-    """``tensor`` without padding along each dimension that has the size of an axis. Only a probe's sizes are unique."""
+def real_slices(tensor: Tensor, padding: Padding) -> Tuple[slice, ...]:
+    """What leaves out padding along each dimension that has the size of an axis. Only a probe's sizes are unique."""
     real = {padding.sizes[axis]: padding.real(axis) for axis in padding.layout.masked_axes}
-    return tensor[tuple(slice(real.get(size)) for size in tensor.shape)]
+    return tuple(slice(real.get(size)) for size in tensor.shape)
+
+
+def real_part(tensor: Tensor, padding: Padding) -> Tensor:
+    return tensor[real_slices(tensor, padding)]
 
 
 class _Result(NamedTuple):
@@ -76,11 +85,10 @@ class Results(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         value = result[0] if isinstance(result, tuple) and result else result
         if isinstance(value, Tensor) and value.is_floating_point():
-            frames = list(traceback.walk_stack(inspect.currentframe()))
-            codes = ((frame.f_code, line) for frame, line in frames if frame.f_code.co_name != "__torch_function__")
-            code, line = next((code, line) for code, line in codes if not code.co_filename.startswith(TORCH))
+            code, line = caller()
             if not code.co_filename.startswith(OURS):
-                self._keep((code, line, func), value, *locate(self.model, reversed(frames)), len(self.found))
+                frames = reversed(list(traceback.walk_stack(inspect.currentframe())))
+                self._keep((code, line, func), value, *locate(self.model, frames), len(self.found))
         return result
 
     def _keep(self, place: Any, value: Any, module: torch.nn.Module, line: Optional[str], first_inner: int) -> None:
@@ -108,6 +116,8 @@ def first_leak(expected: Results, found: Results, problem: str) -> Finding:
     for position, (key, result) in enumerate(found.found.items()):
         twin = expected.found.get(key)
         if twin is None or twin.shape != result.shape:
+            if twin is not None and result.line is None and not suspects and found_no_axis(result.module):
+                return Finding(f"{problem} Padding rows count", describe(model, result.module), None, _NO_AXIS)
             continue
         is_same = all(math.isclose(a, b, abs_tol=1e-9 * twin.sums[0] + 1e-12) for a, b in zip(twin.sums, result.sums))
         if not is_same:

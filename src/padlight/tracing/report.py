@@ -23,7 +23,7 @@ from padlight.tracing.blame import Finding, finding_of
 from padlight.tracing.check import Verdict, check_step
 from padlight.tracing.effects import on_host
 from padlight.tracing.leaks import real_part
-from padlight.tracing.trace import Step, materialize, rehearse_step
+from padlight.tracing.trace import Step, loss_of, materialize, rehearse_step
 from padlight.tracing.trees import TraceError, named_leaves
 
 _GRAPHS = 64  # Enough to settle each field's level. The probe takes its few from these.
@@ -82,13 +82,14 @@ def check(
     Args:
         model: Any module. Of one with ``MaskedStepMixin``, the training step is checked.
         graphs: A dataset, a list of graphs, a batch or one graph.
-        call: ``call(model, batch)`` runs the model. By default ``forward`` gets the fields that its required
-            parameters name, and ``batch`` if it takes one; or the whole batch if its first parameter names no field.
+        call: ``call(model, batch)`` runs the model. By default ``forward`` gets the fields that its parameters
+            name, or the whole batch if its first parameter names no field.
         levels: As for ``pad``, like ``follow_batch`` and ``exclude_keys``.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"check got a {type(model).__name__} as the model. Pass a torch.nn.Module, then the graphs.")
-    batch = _batch_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
+    with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
+        batch = _batch_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
     is_lazy = any(map(is_blank, (*model.parameters(), *model.buffers())))
     if is_lazy:
         # Torch cannot copy a lazy buffer.
@@ -114,7 +115,9 @@ def _report(subject: "_Subject", batch: Batch) -> Report:
     if not model.training:
         model.train()
     verdict = subject.verdict(batch)
-    untraceable = _why_not_static(model, subject.step, batch)
+    # A step that fails anyway would only repeat its error.
+    is_broken = "fails on an unpadded" in (verdict.unverifiable or "")
+    untraceable = None if is_broken else _why_not_static(model, subject.step, batch)
     if not verdict.wrong:
         model.eval()
         evaluated = subject.verdict(batch)
@@ -122,8 +125,9 @@ def _report(subject: "_Subject", batch: Batch) -> Report:
     doubt = verdict.unverifiable and Finding(
         f"Padding could not be checked: {verdict.unverifiable}", remedy="Compare with an unpadded run."
     )
+    is_static = untraceable is None and not is_broken
     findings = tuple(finding for finding in (verdict.wrong, doubt, untraceable) if finding)
-    return Report("wrong" if verdict.wrong else "unverifiable" if doubt else "exact", untraceable is None, findings)
+    return Report("wrong" if verdict.wrong else "unverifiable" if doubt else "exact", is_static, findings)
 
 
 def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optional[Finding]:
@@ -143,11 +147,18 @@ def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optiona
 
 
 def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
+    if not isinstance(graphs, Data):
+        if not (hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")):
+            raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
+        items = iter(graphs)
+        first = list(itertools.islice(items, 1))
+        is_loader = any(isinstance(item, Batch) for item in first)
+        graphs = first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
     if isinstance(graphs, Batch) and padding_of(graphs) is not None:
         return graphs
     if isinstance(graphs, Data):
         graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
-    table = tabulate(list(itertools.islice(graphs, _GRAPHS)), "the graphs to check", exclude_keys=excluded)
+    table = tabulate(graphs[:_GRAPHS], "the graphs to check", exclude_keys=excluded)
     return Gatherer(table, settle_layout([table], levels, follow_batch))(np.arange(len(table)), None)
 
 
@@ -164,9 +175,15 @@ class _Subject:
     def verdict(self, batch: Batch) -> Verdict:
         self.shapes.clear()
         self.unaligned.clear()
-        verdict = check_step(self.model, self.step, batch, differentiate=True)
+
+        def step(batch: Batch) -> Any:
+            loss = loss_of(self.step(batch))
+            # Evaluation may use autograd, as for forces, but has no backward pass.
+            return loss if self.model.training or loss is None else on_host(print, "loss", loss)
+
+        verdict = check_step(self.model, step, batch, differentiate=True)
         if self.unaligned:
-            verdict = check_step(self.model, self.step, batch, differentiate=True)
+            verdict = check_step(self.model, step, batch, differentiate=True)
         if verdict.wrong or verdict.unverifiable or self.own_step:
             return verdict
         if self.unaligned:
@@ -209,5 +226,5 @@ def _default_call(model: torch.nn.Module, batch: Batch) -> Call:
             f"check cannot tell what to give {type(model).__name__}.forward{'' if not missing else f' as {missing}'}, "
             f"for the batch has {sorted(batch.keys())}. Pass call=lambda model, batch: model(batch.x, ...)."
         )
-    names = [p.name for p in named if p.name in required or p.name == "batch"]
+    names = [p.name for p in named if p.name in batch]
     return lambda model, batch: model(**{name: batch[name] for name in names})

@@ -17,6 +17,7 @@ from padlight.tracing.trace import materialize
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.lightning_private import loggable
 from padlight.training.scoreboard import Scoreboard, scalars
+from padlight.training.switches import Switches
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 _CHECK_MODES = ("error", "warn", "off")
@@ -35,6 +36,7 @@ class Supervisor(Callback):
         self.loader = 0
         self.boards: Dict[Tuple[str, int], Scoreboard] = {}
         self.checked: Dict[Tuple[str, int], Room] = {}
+        self.switches: Dict[Tuple[str, int], Switches] = {}
         self.doubt: Optional[str] = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -121,7 +123,9 @@ class Supervisor(Callback):
         self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
         batch = min(batch, key=_room) if is_call else batch
         # A stream may come to leave less room for padding than it did when the step was checked.
-        if _room(batch) >= self.checked.get((stage, loader), len(Room)):
+        switches = self.switches.get((stage, loader)) if self.module.check != "off" else None
+        is_checked = _room(batch) >= self.checked.get((stage, loader), len(Room))
+        if is_checked and not (switches and switches.have_moved(trainer)):
             return
         self.checked[stage, loader] = _room(batch)
         self.module._targets()  # Built here, as a traced step may not change the module.
@@ -141,7 +145,9 @@ class Supervisor(Callback):
         if not self.module.automatic_optimization and stage == "train":
             self.doubt = "its training_step runs the optimizers itself"
             return
-        verdict = check_step(self.module, step, batch, differentiate=stage == "train")
+        switches = self.switches[stage, loader] = Switches(self.module)
+        with switches.watching(trainer):
+            verdict = check_step(self.module, step, batch, differentiate=stage == "train")
         self.doubt = verdict.unverifiable
         if verdict.wrong and self.module.check == "error":
             raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")

@@ -96,14 +96,17 @@ def _sequence(
     stock: Stock,
     layer: Any,
     x: Tensor,
-    index: Tensor,
-    ptr: Optional[Tensor],
-    dim_size: int,
-    dim: int,
+    index: Any = None,
+    ptr: Optional[Tensor] = None,
+    dim_size: Optional[int] = None,
+    dim: int = -2,
     max_num_elements: Optional[int] = None,
 ) -> Tensor:
     """These run on through the zeros that follow a short group, up to the length of the widest real one."""
-    real = None if index is None or max_num_elements is not None else _real(axes, layer, index, dim_size)
+    real = None
+    if index is not None and max_num_elements is None:
+        dim_size = dim_size or int(index.max()) + 1
+        real = _real(axes, layer, index, dim_size)
     if real is None:
         return stock(layer, x, index, ptr, dim_size, dim, max_num_elements)
     if isinstance(layer, aggr.PatchTransformerAggregation):
@@ -129,5 +132,5 @@ def _fold_pairs(cell: torch.nn.Module, dense: Tensor, width: Tensor) -> Tensor:
         joined = ((cell(a, b) + cell(b, a)) / 2).view(left.shape)
         has_partner = 2 * torch.arange(pairs, device=dense.device) + 1 < width
         dense = torch.cat([torch.where(has_partner[:, None], joined, left), dense[:, 2 * pairs :]], 1)
-        width = (width + 1) // 2
+        width = (width.float() / 2).ceil()  # PopTorch floors floats only.
     return dense.squeeze(1)

@@ -20,10 +20,10 @@ def _uses_batch_statistics(layer: Any) -> bool:
 @replacing(BatchNorm1d, "forward", reduces=_uses_batch_statistics)
 def _batch_norm(axes: Axes, stock: Stock, layer: BatchNorm1d, input: Tensor) -> Tensor:
     mask = axes.real_rows(layer, len(input)) if input.dim() in (2, 3) else None
-    return stock(layer, input) if mask is None else masked_batch_norm(layer, input, mask)
+    return stock(layer, input) if mask is None else masked_batch_norm(layer, input, mask, axes.mask("graph")[0])
 
 
-def masked_batch_norm(layer: BatchNorm1d, x: Tensor, mask: Tensor) -> Tensor:
+def masked_batch_norm(layer: Any, x: Tensor, mask: Tensor, has_graphs: Tensor) -> Tensor:
     """Normalise ``x`` (``[rows, C]`` or ``[rows, C, L]``) by the statistics of the rows where ``mask`` is True.
 
     Fewer than two real values have no variance: the running statistics then serve and stay as they are, as with
@@ -48,6 +48,8 @@ def masked_batch_norm(layer: BatchNorm1d, x: Tensor, mask: Tensor) -> Tensor:
         variance = torch.where(enough, variance, layer.running_var)
         if layer.track_running_stats:
             with torch.no_grad():
+                # Torch counts a batch that has no rows, such as one of graphs without edges.
+                layer.num_batches_tracked.add_((enough | (has_graphs & (count == 0))).long())
                 _track(layer, enough, centre + offset, variance * divisor / (count - 1).clamp(min=1))
 
     scale = torch.rsqrt(variance + layer.eps)
@@ -58,7 +60,6 @@ def masked_batch_norm(layer: BatchNorm1d, x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _track(layer: Any, enough: Tensor, mean: Tensor, variance: Tensor) -> None:
-    layer.num_batches_tracked.add_(enough.long())
     momentum = layer.momentum
     if momentum is None:
         momentum = 1 / layer.num_batches_tracked.clamp(min=1).to(mean.dtype)

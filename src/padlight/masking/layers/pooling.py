@@ -44,10 +44,12 @@ def _topk(
         most = int(ratio) * graphs if ratio >= 1 else math.ceil(ratio * _ROUNDING * len(batch)) + graphs
 
     # Padding graphs keep their share too. Copies of a node of the last one fill the rest.
-    size = axes.free_size(min(most, len(batch)) + 1)
+    # Layers that keep the same share of the same nodes get one axis, so that their results can be added.
+    name = f"top {ratio} of {index.along}" if min_score is None else None
+    size = axes.sizes.get(name or "") or axes.free_size(min(most, len(batch)) + 1)
     slots = torch.where(keep, keep.long().cumsum(0) - 1, size)
     kept = batch.argmax().repeat(size + 1).scatter(0, slots, order)[:size]
-    name = axes.add(index.along, axes.mask("graph").index_select(0, batch.index_select(0, kept)))
+    name = axes.add(index.along, axes.mask("graph").index_select(0, batch.index_select(0, kept)), name)
     return axes.indices.add(kept, Index((index.along,), name, complete=False))
 
 

@@ -7,12 +7,15 @@ import torch
 import torch_geometric.nn as gnn
 from torch import Tensor
 from torch_geometric import utils
+from torch_geometric.utils.num_nodes import maybe_num_nodes
 
 from padlight.masking.axes import Axes, PaddingError
 from padlight.masking.indices import Index
 from padlight.masking.layers.registry import Stock, always, replacing
+from padlight.masking.running import expand_rows
 
 Edges = Tuple[Tensor, Optional[Tensor]]
+_LAPLACIAN = import_module("torch_geometric.utils.laplacian")
 
 
 def has_padding_edges(axes: Axes, edge_index: Any) -> bool:
@@ -38,9 +41,12 @@ def _remove_self_loops(axes: Axes, stock: Stock, edge_index: Tensor, edge_attr: 
     if not has_padding_edges(axes, edge_index):
         return stock(edge_index, edge_attr)
     index = axes.indices.index(edge_index)
-    if index is not None and len(set(index.axes)) > 1:
+    # Edges that were rebuilt on the way are known by their number.
+    fields = [f for f in axes.padding.layout.fields.values() if axes.sizes.get(f.level) == edge_index.size(1)]
+    ends = [index.axes] if index is not None else [field.points for field in fields if field.points]
+    if ends and all(len(set(sets)) > 1 for sets in ends):
         raise PaddingError(
-            f"Self-loops between the node sets {index.axes} would join real rows to padding. Pass "
+            f"Self-loops between the node sets {ends[0]} would join real rows to padding. Pass "
             "add_self_loops=False to the layer."
         )
     return park(axes, edge_index, edge_index[0] != edge_index[1]), edge_attr
@@ -58,16 +64,19 @@ def _add_remaining_self_loops(
         return stock(edge_index, edge_attr, fill_value, num_nodes)
     index = axes.indices.index(edge_index)
     nodes = "node" if index is None else index.axes[0]
-    count = axes.sizes[nodes] if num_nodes is None else num_nodes
+    count = axes.sizes[nodes] if num_nodes is None else int(num_nodes)
     looped, attr = utils.add_self_loops(edge_index, edge_attr, fill_value, count)
     keep = edge_index[0] != edge_index[1]
     loops = looped[:, edge_index.size(1) :]
-    if num_nodes is None:
+    if num_nodes is None or isinstance(num_nodes, _Guessed):
         loops = _up_to_last_edge(axes, loops, edge_index, nodes)
     if edge_attr is not None:
-        # A loop that the graph already has hands its weight to the new one.
-        loop_attr = attr[len(edge_attr) :].index_put((torch.where(keep, count - 1, edge_index[0]),), edge_attr)
-        attr = torch.cat([edge_attr, loop_attr])
+        # A loop that a real graph already has hands its weight to the new one. All other edges write to a spare row.
+        is_real, filled = axes.mask(nodes)[edge_index[0]], attr[len(edge_attr) :]
+        rows = torch.where(is_real & ~keep, edge_index[0], count)
+        loop_attr = torch.cat([filled, filled[:1]]).index_put((rows,), edge_attr)[:-1]
+        # Copied weights could add up to a degree of zero or less, whose root is NaN.
+        attr = torch.cat([torch.where(expand_rows(is_real & keep, edge_attr), edge_attr, 1), loop_attr])
     return torch.cat([park(axes, edge_index, keep), loops], 1), attr
 
 
@@ -76,18 +85,31 @@ def _up_to_last_edge(axes: Axes, loops: Tensor, edge_index: Tensor, nodes: str) 
     return park(axes, loops, loops[0] <= torch.where(axes.mask(nodes)[edge_index], edge_index, -1).max())
 
 
+class _Guessed(int):
+    """A node count that PyG took from the edges, as it was given none."""
+
+
+@replacing(import_module("torch_geometric.nn.conv.gcn_conv"), "maybe_num_nodes")
+@replacing(_LAPLACIAN, "maybe_num_nodes")
+def _count_nodes(axes: Axes, stock: Stock, edge_index: Any, num_nodes: Optional[int] = None) -> int:
+    return _Guessed(stock(edge_index)) if num_nodes is None else num_nodes
+
+
+@replacing(_LAPLACIAN, "add_self_loops")
 @replacing(utils, "add_self_loops", importable=True)
 @replacing(utils, "add_remaining_self_loops", importable=True)
 def _add_loops(
     axes: Axes, stock: Stock, edge_index: Tensor, edge_attr: Any = None, fill_value: Any = None, num_nodes: Any = None
 ) -> Edges:
-    index = axes.indices.index(edge_index) if num_nodes is None else None
-    if index is None or not index.bounded or len(set(index.axes)) > 1:
+    if not (num_nodes is None or isinstance(num_nodes, _Guessed)) or edge_index.layout != torch.strided:
         return stock(edge_index, edge_attr, fill_value, num_nodes)
-    count = axes.sizes[index.axes[0]]
+    index = axes.indices.index(edge_index)
+    nodes, count = "node" if index is None else index.axes[0], int(maybe_num_nodes(edge_index, num_nodes))
     looped, attr = stock(edge_index, edge_attr, fill_value, count)
-    looped = torch.cat([looped[:, :-count], _up_to_last_edge(axes, looped[:, -count:], edge_index, index.axes[0])], 1)
-    return axes.indices.add(looped, Index(index.axes)), attr
+    if count != axes.sizes[nodes]:
+        return looped, attr
+    looped = torch.cat([looped[:, :-count], _up_to_last_edge(axes, looped[:, -count:], edge_index, nodes)], 1)
+    return axes.indices.add(looped, Index((nodes, nodes))), attr
 
 
 # An allow-list, since a parked loop is not harmless everywhere: code that counts or scores edges would see it.
@@ -127,8 +149,13 @@ def _scaled_laplacian(
     real = axes.real_rows(conv, num_nodes)
     if real is None:
         return stock(conv, edge_index, num_nodes, edge_weight, normalization, lambda_max, dtype, batch)
+    is_edge = edge_index[0] != edge_index[1]
+    if has_padding_edges(axes, edge_index):
+        edge_index = park(axes, edge_index, is_edge)
+    else:
+        edge_index, edge_weight = utils.remove_self_loops(edge_index, edge_weight)
+        is_edge = is_edge[is_edge]
     row, column = edge_index
-    is_edge = row != column
     weight = is_edge.to(dtype) if edge_weight is None else torch.where(is_edge, edge_weight, 0)
     diagonal = utils.scatter(weight, row, 0, num_nodes)
     if normalization is not None:

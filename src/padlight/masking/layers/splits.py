@@ -17,12 +17,16 @@ _PLAIN = ("add", "sum", "mean", "min", "max")
 
 @replacing(gnn.RGCNConv, "forward")
 def _rgcn(axes: Axes, stock: Stock, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
-    is_plain = conv.aggr in _PLAIN and type(conv).message is gnn.RGCNConv.message and conv.flow == "source_to_target"
+    is_stock = all(getattr(type(conv), m) is getattr(gnn.RGCNConv, m) for m in ("message", "aggregate", "update"))
+    is_plain = is_stock and conv.aggr in _PLAIN and conv.flow == "source_to_target"
     if not is_plain or not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or edge_type is None:
         return stock(conv, x, edge_index, edge_type)
     sources, targets = x if isinstance(x, tuple) else (x, x)
     if sources is None:
-        sources = torch.arange(conv.in_channels_l, device=edge_index.device)
+        # Nodes are known by their numbers, and padding nodes borrow the last.
+        index = axes.indices.index(edge_index)
+        count = max(axes.sizes[index.axes[0] if index else "node"], conv.in_channels_l)
+        sources = torch.arange(count, device=edge_index.device).clamp(max=conv.in_channels_l - 1)
         targets = targets if isinstance(x, tuple) else sources
     weight, relations, count = conv.weight, conv.num_relations, len(targets)
     if conv.num_bases is not None:

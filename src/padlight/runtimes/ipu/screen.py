@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from padlight import compat
 from padlight.masking.indices import changes_first_argument
-from padlight.masking.widening import DROPOUTS
+from padlight.masking.widening import DROPOUTS, RECURRENT
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
 from padlight.tracing.blame import blame, definition_of
@@ -81,6 +81,14 @@ class FunctionScreen(TorchFunctionMode):
                 f"calls {func.__name__} with class weights or label smoothing, which PopTorch does not support",
                 "Put the loss in a Target, which computes both in another way.",
             )
+        if self.strict and func in RECURRENT and len(args) == 9:
+            has_bias, layers, dropout, _, bidirectional = args[3:8]
+            if layers != 1 or dropout or bidirectional or not (has_bias or func is torch.gru):
+                _refuse(
+                    "uses a recurrent layer that is stacked, bidirectional, or has dropout or no bias, which PopTorch "
+                    "does not support",
+                    "Use single layers with a bias, and flip the input for the other direction.",
+                )
         if func is F.one_hot:
             return _one_hot(*args, **kwargs)
         return func(*args, **kwargs)
@@ -125,7 +133,7 @@ class OperatorScreen(compat.OperatorMode):
         if name in ("index_put", "index_put_impl") and named["accumulate"]:
             _refuse("calls index_put with accumulate=True, which PopTorch ignores", "Use scatter_add.")
         if named.get("rounding_mode"):
-            _refuse("divides with a rounding_mode, which PopTorch ignores", "Use a // b, or (a / b).trunc().")
+            _refuse("divides with a rounding_mode, which PopTorch ignores", "Use (a / b).floor() or (a / b).trunc().")
         if name in _PRODUCTS and {torch.float16, torch.float32} <= {tensor.dtype for tensor in tensors}:
             _refuse("multiplies float32 by float16", "In half precision, cast with .to(self.dtype), not .float().")
         is_missing = name in UNSUPPORTED or (name.startswith(_UNSUPPORTED_FAMILIES) and name not in _SUPPORTED_KIN)
