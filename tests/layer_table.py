@@ -163,6 +163,7 @@ def rgat(**options):
 DEGREES = torch.tensor([3, 5, 4, 2])
 PNA = {"aggregators": ["mean", "min", "max", "std"], "scalers": ["identity", "amplification", "attenuation"]}
 SPARSE_PRODUCT = "It multiplies sparse matrices, whose number of entries depends on the data."
+TIES = "Of nodes with equal scores it keeps the earlier. Stock PyG's choice is arbitrary, and can differ."
 CLUSTERS = "The number of clusters depends on the data."
 
 # fmt: off
@@ -374,8 +375,8 @@ POOL = [
     Case("MemPooling", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f(b.x, b.batch)[0]),
     Case("MemPooling, kl_loss", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f.kl_loss(f(b.x, b.batch)[1]),
          **refused("The loss is a mean over all graphs and all slots of the dense batch.")),
-    Case("SAGPooling", lambda: then_conv(gnn.SAGPooling(4)), pooled_twice),
-    Case("TopKPooling", lambda: then_conv(gnn.TopKPooling(4, 0.7)), pooled_twice),
+    Case("SAGPooling", lambda: then_conv(gnn.SAGPooling(4)), pooled_twice, why=TIES),
+    Case("TopKPooling", lambda: then_conv(gnn.TopKPooling(4, 0.7)), pooled_twice, why=TIES),
     Case("TopKPooling, fixed number", lambda: gnn.TopKPooling(4, 3), read_out(3)),
     Case("TopKPooling, min_score", lambda: then_conv(gnn.TopKPooling(4, min_score=0.1)), pooled_twice),
     Case("avg_pool", linear, pooled_data(gnn.avg_pool), **eager(CLUSTERS)),

@@ -128,23 +128,26 @@ def test_a_block_of_the_users_is_refused():
         Ipu("poptorch").trainer().fit(module, data())
 
 
-# Those that PopTorch's guide lists as unsupported.
 LAYERS = {
-    "TopKPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
-    "SAGPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
     "EdgePooling": lambda f, b: f(b.x, b.edge_index, b.batch)[0],
     "ASAPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
-    "ChebConv": lambda f, b: f(b.x, b.edge_index),
-    "RGCNConv": lambda f, b: f(b.x, b.edge_index, b.edge_index[0] % 2),
-    "GPSConv": lambda f, b: f(b.x, b.edge_index, b.batch),
+    "SuperGATConv": lambda f, b: f(b.x, b.edge_index),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_that_an_ipu_cannot_run_is_refused_with_its_line(emulator, name):
     module = WithTerm(lambda h, batch: LAYERS[name](module.layer, batch))
-    module.layer = getattr(gnn, name)(4, *{"ChebConv": (4, 2), "RGCNConv": (4, 2), "GPSConv": (None,)}.get(name, ()))
+    module.layer = getattr(gnn, name)(*[4] * (2 if name.endswith("Conv") else 1))
     with pytest.raises(TraceError, match=f"(?s){line_of(LAYERS[name])}.*torch_geometric"):
+        emulator.trainer().fit(module, data())
+
+
+@pytest.mark.parametrize("options", [{"num_layers": 2}, {"bidirectional": True}, {"bias": False}])
+def test_a_recurrent_layer_that_poptorch_lacks_is_refused(emulator, options):
+    module = WithTerm(lambda h, batch: module.layer(batch.x[None])[0][0])
+    module.layer = torch.nn.LSTM(4, 4, **options)
+    with pytest.raises(TraceError, match="recurrent layer"):
         emulator.trainer().fit(module, data())
 
 

@@ -109,6 +109,11 @@ REWRITTEN += ("GroupAddRev", "DeepGCNLayer, c", "SGFormer", "DenseGCN", "GraphSA
 STATICS = [name for name, case in CASES.items() if case.outcome == STATIC]
 
 
+@pytest.mark.parametrize("name", ["GPSConv", "RGCNConv", "SAGEConv, lstm", "TopKPooling"])
+def test_adapted_layers_are_exact_on_the_emulator(name):
+    assert_trains_as_stock(CASES[name], "emulator")
+
+
 def loss_and_gradients(net, batch):
     with padlight.padded(net, batch):
         loss = loss_of(net(batch), batch)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
-from torch_geometric.nn import GCNConv, GraphConv, LayerNorm, global_add_pool, global_mean_pool
+from torch_geometric.nn import GCNConv, GraphConv, global_add_pool, global_mean_pool
 
 import padlight
 from padlight import Budget, InexactError, PaddedDataModule, Target, TraceError
@@ -168,10 +168,14 @@ def test_a_closure_follows_autocast():
 
 @pytest.mark.parametrize("mode", ["error", "warn", "off"])
 def test_a_leak_is_found_before_the_first_call_changes_anything(mode):
+    class Centre(nn.Module):
+        def forward(self, x):
+            return x - x.mean(0)
+
     class Leaking(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.leak = nn.BatchNorm1d(4), LayerNorm(4)
+            self.norm, self.leak = nn.BatchNorm1d(4), Centre()
 
         def forward(self, batch):
             return {"y": global_add_pool(self.leak(self.norm(batch.x).exp()), batch.batch)[:, :1]}

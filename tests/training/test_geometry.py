@@ -67,7 +67,7 @@ class Potential(nn.Module):
         h = torch.cat([batch.x.index_add(0, col, message), vectors.square().sum(2)], 1)
         energy = global_add_pool(self.head(h), batch.batch)
         if self.averages:
-            count = global_add_pool(torch.ones_like(h[:, :1]), batch.batch)
+            count = batch.ptr.diff()[:, None]
             energy = energy + self.correction(global_add_pool(h, batch.batch) / count)
         return {"y": energy, "force": -torch.autograd.grad(energy.sum(), batch.pos, create_graph=self.training)[0]}
 

@@ -61,7 +61,8 @@ def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bo
 
     change = _first_change(expected, found)
     is_comparable = expected.draws is not None and expected.draws == found.draws
-    if change and not is_comparable and all(value.isfinite().all() for value in found.values.values()):
+    is_nan = _has_nan(found) and not _has_nan(expected)
+    if change and not is_comparable and not is_nan:
         # With the same sizes the draws are the same, and only the padding's values can make a difference.
         plain = with_other_padding(heavy)
         change = _first_change(run_probe(model, step, plain, differentiate), found)
@@ -72,7 +73,11 @@ def check_step(model: torch.nn.Module, step: Step, batch: Any, differentiate: bo
     results = [Results(model, _padding(probe)) for probe in (plain, heavy)]
     for probe, watcher in zip((plain, heavy), results):
         run_probe(model, step, probe, differentiate, watcher)
-    return Verdict(first_leak(results[0], results[1], change))
+    return Verdict(first_leak(results[0], results[1], change, is_nan))
+
+
+def _has_nan(outcome: _Outcome) -> bool:
+    return any(value.isnan().any() for value in outcome.values.values())
 
 
 def _first_change(expected: _Outcome, found: _Outcome) -> Optional[str]:

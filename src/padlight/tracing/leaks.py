@@ -109,9 +109,17 @@ class Results(TorchFunctionMode):
             value.grad_fn.register_hook(note)
 
 
-def first_leak(expected: Results, found: Results, problem: str) -> Finding:
+def first_leak(expected: Results, found: Results, problem: str, is_nan: bool) -> Finding:
     """Where the real rows first differ, other than inside a module whose own result is right all the same."""
     model = found.model
+    finite = (key for key, twin in expected.found.items() if twin.is_finite and key in found.found)
+    nan = next((found.found[key] for key in finite if not found.found[key].is_finite), None)
+    # A NaN that forces pass on began in a backward pass.
+    nan = found.nan_gradient if nan is None or "autograd.grad" in (nan.line or "") else nan
+    if is_nan and nan is not None:
+        remedy = _NOT_FINITE + found.padding.room.advice
+        return Finding(f"{problem} It starts", describe(model, nan.module), nan.line, remedy)
+
     suspects: List[Tuple[int, _Result]] = []
     for position, (key, result) in enumerate(found.found.items()):
         twin = expected.found.get(key)
@@ -128,11 +136,6 @@ def first_leak(expected: Results, found: Results, problem: str) -> Finding:
         culprit = suspects[0][1]
         remedy = _NOT_ADAPTED if is_stock(culprit.line) else _MIXES
         return Finding(f"{problem} Real rows first differ", describe(model, culprit.module), culprit.line, remedy)
-    if found.nan_gradient is not None and expected.nan_gradient is None:
-        stock_is_finite = (key for key, twin in expected.found.items() if twin.is_finite and key in found.found)
-        culprit = next((found.found[k] for k in stock_is_finite if not found.found[k].is_finite), found.nan_gradient)
-        remedy = _NOT_FINITE + found.padding.room.advice
-        return Finding(f"{problem} It starts", describe(model, culprit.module), culprit.line, remedy)
     # A buffer or a gradient is named with the path of its module.
     owner = next((part for name, part in reversed(list(model.named_modules())) if f"'{name}." in problem), model)
     return Finding(f"{problem} The layers agree on real rows, so look", describe(model, owner), None, _MIXES)
