@@ -17,6 +17,7 @@ from padlight.tracing.trace import materialize
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.lightning_private import loggable
 from padlight.training.scoreboard import Scoreboard, scalars
+from padlight.training.switches import Switches
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 _CHECK_MODES = ("error", "warn", "off")
@@ -36,6 +37,7 @@ class Supervisor(Callback):
         self.boards: Dict[Tuple[str, int], Scoreboard] = {}
         self.checked: Dict[Tuple[str, int], Room] = {}
         self.shown: Dict[Tuple[str, int], Set[str]] = {}  # The node and edge types that the checks have seen.
+        self.switches: Dict[Tuple[str, int], Switches] = {}
         self.doubt: Optional[str] = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -124,7 +126,8 @@ class Supervisor(Callback):
         for member in sorted(batch, key=_room) if is_call else [batch]:
             # A later batch may leave less room for padding than those that were checked, or bring a type they lacked.
             room, types = self.checked.get((stage, loader), len(Room)), _shown_types(member)
-            if _room(member) < room or not types <= shown:
+            switches = self.switches.get((stage, loader)) if self.module.check != "off" else None
+            if _room(member) < room or not types <= shown or (switches and switches.have_moved(trainer)):
                 self.checked[stage, loader] = Room(min(_room(member), room))
                 shown.update(types)
                 self._check(trainer, stage, member, batch_idx, loader)
@@ -147,7 +150,9 @@ class Supervisor(Callback):
         if not self.module.automatic_optimization and stage == "train":
             self.doubt = "its training_step runs the optimizers itself"
             return
-        verdict = check_step(self.module, step, batch, differentiate=stage == "train")
+        switches = self.switches[stage, loader] = Switches(self.module)
+        with switches.watching(trainer):
+            verdict = check_step(self.module, step, batch, differentiate=stage == "train")
         self.doubt = verdict.unverifiable
         if verdict.wrong and self.module.check == "error":
             raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
