@@ -2,7 +2,6 @@ import pickle
 
 import pytest
 import torch
-from hetero_support import AT, CITES, HOSTS, METADATA, WRITES, budget_for, graph, graphs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, IterableDataset
@@ -11,6 +10,7 @@ from torch_geometric.data import Batch, HeteroData
 import padlight
 from padlight import Budget, PaddedDataModule, create_dataloader, pad, unpad
 
+from hetero_support import AT, CITES, HOSTS, METADATA, WRITES, budget_for, graph, graphs
 from support import close
 from support import graphs as plain_graphs
 

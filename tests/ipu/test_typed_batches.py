@@ -1,6 +1,5 @@
 import copy
 
-from hetero_support import WIDTHS, WRITES, graphs
 from torch import nn
 from torch_geometric.data import Batch
 from torch_geometric.nn import SAGEConv
@@ -8,6 +7,7 @@ from torch_geometric.nn import SAGEConv
 import padlight
 from padlight import PaddedDataModule, Target
 
+from hetero_support import WIDTHS, WRITES, graphs
 from ipu_support import Calls, in_dtype
 
 

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchmetrics
-from hetero_support import CONVS, METADATA, WRITES, Net, Sage, budget_for, graph, graphs
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric import nn as gnn
@@ -13,7 +12,10 @@ from torch_geometric.data import Batch
 import padlight
 from padlight import PaddedDataModule, Target
 
+from hetero_support import CONVS, METADATA, WRITES, Net, Sage, budget_for, graph, graphs
 from support import RUNTIMES, Module, Steps, assert_stock_agrees, close, trainer
+
+needs_inductor = pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")
 
 
 def targets():
@@ -42,7 +44,10 @@ def cases(names, quick):
 
 @pytest.mark.parametrize(
     ("conv", "runtime"),
-    [*cases(CONVS, [("HeteroConv", "static")]), pytest.param("to_hetero", "compiled", marks=pytest.mark.slow)],
+    [
+        *cases(CONVS, [("HeteroConv", "static")]),
+        pytest.param("to_hetero", "compiled", marks=[pytest.mark.slow, needs_inductor]),
+    ],
 )
 def test_training_equals_stock_step_by_step(conv, runtime):
     module, steps = Module(Net(conv), targets()), Steps()
