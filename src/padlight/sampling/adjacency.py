@@ -10,11 +10,16 @@ _FLOYD_LIMIT = 128  # Floyd's method takes time quadratic in the fan-out.
 _TRIES_PER_DRAW = 4
 
 
+def at(values: Tensor, places: Tensor) -> Tensor:
+    """``values[places]``, which takes several times as long on a CPU."""
+    return values.index_select(0, places)
+
+
 def ragged_range(counts: Tensor) -> Tuple[Tensor, Tensor]:
     """For groups of these sizes laid end to end: each entry's group, and its place in that group."""
     group = torch.repeat_interleave(counts)
     starts = counts.cumsum(0) - counts
-    return group, torch.arange(len(group), device=counts.device) - starts[group]
+    return group, torch.arange(len(group), device=counts.device) - at(starts, group)
 
 
 class Adjacency:
@@ -44,24 +49,25 @@ class Adjacency:
 
     def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
         """Every edge of each node: the place in ``nodes``, ascending, and the edge's id."""
-        start = self.ptr[nodes]
-        owner, place = ragged_range(self.ptr[nodes + 1] - start)
-        return owner, self.order[start[owner] + place].long()
+        start = at(self.ptr, nodes)
+        owner, place = ragged_range(at(self.ptr, nodes + 1) - start)
+        return owner, at(self.order, at(start, owner) + place).long()
 
     def draw(self, nodes: Tensor, fan_out: int, replace: bool, generator: torch.Generator) -> Tuple[Tensor, Tensor]:
         """Up to ``fan_out`` edges of each node, or all for -1, in the form that ``all`` returns."""
         if fan_out < 0:
             return self.all(nodes)
-        start = self.ptr[nodes]
-        degree = self.ptr[nodes + 1] - start
+        start = at(self.ptr, nodes)
+        degree = at(self.ptr, nodes + 1) - start
         counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
         owner, place = ragged_range(counts)
         if replace:
-            place = self._independent(start[owner], degree[owner], generator)
+            place = self._independent(at(start, owner), at(degree, owner), generator)
         elif fan_out:
             crowded = degree > fan_out
-            place[crowded[owner]] = self._distinct(start[crowded], degree[crowded], fan_out, generator).flatten()
-        edges = self.order[start[owner] + place].long()
+            chosen = self._distinct(start[crowded], degree[crowded], fan_out, generator)
+            place.masked_scatter_(at(crowded, owner), chosen.contiguous())
+        edges = at(self.order, at(start, owner) + place).long()
         if self.weight is None:
             return owner, edges
         possible = self.weight[edges] > 0

@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from padlight.sampling.adjacency import CHUNK, Adjacency
+from padlight.sampling.adjacency import CHUNK, Adjacency, at
 from padlight.sampling.graph import EdgeType, Graph, Sample
 
 _DIRECTIONS = ("forward", "backward")
@@ -77,7 +77,7 @@ class NeighborSampler:
                 for relation, adjacency in self.adjacency.items():
                     near, far = self.ends(relation)
                     owner, drawn = adjacency.draw(frontier[near], self.fan_outs[relation][hop], self.replace, generator)
-                    ends = [owner + done[near], self._number(far, adjacency.far[drawn].long(), nodes[far])]
+                    ends = [owner + done[near], self._number(far, at(adjacency.far, drawn).long(), nodes[far])]
                     edges[relation].append(drawn)
                     pairs[relation].append(torch.stack(ends[::-1] if self.near else ends))
                 done = {kind: done[kind] + len(frontier[kind]) for kind in done}
@@ -114,14 +114,14 @@ class NeighborSampler:
     def _number(self, kind: str, ids: Tensor, known: List[Tensor]) -> Tensor:
         """The sample's row for each of ``ids``. Nodes that are new join ``known``."""
         rows, count = self._rows[kind], sum(map(len, known))
-        unseen = ids[rows[ids] < 0]
+        unseen = at(ids, (at(rows, ids) < 0).nonzero()[:, 0])
         known.append(unseen)  # So that they are cleared even after an interrupt.
         # The highest ticket wins, which picks one mention of each node without sorting, and alike on every run.
         tickets = torch.arange(len(unseen), 0, -1, device=ids.device)
         rows.scatter_reduce_(0, unseen, tickets, "amax")
-        known[-1] = fresh = unseen[rows[unseen] == tickets]
-        rows[fresh] = torch.arange(count, count + len(fresh), device=ids.device)
-        return rows[ids]
+        known[-1] = fresh = at(unseen, (at(rows, unseen) == tickets).nonzero()[:, 0])
+        rows.scatter_(0, fresh, torch.arange(count, count + len(fresh), device=ids.device))
+        return at(rows, ids)
 
 
 def _fan_outs(graph: Graph, num_neighbors: Any) -> Dict[EdgeType, List[int]]:
