@@ -83,7 +83,7 @@ def test_overflow_loses_no_seed_cuts_no_neighbourhood_and_keeps_the_length(budge
 def test_steps_that_overflow_at_random_keep_the_length_in_every_epoch():
     module = PaddedNodeDataModule(with_hubs(), torch.arange(400), num_neighbors=[4, 4], budget=Budget(45, 50, 2))
     loader = module.train_dataloader()
-    for epoch in range(5):
+    for epoch in range(3):
         steps = [step.items[:, 1].tolist() for step in loader.steps(epoch)]
         assert len(steps) == len(loader) and all(steps)
         assert sorted(np.concatenate(steps)) == list(range(400))

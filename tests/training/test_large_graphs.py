@@ -28,6 +28,12 @@ ALL = {"num_neighbors": [-1, -1], "batch_size": 16}
 PAIRS = torch.randint(120, (2, 40), generator=torch.Generator().manual_seed(1))
 
 
+def cases(*quick):
+    """Every runtime with every loader. Those not named are slow tests."""
+    pairs = [(runtime, loader) for runtime in RUNTIMES for loader in ("neighbor", "full")]
+    return [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in pairs]
+
+
 def node_losses(data):
     def losses(net, batch):
         real = subgraph_of(data, batch)
@@ -38,8 +44,7 @@ def node_losses(data):
     return losses
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("loader", ["neighbor", "full"])
+@pytest.mark.parametrize("runtime, loader", cases(("eager", "full"), *((runtime, "neighbor") for runtime in RUNTIMES)))
 def test_nodes_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
     data, module, batches = large_graph(), node_module(), Batches()
     stock, asked = copy.deepcopy(module.net), torch.randperm(120)[:37]
@@ -58,7 +63,7 @@ def test_nodes_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results
     close(found.output, expected[asked])
 
 
-@pytest.mark.parametrize("iterations, accumulation", [(3, 1), (1, 3)])
+@pytest.mark.parametrize("iterations, accumulation", [(3, 1), pytest.param(1, 3, marks=pytest.mark.slow)])
 def test_an_ipu_call_takes_several_sampled_batches(iterations, accumulation):
     data, module, batches = large_graph(), node_module(Encoder(norm=False)), Batches()
     stock, served = copy.deepcopy(module.net), PaddedNodeDataModule(data, **ALL)
@@ -78,7 +83,7 @@ def test_an_ipu_call_takes_several_sampled_batches(iterations, accumulation):
 @pytest.mark.parametrize("evaluation", [None, {"loader": "full"}])
 def test_clusters_train_as_in_stock_and_predict_in_input_order(evaluation):
     data, module, batches, part = large_graph(), node_module(), Batches(), torch.arange(120) // 25
-    stock, asked, run = copy.deepcopy(module.net), torch.randperm(120)[:37], trainer("static", callbacks=[batches])
+    stock, asked, run = copy.deepcopy(module.net), torch.randperm(120)[:37], trainer(callbacks=[batches])
     options = {"loader": "cluster", "partitions": part, "batch_size": 1, "eval_loader_kwargs": evaluation}
     served = PaddedNodeDataModule(data, input_pred_nodes=asked, **options)
     run.fit(module, served)
@@ -189,7 +194,7 @@ def test_rows_other_than_seeds_are_neither_scored_nor_predicted():
         trainer().predict(module, PaddedNodeDataModule(large_graph(), **ALL))
 
 
-@pytest.mark.parametrize("runtime, loader", [*((runtime, "neighbor") for runtime in RUNTIMES), ("static", "full")])
+@pytest.mark.parametrize("runtime, loader", cases(("static", "neighbor"), ("eager", "full")))
 def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
     data, module, batches = large_graph(), link_module(), Batches()
     stock, asked, labels = copy.deepcopy(module.net), PAIRS.flip(0)[:, :23], (torch.arange(23) % 2).double()
@@ -235,7 +240,7 @@ class Typed(nn.Module):
         return (h[self.link[0]][source] * h[self.link[2]][target]).sum(1)
 
 
-@pytest.mark.parametrize("runtime, loader", [*((runtime, "neighbor") for runtime in RUNTIMES), ("eager", "full")])
+@pytest.mark.parametrize("runtime, loader", cases(("eager", "neighbor"), ("eager", "full")))
 def test_typed_nodes_give_the_full_graphs_results(runtime, loader):
     data, asked = typed_graph(), torch.randperm(60)[:21]
     module = node_module(Typed(data), store="user")

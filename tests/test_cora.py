@@ -1,0 +1,15 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "cora.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task, seeds, least", [("gcn", 5, 0.805), ("sage", 1, 0.77), ("links", 1, 0.88)])
+def test_the_example_reaches_its_score(task, seeds, least, public_data, monkeypatch):
+    pytest.importorskip("scipy")
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")  # So that the example's own values are undone.
+    assert runpy.run_path(str(EXAMPLE))["main"]([task, public_data("Cora"), "--seeds", str(seeds)]) > least
