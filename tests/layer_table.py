@@ -370,6 +370,7 @@ POOL = [
     Case("global_mean_pool, of edges", linear,
          lambda f, b: global_mean_pool(b.edge_attr, b.batch[b.edge_index[0]], b.num_graphs)),
     Case("ASAPooling", lambda: gnn.ASAPooling(4), read_out(3), **eager(SPARSE_PRODUCT)),
+    Case("ClusterPooling", lambda: gnn.ClusterPooling(4), read_out(2), **eager("It finds clusters with SciPy.")),
     Case("EdgePooling", lambda: gnn.EdgePooling(4, gnn.EdgePooling.compute_edge_score_tanh), read_out(2),
          **eager("It contracts edges one by one in Python.")),
     Case("MemPooling", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f(b.x, b.batch)[0]),
@@ -657,9 +658,9 @@ SECTIONS = {
     "Idioms of user code": IDIOMS,
 }
 IS_NEWEST_PYG = hasattr(models, "SGFormer")
-# PyG 2.6 lacks the first six. Torch 2.0 cannot trace the next two, and its CPU build cannot run the last two.
+# PyG 2.6 lacks the first six. Torch 2.0 cannot trace the next two, and that stack cannot run the others.
 NEWEST_ONLY = ("ARLink", "GPSE", "LPFormer", "MeshCNN", "Polynormer", "SGFormer", "GroupAddRev", "MulAggregation")
-NEWEST_ONLY += ("ASAPooling", "GraphUNet")
+NEWEST_ONLY += ("ASAPooling", "GraphUNet", "ClusterPooling")
 CASES = {
     case.name: case
     for cases in SECTIONS.values()
@@ -679,7 +680,6 @@ NOT_ON_IPU = {
 NOT_RUN = {
     "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus DynamicEdgeConv "
     "FusedGATConv GNNFF GravNetConv Node2Vec PANConv PANPooling SplineConv ViSNet XConv",
-    "need SciPy": "ClusterPooling",
     "are base classes": "Aggregation MessagePassing",
 }
 
