@@ -16,6 +16,7 @@ from layer_table import (
     NOT_RUN,
     PAGE,
     REFUSED,
+    SECTIONS,
     STATIC,
     Wrapped,
     class_of,
@@ -125,7 +126,12 @@ def is_finite(tensors):
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-@pytest.mark.parametrize("name", [name for name in STATICS if CASES[name].data is small_graphs])
+def slow_unless_it_reduces(name):
+    reduces = CASES[name] in (*SECTIONS["Norms"], *SECTIONS["Pooling"])
+    return name if reduces else pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", [slow_unless_it_reduces(name) for name in STATICS if CASES[name].data is small_graphs])
 def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name):
     case, data = CASES[name], small_graphs()[:6]
     found = loss_and_gradients(build(case), padlight.pad(data, budget_for(data), levels=ALL_LEVELS))

@@ -23,7 +23,9 @@ def normal(*shape):
     return torch.randn(*shape, dtype=torch.float64)
 
 
-class Molecule(Data):
+class Conformer(Data):
+    """PyG caches batch classes by name, so no other test or example may use this one."""
+
     def __inc__(self, key, value, *args, **kwargs):
         if key in ("triplet_index", "idx_kj", "idx_ji"):
             return self.num_edges
@@ -35,7 +37,7 @@ def molecule(size, number):
     pos = normal(size, 3)
     edges = (~torch.eye(size, dtype=torch.bool)).nonzero().t()
     fields = {"x": normal(size, 4), "y": normal(1, 1), "force": normal(size, 3), "number": number}
-    return Molecule(pos=pos - pos[0], edge_index=edges, **fields)
+    return Conformer(pos=pos - pos[0], edge_index=edges, **fields)
 
 
 def molecules(count):

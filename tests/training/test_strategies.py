@@ -138,6 +138,7 @@ def test_dropout_draws_anew_in_each_replay_and_outputs_outlive_it(runtime):
     assert torch.stack(kept).float().mean().item() == pytest.approx(0.75, abs=0.02)
 
 
+@pytest.mark.slow
 @needs_inductor
 def test_without_a_compiler_it_warns_and_runs_the_trace(tmp_path):
     script = """

@@ -59,7 +59,7 @@ def masked_batch_norm(layer: Any, x: Tensor, mask: Tensor, has_graphs: Tensor) -
         if layer.track_running_stats:
             with torch.no_grad():
                 # Torch counts a batch that has no rows, such as one of graphs without edges.
-                layer.num_batches_tracked.add_((enough | (has_graphs & (count == 0))).long())
+                layer.num_batches_tracked.add_(enough.long() + (has_graphs & (count == 0)).long())
                 _track(layer, enough, centre + offset, variance * divisor / (count - 1).clamp(min=1))
 
     scale = torch.rsqrt(variance + layer.eps)
