@@ -1,15 +1,15 @@
 """Train PyTorch Geometric models in Lightning on fixed-size batches, with the results of unpadded training."""
 
 from padlight.batching.budget import Budget
+from padlight.batching.notes import PaddingError
 from padlight.batching.padding import pad, unpad
-from padlight.masking.adapt import padded
-from padlight.masking.axes import PaddingError
 from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
 from padlight.masking.target import Target
 from padlight.runtimes.ipu.parser import register_poptorch_parser
 from padlight.tracing.backward import backward_graph
-from padlight.tracing.check import InexactError
+from padlight.tracing.comparison import InexactError
+from padlight.tracing.padded import padded
 from padlight.tracing.report import Report, check
 from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator

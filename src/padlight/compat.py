@@ -1,26 +1,24 @@
 """Every use of a private interface of torch or PyG, and every difference between their supported versions."""
 
+import copy
 import functools
-from contextlib import contextmanager, nullcontext
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from contextlib import contextmanager
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 from unittest import mock
 
 import torch
-import torch_geometric.nn as gnn
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _python_dispatch, checkpoint
+from torch.utils import _python_dispatch
 from torch_geometric.data import Batch
 
-# Attributes that a stock layer sets anew in each call before it reads them, so that they cannot go stale.
-SCRATCH_ATTRIBUTES = {
-    torch.nn.RNNBase: ("_flat_weights", "_flat_weight_refs"),
-    gnn.FastRGCNConv: ("fuse",),
-    gnn.VGAE: ("__mu__", "__logstd__"),
-}
-INDEXING_PASSES_MODES_BY = torch.__version__ < "2.1"
+# A recurrent layer sets these anew whenever its weights are other tensors, as they are in a trace.
+SCRATCH_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+
+# Torch 2.0 lets `x[:n]` pass function modes by, and some of its functions take no symbolic size.
+HAS_EARLY_SYMBOLS = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
@@ -38,15 +36,6 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
     """Record ``fn`` on tensors that have shapes and no values, so that no value can be baked in."""
     with _fake_inputs(examples) as (_, inputs):
         return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
-
-
-def run_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> None:
-    """Fails where tracing would, and saves the time of recording."""
-    if torch.__version__ < "2.1":
-        trace_with_fake_tensors(fn, examples)
-        return
-    with _fake_inputs(examples) as (mode, inputs), mode:
-        fn(*inputs)
 
 
 @contextmanager
@@ -130,11 +119,6 @@ def autocast_dtypes() -> Dict[str, torch.dtype]:
     return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
 
 
-def whole_checkpoints() -> ContextManager[Any]:
-    """From torch 2.1 on, a checkpoint's second run stops as soon as the backward pass has what it needs."""
-    return checkpoint.set_checkpoint_early_stop(False) if torch.__version__ >= "2.1" else nullcontext()
-
-
 def load_metric_state(metric: Any, state: Dict[str, Any]) -> None:
     """``load_state_dict`` takes persistent states only, and leaves the metric to warn that it had no update."""
     vars(metric).update(state, _update_count=1)
@@ -203,9 +187,8 @@ def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:
     return [module._parameters, module._buffers, vars(module)]
 
 
-def fast_name(module: torch.nn.Module, name: str) -> str:
-    """An attribute that changes whenever ``name`` does, and is found without ``Module.__getattr__``'s search."""
-    return "_modules" if name in vars(module).get("_modules", ()) else name
+def children_of(module: torch.nn.Module) -> Dict[str, Any]:
+    return module._modules
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
@@ -214,6 +197,48 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def version_of(value: Any) -> Optional[int]:
+    """Changes with each write to a tensor. None for one that does not count them, and for anything else."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def tensor_without_storage(kind: type, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype)  # type: ignore[arg-type]
+
+
+# Each `apply` of a custom autograd.Function ends in that of this class, however early it was looked up.
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
+
+
+def check_input_of_batch_norm(layer: Any, x: Tensor) -> None:
+    layer._check_input_dim(x)
+
+
+def stock_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    return super(FUNCTION_BASE, kind).apply(*args, **kwargs)
+
+
+def has_setup_context(kind: Any) -> bool:
+    return kind.setup_context is not FUNCTION_BASE.setup_context
+
+
+def become(batch: Any, other: Any) -> None:
+    """Give ``batch`` the class and the stores of ``other``, which is not used again."""
+    object.__setattr__(batch, "__class__", type(other))
+    vars(batch).clear()
+    vars(batch).update(vars(other))
+    for store in batch.stores:
+        store._parent = batch
+
+
+def as_single_graph(batch: Batch) -> Any:
+    """A shallow copy, of the class that the batch's graphs have."""
+    graph = copy.copy(batch)
+    object.__setattr__(graph, "__class__", type(batch).__bases__[-1])
+    return graph
 
 
 def empty_batch(data_class: type) -> Batch:
@@ -233,7 +258,10 @@ def set_num_graphs(batch: Batch, count: int) -> None:
 
 
 def copy_graph_boundaries(source: Batch, target: Batch) -> None:
-    set_graph_boundaries(target, getattr(source, "_slice_dict", None), getattr(source, "_inc_dict", None))
+    if isinstance(source, Batch):
+        set_graph_boundaries(target, getattr(source, "_slice_dict", None), getattr(source, "_inc_dict", None))
+    if hasattr(source, "_num_graphs"):
+        set_num_graphs(target, source._num_graphs)
 
 
 def forget_step_value(metric: Any) -> None:

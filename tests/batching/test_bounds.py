@@ -5,7 +5,6 @@ import torch
 
 from padlight import Budget, create_dataloader, pad
 from padlight.batching.notes import padding_of
-from padlight.masking.probe import probe_batches
 
 from support import Lazy, Module, Stream, graph, graphs, trainer
 

@@ -20,7 +20,6 @@ from padlight.batching.room import Needs, Room
 from padlight.batching.slots import Axis, Slots
 from padlight.batching.table import OBJECT, Column, Table
 from padlight.batching.wiring import share_out, wire
-from padlight.batching.worst import repeat_if_possible, share_out_worst
 
 _Values = Mapping[str, Sequence[Any]]
 _STEPS_AT_ONCE, _ENTRIES_AT_ONCE = 16, 1 << 19  # More would fall out of the processor's cache.
@@ -61,14 +60,12 @@ class Gatherer:
         sizes: Optional[Mapping[str, int]],
         bounds: Optional[Bounds] = None,
         room: Room = Room.EVERY_GRAPH,
-        filler: Optional[np.ndarray] = None,
-        worst: bool = False,
     ) -> Batch:
-        """The graphs at ``positions``, padded to ``sizes`` (not at all if None) with rows of the ``filler`` graphs.
+        """The graphs at ``positions``, padded to ``sizes`` (not at all if None).
 
-        ``bounds`` and ``room`` hold for all of the caller's batches. ``worst`` shows the worst padding they can have.
+        ``bounds`` and ``room`` hold for all of the caller's batches.
         """
-        return self._batches([positions], sizes, bounds, room, filler, worst)[0]
+        return self._batches([positions], sizes, bounds, room)[0]
 
     def in_turn(
         self, steps: Sequence[np.ndarray], sizes: Mapping[str, int], bounds: Bounds, room: Room
@@ -78,7 +75,7 @@ class Gatherer:
         entries = sum(sizes[field.level] * field.rows * math.prod(field.form.shape) for field in layout)
         count = min(max(_ENTRIES_AT_ONCE // max(entries, 1), 1), _STEPS_AT_ONCE)
         for first in range(0, len(steps), count):
-            yield from self._batches(steps[first : first + count], sizes, bounds, room, None, False)
+            yield from self._batches(steps[first : first + count], sizes, bounds, room)
 
     def _batches(
         self,
@@ -86,14 +83,12 @@ class Gatherer:
         sizes: Optional[Mapping[str, int]],
         bounds: Optional[Bounds],
         room: Room,
-        filler: Optional[np.ndarray],
-        worst: bool,
     ) -> List[Batch]:
-        paddings, shares = zip(*(self._share_out(step, sizes, bounds, room, worst) for step in steps))
+        paddings, shares = zip(*(self._share_out(step, sizes, bounds, room) for step in steps))
         slots = Slots(steps, [padding.counts for padding in paddings], shares)
         kinds = {(field.level, field.rows) for field in self.layout.fields.values()}
         kinds.update((name, 1) for name in ("graph", *self.node_axes, *self.masked_axes))
-        axes = {kind: Axis(slots, *kind, self.starts[kind[0]], self._rows(*kind, filler)) for kind in kinds}
+        axes = {kind: Axis(slots, *kind, self.starts[kind[0]]) for kind in kinds}
         # Each has a value for every batch.
         fields: Dict[str, Sequence[Any]] = {}
         slices: Dict[str, Sequence[Any]] = {}
@@ -102,9 +97,6 @@ class Gatherer:
         for key, field in self.layout.fields.items():
             axis, slices[key] = axes[field.level, field.rows], pointers[field.level, field.rows]
             fields[key], offsets[key] = self._field(key, axis, slots)
-            if worst and not field.points and field.form.dim is not None and field.level != "graph":
-                first = fields[key][0].movedim(field.form.dim, 0)[axis.real[0] : axis.ptr[0, len(steps[0]) + 1]]
-                repeat_if_possible(first, self.table.columns[key].values)
             if key in self.layout.follow_batch:
                 fields[suffixed(key, "batch")] = _tensors(axis.owners())
                 fields[suffixed(key, "ptr")] = _tensors(axis.ptr.copy())
@@ -122,7 +114,7 @@ class Gatherer:
         return [self._assemble(n, fields, slices, offsets, padding) for n, padding in enumerate(paddings)]
 
     def _share_out(
-        self, positions: np.ndarray, sizes: Optional[Mapping[str, int]], bounds: Any, room: Room, worst: bool
+        self, positions: np.ndarray, sizes: Optional[Mapping[str, int]], bounds: Any, room: Room
     ) -> Tuple[Padding, Dict[str, np.ndarray]]:
         """One batch's notes, and the rows of each of its padding graphs."""
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
@@ -137,7 +129,7 @@ class Gatherer:
             shares = dict.fromkeys(spare, np.zeros(0, np.int64))
         else:
             room = min(room, self.needs.room(spare))
-            shares = share_out_worst(self.needs, spare, room) if worst else share_out(self.needs, spare)
+            shares = share_out(self.needs, spare)
         ids = self.table.ids[positions]
         return Padding(self.layout, dict(sizes or real), bounds, ids, counts, sizes is not None, room), shares
 
@@ -162,16 +154,9 @@ class Gatherer:
             (nested[key.store] if isinstance(key, Typed) else nested)[base(key)] = note
         return nested
 
-    def bounds(self, positions: np.ndarray, margin: int = 0) -> Bounds:
+    def bounds(self, positions: np.ndarray) -> Bounds:
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
-        return Bounds.of_graphs(counts, self.table.degrees[positions], margin)
-
-    def _rows(self, level: str, repeat: int, positions: Optional[np.ndarray]) -> Optional[np.ndarray]:
-        if positions is None:
-            return None
-        counts = self.counts[level][positions] * repeat
-        index = (self.starts[level][positions] * repeat - counts.cumsum() + counts).repeat(counts)
-        return index + np.arange(len(index))
+        return Bounds.of_graphs(counts, self.table.degrees[positions])
 
     def _field(self, key: str, axis: Axis, slots: Slots) -> Tuple[Sequence[Any], Sequence[Optional[Tensor]]]:
         """Each batch's value, and what each of its graphs' indices were shifted by."""

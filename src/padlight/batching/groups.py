@@ -80,7 +80,7 @@ def real_graphs(batch: Any) -> int:
 def real_samples(batch: Any) -> int:
     """The same, but the seeds in a batch of one large graph."""
     padding = padding_of(batch)
-    return 1 if padding is None else padding.real_count(None)
+    return 1 if padding is None else padding.samples
 
 
 def chunks(batches: Iterable[Any], size: int) -> Iterator[MicroBatches]:

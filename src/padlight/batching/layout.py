@@ -1,7 +1,8 @@
 """Which axis each field lies along and points into, and the check that a table agrees."""
 
 from dataclasses import dataclass
-from typing import Dict, List, Optional, Tuple
+from functools import cached_property
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
@@ -19,6 +20,18 @@ class Field:
     # None stands for a numbering that no field lies along.
     points: Tuple[Optional[str], ...] = ()
     selects: Optional[str] = None  # The level whose rows an index-valued mask picks. Such a mask is its own axis.
+
+
+class Extent(NamedTuple):
+    """Dimension ``dim`` of a field has ``factor`` entries for each row of ``axis``, and ``extra`` more."""
+
+    axis: str
+    dim: Optional[int]  # None for a field that is the count itself.
+    factor: int = 1
+    extra: int = 0
+
+    def rows(self, sizes: Mapping[str, Any]) -> Any:
+        return sizes[self.axis] * self.factor + self.extra
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,20 @@ class Layout:
         followed = (suffixed(key, suffix) for key in self.follow_batch for suffix in ("batch", "ptr"))
         owners = (typed(store_of(axis), key) for axis in self.axes_of("node") for key in ("batch", "ptr"))
         return [*owners, *followed, *(suffixed(axis, "mask") for axis in self.masked_axes)]
+
+    @cached_property
+    def extents(self) -> Dict[str, Extent]:
+        """Of each field that a batch may have."""
+        found = {suffixed(axis, "mask"): Extent(axis, 0) for axis in self.masked_axes}
+        pointers = Extent("graph", 0, extra=1)
+        for axis in self.axes_of("node"):
+            own = {"batch": Extent(axis, 0), "ptr": pointers, "num_nodes": Extent(axis, None)}
+            found.update({typed(store_of(axis), key): extent for key, extent in own.items()})
+        for key, field in self.fields.items():
+            found[key] = Extent(field.level, field.form.dim or 0, field.rows)
+            if key in self.follow_batch:
+                found.update({suffixed(key, "batch"): found[key]._replace(dim=0), suffixed(key, "ptr"): pointers})
+        return found
 
     @property
     def levels(self) -> Dict[str, str]:

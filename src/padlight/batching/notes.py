@@ -1,15 +1,20 @@
 """What a padded batch carries on the host, beside its fields."""
 
-from dataclasses import dataclass
-from typing import Any, Dict, Optional, Set
+from dataclasses import dataclass, field
+from typing import Any, Dict, Optional
 
 import numpy as np
+from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight.batching.bounds import Bounds
 from padlight.batching.layout import Layout
-from padlight.batching.names import own_axis
+from padlight.batching.names import base, own_axis, store_of
 from padlight.batching.room import Room
+
+
+class PaddingError(ValueError):
+    """Real rows cannot be told from padding. The message has the remedy."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +30,9 @@ class Padding:
     room: Room = Room.NONE  # The least that padding has in this batch and, as far as is known, in its loader's others.
     seeds: Optional[str] = None  # In a batch of one large graph, the axis of its seeds. `counts["seed"]` has how many.
     copy_of: Optional[Batch] = None  # For a batch that is all padding, the one with real rows that it was made from.
-
-    @property
-    def widths(self) -> Dict[str, int]:
-        """For each axis, an upper bound on the rows of a real graph. A trace may keep it; padding may exceed it."""
-        self.bounds.used = True
-        return self.bounds.widths
-
-    @property
-    def max_degree(self) -> int:
-        """Likewise for the in- and out-degree of a real node in ``edge_index``."""
-        self.bounds.used = True
-        return self.bounds.max_degree
+    seeds_come_first: bool = False
+    source: Optional[Batch] = None  # For a batch of real rows, the padded one that it was cut from.
+    cuts: Dict[str, Any] = field(default_factory=dict)  # How each of its fields was.
 
     def rows_per_graph(self, axis: str) -> np.ndarray:
         assert self.counts is not None, "real counts are not known while tracing"
@@ -45,29 +41,27 @@ class Padding:
     def real(self, axis: str) -> int:
         return int(self.rows_per_graph(axis).sum())
 
-    def shown_types(self) -> Set[str]:
-        """The axes of the types that have enough real rows for a probe to notice a leak in them."""
-        return {axis for axis in map(own_axis, self.layout.stores) if self.real(axis) > 1}
+    @property
+    def samples(self) -> int:
+        """The real graphs, or the seeds in a batch of one large graph."""
+        return self.real("seed" if self.seeds else "graph")
 
-    def real_count(self, count: Optional[int]) -> int:
-        """What a step means by ``count``: a padded size stands for the axis's real rows, None for graphs or seeds."""
-        if count is None:
-            return self.real("seed" if self.seeds else "graph")
-        if not self.layout.stores or count == self.sizes["graph"]:
-            return next((self.real(axis) for axis in ("graph", *self.sizes) if self.sizes[axis] == count), count)
-        # A heterogeneous batch's own `num_nodes` and `num_edges` are sums over the types.
-        groups = [
-            *([axis] for axis in self.layout.masked_axes),
-            self.layout.axes_of("node"),
-            self.layout.axes_of("edge"),
-        ]
-        meant = {tuple(axes) for axes in groups if sum(self.sizes[axis] for axis in axes) == count}
-        if len(meant) > 1 and self.present:
-            raise ValueError(
-                f"batch_size={count} is the padded size of each of {sorted(meant)}. Pass the real count as a tensor, "
-                "as in batch_size=batch['paper'].node_mask.sum()."
-            )
-        return sum(map(self.real, meant.pop())) if meant else count
+    def axis_with(self, key: str, value: Tensor, dim: int = 0) -> str:
+        """The only axis that has as many slots as a field has rows. Its store decides among types, not among levels."""
+        sizes, store = {axis: self.sizes[axis] for axis in self.layout.masked_axes}, store_of(key)
+        axes = [axis for axis, size in sizes.items() if size == value.size(dim)]
+        if store is not None and own_axis(store) in axes and len(set(map(base, axes))) == 1:
+            return own_axis(store)
+        if len(axes) == 1:
+            return axes[0]
+        remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."
+        raise PaddingError(
+            f"The field {key!r}, added after padding, has shape {list(value.shape)} and the padded sizes are {sizes}, "
+            f"so its real rows cannot be told from padding. {remedy}"
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Padding":
+        return self
 
 
 def padding_of(batch: Any) -> Optional[Padding]:

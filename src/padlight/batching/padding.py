@@ -1,8 +1,7 @@
 """Padding a list of graphs, and getting them back."""
 
-import copy
 from dataclasses import replace
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Union
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Union
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +11,7 @@ from padlight.batching.budget import LEVELS, Budget, types_of
 from padlight.batching.gather import Gatherer
 from padlight.batching.layout import Layout
 from padlight.batching.levels import settle_layout
-from padlight.batching.names import Store, base, fields_of, own_axis, store_of, typed
+from padlight.batching.names import base, fields_of, store_of, typed
 from padlight.batching.notes import Padding, known_padding, padding_of
 from padlight.batching.table import NUMBER, TENSOR
 from padlight.batching.tabulating import tabulate
@@ -81,6 +80,8 @@ def unpad(batch: Batch) -> List[Any]:
     padding = padding_of(batch)
     if padding is None:
         raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
+    if padding.seeds is not None and not isinstance(batch, Batch):
+        return unpad(padding.source)
     graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
     fields, parts = fields_of(batch), list(map(fields_of, graphs))
     for key, field in padding.layout.fields.items():
@@ -99,19 +100,13 @@ def unpad(batch: Batch) -> List[Any]:
     return graphs
 
 
-def regather(
-    batch: Batch, convert: Callable[[Any], Any] = lambda value: value, cut: Optional[Callable[..., List[Any]]] = None
-) -> Gatherer:
-    """A gatherer over the real graphs of a padded batch, with ``convert`` applied to each field.
-
-    ``cut(graph, levels)`` gives the pieces that stand for a batch's only graph.
-    """
+def regather(batch: Batch) -> Gatherer:
+    """A gatherer over the real graphs of a padded batch."""
     padding = known_padding(batch)
     assert padding.ids is not None
     levels = {key: level for key, level in padding.layout.levels.items() if key in fields_of(batch)}
     levels.update(_added_levels(batch, padding))
-    graphs, ids = (cut(*unpad(batch), levels), None) if cut else (unpad(batch), padding.ids.tolist())
-    table = tabulate([graph.apply(convert) for graph in graphs], "the batch", ids)
+    table = tabulate(unpad(batch), "the batch", padding.ids.tolist())
     layout = settle_layout([table], levels, padding.layout.follow_batch)
     # So few graphs may leave open what an index points into, which the whole dataset has settled.
     known = {key: field.points for key, field in padding.layout.fields.items()}
@@ -119,43 +114,11 @@ def regather(
     return Gatherer(table, replace(layout, fields=fields))
 
 
-def without_padding_rows(batch: Batch) -> Batch:
-    """The batch cut to its real rows, with every key that it has."""
-    padding = known_padding(batch)
-    added = _added_levels(batch, padding)
-    given = copy.copy(batch)
-    for key in added:
-        del fields_of(given)[key]
-    cut = regather(given)(np.arange(padding.real("graph")), None)
-    fields = fields_of(cut)
-    for key, value in fields_of(batch).items():
-        if key in added:
-            fields[key] = value[: padding.real(added[key])]
-        elif key not in fields:
-            fields[key] = value
-    return cut
-
-
 def _added_levels(batch: Batch, padding: Padding) -> Dict[str, str]:
     """The axis of each tensor field with rows that was set after padding."""
     own = {*padding.layout.fields, *padding.layout.bookkeeping_keys}
     return {
-        key: axis_of_rows(padding, value, f"The field {key!r}, added after padding,", store_of(key))
+        key: padding.axis_with(key, value)
         for key, value in fields_of(batch).items()
         if key not in own and isinstance(value, Tensor) and value.dim()
     }
-
-
-def axis_of_rows(padding: Padding, value: Tensor, what: str, store: Optional[Store] = None) -> str:
-    """The only axis that has as many slots as ``value`` has rows. ``store`` decides among types, not among levels."""
-    sizes = {axis: padding.sizes[axis] for axis in padding.layout.masked_axes}
-    axes = [axis for axis, size in sizes.items() if size == len(value)]
-    if store is not None and own_axis(store) in axes and len(set(map(base, axes))) == 1:
-        return own_axis(store)
-    if len(axes) == 1:
-        return axes[0]
-    remedy = "Use a budget whose sizes all differ." if axes else "Give it one row for each node, edge or graph."
-    raise ValueError(
-        f"{what} has shape {list(value.shape)} and the padded sizes are {sizes}, so its real rows cannot be told "
-        f"from padding. {remedy}"
-    )

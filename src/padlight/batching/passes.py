@@ -75,7 +75,8 @@ class Pass:
     def ahead(self, numbers: range) -> List[Batch]:
         """Batches that are still to come, or the latest one, as far as the epoch goes."""
         while numbers and numbers[-1] not in self.held:
-            number, batch = next(self.source, (0, None))
+            with torch.inference_mode(False):  # Its tensors would not count their changes, which a trace has to follow.
+                number, batch = next(self.source, (0, None))
             if batch is None:
                 break
             self.held[number] = batch

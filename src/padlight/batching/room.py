@@ -20,17 +20,6 @@ class Room(enum.IntEnum):
     LAST_GRAPH = 1  # The others may be empty, or lone nodes.
     EVERY_GRAPH = 2
 
-    @property
-    def advice(self) -> str:
-        """To follow the report of a wrong result."""
-        if self is Room.EVERY_GRAPH:
-            return ""
-        flaws = "empty padding graphs" + (" and padding edges of length zero" if self is Room.NONE else "")
-        return (
-            f" This budget can leave {flaws}, which may give NaN. A roomier budget avoids them: pass batch_size "
-            "instead of sizes, or lower num_graphs and raise the other sizes."
-        )
-
 
 class Entry(NamedTuple):
     """One index in a row of a field: the ``place``-th of ``among`` that should pick different rows of ``target``."""

@@ -1,6 +1,6 @@
 """Which table row goes where in several padded batches of one size."""
 
-from typing import Dict, List, Mapping, Optional, Sequence
+from typing import Dict, List, Mapping, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Slots:
 class Axis:
     """The rows of one level, of which a field may have ``repeat`` for each. Arrays have one row for each batch.
 
-    ``starts`` is each graph's first row in the table. Padding repeats the table rows ``filler``, or else real ones.
+    ``starts`` is each graph's first row in the table. Padding repeats real rows.
 
     Attributes:
         index: The table row behind each row.
@@ -39,7 +39,7 @@ class Axis:
         real: How many rows are real.
     """
 
-    def __init__(self, slots: Slots, level: str, repeat: int, starts: np.ndarray, filler: Optional[np.ndarray]) -> None:
+    def __init__(self, slots: Slots, level: str, repeat: int, starts: np.ndarray) -> None:
         self.lengths = slots.lengths[level] * repeat
         self.ptr = np.zeros((len(self.lengths), self.lengths.shape[1] + 1), np.int64)
         self.lengths.cumsum(1, out=self.ptr[:, 1:])
@@ -50,10 +50,7 @@ class Axis:
         self.index = self._for_each_row(first - self.ptr[:, :-1])
         self.index += np.arange(self.size)
         for index, lengths, real, step in zip(self.index, self.lengths, self.real, slots.steps):
-            source = index[:real] if filler is None else filler
-            if filler is not None and len(source) < 3 and level != "graph":
-                source = np.concatenate([source, index[:real]])
-            index[real:] = copies(source, lengths[len(step) :])
+            index[real:] = copies(index[:real], lengths[len(step) :])
 
     def owners(self) -> np.ndarray:
         """The slot of each row."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from padlight.masking.isolation import assigned
 from padlight.masking.running import expand_rows
+from padlight.patching import assigned
 
 Loss = Callable[..., Tensor]
 Divide = Callable[[Tensor, Tensor], Tensor]
@@ -125,7 +125,7 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
     if _trimmed(values) == _trimmed(labels):
         shares = torch.ones_like(values)
         if _setting(loss, "reduction") == "batchmean":
-            shares = shares / values[0].numel()
+            shares = shares / values.shape[1:].numel()
         return _sum_up(values, labelled.reshape(values.shape), shares, labelled)
     # One value for a whole row, as from class probabilities or a distance, needs all of the row's labels.
     if preds.dim() < 2 or _trimmed(values) != _trimmed(preds[:, 0]):

@@ -46,7 +46,7 @@ class NoMasker(Masker):
 
 
 class PaddingMasker(Masker):
-    """Zeroes padding rows, even if they hold NaN. Without ``mask`` it uses the batch of the running step."""
+    """Zeroes padding rows, even if they hold NaN. Without ``mask`` it needs a running step, which has none."""
 
     def node_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
         return _zero_padding(entries, mask, "node")
@@ -70,11 +70,8 @@ def _zero_padding(entries: Entries, mask: Optional[Tensor], level: str, store: A
                 f"{level}_masker was called outside a step, so it has no batch to take the mask from. Pass "
                 f"mask=batch.{level}_mask, or call it under `with padlight.padded(model, batch):`."
             )
-        mask = level_mask(
-            state.batch, level, store, len(entries) if isinstance(entries, Tensor) and entries.dim() else None
-        )
-        if mask is None:
-            return entries
+        level_mask(state.batch, level, store)
+        return entries  # A step sees real rows only.
     if mask.dtype != torch.bool or mask.dim() != 1:
         raise ValueError(f"{level}_masker needs a boolean vector as mask, got {mask.dtype} {list(mask.shape)}.")
 

@@ -158,7 +158,7 @@ class Target:
         labels = self._field(batch, self.key)
         rows = getattr(batch if self.level == "graph" else self._holder(batch), f"num_{self.level}s", 1)
         rows = len(labels) if self.level == "link" else rows
-        if self.level == "graph" and len(labels) != rows and len(labels) % rows == 0:
+        if self.level == "graph" and len(labels) != rows and len(labels) % max(rows, 1) == 0:
             # PyG concatenates labels of shape [k] to [num_graphs * k].
             labels = labels.reshape(rows, -1, *labels.shape[1:])
             if preds.dim() and len(preds) == rows * labels.size(1) and preds.numel() == labels.numel():

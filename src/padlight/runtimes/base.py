@@ -1,5 +1,6 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
@@ -8,32 +9,30 @@ import torch
 from torch import Tensor
 
 from padlight.runtimes.compile import compile_graph
+from padlight.tracing.graphs import inputs_of, written_in
 from padlight.tracing.prune import prune
-from padlight.tracing.trace import Step, Trace, materialize, trace_step
-from padlight.tracing.trees import Form, TraceError, forms_of, named_leaves
+from padlight.tracing.recording import Subject, dividing_by, loss_of
+from padlight.tracing.trace import Settings, Trace, Values, broken
+from padlight.tracing.traces import Traces
+from padlight.tracing.trees import TraceError
 
-# (state, the batch's tensors) to the step's tensors followed by the gradients.
+# (state, the trace's arguments) to the step's tensors followed by the gradients.
 Executable = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
-MAX_TRACES = 8
+Gradients = List[Tuple[Tensor, Tensor]]  # (parameter, its gradient)
 
 
 class Replayed(NamedTuple):
     result: Any
-    gradients: List[Tuple[Tensor, Tensor]]  # (parameter, its gradient)
-
-
-class _Prepared(NamedTuple):
-    trace: Trace
-    identity: Hashable
-    execute: Executable
+    gradients: Gradients
 
 
 @dataclass
 class _Stage:
-    forms: List[Form]
-    traces: List[_Prepared] = field(default_factory=list)  # The last one used comes first.
+    traces: Traces
+    prepared: Dict[Hashable, Tuple[Executable, List[int]]] = field(default_factory=dict)
     compiled: Dict[str, Any] = field(default_factory=dict)
-    misses_in_a_row: int = 0
+    is_eager: bool = False
+    has_warned: bool = False
 
 
 class Runtime:
@@ -44,93 +43,130 @@ class Runtime:
         self.shows_progress = False
         self.stages: Dict[Hashable, _Stage] = {}
         self.undisturbed = False  # Whether none of the user's code has run since the last replay, of the same step.
+        self.epoch: Any = None
 
     def run(
         self,
         key: Hashable,
-        model: torch.nn.Module,
-        step: Step,
+        subject: Subject,
         batch: Any,
         differentiate: bool,
-        host_values: Dict[str, Any],
         factors: Optional[Tensor] = None,
+        may_be_eager: bool = False,
     ) -> Replayed:
-        """Replay ``step`` on ``batch``. ``key`` names the stage; ``host_values`` fill the step's ``HostValue``s.
+        """Replay the step on ``batch``. ``key`` names the stage, and ``factors`` are as in ``record_step``.
 
-        ``factors`` are as in ``record_step``.
+        A batch that no trace fits is run eagerly. With ``may_be_eager``, so is a step that cannot be traced.
         """
         key = key if factors is None else (key, len(factors))
-        leaves = named_leaves(batch, "batch")
-        forms = forms_of(leaves)
         if key not in self.stages:
-            materialize(model, step, batch)
-            self.stages[key] = _Stage(forms)
+            self.stages[key] = _Stage(Traces(subject, Settings(differentiate)))
         stage = self.stages[key]
-        if forms != stage.forms:
-            raise shape_change(stage.forms, forms)
-        tensors = [leaf.contiguous() for _, leaf in leaves if isinstance(leaf, Tensor)]
-        tensors += [] if factors is None else [factors]
-
-        last = stage.traces[0] if self.undisturbed and stage.traces else None
-        stage.traces = [entry for entry in stage.traces if not entry.trace.outgrown_by(batch)]
-        holding = (index for index, entry in enumerate(stage.traces) if entry is last or entry.trace.guards.hold())
-        valid = next(holding, None)
-        if valid is None:
-            if stage.traces:
-                _allow_retrace(stage)
-            entry = self._prepared(stage, trace_step(model, step, batch, differentiate, factors=factors), tensors)
-        else:
-            entry = stage.traces.pop(valid)
-        stage.misses_in_a_row = stage.misses_in_a_row + 1 if valid is None else 0
-        stage.traces = [entry, *stage.traces[: MAX_TRACES - 1]]
-
-        trace, _, execute = entry
-        with torch.no_grad():
-            outputs = execute(trace.state(), tensors)
-        gradients = outputs[len(outputs) - len(trace.trained) :]
-        result = trace.finish(batch, outputs, {**dict(leaves), **host_values})
-        return Replayed(result, [(slot.get(), gradient) for slot, gradient in zip(trace.trained, gradients)])
+        stage.traces.subject.step, stage.traces.subject.arguments = subject.step, subject.arguments
+        replay = None
+        try:
+            replay = None if stage.is_eager else self._replay(stage, batch, factors)
+        except TraceError as error:
+            if not may_be_eager:
+                raise
+            stage.is_eager = stage.has_warned = True
+            warnings.warn(
+                f"padlight could not trace the step, so it runs eagerly, which is slower. {error}", stacklevel=2
+            )
+        if replay is None:
+            return self._eagerly(stage, batch, differentiate, factors)
+        trace, outputs, values = replay
+        gradients = [
+            (slot.get(), gradient) for slot, gradient in zip(trace.trained, outputs[len(trace.record.outputs) :])
+        ]
+        if trace.checks and differentiate:
+            self.update_by_hand(gradients)
+        return Replayed(trace.finish(batch, outputs, values), gradients)
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
         return lambda state, tensors: graph(*state, *tensors)
-
-    def transfer(self, batches: List[Any]) -> List[Any]:
-        """Padded batches on this runtime's device."""
-        return [batch.cpu() for batch in batches]
 
     def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
         """Whether the next training step will make the update too. None says that it may not."""
         return False
 
+    def update_by_hand(self, gradients: Gradients) -> None:
+        """Make an update that was taken over, but is no part of a replay."""
+
     def release(self) -> None:
         self.stages.clear()
 
-    def _prepared(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> _Prepared:
-        prune(trace.graph.graph)
-        trace.graph.recompile()
+    def _replay(
+        self, stage: _Stage, batch: Any, factors: Optional[Tensor]
+    ) -> Optional[Tuple[Trace, Sequence[Tensor], Values]]:
+        inputs = stage.traces.inputs(batch)
+        for trace, values in stage.traces.fitting(inputs, factors, self.epoch, self.undisturbed):
+            state, tensors = trace.state(), trace.arguments(inputs, values, factors)
+            execute, written = self._prepared(stage, trace, tensors)
+            undo = _undoing([state[index] for index in written], tensors[-1].device) if trace.checks else None
+            with torch.no_grad():
+                outputs = execute(state, tensors)
+            trace.read(outputs, values)
+            if undo is None or not broken(trace.checks, values):
+                return trace, outputs, values
+            undo()
+        return None
+
+    def _eagerly(self, stage: _Stage, batch: Any, differentiate: bool, factors: Optional[Tensor]) -> Replayed:
+        subject = stage.traces.subject
+        if not stage.has_warned:
+            stage.has_warned = True
+            warnings.warn(f"{stage.traces.miss}. Such batches run eagerly, which is slower.", stacklevel=2)
+        with torch.set_grad_enabled(differentiate), dividing_by(factors):
+            result = subject.eagerly(batch)
+            loss, gradients = loss_of(result) if differentiate else None, []
+            if loss is not None:
+                weights = [weight for weight in subject.model.parameters() if weight.requires_grad]
+                found = torch.autograd.grad(loss if factors is None else loss * factors[0], weights, allow_unused=True)
+                gradients = [(w, torch.empty_like(w).copy_(g)) for w, g in zip(weights, found) if g is not None]
+                result = {**result, "loss": loss.detach()} if isinstance(result, dict) else loss.detach()
+        if differentiate:
+            self.update_by_hand(gradients)
+        return Replayed(result, gradients)
+
+    def _prepared(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> Tuple[Executable, List[int]]:
+        """With the positions of the state that it changes."""
         # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
-        state = trace.state()
-        literals = [value.tolist() for value in trace.graph.buffers()]
-        code = repr((trace.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in state]))
-        identity = code, tuple((id(slot.holder), slot.key) for slot in trace.trained)
-        for known in stage.traces:
-            if known.identity == identity:
-                return known._replace(trace=trace)
-        if code not in stage.compiled:
-            stage.compiled[code] = (
-                compile_graph(trace.graph, state + tensors, self.shows_progress)
-                if self.compile
-                else trace.graph.forward
+        key = trace.identity, bool(trace.checks), *(slot.identity for slot in trace.trained)
+        if key not in stage.prepared:
+            prune(trace.graph.graph)
+            trace.graph.recompile()
+            changed = written_in(trace.graph)
+            written = [
+                index for index, node in enumerate(inputs_of(trace.graph)[: len(trace.slots)]) if node in changed
+            ]
+            if trace.identity not in stage.compiled:
+                stage.compiled[trace.identity] = (
+                    compile_graph(trace.graph, trace.state() + tensors, self.shows_progress)
+                    if self.compile
+                    else trace.graph.forward
+                )
+            stage.prepared[key] = (
+                self.prepare(trace, _with_own_gradients(trace, stage.compiled[trace.identity])),
+                written,
             )
-        return _Prepared(trace, identity, self.prepare(trace, _with_own_gradients(trace, stage.compiled[code])))
+        return stage.prepared[key]
 
 
-def _allow_retrace(stage: _Stage) -> None:
-    if len(stage.compiled) >= MAX_TRACES or stage.misses_in_a_row >= MAX_TRACES:
-        raise TraceError(
-            f"{stage.traces[0].trace.guards.first_change()}, and the step has been traced {MAX_TRACES} times already. "
-            "Make it a buffer (register_buffer), and change that in place."
-        )
+def _undoing(tensors: List[Tensor], device: torch.device) -> Callable[[], None]:
+    """The generator is put back too, or a second attempt would favour the draws that fit its trace."""
+    with torch.no_grad():
+        saved = [tensor.clone() for tensor in tensors]
+    generator: Any = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    draws = generator.get_state()
+
+    @torch.no_grad()
+    def undo() -> None:
+        generator.set_state(draws)
+        for tensor, old in zip(tensors, saved):
+            tensor.copy_(old)
+
+    return undo
 
 
 def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
@@ -156,16 +192,3 @@ def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) ->
         return outputs
 
     return run
-
-
-def shape_change(traced: List[Form], found: List[Form], where: str = "") -> TraceError:
-    def show(forms: List[Form], others: List[Form]) -> str:
-        form = next((form for form in forms if form not in others), None)
-        if form is None:
-            return "the fields " + ", ".join(form.name for form in forms)
-        return f"{form.name} = {form.shape!r}" if form.dtype is None else f"{form.name} {list(form.shape)} {form.dtype}"
-
-    return TraceError(
-        f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}. A traced step "
-        "needs batches of one shape: load them with padlight.PaddedDataModule or padlight.create_dataloader." + where
-    )

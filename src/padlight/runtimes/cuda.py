@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from padlight import compat
-from padlight.runtimes.base import Executable, Runtime
+from padlight.runtimes.base import Executable, Gradients, Runtime
 from padlight.runtimes.update import CapturedUpdate
 from padlight.tracing.trace import Trace
 from padlight.tracing.trees import TraceError, named_leaves
@@ -124,6 +124,11 @@ class CudaRuntime(Runtime):
             self.update = CapturedUpdate(optimizer, self.graphs.device)
         return self.update is not None
 
+    def update_by_hand(self, gradients: Gradients) -> None:
+        if self.update is not None:
+            self.update.move_counters(for_capture=False)
+            self.update.step([weight for weight, _ in gradients], [gradient for _, gradient in gradients])
+
     def release(self) -> None:
         self._drop_update()
         super().release()
@@ -149,7 +154,10 @@ class _Replay:
     def __call__(self, state: List[Tensor], tensors: List[Tensor]) -> Sequence[Tensor]:
         # Buffers made in inference mode, the generator's among them, could not be written by a training step.
         with torch.inference_mode(False), torch.no_grad():
-            return self._run(state, tensors, self.runtime.update if self.trace.trained else None)
+            # The update waits for checks on what the step computes.
+            return self._run(
+                state, tensors, self.runtime.update if self.trace.trained and not self.trace.checks else None
+            )
 
     def _run(self, state: List[Tensor], tensors: List[Tensor], update: Optional[CapturedUpdate]) -> Sequence[Tensor]:
         def work(capturing: bool) -> Sequence[Tensor]:

@@ -42,7 +42,6 @@ def capacity_of(sampler: Sampler, budget: Budget, links: Mapping[Axis, int]) -> 
     capacity = dict(links)
     for axis in [*axes, *links]:
         size = sizes.get(axis_name(graph, *axis), sizes.get(axis[0]))
-        # The whole graph is padded alike in every step, so the check sees what little room it has.
         reserved = 1 if isinstance(sampler, WholeGraph) else _RESERVED[axis[0]] * (budget.num_graphs - 1)
         if size is not None:
             capacity[axis] = size - reserved
@@ -85,7 +84,7 @@ class Batcher:
         store = store_in(batch, seeds.kind)
         for key, values in _seed_fields(seeds, step, len(store.seed_mask)).items():
             store[key] = values.to(device)
-        return mark_seeds(batch, axis)
+        return mark_seeds(batch, axis, is_whole=True)
 
     def _pad(self, seeds: Seeds, step: Step, axis: str) -> Batch:
         if isinstance(seeds, LinkSeeds):

@@ -59,7 +59,7 @@ class Padder:
             if field.points:
                 columns[key] = replace(columns[key], steps=np.stack([counts[str(axis)] for axis in field.points], 1))
         bounds = Bounds.of_sizes(self.sizes)
-        bounds.max_degree = min(bounds.max_degree, self.max_degree)
+        bounds = replace(bounds, max_degree=min(bounds.max_degree, self.max_degree))
         return self.gatherer.over(replace(table, columns=columns), counts)(np.zeros(1, np.int64), self.sizes, bounds)
 
     def _values(self, sample: Sample) -> Iterator[Tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -12,8 +11,11 @@ from torch.fx import GraphModule, Node
 from torch_geometric.data import Batch
 
 from padlight.batching.notes import padding_of
-from padlight.masking.adapt import padded
-from padlight.masking.running import current
+from padlight.batching.real_rows import real_rows
+from padlight.lowering.masks import filled
+from padlight.lowering.state import refuse
+from padlight.lowering.tensor import Padded, like, slots_of
+from padlight.masking.running import running
 from padlight.tracing.connections import (
     Choice,
     Connection,
@@ -26,10 +28,13 @@ from padlight.tracing.connections import (
 )
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.graphs import inputs_of, outputs_of, written_in
+from padlight.tracing.inputs import inputs_from
 from padlight.tracing.prune import drop_aliases, is_alias
+from padlight.tracing.recording import Subject
 from padlight.tracing.split import cut_backward, cut_forward, guard_inputs
-from padlight.tracing.trace import Trace, UnregisteredError, materialize, trace_step
-from padlight.tracing.trees import TraceError, forget_host_notes, forms_of, map_leaves, named_leaves
+from padlight.tracing.trace import Settings, Trace, UnregisteredError, broken, materialize, trace_step
+from padlight.tracing.traces import describe
+from padlight.tracing.trees import TraceError, map_leaves, named_leaves
 
 # How autograd says that an operator has no derivative for an argument.
 _NO_DERIVATIVE = re.compile("not differentiable|derivative for .* not implemented|automatic differentiation")
@@ -53,7 +58,7 @@ class BackwardGraph:
         known = {id(tensor): ("buffer", name) for name, tensor in call.model.named_buffers()}
         known.update({id(tensor): ("parameter", name) for name, tensor in call.model.named_parameters()})
         sources = [known.get(id(slot.get()), ("constant", node.name)) for slot, node in zip(slots, inputs_of(whole))]
-        sources += [("input", name) for name in call.tensors]
+        sources += [("input", name) for name in (*call.tensors, *["counts"] * bool(joint.trace.record.numbers))]
         roles = {node: ("output", name) for name, node in reversed(list(joint.outputs.items()))}
         roles.update(zip(inputs_of(whole), sources))
 
@@ -79,13 +84,23 @@ class BackwardGraph:
 
         Those are not copies: run ``graph`` before changing a parameter, an input or the result in place.
         """
-        if not self._trace.guards.hold():
-            raise TraceError(f"{self._trace.guards.first_change()} after tracing. Call backward_graph again.")
-        self._call.check(inputs)
-        outputs = self.forward_graph(*self._trace.state(), *named_tensors(inputs, "inputs").values())
-        batch = next((given for given in inputs if isinstance(given, Batch)), None)
-        result = self._trace.finish(batch, outputs, dict(named_leaves(inputs, "batch")))
-        return result, outputs[self._results :]
+        trace = self._trace
+        for change in trace.guards.changes():
+            raise TraceError(f"{change.text} after tracing. Call backward_graph again.")
+        given = inputs_from(self._call.checked(inputs))
+        if given.hints != trace.assumed[1]:
+            raise TraceError("This batch has another budget, or may have larger graphs. Call backward_graph again.")
+        values = trace.values(given, {})
+        tensors = trace.arguments(given, values)[: len(self.forward_inputs) - len(trace.slots)]
+        guard = broken(trace.conditions, values)
+        if guard is None:
+            outputs = self.forward_graph(*trace.state(), *tensors)
+            trace.read(outputs, values)
+            guard = broken(trace.checks, values)
+        if guard is not None:
+            raise TraceError(f"{describe(guard)}. Call backward_graph again.")
+        batch = next((arg for arg in given.batch if isinstance(arg, Batch)), None)
+        return trace.finish(batch, outputs, values), outputs[self._results :]
 
 
 def backward_graph(
@@ -109,7 +124,7 @@ def backward_graph(
         TraceError: If ``fn`` is not static.
     """
     call = _Call(fn, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
-    materialize(call.model, call.run, call.traced)
+    materialize(Subject(call.model, call.run), call.traced)
     provided = None if grads_provided is None else listed("grads_provided", grads_provided)
     if grads_required is None:
         required = [name for name, tensor in call.tensors.items() if can_have_gradient(tensor)]
@@ -153,42 +168,32 @@ class _Call:
         self.fn, self.model = fn, owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
         self.tensors = named_tensors(args, "inputs")
         self.constants = {index: arg for index, arg in enumerate(args) if not named_tensors(arg, "")}
-        self.traced = map_leaves(_contiguous, self._without_constants(args))
+        self.traced = tuple(
+            real_rows(arg) if padding_of(arg) else map_leaves(_contiguous, arg) for arg in self._without_constants(args)
+        )
         self.forms = self._forms(args)
-        self.paddings = [padding_of(arg) for arg in args]
-        # The masks of an open `padded` would be baked in, unless they come from an argument.
-        state = current()
-        self.adapted = state.model if state is not None and state.padding is not None else None
-        self.batch = next((index for index, arg in enumerate(args) if state and arg is state.batch), None)
-        if self.adapted is not None and self.batch is None:
-            raise ValueError(
-                "backward_graph was called under padlight.padded, but that batch is none of its inputs, so the graph "
-                "would keep this batch's masks. Pass the batch itself as an input."
-            )
 
     def run(self, traced: Sequence[Any]) -> Any:
         args = [self.constants.get(index, arg) for index, arg in enumerate(traced)]
-        with nullcontext() if self.adapted is None or self.batch is None else padded(self.adapted, args[self.batch]):
+        with running(self.model, next((arg for arg in args if padding_of(arg)), None)):
             return self.fn(*args)
 
-    def check(self, args: Tuple[Any, ...]) -> None:
-        """The graphs check the forms of tensors. This compares all else."""
+    def checked(self, args: Tuple[Any, ...]) -> Tuple[Any, ...]:
+        """As the trace takes them. The graphs check the forms of tensors, and this compares all else."""
         forms = self._forms(args)
         if forms != self.forms:
             raise ValueError(f"The graph was traced for {self.forms}, but got {forms}. Call backward_graph again.")
         for index, constant in self.constants.items():
             if args[index] is not constant and (args[index] == constant) is not True:
                 raise ValueError(f"The graph was traced for another inputs[{index}]. Call backward_graph again.")
-        for traced, found in zip(self.paddings, map(padding_of, args)):
-            outgrown = traced and found and traced.bounds.outgrown_by(found.bounds)
-            if outgrown:
-                raise TraceError(f"{outgrown}. Call backward_graph again, on this batch.")
+        return tuple(map(real_rows, self._without_constants(args)))
 
     def _without_constants(self, args: Tuple[Any, ...]) -> Tuple[Any, ...]:
         return tuple(None if index in self.constants else arg for index, arg in enumerate(args))
 
     def _forms(self, args: Tuple[Any, ...]) -> List[str]:
-        forms = forms_of(named_leaves(self._without_constants(args), "inputs"))
+        forms = inputs_from(tuple(map(real_rows, self._without_constants(args)))).forms
+        forms = [form._replace(name=form.name.replace("batch", "inputs", 1)) for form in forms]
         shown = {form.name: form.shape for form in forms if form.dtype is None and form.shape != ""}
         shown.update({f"inputs[{index}]": arg for index, arg in enumerate(args) if index in self.constants})
         return [f"{form.name}={shown[form.name]!r}" if form.name in shown else form.name for form in forms]
@@ -215,28 +220,33 @@ def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: Lis
         wanted: Dict[str, Tensor] = dict(call.model.named_parameters())
 
         def variable(leaf: Any) -> Any:
-            name = next(names)
+            name, leaf = next(names), leaf if isinstance(leaf, Padded) and leaf.padded_axes else slots_of(leaf)
             if name not in variables:
                 return leaf
             wanted[name] = leaf.detach().requires_grad_()
             return wanted[name].clone()  # Autograd lets nobody change a leaf in place.
 
-        args = map_leaves(variable, traced)
-        for arg in args:
-            forget_host_notes(arg)
-        result = call.run(args)
+        result = map_leaves(_at_capacity, call.run(map_leaves(variable, traced)))
         outputs = named_tensors(result, "output")
         seeded[:] = outputs if provided is None else chosen_names("grads_provided", provided, outputs, "output")
         boundary = torch.empty(0)
         pairs = [(y, torch.empty(y.shape, dtype=y.dtype, device=y.device)) for y in map(outputs.__getitem__, seeded)]
-        gradients = gradients_of([pair for pair in pairs if pair[0].requires_grad], [wanted[name] for name in required])
-        return result, outputs, {required[index]: gradient for index, gradient in gradients.items()}, boundary
+        found = gradients_of(
+            [pair for pair in pairs if pair[0].requires_grad], [slots_of(wanted[name]) for name in required]
+        )
+        gradients = {required[index]: gradient for index, gradient in found.items()}
+        for name in [name for name in gradients if isinstance(wanted[name], Padded)]:
+            gradients[name] = _at_capacity(like(wanted[name], gradients[name]))  # type: ignore[arg-type]
+        return result, outputs, gradients, boundary
 
     try:
-        trace = trace_step(call.model, step, call.traced, differentiate=False, grad_enabled=True)
+        subject = Subject(call.model, step, roots=(call.fn, call.constants))
+        trace = trace_step(subject, inputs_from(call.traced), Settings(grad_enabled=True))
     except UnregisteredError as error:
         raise TraceError(f"{error} For backward_graph, pass that module as fn, or the tensor as an input.") from error
     graph = trace.graph.graph
+    if not trace.record.numbers:
+        graph.erase_node(inputs_of(trace.graph)[-1])
     for node in [node for node in graph.nodes if node.target is torch.ops.aten.clone.default][: len(variables)]:
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
@@ -245,7 +255,7 @@ def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: Lis
         node.meta.setdefault("val", tensor)
     _refuse_writes_outside(trace)
 
-    result, outputs, gradients, marker = trace.result
+    result, outputs, gradients, marker = trace.record.result
     returned = outputs_of(trace.graph)
     nodes = list(graph.nodes)
     later = nodes[nodes.index(returned[marker.index]) :]
@@ -254,8 +264,8 @@ def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: Lis
         return source(node.all_input_nodes[0]) if is_alias(node) and node in later else node
 
     return _Joint(
-        replace(trace, result=result),
-        [source(node) for node in returned[: -len(outputs) - len(gradients) - 1]],
+        replace(trace, record=replace(trace.record, result=result)),
+        [source(node) for node in returned[: marker.index - len(outputs) - len(gradients)]],
         {name: source(returned[output.index]) for name, output in outputs.items()},
         later[0],
         dict(zip(seeded, later[1:])),
@@ -290,3 +300,12 @@ def _refuse_writes_outside(trace: Trace) -> None:
 
 def _contiguous(leaf: Any) -> Any:
     return leaf.detach().contiguous() if isinstance(leaf, Tensor) else leaf
+
+
+def _at_capacity(leaf: Any) -> Any:
+    """The graphs have fixed sizes, so a padded batch gives padded results, with zeros as their padding."""
+    if not isinstance(leaf, Padded):
+        return leaf
+    if not all(leaf.dims[axis].expression.on_host for axis in leaf.padded_axes):  # type: ignore[union-attr]
+        refuse("it returns a tensor whose size depends on values", "Keep all rows, and use torch.where")
+    return filled(leaf)

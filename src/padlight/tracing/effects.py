@@ -1,6 +1,7 @@
 """Calls that belong on the host, such as logging and metrics: recorded in a traced step, made after each replay."""
 
 import functools
+import operator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, NoReturn, Optional, Tuple
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from padlight.masking.isolation import assigned, replaced
+from padlight.lowering.counts import shadow_in_caller
+from padlight.lowering.state import LOWERING, refuse
 from padlight.masking.metrics import widen_integers
+from padlight.patching import assigned, replaced
 from padlight.tracing.trees import TraceError, map_leaves
 
 _LOG_METHODS = ("log", "log_dict")
@@ -24,19 +27,57 @@ class Effect(NamedTuple):
 
 
 class Pending:
-    """The result of a recorded call. It can be logged or returned, but has no value yet."""
+    """The result of a recorded call. What is computed from it is recorded too, as it has no value yet."""
+
+    __array_ufunc__ = None
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        self._index = index
 
-    def refuse(self, *args: Any) -> NoReturn:
-        raise TraceError(
-            "The step computes with the result of a metric, but metrics run on the host after a traced step. Pass "
-            "the result to self.log as it is, or call self.update_metric(metric, ...) and log the metric."
-        )
+    def __repr__(self) -> str:
+        return f"<result {self._index}>"
 
-    __bool__ = __float__ = __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = refuse
+    def deferred(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return on_host(call, self, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.deferred(getattr, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.deferred(call_method, "__call__", *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.deferred(operator.getitem, key)
+
+    def __float__(self) -> NoReturn:
+        shadow_in_caller("float")
+        self.refuse()
+
+    def __int__(self) -> NoReturn:
+        shadow_in_caller("int")
+        self.refuse()
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        problem = "Python needs a value that the host gets only after the step, such as a metric's or that of tolist()"
+        remedy = "Log it, return it or keep it as it is, and go on with it in a hook"
+        if LOWERING.get() is None:
+            raise TraceError(f"{problem}. {remedy}.")
+        refuse(problem, remedy)
+
+    __bool__ = __iter__ = __len__ = __index__ = __array__ = __format__ = __contains__ = refuse
+    __hash__ = object.__hash__
+
+
+def _deferring(call: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, *others: on_host(call, *others, self) if reflected else on_host(call, self, *others)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "pow"):
+    setattr(Pending, f"__r{_name}__", _deferring(getattr(operator, _name), reflected=True))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Pending, f"__{_name}__", _deferring(getattr(operator, _name)))
 
 _EFFECTS: ContextVar[Optional[List[Effect]]] = ContextVar("padlight_effects", default=None)
 
@@ -63,8 +104,14 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
     def deferring(metric: torch.nn.Module, name: str) -> Any:
         value = object.__getattribute__(metric, name)
         if name in _METRIC_METHODS and is_recording():
-            return functools.partial(on_host, functools.partial(_call_metric, metric, name))
+            return functools.partial(on_host, call_metric, metric, name)
         return value
+
+    def logging(name: str, stock: Any) -> Any:
+        def log(module: Any, /, *args: Any, **kwargs: Any) -> None:
+            on_host(call_method, module, name, *args, **kwargs) if is_recording() else stock(module, *args, **kwargs)
+
+        return log
 
     effects: List[Effect] = []
     with ExitStack() as stack:
@@ -72,10 +119,9 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
         # A metric holds its own wrapper of `update`, which replacing the method on the class would miss.
         for metric_class in (Metric, MetricCollection):
             stack.enter_context(replaced(metric_class, "__getattribute__", deferring))
-        for module in model.modules():
-            for name in _LOG_METHODS if all(hasattr(type(module), name) for name in _LOG_METHODS) else ():
-                recorder = functools.partial(on_host, functools.partial(call_method, module, name))
-                stack.enter_context(replaced(module, name, recorder))
+        for kind in set(map(type, model.modules())):
+            for name in _LOG_METHODS if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
+                stack.enter_context(replaced(kind, name, logging(name, getattr(kind, name))))
         yield effects
 
 
@@ -83,5 +129,9 @@ def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
 
 
-def _call_metric(metric: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_metric(metric: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return call_method(metric, name, *map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))
+
+
+def is_log(effect: Effect) -> bool:
+    return effect.call is call_method and effect.args[1] in _LOG_METHODS

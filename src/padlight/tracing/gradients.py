@@ -1,6 +1,6 @@
 """The backward pass of a trace. Autograd makes it, so no derivative is written here."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -35,15 +35,3 @@ class _RefusingDraws(compat.OperatorMode):
                 "replay would draw other ones than in the forward pass. Move dropout out of the checkpointed part."
             )
         return func(*args, **(kwargs or {}))
-
-
-def autograd_nodes(loss: Optional[Tensor]) -> List[Any]:
-    """All that a backward pass from ``loss`` would visit."""
-    waiting: List[Any] = [getattr(loss, "grad_fn", None)]
-    seen: Dict[Any, None] = {}
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return list(seen)

@@ -18,12 +18,6 @@ def name_of(target: Any) -> str:
     return name if name.endswith("__") else name.rstrip("_")
 
 
-def name_of_function(func: Any) -> str:
-    """Of what a ``__torch_function__`` is given. For the getter or setter of a property, the property's."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
 def reads_shape_only(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 

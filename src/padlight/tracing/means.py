@@ -1,155 +1,182 @@
-"""What the means in a loss divide by, read from the graph of a step's operators."""
+"""What the means in a loss divide by, noted where the step takes them."""
 
-from typing import Any, Collection, List, NoReturn, Optional, Set
+import traceback
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
 
-from padlight import compat
-from padlight.tracing.graphs import name_of, reads_shape_only, source_of, written_by
+from padlight.lowering.counts import Number, product
+from padlight.lowering.dispatch import changes_first_argument, name_of_function
+from padlight.lowering.frames import on_each_call
+from padlight.lowering.rules.losses import LOSSES, arguments_of, terms_of
+from padlight.lowering.rules.registry import axes_of, reads_shape_only
+from padlight.lowering.state import LOWERING
+from padlight.lowering.tensor import Padded, map_arguments
+from padlight.tracing.blame import blame
 from padlight.tracing.trees import TraceError
 
-_LINEAR = ("alias", "clone", "view", "squeeze", "unsqueeze", "neg", "_to_copy")
-_FLOORS = ("clamp", "clamp_min")
-_SUMS = ("sum", "nansum", "mean", "dot", "count_nonzero")
-_REDUCTIONS = (*_SUMS, "getitem")
-_OVER_DIMENSIONS = (*_SUMS, "max", "min", "amax", "amin", "std", "var", "logsumexp", "linalg_vector_norm")
-_EPSILON = 1e-5
-_MEAN = 1  # As an operator's `reduction`.
 REMEDY = (
     "With several micro-batches in an update, the loss must be a weighted sum of self.masked_loss(...), of terms that "
-    "do not depend on the batch, and of sums over one count, as in errors.sum() / mask.sum(). Otherwise use one "
+    "do not depend on the batch, and of means over one count, such as F.mse_loss(out, y). Otherwise use one "
     "device, no accumulation and a larger batch_size, or set weigh_batches_by = 'graphs' on the module to weight each "
     "micro-batch's loss by its real graphs or seeds."
 )
 
+_COPIES = "clone detach to float double half type type_as view reshape flatten squeeze unsqueeze contiguous".split()
+_ADDITIONS = "add sub rsub radd iadd isub neg stack cat".split()
+_OTHER_REDUCTIONS = "max min amax amin std var logsumexp norm linalg_norm linalg_vector_norm prod median".split()
+_DRAWS = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel", "poisson")
+_EPSILON = 1e-5
 
-class Means:
-    """The divisors of ``loss``.
+
+class UnshareableError(TraceError):
+    """The loss of an update cannot be put together from those of its micro-batches."""
+
+
+class _Term(NamedTuple):
+    """What a tensor is to the batch: it has ``rows``, is a ``sum`` over them, is a ``mean``, or is ``other``.
 
     Attributes:
-        targets: Those of the targets' terms, as given.
-        counts: Those of the hand-written means. Where torch keeps one to itself, a node is added to the graph.
-        unknowable: The nodes that cannot be known before the step, as they follow from ``learned`` or random ones.
+        counts: What a linear combination of means divides by.
+        exact: For a sum with a floor under it, the sum itself.
+        why: For any other reduction, the function and its line.
     """
 
-    def __init__(
-        self, graph: Graph, fields: Collection[Node], learned: Collection[Node], loss: Any, targets: List[Node]
-    ) -> None:
-        self.graph, self.targets = graph, targets
-        self.on_batch: Set[Node] = set(fields)
-        self.unknowable: Set[Node] = set(learned)
-        for node in graph.nodes:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for found, anyway in ((self.on_batch, False), (self.unknowable, is_random)):
-                if anyway or found.intersection(values_read(node)):
-                    found.update([node, *written_by(node)])
-        self.counts = self._counts(loss)
-        if self.unknowable.intersection(targets):
-            raise TraceError(f"The step picks its labels by learned or random values. {REMEDY}")
-
-    def _counts(self, term: Any) -> List[Node]:
-        """The divisors of the hand-written means in a term of the loss."""
-        if not isinstance(term, Node) or term not in self.on_batch:
-            return []
-        parts = self._linear_parts(term)
-        if parts:
-            return [count for part in parts for count in self._counts(part)]
-        if name_of(term.target) != "div":
-            return [self._count_of_stock_mean(term)]
-        total, count = term.args[:2]
-        assert isinstance(count, Node)
-        if source_of(count) in self.targets:
-            return []
-        if count in self.unknowable or count.meta["val"].numel() != 1:
-            self._refuse(term)
-        # A floor only keeps a micro-batch without labels from dividing by zero.
-        while name_of(count.target) in (*_FLOORS, "_to_copy"):
-            count = count.all_input_nodes[0]
-        self._check_is_sum(total)
-        self._check_is_sum(count)
-        return [count]
-
-    def _count_of_stock_mean(self, term: Node) -> Node:
-        """A new node for what ``mean()``, or one of torch's losses with ``reduction="mean"``, divides by."""
-        source: Any = term.args[0] if name_of(term.target) == "getitem" else term
-        arguments = compat.named_arguments(source.target, source.args, source.kwargs)
-        if name_of(source.target) != "mean" and arguments.get("reduction") != _MEAN:
-            self._refuse(term)
-        graph = self.graph
-        with graph.inserting_after(term):
-            if "ignore_index" not in arguments:
-                self._check_rows_stay_apart(source)
-                return graph.call_function(float, (source.args[0].meta["val"].numel(),))
-            count = graph.call_function(_class_count, tuple(map(arguments.get, ("target", "weight", "ignore_index"))))
-        if self.unknowable.intersection(count.all_input_nodes):
-            self._refuse(term)
-        return count
-
-    def _check_rows_stay_apart(self, mean: Node) -> None:
-        """A mean of what was already reduced over the batch, such as of one mean for each task, is none over rows."""
-        upstream = set(mean.all_input_nodes)
-        for node in reversed(self.graph.nodes):
-            if node in upstream and node in self.on_batch:
-                upstream.update(values_read(node))
-                if _reduces_rows(node):
-                    self._refuse(mean)
-
-    def _check_is_sum(self, term: Any) -> None:
-        parts = self._linear_parts(term) if isinstance(term, Node) else []
-        for part in parts:
-            self._check_is_sum(part)
-        name = name_of(getattr(term, "target", None))
-        if not parts and name not in _REDUCTIONS and "loss" not in name and "entropy" not in name:
-            self._refuse(term)
-        # A constant would be added once for each micro-batch. One that only guards a division does not matter.
-        if name in ("add", "sub", "rsub") and any(not isinstance(a, Node) and abs(a) > _EPSILON for a in term.args):
-            self._refuse(term)
-        if not parts and name in _SUMS and self._is_past_the_rows(term.args[0]):
-            self._check_is_sum(term.args[0])
-
-    def _is_past_the_rows(self, term: Node) -> bool:
-        """Whether ``term`` is computed entry by entry from a reduction over the batch, as one mean for each task is."""
-        size, upstream = term.meta["val"].numel(), {term}
-        for node in reversed(self.graph.nodes):
-            value = node.meta.get("val")
-            if node in upstream and node in self.on_batch and isinstance(value, Tensor) and value.numel() == size:
-                if _reduces_rows(node):
-                    return True
-                upstream.update(values_read(node))
-        return False
-
-    def _linear_parts(self, term: Node) -> List[Node]:
-        """The terms on the batch that ``term`` is a fixed linear combination of. Empty if it is none."""
-        name = name_of(term.target)
-        parts = [part for part in term.all_input_nodes if part in self.on_batch]
-        factors = [part for part in term.args if isinstance(part, Node) and part in parts]
-        if name in ("sum", "mean") and len(parts) == 1 and name_of(parts[0].target) == "stack":
-            return [part for part in parts[0].all_input_nodes if part in self.on_batch]
-        if name in ("sum", "mean") and len(parts) == 1 and parts[0].meta["val"].numel() == 1:
-            return parts
-        is_scaled = (name == "mul" and len(factors) == 1) or (name == "div" and term.args[1] not in factors)
-        return parts if is_scaled or name in (*_LINEAR, "add", "sub", "rsub") else []
-
-    def _refuse(self, term: Any) -> NoReturn:
-        name = name_of(getattr(term, "target", None))
-        raise TraceError(f"The loss ends in {name!r}, which is no mean that can be shared out. {REMEDY}")
+    kind: str
+    counts: Tuple[Any, ...] = ()
+    exact: Any = None
+    why: Any = None
 
 
-def _reduces_rows(node: Node) -> bool:
-    arguments = compat.named_arguments(node.target, node.args, node.kwargs)
-    if name_of(node.target) not in _OVER_DIMENSIONS or "other" in arguments:
-        return bool(arguments.get("reduction"))
-    dims = np.atleast_1d(arguments.get("dim") or 0)
-    return bool((dims % max(node.all_input_nodes[0].meta["val"].dim(), 1) == 0).any())
+class Means(TorchFunctionMode):
+    """Follows a step's tensors from the batch's ``fields`` on. It works on real rows and on padded tensors alike."""
+
+    def __init__(self, fields: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.terms: Dict[int, Tuple[Tensor, _Term]] = {id(x): (x, _Term("rows")) for x in fields}
+        self.unknowable: Dict[int, Tensor] = {}  # What follows from weights or chance.
+
+    def divide(self, total: Tensor, divisor: Tensor) -> Tensor:
+        """A target's term, whose divisor is dealt with apart."""
+        if id(divisor) in self.unknowable:
+            raise UnshareableError(f"The step picks its labels by learned or random values. {REMEDY}")
+        result = total / divisor
+        self.terms[id(result)] = result, _Term("mean")
+        return result
+
+    def counts(self, loss: Tensor) -> List[Any]:
+        term = self._term(loss)
+        if term is not None and term.kind != "mean":
+            name, stack = term.why or (term.kind, None)
+            place = f", at\n{blame(stack)}\nwhich" if stack else ", which"
+            raise UnshareableError(f"The loss ends in {name!r}{place} is no mean that can be shared out. {REMEDY}")
+        return [] if term is None else list(term.counts)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        kwargs, name, given, made = kwargs or {}, name_of_function(func), [], []  # type: ignore[var-annotated]
+        with on_each_call(None):
+            result = func(*args, **kwargs)
+            map_arguments(given.append, (args, kwargs))
+            map_arguments(made.append, args[0] if changes_first_argument(name) else result)
+            made = [x for x in made if isinstance(x, Tensor)]
+            sources = [] if reads_shape_only(name) else [x for x in given if isinstance(x, Tensor)]
+            terms = [term for term in map(self._term, sources) if term is not None]
+            if terms and made:
+                term = self._result(func, name.strip("_"), args, kwargs, terms)
+                self.terms.update({id(x): (x, term) for x in made})
+            elif made and any(map(self._has_rows, [*given, *made])):
+                self.terms.update({id(x): (x, _Term("rows")) for x in made if x.dim()})
+            is_drawn = name.startswith(_DRAWS) and kwargs.get("training", True) and kwargs.get("p", 1)
+            if is_drawn or any(x.requires_grad or id(x) in self.unknowable for x in sources):
+                self.unknowable.update({id(x): x for x in made})
+        return result
+
+    def _term(self, value: Any) -> Optional[_Term]:
+        return self.terms.get(id(value), (None, None))[1]
+
+    def _has_rows(self, value: Any) -> bool:
+        term = self._term(value)
+        return bool(value.padded_axes) if isinstance(value, Padded) else term is not None and term.kind == "rows"
+
+    def _result(self, func: Any, name: str, args: Sequence[Any], kwargs: Dict[str, Any], terms: List[_Term]) -> _Term:
+        if all(term.kind != "rows" for term in terms):
+            return self._of_reductions(name, args, kwargs, terms)
+        if func in LOSSES:
+            named = arguments_of(func, *args, **kwargs)
+            if named["reduction"] in ("mean", "batchmean"):
+                with torch.no_grad():
+                    return self._mean(name, self._divisor_of(func, named))
+            return _Term("sum" if named["reduction"] == "sum" else "rows")
+        x = args[0] if args else None
+        dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 and "norm" not in name else None))
+        if name not in ("sum", "nansum", "count_nonzero", "dot", "mean", "nanmean", *_OTHER_REDUCTIONS):
+            return _Term("rows")
+        axes = [0] if name == "dot" else [] if isinstance(dim, Tensor) else axes_of(dim, x.dim())  # type: ignore[union-attr]
+        rows = x.padded_axes if isinstance(x, Padded) and x.padded_axes else (0,)
+        if not set(rows) <= set(axes):
+            return _Term("rows")
+        if name in _OTHER_REDUCTIONS or (name == "nanmean" and (dim is not None or id(x) in self.unknowable)):
+            return _other(name)
+        if name == "nanmean":
+            return self._mean(name, (~x.isnan()).sum())  # type: ignore[union-attr]
+        return self._mean(name, product([x.size(axis) for axis in axes])) if name == "mean" else _Term("sum")  # type: ignore[union-attr]
+
+    def _divisor_of(self, func: Any, named: Dict[str, Any]) -> Any:
+        divisor = terms_of(func, named)[1]
+        if isinstance(divisor, Tensor) and any(id(named.get(key)) in self.unknowable for key in ("target", "weight")):
+            self.unknowable[id(divisor)] = divisor
+        return divisor
+
+    def _mean(self, name: str, count: Any) -> _Term:
+        is_single = not isinstance(count, Tensor) or (not getattr(count, "padded_axes", ()) and count.numel() == 1)
+        return _Term("mean", (count,)) if is_single and id(count) not in self.unknowable else _other(name)
+
+    def _of_reductions(self, name: str, args: Sequence[Any], kwargs: Dict[str, Any], terms: List[_Term]) -> _Term:
+        other = next((term for term in terms if term.kind == "other"), None)
+        first, second = (*args, kwargs.get("other"), None)[:2]
+        if other is not None or name in _COPIES:
+            return other or terms[0]
+        if name in ("div", "truediv", "itruediv", "true_divide"):
+            top, bottom = self._term(first), self._term(second)
+            if bottom is None and not _varies(second):
+                # On real rows a count is a plain integer.
+                is_count = top.kind == "sum" and type(second) is int and LOWERING.get() is None  # type: ignore[union-attr]
+                return _Term("mean", (second,), exact=int) if is_count else _scaled(terms[0], second)
+            if top is not None and top.kind == "sum" and (bottom is None or bottom.kind == "sum"):
+                count = second if bottom is None or bottom.exact is None else bottom.exact
+                return _other(name) if id(second) in self.unknowable else self._mean(name, count)
+        elif name in ("mul", "rmul", "imul") and len(terms) == 1 and not any(map(_varies, args)):
+            return terms[0]._replace(exact=None) if terms[0].kind == "sum" else terms[0]
+        elif name in ("clamp", "clamp_min") and terms[0].kind == "sum" and "max" not in kwargs and len(args) < 3:
+            return _Term("sum", exact=first)  # A floor only keeps a micro-batch without labels from dividing by zero.
+        elif name in (*_ADDITIONS, "sum", "mean", "getitem") and len({term.kind for term in terms}) == 1:
+            # A constant in a sum would count once for each micro-batch. One that only guards a division does not matter.
+            is_shifted = name in _ADDITIONS[:6] and any(_is_shift(x, self._term(x)) for x in (first, second))
+            if not any(map(_varies, args)) and not (terms[0].kind == "sum" and is_shifted):
+                return _Term(terms[0].kind, tuple(count for term in terms for count in term.counts))
+        return _other(name)
 
 
-def _class_count(classes: Tensor, weight: Optional[Tensor], ignore_index: int) -> float:
-    counted = classes[classes != ignore_index]
-    return len(counted) if weight is None else float(weight[counted].sum())
+def _scaled(term: _Term, divisor: Any) -> _Term:
+    """In ``total / 2 / len(y)`` either integer may be the count."""
+    if term.exact is int and type(divisor) is int:
+        return term._replace(counts=(term.counts[0] * divisor,))
+    return term._replace(exact=None) if term.kind == "sum" else term
 
 
-def values_read(node: Node) -> List[Node]:
-    return [] if reads_shape_only(name_of(node.target)) else node.all_input_nodes
+def _is_shift(value: Any, term: Optional[_Term]) -> bool:
+    return term is None and (isinstance(value, Tensor) or abs(value or 0) > _EPSILON)
+
+
+def _varies(value: Any) -> bool:
+    """Whether it is a number that follows from the batch. One of Python's own, such as a weight, has no bound."""
+    leaves = value.expression.leaves if isinstance(value, Number) else ()
+    return any(not leaf.on_host or leaf.span[0] >= 0 for leaf in leaves)
+
+
+def _other(name: str) -> _Term:
+    return _Term("other", why=(name, traceback.extract_stack()))

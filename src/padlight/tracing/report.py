@@ -1,10 +1,10 @@
-"""``check``: whether a model is exact under padding and static, and if not, where and what to do."""
+"""``check``: whether a model is static, and exact when traced, and if not, where and what to do."""
 
 import copy
 import inspect
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Set, Tuple
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -12,22 +12,22 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy as is_blank
 from torch_geometric.data import Batch, Data, HeteroData
 
+from padlight.batching.bounds import Bounds
 from padlight.batching.gather import Gatherer
 from padlight.batching.levels import settle_layout
-from padlight.batching.notes import known_padding, padding_of
+from padlight.batching.notes import padding_of
+from padlight.batching.randomness import keeping_generators
+from padlight.batching.real_rows import real_rows
 from padlight.batching.tabulating import tabulate
-from padlight.masking.adapt import padded
-from padlight.masking.isolation import Snapshot
-from padlight.masking.probe import probe_batches, widths_of
-from padlight.masking.widening import Float64OnCpu, widened
 from padlight.tracing.blame import Finding, finding_of
-from padlight.tracing.check import Verdict, check_step
-from padlight.tracing.effects import on_host
-from padlight.tracing.leaks import real_part
-from padlight.tracing.trace import Step, loss_of, materialize, rehearse_step
+from padlight.tracing.comparison import Verdict, compare
+from padlight.tracing.inputs import inputs_from
+from padlight.tracing.padded import on_real_rows
+from padlight.tracing.recording import Subject
+from padlight.tracing.trace import Settings, materialize, trace_step
 from padlight.tracing.trees import TraceError, named_leaves
 
-_GRAPHS = 64  # Enough to settle each field's level. The probe takes its few from these.
+_GRAPHS, _USED = 64, 16  # The first number is enough to settle each field's level.
 
 Call = Callable[[Any, Any], Any]
 
@@ -76,7 +76,7 @@ def check(
     follow_batch: Optional[Sequence[str]] = None,
     exclude_keys: Optional[Sequence[str]] = None,
 ) -> Report:
-    """Run ``model`` on a few of ``graphs`` with and without padding, in training and in evaluation mode, and trace it.
+    """Trace ``model`` on a few of ``graphs``, and compare that with its eager run, in training and in evaluation mode.
 
     The model, the graphs and the random generators stay as they are.
 
@@ -97,54 +97,42 @@ def check(
         lazy: List[Any] = list(filter(is_blank, model.buffers()))
         blanks = {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy}
         model = copy.deepcopy(model, blanks)
-    snapshot, modes = Snapshot(model), [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules()]
     try:
-        subject = _Subject(model, call, batch)
-        if is_lazy:
-            device = next(model.parameters()).device
-            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-                materialize(model, subject.step, batch.clone().to(device))
-        return _report(subject, batch)
+        getattr(model, "_before_tracing", bool)()
+        device = next(model.parameters(), torch.empty(0)).device
+        real = real_rows(batch.clone().to(device))
+        subject = Subject(model, _step_of(model, call, real), roots=(call,))
+        with keeping_generators(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            materialize(subject, real)
+            return _report(subject, real)
     finally:
-        snapshot.restore()
         for module, mode in modes:
             module.training = mode
 
 
-def _report(subject: "_Subject", batch: Batch) -> Report:
-    model = subject.model
-    if not model.training:
-        model.train()
-    verdict = subject.verdict(batch)
-    # A step that fails anyway would only repeat its error.
-    is_broken = verdict.is_broken
-    untraceable = None if is_broken else _why_not_static(model, subject.step, batch)
-    if not verdict.wrong:
-        model.eval()
-        evaluated = subject.verdict(batch)
-        verdict = evaluated if evaluated.wrong or not verdict.unverifiable else verdict
-    doubt = verdict.unverifiable and Finding(
-        f"Padding could not be checked: {verdict.unverifiable}", remedy="Compare with an unpadded run."
-    )
-    is_static = untraceable is None and not is_broken
-    findings = tuple(finding for finding in (verdict.wrong, doubt, untraceable) if finding)
-    return Report("wrong" if verdict.wrong else "unverifiable" if doubt else "exact", is_static, findings)
-
-
-def _why_not_static(model: torch.nn.Module, step: Step, batch: Batch) -> Optional[Finding]:
-    def wide_step(batch: Batch) -> Any:
-        with Float64OnCpu(match_draws=False):
-            return step(batch)
-
-    _, heavy = probe_batches(batch, widths_of(model, batch))
-    try:
-        with widened(model):
-            rehearse_step(model, wide_step, heavy)
-    except TraceError as error:
-        return error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
-    except Exception as error:
-        return finding_of(model, error, f"Tracing raises {type(error).__name__} ({error})", "")
-    return None
+def _report(subject: Subject, batch: Batch) -> Report:
+    model, inputs, verdict = subject.model, inputs_from(batch), Verdict()
+    for training in (True, False):
+        if model.training != training:
+            model.train(training)
+        try:
+            trace_step(subject, inputs, Settings(training, grad_enabled=True))
+        except TraceError as error:
+            # An eager step is stock PyG, and so exact.
+            finding = error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
+            return Report("exact", False, (finding,))
+        except Exception as error:
+            problem = f"The step fails on real rows ({type(error).__name__}: {error})"
+            return Report("unverifiable", False, (finding_of(model, error, problem, "Mend that first."),))
+        found = compare(subject, inputs, training, grad_enabled=True)
+        if found.wrong:
+            return Report("wrong", True, (found.wrong,))
+        verdict = verdict if verdict.unverifiable else found
+    if verdict.unverifiable:
+        doubt = Finding(f"The trace could not be checked: {verdict.unverifiable}", remedy="Compare with an eager run.")
+        return Report("unverifiable", True, (doubt,))
+    return Report("exact", True)
 
 
 def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
@@ -155,64 +143,37 @@ def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str
         first = list(itertools.islice(items, 1))
         is_loader = any(isinstance(item, Batch) for item in first)
         graphs = first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
-    if isinstance(graphs, Batch) and padding_of(graphs) is not None:
-        return graphs
+    padding = padding_of(graphs)
+    if padding is not None:
+        return graphs if padding.source is None else padding.source
     if isinstance(graphs, (Data, HeteroData)):
         graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
     table = tabulate(graphs[:_GRAPHS], "the graphs to check", exclude_keys=excluded)
-    return Gatherer(table, settle_layout([table], levels, follow_batch))(np.arange(len(table)), None)
+    gather = Gatherer(table, settle_layout([table], levels, follow_batch))
+    # More than half of each axis is padding, and the bounds leave room in a dense batch.
+    used = np.arange(min(len(table), _USED))
+    sizes = {axis: 2 * int(rows[used].sum()) + 5 for axis, rows in gather.counts.items()}
+    sizes["graph"] = 2 if len(table) == 1 else sizes["graph"]
+    tight = gather.bounds(used)
+    return gather(used, sizes, Bounds({axis: width + 2 for axis, width in tight.widths.items()}, tight.max_degree + 2))
 
 
-class _Subject:
-    """A model as a step. Unless it has a step of its own, that logs the real rows of its outputs, and sums them."""
+def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Callable[[Any], Any]:
+    """The model's own training step. For any other, its outputs and a weighted sum of them."""
+    own_step = getattr(model, "_step_to_check", lambda: None)() if call is None else None
+    if own_step is not None:
+        return own_step
+    chosen = call or _default_call(model, batch)
 
-    def __init__(self, model: torch.nn.Module, call: Optional[Call], batch: Batch) -> None:
-        self.model = model
-        self.own_step = getattr(model, "_step_to_check", lambda: None)() if call is None else None
-        self.call = call or (None if self.own_step else _default_call(model, batch))
-        self.shapes: Dict[str, torch.Size] = {}
-        self.unaligned: Set[str] = set()
+    def step(batch: Any) -> Any:
+        with on_real_rows(model, batch):
+            outputs = [x for _, x in named_leaves(chosen(model, batch), "") if isinstance(x, Tensor)]
+        flat = [x.flatten() for x in outputs if x.requires_grad]
+        # Unequal weights, as a plain sum of normalised rows has no gradient.
+        terms = [(x * torch.arange(x.size(0), dtype=x.dtype, device=x.device).cos()).sum() for x in flat]
+        return {"loss": torch.stack(terms).sum() if terms else None, "outputs": outputs}
 
-    def verdict(self, batch: Batch) -> Verdict:
-        self.shapes.clear()
-        self.unaligned.clear()
-
-        def step(batch: Batch) -> Any:
-            loss = loss_of(self.step(batch))
-            # Evaluation may use autograd, as for forces, but has no backward pass.
-            return loss if self.model.training or loss is None else on_host(print, "loss", loss)
-
-        verdict = check_step(self.model, step, batch, differentiate=True)
-        if self.unaligned:
-            verdict = check_step(self.model, step, batch, differentiate=True)
-        if verdict.wrong or verdict.unverifiable or self.own_step:
-            return verdict
-        if self.unaligned:
-            names = ", ".join(sorted(self.unaligned))
-            return Verdict(unverifiable=f"the rows of {names} are not the batch's. Check the model with its head")
-        return verdict if self.shapes else Verdict(unverifiable="the model returns no tensor")
-
-    def step(self, batch: Any) -> Any:
-        if self.call is None:
-            return self.own_step(batch)  # type: ignore[misc]
-        with padded(self.model, batch):
-            outputs = named_leaves(self.call(self.model, batch), "output")
-        padding = known_padding(batch)
-        terms: List[Tensor] = []
-        for name, output in outputs:
-            if not isinstance(output, Tensor) or output.layout != torch.strided:
-                continue
-            if padding.counts is not None:
-                output = real_part(output, padding)
-                if self.shapes.setdefault(name, output.shape) != output.shape:
-                    self.unaligned.add(name)
-                if name in self.unaligned or name.endswith("ptr"):
-                    continue
-                on_host(print, name, output)  # Recorded for the comparison, and never called.
-            if output.requires_grad:
-                # Unequal weights, as a plain sum of normalised rows has no gradient.
-                terms.append(output.flatten() @ torch.arange(output.numel(), dtype=output.dtype).cos())
-        return torch.stack(terms).sum() if terms else None
+    return step
 
 
 def _default_call(model: torch.nn.Module, batch: Batch) -> Call:

@@ -1,260 +1,290 @@
-"""One step, forward and backward, as a graph of torch operators over flat tensors."""
+"""One step, forward and backward, as a graph of torch operators over flat tensors of fixed sizes."""
 
-import itertools
-from contextlib import nullcontext
-from contextvars import ContextVar
+import functools
 from dataclasses import dataclass
-from typing import Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.nn.parameter import is_lazy
 
 from padlight import compat
-from padlight.batching.bounds import Bounds
-from padlight.batching.notes import padding_of
-from padlight.masking.isolation import Slot, assigned, find_slots, isolated
-from padlight.masking.losses import dividing, mean_of
+from padlight.batching.randomness import keeping_generators
+from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.running import running
 from padlight.tracing.blame import not_static
-from padlight.tracing.effects import Effect, Pending, recording
-from padlight.tracing.gradients import gradients_of
 from padlight.tracing.graphs import inputs_of
-from padlight.tracing.guards import Guards, watching
-from padlight.tracing.trees import (
-    HostValue,
-    TraceError,
-    forget_host_notes,
-    is_constant,
-    map_leaves,
-    named_leaves,
-    restore_host_notes,
-    tensors_in,
-)
+from padlight.tracing.guards import Guards
+from padlight.tracing.inputs import Inputs
+from padlight.tracing.isolation import Slot, find_slots, standing_in
+from padlight.tracing.recording import Copies, Record, Subject, number_slots, plain_number, record_step, without_a_trace
+from padlight.tracing.templates import Filler
+from padlight.tracing.trees import TraceError, map_leaves, named_leaves, restore_host_notes
 
-Step = Callable[[Any], Any]
-_AS_PARTS: ContextVar[bool] = ContextVar("padlight_as_parts", default=False)
+Values = Dict[Any, Any]  # One batch's numbers by name, and what its `HostValue`s stand for.
 
 
 class UnregisteredError(TraceError):
     """The step uses a tensor that needs a gradient, and that the trace cannot give one."""
 
 
-class _Output:
-    def __init__(self, index: int) -> None:
-        self.index = index
+@dataclass(frozen=True)
+class Settings:
+    """How a step is traced.
+
+    Attributes:
+        differentiate: Whether the graph returns the gradients of the loss.
+        grad_enabled: Whether autograd is on even without that.
+        stock_ties: Whether sorting may use torch's kernel for the CPU, as in ``Lowering``.
+        dtype: That of the vector of the host's numbers.
+    """
+
+    differentiate: bool = False
+    grad_enabled: bool = False
+    stock_ties: bool = True
+    dtype: torch.dtype = torch.float64
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
-    """``graph(*state(), *the batch's tensors)`` returns the step's tensors, then a gradient for each of ``trained``."""
+    """``graph(*state(), *arguments(...))`` returns the step's tensors, then a gradient for each of ``trained``.
 
+    Attributes:
+        guards: On Python's state.
+        conditions: The guards on what the host knows of a batch.
+        checks: The guards on what the step computes.
+    """
+
+    model: torch.nn.Module
     graph: GraphModule
     slots: List[Slot]
     trained: List[Slot]
     guards: Guards
-    effects: List[Effect]
-    result: Any
-    bounds: Optional[Bounds]
-
-    def outgrown_by(self, batch: Any) -> Optional[str]:
-        """Why the fixed widths in the graph are too small for ``batch``, if they are."""
-        padding = padding_of(batch)
-        return None if padding is None or self.bounds is None else self.bounds.outgrown_by(padding.bounds)
+    conditions: List[Guard]
+    checks: List[Guard]
+    record: Record
+    hints: Hints
+    settings: Settings
+    assumed: Tuple[Any, Any]  # The forms and the hints of its inputs.
+    is_blind: bool
 
     def state(self) -> List[Tensor]:
         return [slot.get() for slot in self.slots]
 
-    def finish(self, batch: Any, outputs: Sequence[Tensor], host_values: Dict[str, Any]) -> Any:
-        """Make the recorded host calls with this replay's ``outputs``, and return the step's result."""
-        returned: List[Any] = []
+    def values(self, inputs: Inputs, arguments: Dict[str, Any]) -> Values:
+        lifted = {name: plain_number(slot.get()) for name, slot in self.record.lifted.items()}
+        return {**dict(inputs.leaves), **inputs.counts, **arguments, **lifted}
 
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, _Output):
-                return outputs[leaf.index]
-            if isinstance(leaf, Pending):
-                return returned[leaf.index]
-            return host_values[leaf.name] if isinstance(leaf, HostValue) else leaf
+    def arguments(self, inputs: Inputs, values: Values, factors: Optional[Tensor] = None) -> List[Tensor]:
+        numbers = [values[name] for name in self.record.numbers]
+        vector = torch.tensor(numbers + [0] * (number_slots(inputs) - len(numbers)), dtype=self.settings.dtype)
+        return [
+            *inputs.tensors,
+            vector.to(device_of(self.model, inputs), non_blocking=True),
+            *[factors] * (factors is not None),
+        ]  # type: ignore[list-item]
+
+    def read(self, outputs: Sequence[Tensor], values: Values) -> None:
+        """Add the numbers that a replay has computed. This waits for the device."""
+        values.update({name: outputs[index].item() for name, index in self.record.leaves.items()})
+
+    def finish(self, batch: Any, outputs: Sequence[Tensor], values: Values) -> Any:
+        """Do on the host what the step did besides computing, and return its result."""
+        fill = Filler(outputs, values)
 
         def filled(template: Any) -> Any:
-            tree = map_leaves(fill, template)
+            tree = fill(template)
             restore_host_notes(batch, tree)
             return tree
 
-        with running(self.guards.model, batch):
-            for call, args, kwargs in self.effects:
-                returned.append(call(*filled(args), **filled(kwargs)))
-        return filled(self.result)
+        with running(self.model, batch):
+            for call, args, kwargs in self.record.effects:
+                fill.returned.append(call(*filled(args), **filled(kwargs)))
+        for _, assign, value in self.record.assignments:
+            assign(fill(value))
+        for edit, key, value in fill(self.record.edits):
+            edit(batch, key, value)
+        return filled(self.record.result)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for traces that compute the same."""
+        literals = [value.tolist() for value in self.graph.buffers()]
+        return repr(
+            (self.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in self.state()], self.assumed[0])
+        )
+
+    def fed_back(self) -> List[str]:
+        """The Python state that the step changes, and that its next run on the device depends on."""
+        names = {
+            *self.record.numbers,
+            *(leaf.name for g in (*self.conditions, *self.checks) for leaf in g.number.expression.leaves),
+        }
+        read = {
+            slot.identity for slot in (*self.slots, *(self.record.lifted[n] for n in names & self.record.lifted.keys()))
+        }
+        return [write.label for write in self.record.writes if write.slot is not None and write.slot.identity in read]
+
+    def constants(self) -> List[Any]:
+        """What the host's part repeats in each replay."""
+        templates = [effect[1:] for effect in self.record.effects], self.record.result, self.record.assignments
+        return [
+            leaf for _, leaf in named_leaves(templates, "") if type(leaf) in (int, float, bool, str) and leaf == leaf
+        ]
 
 
-def loss_of(result: Any) -> Optional[Tensor]:
-    loss = result.get("loss") if isinstance(result, dict) else result
-    return loss if isinstance(loss, Tensor) else None
+def broken(guards: Sequence[Guard], values: Values) -> Optional[Guard]:
+    return next((guard for guard in guards if guard.number.expression.value(values) != guard.expected), None)
 
 
-class Recorded(NamedTuple):
-    """One run of a step's Python. ``effects`` and ``result`` refer to ``outputs`` by position."""
-
-    outputs: List[Tensor]
-    effects: List[Effect]
-    result: Any
-    objective: Optional[Tensor]
-
-
-def dividing_by(factors: Optional[Tensor]) -> ContextManager[None]:
-    """Give the targets' losses, in turn, the gradients of the divisors that follow the first of ``factors``."""
-    if factors is None or len(factors) == 1:
-        return nullcontext()
-    positions = itertools.cycle(range(1, len(factors)))
-
-    def divide(total: Tensor, divisor: Tensor) -> Tensor:
-        part = total / factors[next(positions)].to(total.dtype)
-        # The step may log the value, which therefore stays the batch's own mean.
-        return part if _AS_PARTS.get() else mean_of(total, divisor).detach() + (part - part.detach())
-
-    return dividing(divide)
-
-
-def with_parts_as_losses(step: Step) -> Step:
-    """For a step that logs no loss. Its losses, weighted by their shares, then add up to that of the update."""
-
-    return assigned(_AS_PARTS, True)(step)
-
-
-def record_step(
-    model: torch.nn.Module, step: Step, batch: Any, tensors: Sequence[Tensor], factors: Optional[Tensor] = None
-) -> Recorded:
-    """Run ``step`` with ``tensors`` in place of the batch's.
-
-    ``factors`` is the number that the loss is multiplied by to give the objective, then any divisors for the targets.
-    """
-    fields = iter(tensors)
-    inputs = iter(
-        next(fields) if isinstance(leaf, Tensor) else leaf if is_constant(leaf) else HostValue(name)
-        for name, leaf in named_leaves(batch, "batch")
+def device_of(model: torch.nn.Module, inputs: Inputs) -> torch.device:
+    tensor = next((x for x in inputs.tensors if not x.is_cpu), None)
+    return (
+        torch.device("cpu")
+        if tensor is None and inputs.tensors
+        else (next(model.parameters(), torch.empty(0)) if tensor is None else tensor).device
     )
-    traced_batch = map_leaves(lambda _: next(inputs), batch)
-    forget_host_notes(traced_batch)
-    with recording(model) as effects, dividing_by(factors):
-        result = step(traced_batch)
-    _check_result(result)
-    objective = loss_of(result)
-    if objective is not None and factors is not None:
-        objective = objective.to(factors.dtype) * factors[0]
-    outputs: List[Tensor] = []
-
-    def collect(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        outputs.append(leaf.detach())
-        return _Output(len(outputs) - 1)
-
-    return Recorded(outputs, map_leaves(collect, effects), map_leaves(collect, result), objective)
 
 
-def trace_step(
-    model: torch.nn.Module,
-    step: Step,
-    batch: Any,
-    differentiate: bool,
-    grad_enabled: bool = False,
-    factors: Optional[Tensor] = None,
-) -> Trace:
-    """Trace ``step(batch)``, and with ``differentiate`` the gradient of the loss that it returns.
-
-    ``factors``, as in ``record_step``, become the graph's last input.
-    """
-    slots = find_slots(model)
-    found = _without_values(compat.trace_with_fake_tensors, model, step, batch, differentiate, grad_enabled, factors)
-    graph = found["graph"]
-    inputs = _tidy(graph, [group[0] for group in slots])
-    guards = Guards(model, found["reads"], {id(group[0].get()) for group in slots})
-    trained, padding = [slots[i][0] for i in found["trained"]], padding_of(batch)
-    return Trace(graph, inputs, trained, guards, found["effects"], found["result"], padding.bounds if padding else None)
+def hints_for(inputs: Inputs) -> Hints:
+    return Hints(may_pin=inputs.capacities.get("graph", 0) <= 2)
 
 
-def rehearse_step(model: torch.nn.Module, step: Step, batch: Any) -> None:
-    """Raise what tracing the step and its gradient would."""
-    _without_values(compat.run_with_fake_tensors, model, step, batch, True, False, None)
+def until_settled(run: Callable[[], Any]) -> Any:
+    while True:
+        try:
+            return run()
+        except Restart:
+            continue
 
 
-def _without_values(
-    run: Callable[..., Any],
-    model: torch.nn.Module,
-    step: Step,
-    batch: Any,
-    differentiate: bool,
-    grad_enabled: bool,
-    factors: Optional[Tensor],
-) -> Dict[str, Any]:
-    slots = find_slots(model)
-    state = [group[0].get() for group in slots]
-    fields = [tensor.detach() for tensor in tensors_in(batch)]
-    found: Dict[str, Any] = {}
+def trace_step(subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor] = None) -> Trace:
+    """``factors``, as in ``record_step``, become the graph's last input."""
+    hints = hints_for(inputs)
+    while True:
+        try:
+            with torch.inference_mode(False), torch.no_grad(), keeping_generators():
+                if hints.needs_values:
+                    until_settled(lambda: _run_with_values(subject, inputs, settings, factors, hints))
+                return _traced(subject, inputs, settings, factors, hints)
+        except Restart:
+            continue
+        except TraceError:
+            raise
+        except Exception as error:
+            if subject.habits.relax():
+                continue
+            if not isinstance(error, NoRuleError) and not compat.needs_values(error):
+                _raise_what_stock_raises(subject, inputs, settings)
+            raise TraceError(not_static(subject.model, error)) from error
 
-    def watched_step(batch: Any) -> Any:
-        with watching(model) as found["reads"]:
-            return step(batch)
+
+def _raise_what_stock_raises(subject: Subject, inputs: Inputs, settings: Settings) -> None:
+    batch = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, inputs.batch)
+    with torch.inference_mode(False), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
+        with keeping_generators(), without_a_trace(subject.model):
+            result = subject.eagerly(batch)
+        if settings.differentiate and isinstance(result, Tensor):
+            torch.autograd.grad(result, [x for x in subject.model.parameters() if x.requires_grad], allow_unused=True)
+
+
+def _lowering(subject: Subject, inputs: Inputs, settings: Settings, hints: Hints, has_values: bool) -> Lowering:
+    state = Lowering(hints, device_of(subject.model, inputs), has_values)
+    state.stock_ties = settings.stock_ties
+    return state
+
+
+def _run_with_values(
+    subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor], hints: Hints
+) -> None:
+    """Fill in the ``hints`` on computed numbers, with the draws that the replay will make."""
+    slots = find_slots(subject.model)
+    copies = Copies(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    state = [copies(group[0].get()) for group in slots]
+    copies = Copies(copies.make, zip((group[0].get() for group in slots), state))
+    wanted = [tensor for tensor in state if tensor.requires_grad and settings.differentiate]
+    lowering = _lowering(subject, inputs, settings, hints, has_values=True)
+    same_draws = torch.random.fork_rng([lowering.device] if lowering.device.type == "cuda" else [])
+    with same_draws, standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
+        record_step(subject, inputs, lowering, None, factors, wanted, copies)
+
+
+def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor], hints: Hints) -> Trace:
+    slots = find_slots(subject.model)
+    originals = [group[0].get() for group in slots]
+    lowering = _lowering(subject, inputs, settings, hints, has_values=False)
+    vector = torch.zeros(number_slots(inputs), dtype=settings.dtype, device=lowering.device)
+    trainable = [index for index, tensor in enumerate(originals) if tensor.requires_grad and settings.differentiate]
+    records: List[Record] = []
 
     def flat_step(*tensors: Tensor) -> List[Tensor]:
-        stand_ins, given = tensors[: len(state)], tensors[len(state) :]
-        with isolated(model, slots, stand_ins):
-            with torch.set_grad_enabled(differentiate or grad_enabled):
-                recorded = record_step(model, watched_step, batch, given[: len(fields)], *given[len(fields) :])
-            gradients = _gradients(recorded.objective, stand_ins) if differentiate else {}
-        found.update(trained=list(gradients), effects=recorded.effects, result=recorded.result)
-        return recorded.outputs + list(gradients.values())
+        state, fields = tensors[: len(slots)], tensors[len(slots) :]
+        given, (numbers, *scales) = inputs.with_tensors(fields[: len(inputs.tensors)]), fields[len(inputs.tensors) :]
+        wanted, copies = [state[index] for index in trainable], Copies(lambda tensor: tensor, zip(originals, state))
+        with standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
+            records.append(record_step(subject, given, lowering, numbers, next(iter(scales), None), wanted, copies))
+        if subject.habits.learn(records[0].watcher, records[0].writes):
+            raise Restart
+        records[0].store()
+        return records[0].outputs + list(records[0].gradients.values())
 
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            found["graph"] = run(flat_step, state + fields + ([] if factors is None else [factors]))
-    except RuntimeError as error:
-        if not compat.needs_values(error):
-            raise
-        raise TraceError(not_static(model, error)) from error
-    return found
+    examples = [*originals, *(x.detach() for x in inputs.tensors), vector, *[factors] * (factors is not None)]
+    graph = compat.trace_with_fake_tensors(flat_step, examples)  # type: ignore[arg-type]
+    (record,) = records
+    reads = record.watcher.reads
+    found = {id(read.value): read.slot for read in reversed(reads.values()) if isinstance(read.value, Tensor)}
+    kept = _tidy(graph, [group[0] for group in slots], found)
+    needed = {id(slot.get()) for slot in kept}
+    used = {key for key, read in reads.items() if id(read.slot.get()) in needed or id(read.value) in lowering.touched}
+    guards = Guards(record.watcher, {*subject.habits.lifted, *subject.habits.unread}, used)
+    trained = [slots[trainable[position]][0] for position in record.gradients]
+    conditions = [guard for guard in lowering.guards.values() if guard.number.expression.on_host]
+    checks = [guard for guard in lowering.guards.values() if not guard.number.expression.on_host]
+    assumed = inputs.forms, inputs.hints
+    return Trace(
+        subject.model,
+        graph,
+        kept,
+        trained,
+        guards,
+        conditions,
+        checks,
+        record,
+        hints,
+        settings,
+        assumed,
+        record.watcher.is_blind,
+    )
 
 
-def materialize(model: torch.nn.Module, step: Step, batch: Any) -> None:
+def materialize(subject: Subject, batch: Any) -> None:
     """Give lazy parameters their shapes, by one step in evaluation mode whose results are dropped."""
-    if not any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    modules = list(subject.model.modules())
+    lazy = [m for m in modules if any(is_lazy(x) for x in (*m.parameters(False), *m.buffers(False)))]
+    if not lazy:
         return
-    modes = [(module, module.training) for module in model.modules()]
+    spared = {id(holder) for module in lazy for holder in (vars(module), *vars(module).values())}
+    modes = [(module, module.training) for module in modules]
     try:
-        model.eval()
-        with torch.inference_mode(False), torch.no_grad(), recording(model):
-            step(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch))
+        subject.model.eval()
+        with torch.inference_mode(False), torch.no_grad(), without_a_trace(subject.model, spared):
+            subject.eagerly(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch))
     finally:
         for module, mode in modes:
             module.training = mode
 
 
-def _check_result(result: Any) -> None:
-    for name, leaf in named_leaves(result, "result"):
-        if not (is_constant(leaf) or isinstance(leaf, (Tensor, str, HostValue, Pending))):
-            raise TraceError(
-                f"The step returns a {type(leaf).__name__} as {name}, which a replay cannot refresh. Return tensors, "
-                "in dicts, lists, tuples, dataclasses or a PyG Data."
-            )
-
-
-def _gradients(loss: Optional[Tensor], state: Sequence[Tensor]) -> Dict[int, Tensor]:
-    """By position in ``state``. A parameter that the loss does not use gets none, as in eager mode."""
-    if loss is None:
-        return {}
-    wanted = [index for index, tensor in enumerate(state) if tensor.requires_grad]
-    gradients = gradients_of([(loss, None)], [state[index] for index in wanted])
-    return {wanted[position]: gradient for position, gradient in gradients.items()}
-
-
-def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:
-    """Drop unused state from the inputs, and add the tensors that the step reached by another route."""
+def _tidy(graph: GraphModule, slots: List[Slot], found: Dict[int, Slot]) -> List[Slot]:
+    """Drop unused state from the inputs, and add the tensors that the step ``found`` elsewhere, by their ids."""
     placeholders = inputs_of(graph)
     kept = [slot for slot, node in zip(slots, placeholders) if node.users]
     for node in placeholders[: len(slots)]:
         if not node.users:
             graph.graph.erase_node(node)
+
     # As constants, a compiler could copy their values and miss a later change in place.
+    captured: Dict[int, Any] = {}
     for node in list(graph.graph.nodes):
         value = getattr(graph, node.target, None) if node.op == "get_attr" else None
         if isinstance(value, Tensor) and not all("lift_fresh" in str(user.target) for user in node.users):
@@ -263,10 +293,15 @@ def _tidy(graph: GraphModule, slots: List[Slot]) -> List[Slot]:
                     f"The step uses a tensor of shape {list(value.shape)} that requires a gradient, but is no "
                     "parameter of the module. Register it, or its layer, as an attribute or in a ModuleList."
                 )
-            with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
-                node.replace_all_uses_with(graph.graph.placeholder(f"captured_{len(kept)}"))
+            if id(value) not in captured:
+                with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
+                    captured[id(value)] = graph.graph.placeholder(f"captured_{len(kept)}")
+                kept.insert(0, found.get(id(value), Slot({"tensor": value}, "tensor")))
+            node.replace_all_uses_with(captured[id(value)])
             graph.graph.erase_node(node)
-            kept.insert(0, Slot({"tensor": value}, "tensor"))
+    # The names must not depend on the state that was dropped, or equal graphs would not be recognised.
+    for number, node in enumerate(inputs_of(graph)):
+        node.name = node.target = f"{'captured' if node in captured.values() else 'input'}_{number}"
     graph.graph.set_codegen(torch.fx.graph.CodeGen())
     graph.recompile()
     return kept

@@ -30,7 +30,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[
         return {key: map_leaves(fn, value, is_leaf) for key, value in tree.items()}
     if isinstance(tree, (list, tuple)):
         items = [map_leaves(fn, item, is_leaf) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         result = copy.copy(tree)
         vars(result).update(map_leaves(fn, vars(tree), is_leaf))
@@ -116,14 +116,14 @@ def forget_host_notes(batch: Any) -> None:
     """Remove what is true of this one batch only, so that a trace cannot keep it."""
     padding = padding_of(batch)
     if padding is not None:
-        set_padding(batch, dataclasses.replace(padding, ids=None, counts=None, copy_of=None))
+        set_padding(batch, dataclasses.replace(padding, ids=None, counts=None, copy_of=None, source=None, cuts={}))
     if isinstance(batch, Batch):
         compat.set_graph_boundaries(batch, None, None)
 
 
 def restore_host_notes(batch: Any, result: Any) -> None:
     """Give a batch that the step returned the notes of the ``batch`` that went in."""
-    if isinstance(result, Batch) and isinstance(batch, Batch):
+    if isinstance(result, BaseData) and isinstance(batch, BaseData) and type(result) is type(batch):
         compat.copy_graph_boundaries(batch, result)
         padding = padding_of(batch)
         if padding is not None:

@@ -5,15 +5,12 @@ from typing import Any, Callable, Hashable, Iterator, Mapping, Optional, Sequenc
 
 import torch
 from torch import Tensor
-from torch_geometric.data.data import BaseData
 
 from padlight import compat
-from padlight.batching.notes import padding_of
+from padlight.batching.real_rows import real_rows
 from padlight.runtimes.base import Runtime
-from padlight.tracing.trace import Step, materialize
+from padlight.tracing.recording import Step, Subject
 from padlight.tracing.trees import TraceError, forms_of, named_leaves
-from padlight.training.inspector import Inspector, warn_of_doubt
-from padlight.training.trainer_reads import watching_trainer
 
 
 class LossClosure:
@@ -26,11 +23,9 @@ class LossClosure:
     def __init__(self, model: Any, loss: Step, next_batch: Callable[[], Any], compile: bool, any_shape: bool) -> None:
         self.model, self.loss, self.next_batch, self.any_shape = model, loss, next_batch, any_shape
         self.runtime = Runtime(compile)
-        # By `training`, as BatchNorm and its kin leak in one mode only.
-        self.inspectors = {mode: Inspector(model) for mode in (False, True)}
 
     def __call__(self) -> Tensor:
-        batch, differentiate = self.next_batch(), torch.is_grad_enabled()
+        batch, differentiate = real_rows(self.next_batch()), torch.is_grad_enabled()
         leaves = named_leaves(batch, "batch")
         for name, leaf in leaves:
             if differentiate and isinstance(leaf, Tensor) and leaf.requires_grad:
@@ -43,14 +38,12 @@ class LossClosure:
         key: Hashable = (differentiate, *casts.items(), *(forms_of(leaves) if self.any_shape else ()))
 
         def step(batch: Any) -> Tensor:
-            with _autocast(casts, enabled=True), watching_trainer():
+            with _autocast(casts, enabled=True):
                 return self._scalar_loss(batch)
 
         # The trace holds autocast's casts, which must not be made a second time.
-        with _autocast(casts, enabled=False), _advising_to_pad(batch):
-            doubt = self._check(step, batch)
-            loss, pairs = self.runtime.run(key, self.model, step, batch, differentiate, {})
-        warn_of_doubt(self.model, doubt)
+        with _autocast(casts, enabled=False):
+            loss, pairs = self.runtime.run(key, Subject(self.model, step), batch, differentiate)
         gradients = [gradient for _, gradient in pairs]
         return _KnownGradients.apply(loss, gradients, *(parameter for parameter, _ in pairs))
 
@@ -60,13 +53,6 @@ class LossClosure:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise TypeError(f"training_loss returned {shown}. Return a tensor with one value.")
         return loss
-
-    def _check(self, step: Step, batch: Any) -> Optional[str]:
-        inspector = self.inspectors[self.model.training]
-        if padding_of(batch) is None or not inspector.is_due(batch):
-            return None
-        materialize(self.model, step, batch)
-        return inspector.check(self._scalar_loss, batch, differentiate=True)
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -83,20 +69,6 @@ class _KnownGradients(torch.autograd.Function):
                 "inside training_loss, or call training_loss itself."
             )
         return (None, None, *(seed.reshape(()) * gradient for gradient in ctx.saved_tensors))
-
-
-@contextmanager
-def _advising_to_pad(batch: Any) -> Iterator[None]:
-    """A graph whose size never changes seems to need no padding, but it is padding that makes stock layers static."""
-    try:
-        yield
-    except TraceError as error:
-        if not isinstance(batch, BaseData) or padding_of(batch) or not compat.needs_values(error.__cause__):
-            raise
-        raise TraceError(
-            f"{error} Layers such as GCNConv are static on a padded batch only, and this one is not padded. Use "
-            "padlight.pad([graph], padlight.Budget(graph.num_nodes + 1, graph.num_edges + 1, 2)), and mask the loss."
-        ) from error
 
 
 @contextmanager

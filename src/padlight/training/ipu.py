@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from padlight.batching.groups import CallLoader, CombinedLoader, Geometry, LookAheadLoader, MicroBatches
-from padlight.masking.isolation import replaced
+from padlight.batching.real_rows import converted, real_rows
+from padlight.patching import replaced
 from padlight.runtimes.ipu import sdk
 from padlight.runtimes.ipu.base import IPURuntime
 from padlight.runtimes.ipu.emulator import Emulator
@@ -24,7 +25,7 @@ from padlight.runtimes.ipu.optimizers import Update, load_state, saved_state
 from padlight.runtimes.ipu.settings import Settings, agree
 from padlight.sampling.loader import TrainingLoader
 from padlight.tracing.blame import definition_of
-from padlight.tracing.trace import Step, loss_of, with_parts_as_losses
+from padlight.tracing.recording import Subject, loss_of, with_parts_as_losses
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.strategy import TracedStrategy
@@ -159,24 +160,27 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
             return MicroBatches(self.batch_to_device(member, device, dataloader_idx) for member in batch)
         return self._cast(super().batch_to_device(batch, device, dataloader_idx))
 
-    def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
+    def run_step(self, key: Hashable, subject: Subject, batch: Any, training: bool) -> Any:
         assert self._runtime is not None
         if training and self._module.trainer.accumulate_grad_batches != 1:
             raise NotImplementedError(_FIXED_ACCUMULATION)
+        self._runtime.epoch = self._module.trainer.current_epoch
         if not training:
             if self._waiting:
                 self._waiting.popleft()
-            following = map(self._cast, self._waiting)  # Lazy, as only a step that starts a call reads it.
+            # Lazy, as only a step that starts a call reads it.
+            cut = map(real_rows, self._waiting) if isinstance(self._module, MaskedStepMixin) else self._waiting
+            following = map(self._cast, cut)
             with self.precision_plugin.tensor_init_context():
-                outcome = self._runtime.evaluate(key, step, batch, following, host_values)
+                outcome = self._runtime.evaluate(key, subject, batch, following)
             return outcome.finish()
         geometry = self._runtime.settings.training
         optimizer = self._optimizer_of_call(batch, geometry.per_call)
         with self.precision_plugin.tensor_init_context():
             if isinstance(self._module, MaskedStepMixin) and self._module._provides_training_step():
-                step = with_parts_as_losses(step)
+                subject.step = with_parts_as_losses(subject.step)
             batches = batch if geometry.per_call > 1 else [batch]
-            outcomes = self._runtime.train(step, batches, self._update(optimizer), host_values)
+            outcomes = self._runtime.train(subject, batches, self._update(optimizer))
         results = [outcome.finish() for outcome in outcomes]
         if geometry.per_call == 1:
             return results[0]
@@ -245,7 +249,7 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
 
     def _cast(self, batch: Any) -> Any:
         """Lightning leaves a PyG batch in float32."""
-        return batch_to_half(batch) if self.precision_plugin.precision == "16-true" else batch
+        return converted(batch, batch_to_half) if self.precision_plugin.precision == "16-true" else batch
 
     def _update(self, optimizer: Optimizer) -> Update:
         trainer = self._module.trainer

@@ -9,7 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
-from padlight.masking.isolation import replaced
+from padlight.batching.groups import MicroBatches
+from padlight.batching.real_rows import real_rows
+from padlight.patching import replaced
 
 _LOG_OPTIONS = (
     "name",
@@ -83,6 +85,14 @@ def configure_launcher(strategy: Any) -> None:
 
 def synchronises_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
+class CuttingBeforeHooks:
+    """Lightning hands each batch to this method before any hook, of the datamodule or the module, gets it."""
+
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        cut = MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
+        return super()._on_before_batch_transfer(cut, dataloader_idx)  # type: ignore[misc]
 
 
 def before_transfer(module: LightningModule, batch: Any) -> Any:

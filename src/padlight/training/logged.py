@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from padlight.batching.notes import Padding
+from padlight.batching.notes import Padding, padding_of
 from padlight.masking.running import current
 
 
@@ -16,8 +16,8 @@ def over_real_rows(trainer: Trainer, padding: Padding, value: Any, given: Dict[s
     """The value and the options to log with."""
     # A step speaks of its own micro-batch, and a hook of all in the call.
     state, options, count = current(), dict(given), given.get("batch_size")
-    padding = (state and state.padding) or padding
-    count = int(count) if isinstance(count, Tensor) else padding.real_count(count)
+    padding = (state and padding_of(state.batch)) or padding
+    count = padding.samples if count is None or not padding.samples else int(count)
     # Lightning averages the processes' counts as integers, which is exact only for such a multiple.
     options["batch_size"] = count * trainer.world_size
     if isinstance(value, Metric):
@@ -25,7 +25,7 @@ def over_real_rows(trainer: Trainer, padding: Padding, value: Any, given: Dict[s
     on_step = trainer.training if given.get("on_step") is None else given["on_step"]
     on_epoch = not trainer.training if given.get("on_epoch") is None else given["on_epoch"]
     reduction = getattr(given.get("reduce_fx"), "__name__", given.get("reduce_fx", "mean"))
-    if not (count and padding.real_count(None)):
+    if not (count and padding.samples):
         # A mean over no rows may be NaN. Logging nothing would leave other processes waiting.
         value = torch.as_tensor(value, device=trainer.strategy.root_device) * 1.0
         value = torch.full_like(value, {"min": math.inf, "max": -math.inf}.get(reduction, 0.0))

@@ -1,4 +1,4 @@
-"""Mixins that give any module a masked ``training_loss``, and a traced closure of it. They need no Trainer."""
+"""Mixins that give any module a ``training_loss`` on real rows, and a traced closure of it. They need no Trainer."""
 
 import collections.abc
 import functools
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
-from padlight.masking.adapt import padded
-from padlight.masking.isolation import replaced
+from padlight.batching.real_rows import real_rows
 from padlight.masking.running import current
+from padlight.patching import replaced
+from padlight.tracing.comparison import check_mode
+from padlight.tracing.padded import on_real_rows
 from padlight.tracing.trees import named_leaves
 from padlight.training.closure import LossClosure
 from padlight.training.input_grads import differentiable, field_names
-from padlight.training.inspector import require_check_mode
 
 if TYPE_CHECKING:
     _Base = torch.nn.Module
@@ -36,10 +37,11 @@ class _TrainingLossMixin(_Base):
     @contextmanager
     def _training_on(self, batch: Any) -> Iterator[Any]:
         """Yields the batch that ``training_loss`` is to work on."""
-        with differentiable(batch, field_names(self.input_grads, type(self).__name__)) as batch, ExitStack() as stack:
+        fields = field_names(self.input_grads, type(self).__name__)
+        with differentiable(real_rows(batch), fields) as batch, ExitStack() as stack:
             state = current()
             if state is None or state.batch is not batch or state.model is not self:
-                stack.enter_context(padded(self, batch))
+                stack.enter_context(on_real_rows(self, batch))
             yield batch
 
     def _before_tracing(self) -> None:
@@ -48,15 +50,15 @@ class _TrainingLossMixin(_Base):
     def _closure(self, loss: Any, next_batch: Callable[[], Any], compile: bool, any_shape: bool) -> LossClosure:
         if not isinstance(self, torch.nn.Module):
             raise TypeError(f"{type(self).__name__} is no torch.nn.Module. Add that to its bases.")
-        require_check_mode(self)
+        check_mode(self)
         return LossClosure(self, loss, next_batch, compile, any_shape)
 
 
 class ExternalDataTrainingLossMixin(_TrainingLossMixin):
-    """For a module that is given its batches. Implement ``training_loss(batch)``; it runs under ``padded``.
+    """For a module that is given its batches. Implement ``training_loss(batch)``; it sees real rows only.
 
     Attributes:
-        check: What a closure does if padding changes the loss: ``"error"``, ``"warn"`` or ``"off"``.
+        check: What a closure does if its trace differs from the eager loss: ``"error"``, ``"warn"`` or ``"off"``.
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in ``training_loss``.
     """
 
@@ -85,7 +87,7 @@ class ExternalDataTrainingLossMixin(_TrainingLossMixin):
 
 
 class InternalDataTrainingLossMixin(_TrainingLossMixin):
-    """For a module that holds its graph in an attribute. Implement ``training_loss()``; it runs under ``padded``.
+    """For a module that holds its graph in an attribute. Implement ``training_loss()``; it sees real rows only.
 
     If several attributes hold a PyG object, the graph is ``self.data``. ``check`` and ``input_grads`` are as in
     ``ExternalDataTrainingLossMixin``.
@@ -118,7 +120,7 @@ def _wrap_training_loss(cls: Any, wrap: Callable[[Any], Any], parameters: Sequen
     # A mixin's own method must not hide one that a later base class wrote.
     methods = [vars(base)["training_loss"] for base in cls.__mro__ if "training_loss" in vars(base)]
     method: Any = next((m for m in methods if not getattr(m, "__module__", "").startswith("padlight.")), methods[0])
-    if not hasattr(method, "runs_under_padded"):
+    if not hasattr(method, "sees_real_rows"):
         try:
             inspect.signature(method).bind(*parameters)
         except TypeError as error:
@@ -127,7 +129,7 @@ def _wrap_training_loss(cls: Any, wrap: Callable[[Any], Any], parameters: Sequen
                 "calls it so. Change it, or give it another name."
             ) from error
         method = functools.wraps(method)(wrap(method))
-        method.runs_under_padded = True
+        method.sees_real_rows = True
     if cls.training_loss is not method:
         cls.training_loss = method
 

@@ -12,25 +12,28 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.data import BaseData
 
 from padlight.batching.names import Store, base, fields_of, store_of
 from padlight.batching.notes import padding_of
-from padlight.masking.adapt import padded
-from padlight.masking.isolation import assigned
+from padlight.batching.real_rows import is_padded, real_rows
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
 from padlight.masking.running import current, expand_rows, running, scored_mask
 from padlight.masking.target import SCORED_LEVELS, Score, Target
+from padlight.patching import assigned
 from padlight.tracing.effects import is_recording, on_host
+from padlight.tracing.padded import on_real_rows
+from padlight.training.blank import is_blank, run_blank
 from padlight.training.input_grads import differentiable, field_names, without_graph
-from padlight.training.lightning_private import attached_trainer, evaluate_under_no_grad
+from padlight.training.lightning_private import CuttingBeforeHooks, attached_trainer, evaluate_under_no_grad
 from padlight.training.logged import over_real_rows
 from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, holds_masks
-from padlight.training.predictions import without_padding
+from padlight.training.predictions import with_rows_known
 from padlight.training.sharing import allow_for_empty_processes
 from padlight.training.supervisor import STEPS, Supervisor
-from padlight.training.weighing import run_weighted
+from padlight.training.weighing import is_traced, run_weighted
 
 if TYPE_CHECKING:
     _Base = LightningModule
@@ -43,7 +46,18 @@ _STAGE: ContextVar[Optional[str]] = ContextVar("padlight_stage", default=None)
 _IN_PROVIDED_STEP: ContextVar[bool] = ContextVar("padlight_in_provided_step", default=False)
 
 
-def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
+def _on_real_rows(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
+    def run(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, fields = _STAGE.get(), field_names(self.input_grads, type(self).__name__)
+        # A step that calls another, as test_step may call validation_step, stays in its own stage.
+        with assigned(_STAGE, outer or stage), differentiable(batch, fields) as batch, on_real_rows(self, batch):
+            result = step(self, batch, *args, **kwargs)
+            if fields and stage != "train" and outer is None:
+                result = without_graph(self, result)
+            if stage == "predict" and outer is None and (provided or getattr(padding_of(batch), "seeds", None)):
+                return on_host(with_rows_known, result, self._output_levels() if provided else {}, provided)
+            return result
+
     @functools.wraps(step)
     def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
@@ -51,38 +65,47 @@ def _under_padded(stage: str, step: Callable[..., Any], provided: bool = False) 
                 f"{STEPS[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
                 "Use a single loader for each step."
             )
-        outer, fields = _STAGE.get(), field_names(self.input_grads, type(self).__name__)
-        is_update = stage == "train" and outer is None and not is_recording()
+        batch = real_rows(batch)
+        is_outermost = _STAGE.get() is None and not is_recording()
+        is_update = stage == "train" and is_outermost and not is_traced(attached_trainer(self))
         factors = self._factors(batch) if is_update else None
-        # A step that calls another, as test_step may call validation_step, stays in its own stage.
-        with assigned(_STAGE, outer or stage), differentiable(batch, fields) as batch, padded(self, batch):
-            run = functools.partial(step, self, batch, *args, **kwargs)
-            if factors is not None:
-                # Lightning divides by the one number, and DDP by the other.
-                return run_weighted(run, factors, self.trainer.accumulate_grad_batches * self.trainer.world_size)
-            result = run()
-            if fields and stage != "train" and outer is None:
-                result = without_graph(self, result)
-            if stage == "predict" and outer is None:
-                levels = self._output_levels() if provided else {}
-                return without_padding(result, batch, levels, with_index=provided)
-            return result
+        call = functools.partial(run, self, batch, *args, **kwargs)
+        if is_outermost and is_blank(batch):
+            call = functools.partial(run_blank, self, lambda given: run(self, given, *args, **kwargs), batch)
+        if factors is None:
+            return call()
+        # Lightning divides by the one number, and DDP by the other.
+        return run_weighted(call, factors, self.trainer.accumulate_grad_batches * self.trainer.world_size)
 
-    masked_step.runs_under_padded = True  # type: ignore[attr-defined]
+    masked_step.sees_real_rows = True  # type: ignore[attr-defined]
     return masked_step
 
 
+def _cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: "MaskedStepMixin", *args: Any, **kwargs: Any) -> Any:
+        padded = [value for value in (*args, *kwargs.values()) if isinstance(value, BaseData) and is_padded(value)]
+        if not padded:
+            return method(self, *args, **kwargs)
+        cut = {id(batch): real_rows(batch) for batch in padded}
+        with on_real_rows(self, cut[id(padded[0])]):
+            return method(self, *(cut.get(id(v), v) for v in args), **{k: cut.get(id(v), v) for k, v in kwargs.items()})
+
+    call.sees_real_rows = True  # type: ignore[attr-defined]
+    return call
+
+
 def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return functools.partial(_under_padded, stage, provided=True)
+    return functools.partial(_on_real_rows, stage, provided=True)
 
 
-class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
-    """Gives a ``LightningModule`` its four steps, and runs hand-written ones under ``padded``.
+class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
+    """Lets a ``LightningModule`` take padded batches. Its steps, hooks and callbacks see their real rows only.
 
-    List it before ``LightningModule``, then define ``forward(batch)`` and ``configure_targets``.
+    List it before ``LightningModule``. Keep your own steps, or define ``forward(batch)`` and ``configure_targets``.
 
     Attributes:
-        check: What to do if a probe shows that padding changes a step's results: ``"error"``, ``"warn"`` or ``"off"``.
+        check: What to do if a traced step differs from the eager one: ``"error"``, ``"warn"`` or ``"off"``.
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in the steps of every stage.
         weigh_batches_by: How the batches of one update count: ``"labels"`` gives the gradient of one batch with all
             their graphs. ``"graphs"`` weights each loss by its real graphs or seeds, for a loss that is no mean.
@@ -107,12 +130,19 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
                 # The mixin's step must not hide one that a later base class wrote by hand.
                 bases = (base for base in after if base is not LightningModule)
                 step = next((vars(base)[name] for base in bases if name in vars(base)), step)
-            if callable(step) and not hasattr(step, "runs_under_padded"):
-                setattr(cls, name, _under_padded(stage, step))
+            if callable(step) and not hasattr(step, "sees_real_rows"):
+                setattr(cls, name, _on_real_rows(stage, step))
+        forward = getattr(cls, "forward", LightningModule.forward)
+        if forward is not LightningModule.forward and not hasattr(forward, "sees_real_rows"):
+            cls.forward = _cutting_arguments(cls.forward)  # type: ignore[method-assign]
+
+    @_cutting_arguments
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
 
     def configure_targets(self) -> Union[Target, Mapping[str, Target], None]:
         """What to score: one ``Target``, or a dict of them. Modules with hand-written steps need none."""
-        return None
+        return getattr(super(), "configure_targets", lambda: None)()
 
     def training_loss(self, data: Any) -> Tensor:
         """The targets' loss on one batch, or on the next of an iterator. The provided ``training_step`` returns it."""
@@ -171,7 +201,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
 
     def masked_loss(self, batch: Any, output: Any) -> Tensor:
         """The weighted sum of the targets' losses on ``output``, each a mean over real, labelled entries."""
-        return self._total_loss(self._scores(batch, output))
+        return self._total_loss(self._scores(real_rows(batch), output))
 
     def update_metric(
         self,
@@ -185,7 +215,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
     ) -> None:
         """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``.
 
-        In a heterogeneous batch, ``store`` is the rows' type. It is needed only where types have the same size.
+        In a heterogeneous batch, ``store`` is the rows' type.
         ``on_step`` also computes the step's own value for ``self.log``, as calling the metric does.
         """
         state = current()
@@ -194,7 +224,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         if level not in SCORED_LEVELS:
             raise ValueError(f"update_metric got level={level!r}. The levels are {SCORED_LEVELS}.")
         labelled = ~target.isnan()
-        real = scored_mask(state.batch, level, store, len(target))
+        real = scored_mask(state.batch, level, store)
         for name, rows in ((f"the batch's {level}_mask", real), ("mask", mask)):
             if rows is None:
                 continue
@@ -207,7 +237,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, _Base):
         on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled), on_step)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """As Lightning's, but ``batch_size`` counts real graphs or seeds, or the real rows for a padded size.
+        """As Lightning's, but ``batch_size`` is by default the number of graphs or seeds.
 
         With several processes, a step's epoch value covers the batches of all, unless ``sync_dist=False``.
         """

@@ -1,6 +1,6 @@
-"""Predictions without their padding."""
+"""Predictions, with the graph or seed behind each row."""
 
-from typing import Any, Dict, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -8,11 +8,10 @@ from torch import Tensor
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.names import base, fields_of, store_of, suffixed, typed
-from padlight.batching.notes import padding_of
-from padlight.batching.padding import axis_of_rows, unpad, without_padding_rows
-from padlight.masking.running import Rows, current
-from padlight.tracing.effects import on_host
+from padlight.batching.names import base, fields_of, store_of, typed
+from padlight.batching.notes import Padding, padding_of
+from padlight.batching.padding import unpad
+from padlight.masking.running import current
 from padlight.tracing.trees import map_leaves
 
 
@@ -48,111 +47,136 @@ def collect(batches: Sequence[Any]) -> Predictions:
     return _in_input_order(*_concatenate(batches))
 
 
-def without_padding(output: Any, batch: Any, levels: Dict[Any, str], with_index: bool) -> Any:
-    """A predict step's ``output`` cut to its real rows. ``levels`` gives those known, by dict key or under None."""
+class _Rows(NamedTuple):
+    values: Tensor
+    axes: List[str]  # Those that it may lie along.
+    what: str
+
+
+class _Candidates:
+    """The index of some rows under each axis that has as many. ``collect`` takes the axis that fits all batches."""
+
+    def __init__(self, what: str, by_axis: Dict[str, Tensor]) -> None:
+        self.what, self.by_axis = what, by_axis
+
+
+def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> Any:
+    """A predict step's ``output`` with its index, and for one large graph cut to its seeds.
+
+    ``levels`` gives those known, by dict key or under None.
+    """
+    batch = current().batch  # type: ignore[union-attr]
     padding = padding_of(batch)
     if padding is None:
         return Predictions(output, None) if with_index else output
+    ids: Any = padding.ids
 
     def mark(part: Any, key: Any, level: Optional[str]) -> Any:
         if isinstance(part, dict) and part and all(inner in padding.layout.stores for inner in part):
-            return {
-                inner: mark(item, inner, level if store_of(level) == inner else None) for inner, item in part.items()
-            }
+            return {k: mark(item, k, level if store_of(level) == k else None) for k, item in part.items()}
+        return map_leaves(lambda leaf: _marked(leaf, padding, key, level), part, _is_whole)
 
-        def rows(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor) or leaf.dim() == 0 or not padding.present:
-                return leaf
-            axis = level
-            if axis is None or padding.sizes.get(axis) != len(leaf):
-                what = "A prediction" if key is None else f"The prediction {key!r}"
-                axis = axis_of_rows(padding, leaf, what, key if key in padding.layout.stores else None)
-            return Rows(leaf, fields_of(batch)[suffixed(axis, "mask")], axis)
-
-        return map_leaves(rows, part, lambda item: isinstance(item, BaseData))
+    def index(leaf: Any) -> Any:
+        if not isinstance(leaf, _Rows):
+            return torch.tensor(ids) if isinstance(leaf, list) and len(leaf) == len(ids) else None
+        found = {axis: torch.from_numpy(np.repeat(ids, padding.rows_per_graph(axis))) for axis in leaf.axes}
+        return _Candidates(leaf.what, found)
 
     if isinstance(output, dict):
-        return on_host(_cut, {key: mark(part, key, levels.get(key)) for key, part in output.items()}, with_index)
-    return on_host(_cut, mark(output, None, levels.get(None)), with_index)
-
-
-def _cut(marked: Any, with_index: bool) -> Any:
-    state = current()
-    assert state is not None and state.padding is not None and state.padding.ids is not None
-    padding, ids = state.padding, state.padding.ids
+        marked = {key: mark(part, key, levels.get(key)) for key, part in output.items()}
+    else:
+        marked = mark(output, None, levels.get(None))
     if padding.seeds is not None:
-        return _cut_to_seeds(marked, state.batch, padding.seeds, with_index)
+        return _cut_to_seeds(marked, batch, padding.seeds, with_index)
+    return Predictions(output, map_leaves(index, marked, _is_whole))
 
-    def is_leaf(item: Any) -> bool:
-        """Counts a list with one host value for each graph slot, such as ``batch.smiles``."""
-        if isinstance(item, list):
-            return len(item) == padding.sizes["graph"] and not any(isinstance(part, Rows) for part in item)
-        return isinstance(item, (Rows, BaseData))
 
-    def real(leaf: Any) -> Any:
-        if isinstance(leaf, Rows):
-            return leaf.values[: padding.real(leaf.level)]
-        if padding_of(leaf) is not None and padding.copy_of is None:
-            return without_padding_rows(leaf)
-        return leaf[: len(ids)] if isinstance(leaf, list) else leaf
+def _is_whole(item: Any) -> bool:
+    """A list of host values, such as ``batch.smiles``, has one for each graph."""
+    if isinstance(item, list):
+        return not any(isinstance(part, (Tensor, _Rows)) for part in item)
+    return isinstance(item, (_Rows, BaseData))
 
-    def index(leaf: Any) -> Optional[Tensor]:
-        if isinstance(leaf, Rows):
-            return torch.from_numpy(np.repeat(ids, padding.rows_per_graph(leaf.level)))
-        return torch.tensor(ids) if isinstance(leaf, list) else None
 
-    output = map_leaves(real, marked, is_leaf)
-    return Predictions(output, map_leaves(index, marked, is_leaf)) if with_index else output
+def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
+    if not isinstance(leaf, Tensor) or leaf.dim() == 0:
+        return leaf
+    sizes = {axis: padding.real(axis) for axis in padding.layout.masked_axes}
+    axes = [axis for axis, size in sizes.items() if size == len(leaf)]
+    if key in padding.layout.stores:
+        axes = [axis for axis in axes if store_of(axis) in (key, None)]
+    what = "A prediction" if key is None else f"The prediction {key!r}"
+    if not axes and not (padding.seeds and len(leaf) == padding.samples):
+        raise ValueError(
+            f"{what} has shape {list(leaf.shape)} and the batch has the sizes {sizes}, so it is not known whose rows "
+            "those are. Give it one row for each node, edge or graph."
+        )
+    return _Rows(leaf, [level] if level is not None and level in axes else axes, what)
 
 
 def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
     fields, store = fields_of(batch), store_of(axis)
     places = fields[typed(store, "input_id")]
     rows = (places >= 0).nonzero()[:, 0]
-    rows = rows[places[rows].argsort()]
-    ids = (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows].cpu()
-
-    def is_leaf(item: Any) -> bool:
-        return isinstance(item, (Rows, BaseData))
+    order = places[rows].argsort()
+    ids = (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows[order]].cpu()
 
     def real(leaf: Any) -> Any:
-        if isinstance(leaf, Rows) and leaf.level != axis:
-            raise ValueError(
-                f"A prediction has one row for each {leaf.level}, but only seeds are predicted, and they lie along "
-                f"{axis!r}. Return one row for each of those, or a dict with such an entry."
-            )
-        if isinstance(leaf, Rows):
-            return leaf.values[rows.to(leaf.values.device)]
-        padding = padding_of(leaf)
-        return leaf if padding is None or padding.copy_of is not None else without_padding_rows(leaf)
+        if not isinstance(leaf, _Rows):
+            return leaf
+        if axis in leaf.axes:
+            return leaf.values[rows[order].to(leaf.values.device)]
+        if len(leaf.values) == len(rows):  # The step has picked the seeds itself.
+            return leaf.values[order.to(leaf.values.device)] if with_index else leaf.values
+        raise ValueError(
+            f"{leaf.what} has one row for each {leaf.axes[0]}, but only seeds are predicted, and they lie along "
+            f"{axis!r}. Return one row for each of those, or a dict with such an entry."
+        )
 
     def beside_rows(values: Tensor) -> Any:
-        return map_leaves(lambda leaf: values if isinstance(leaf, Rows) else None, marked, is_leaf)
+        return map_leaves(lambda leaf: values if isinstance(leaf, _Rows) else None, marked, _is_whole)
 
-    marked = _along(marked, axis) or marked if isinstance(marked, dict) else marked
-    output = map_leaves(real, marked, is_leaf)
-    return SeedPredictions(output, beside_rows(ids), beside_rows(places[rows].cpu())) if with_index else output
+    seeds = len(rows) if not with_index else None
+    marked = _along(marked, axis, seeds) or marked if isinstance(marked, dict) else marked
+    output = map_leaves(real, marked, _is_whole)
+    return SeedPredictions(output, beside_rows(ids), beside_rows(places[rows[order]].cpu())) if with_index else output
 
 
-def _along(marked: Dict[Any, Any], axis: str) -> Dict[Any, Any]:
+def _along(marked: Dict[Any, Any], axis: str, seeds: Optional[int]) -> Dict[Any, Any]:
     """Without the entries along other axes, such as the other node types of a heterogeneous model."""
     kept = {}
     for key, part in marked.items():
-        part = _along(part, axis) if isinstance(part, dict) else part
-        if not (isinstance(part, Rows) and part.level != axis) and not (isinstance(part, dict) and not part):
+        part = _along(part, axis, seeds) if isinstance(part, dict) else part
+        is_other = isinstance(part, _Rows) and part.axes and axis not in part.axes and len(part.values) != seeds
+        if not is_other and not (isinstance(part, dict) and not part):
             kept[key] = part
     return kept
+
+
+def _index_of(parts: Sequence[_Candidates]) -> Tensor:
+    axes = [axis for axis in parts[0].by_axis if all(axis in part.by_axis for part in parts)]
+    found = [torch.cat([part.by_axis[axis] for part in parts]) for axis in axes]
+    if not found or not all(torch.equal(found[0], other) for other in found):
+        raise ValueError(
+            f"{parts[0].what} has as many rows as {' and '.join(map(repr, axes)) or 'no single axis'}, so it is not "
+            "known whose rows those are. Name its level in a Target, or write a predict_step."
+        )
+    return found[0]
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, Tensor):
         return torch.cat([torch.atleast_1d(part) for part in parts])
+    if isinstance(first, _Candidates):
+        return _index_of(parts)
     if isinstance(first, dict):
         return {key: _concatenate([part[key] for part in parts]) for key in first}
+    if isinstance(first, np.ndarray):
+        return np.concatenate([np.atleast_1d(part) for part in parts])
     if isinstance(first, Batch):
         return [graph for part in parts for graph in (unpad(part) if padding_of(part) else part.to_data_list())]
-    if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], Tensor)):
+    if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], (Tensor, _Candidates))):
         return tuple(_concatenate(column) for column in zip(*parts))
     if isinstance(first, list):
         return [item for part in parts for item in part]

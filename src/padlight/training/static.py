@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Hashable, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Hashable, Iterator, List, Optional, Tuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,11 +11,14 @@ from torch.optim import Optimizer
 
 from padlight.batching.groups import Geometry, MicroBatches, ShortEndLoader
 from padlight.batching.notes import padding_of
-from padlight.masking.isolation import replaced
+from padlight.batching.real_rows import moved_together
+from padlight.patching import replaced
 from padlight.runtimes.base import Runtime
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
-from padlight.tracing.trace import Step, loss_of, materialize
+from padlight.tracing.recording import Subject, loss_of
+from padlight.tracing.trace import materialize
 from padlight.training.announcing import shows_progress
+from padlight.training.blank import is_blank, weights_behind
 from padlight.training.lightning_private import skips_backward
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.processes import OneOrMoreProcesses, sum_over_processes, take_from_first_process
@@ -70,23 +73,25 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
 
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
         members = batch if isinstance(batch, MicroBatches) else [batch]
-        if self._runtime is not None and self._transfer_is_plain and device is None and padding_of(members[0]):
-            moved = self._runtime.transfer(members)
-        else:
+        moved, is_cut = list(members), device is None and getattr(padding_of(members[0]), "source", None) is not None
+        if is_cut and isinstance(self._runtime, CudaRuntime):
+            # The padded tensors go to the device, so that the step need not pad the real rows again.
+            moved = moved_together(members, self._runtime.transfer, self.root_device)
+        if not (is_cut and self._transfer_is_plain):
             move = super().batch_to_device
-            moved = [move(member, device, dataloader_idx) for member in members]
+            moved = [move(member, device, dataloader_idx) for member in moved]
         return MicroBatches(moved) if members is batch else moved[0]
 
-    def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
+    def run_step(self, key: Hashable, subject: Subject, batch: Any, training: bool) -> Any:
         if not training or self.device_iterations == 1:
-            return self._run(key, step, batch, training, host_values)
+            return self._run(key, subject, batch, training)
         self._refuse_spanning_updates()
         optimizer = self._optimizer_of_call(batch, self.device_iterations)
         results: List[Any] = []
 
         def closure(number: int) -> Optional[Tensor]:
             with replaced(self._runtime, "undisturbed", self._update_is_captured and number > 0):
-                results[number:] = [self._run(key, step, batch[number], True, host_values)]
+                results[number:] = [self._run(key, subject, batch[number], True)]
             if not self._update_is_captured:
                 optimizer.zero_grad()
                 self._hand_over_gradients()
@@ -100,19 +105,24 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         losses = [loss for loss in map(loss_of, results) if loss is not None]
         return {"loss": torch.stack(losses).mean(), "micro_batches": results} if losses else None
 
-    def _run(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
+    def _run(self, key: Hashable, subject: Subject, batch: Any, training: bool) -> Any:
         assert self._runtime is not None
         if not self._weights_agree:
             # Not in `setup`, where lazy layers have no weights yet.
-            materialize(self._module, step, batch)
+            materialize(subject, batch)
             take_from_first_process([*self._module.parameters(), *self._module.buffers()])
             self._weights_agree = True
         factors, has_share = self._factors(batch) if training else (None, True)
         if factors is not None:
             self._runtime.take_over_update(None)
+        self._runtime.epoch = self._module.trainer.current_epoch
         # The graph keeps autocast's casts, but tensors that it creates still follow the default dtype.
         with self.precision_plugin.tensor_init_context():
-            result, gradients = self._runtime.run(key, self._module, step, batch, training, host_values, factors)
+            if is_blank(batch):
+                result, has_share = subject.eagerly(batch), False
+                gradients = [(weight, weight) for weight in weights_behind(loss_of(result))]
+            else:
+                result, gradients = self._runtime.run(key, subject, batch, training, factors, not training)
         # A mean over no rows may be NaN, which a factor of zero would not remove.
         self._gradients = gradients if has_share else [(weight, torch.zeros_like(weight)) for weight, _ in gradients]
         return result

@@ -1,6 +1,6 @@
 """What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
 
-from typing import Any, Callable, Dict, Hashable, List, Optional, Sequence
+from typing import Any, Callable, Hashable, List, Optional, Sequence
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelPruning
@@ -11,13 +11,11 @@ from torch.optim import Optimizer
 from padlight import compat
 from padlight.batching.budget import positive_int
 from padlight.batching.groups import MicroBatches
-from padlight.tracing.trace import Step
-from padlight.tracing.trees import HostValue
+from padlight.tracing.recording import Subject
 from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
 from padlight.training.mixin import MaskedStepMixin
 from padlight.training.refusals import has_sparse_gradients
-from padlight.training.trainer_reads import watching_trainer
 from padlight.training.transfer import transfer_hooks
 
 _UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -29,8 +27,8 @@ class TracedStrategy(Strategy):
         self.device_iterations = positive_int("device_iterations", device_iterations)
         self._stepping: Optional[Optimizer] = None  # The optimizer whose closure is running.
 
-    def run_step(self, key: Hashable, step: Step, batch: Any, training: bool, host_values: Dict[str, Any]) -> Any:
-        """The result of ``step(batch)``. ``key`` names the stage; ``host_values`` fill the step's ``HostValue``s."""
+    def run_step(self, key: Hashable, subject: Subject, batch: Any, training: bool) -> Any:
+        """The result of the step on ``batch``. ``key`` names the stage."""
         raise NotImplementedError
 
     def connect(self, model: LightningModule) -> None:
@@ -110,17 +108,16 @@ class TracedStrategy(Strategy):
     def _replay(self, name: str, precision: Callable[[], Any], batch: Any, *indices: int) -> Any:
         """``indices`` are ``batch_idx`` and ``dataloader_idx``, as far as the step takes them."""
 
-        def step(batch: Any) -> Any:
-            batch_idx = [HostValue("batch_idx")] if indices else []
-            with precision(), watching_trainer():
+        def step(batch: Any, *batch_idx: Any) -> Any:
+            with precision():
                 return getattr(self._module, name)(batch, *batch_idx, *indices[1:])
 
         if isinstance(self._module, MaskedStepMixin) and name == "training_step":
             self._module._start_training_step(batch)
         elif isinstance(self._module, MaskedStepMixin):
             self._module._ensure_supervisor(batch)
-        host_values = dict(zip(["batch_idx"], indices))
-        return self.run_step((name, *indices[1:]), step, batch, name == "training_step", host_values)
+        subject = Subject(self._module, step, dict(zip(["batch_idx"], indices)))
+        return self.run_step((name, *indices[1:]), subject, batch, name == "training_step")
 
     def _refuse_what_a_trace_would_ignore(self, trainer: Any) -> None:
         module = self._module

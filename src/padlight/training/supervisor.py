@@ -1,6 +1,6 @@
 """The mixin's work around its steps. It is a callback, so that a module may override any hook."""
 
-from typing import Any, Dict, List, Mapping, Optional, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -9,15 +9,14 @@ from padlight.batching.groups import MicroBatches, planned
 from padlight.batching.notes import Padding, padding_of
 from padlight.masking.target import Score, Target
 from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_state
-from padlight.tracing.trace import Step, materialize
+from padlight.tracing.comparison import check_mode
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.bookmark import KEY, Bookmark
-from padlight.training.inspector import Inspector, require_check_mode, room_of, warn_of_doubt
 from padlight.training.lightning_private import loggable, skips_backward
 from padlight.training.processes import take_from_first_process
 from padlight.training.refusals import refuse_optimizers, refuse_settings, refuse_unfrozen, unsynchronised_parameters
 from padlight.training.scoreboard import Scoreboard, scalars
-from padlight.training.sharing import gather_predictions, ranks_of, require_one_plan
+from padlight.training.sharing import allow_for_empty_processes, gather_predictions, ranks_of, require_one_plan
 from padlight.training.weighing import Weigher
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -25,7 +24,7 @@ _TRAIN = "train", 0
 
 
 class Supervisor(Callback):
-    """Has each stage's step checked and its batches weighed, logs epoch values, and keeps the fit's place."""
+    """Has the batches of an update weighed, logs epoch values, and keeps the fit's place."""
 
     def __init__(self, module_class: type) -> None:
         self.module_class = module_class
@@ -38,11 +37,10 @@ class Supervisor(Callback):
         self.padding: Optional[Padding] = None  # Of the batch in progress.
         self.loader = 0
         self.boards: Dict[Tuple[str, int], Scoreboard] = {}
-        self.inspectors: Dict[Tuple[str, int], Inspector] = {}
-        self.doubt: Optional[str] = None
+        self.started: Set[str] = set()
         self.weigher = Weigher(module, trainer, self._training_step)
         self.unsynchronised: Dict[str, Any] = {}
-        self.stepping: Optional[int] = None  # The index of the training batch, once it has been checked.
+        self.stepping: Optional[int] = None  # The index of the training batch in progress.
         self.may_resume = False
         self.failure: Optional[type] = None
 
@@ -51,7 +49,8 @@ class Supervisor(Callback):
         if trainer.state.fn == "fit":
             self.bookmark, self.unfinished, self.may_resume = Bookmark(), None, self.module is not None
         if self.module is not None:
-            require_check_mode(self.module)
+            check_mode(self.module)
+            allow_for_empty_processes(self.module)
             refuse_settings(trainer, self.module)
             self.module._forget_targets()
 
@@ -146,17 +145,11 @@ class Supervisor(Callback):
         self.stepping = None
         self.weigher.finish(batch_idx)
         self.bookmark.end_batch(trainer, batch_idx)
-        self._voice_doubt()
         # One `log` costs as much as the rest of Lightning's step, so it is made only when the logger will write.
         every = trainer.log_every_n_steps
         if _TRAIN in self.boards and every and trainer.global_step % every == 0 and outputs and "loss" in outputs:
             loss = outputs["loss"] * trainer.accumulate_grad_batches  # Lightning has divided it.
             pl_module.log("train_loss_step", loss, on_step=True, on_epoch=False, prog_bar=True)
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._voice_doubt()
-
-    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         is_cut = self.bookmark.end_epoch(trainer)
@@ -194,38 +187,15 @@ class Supervisor(Callback):
             return
         is_call = isinstance(batch, MicroBatches)
         self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
-        if (stage, loader) not in self.inspectors:
-            self.inspectors[stage, loader] = Inspector(self.module, self.trainer)
-            if loader == 0:
-                name = "train_dataloader" if stage == "train" else f"{stage}_dataloaders"
-                require_one_plan(self.trainer, getattr(self.trainer, name))
-        inspector = self.inspectors[stage, loader]
-        for member in sorted(batch, key=room_of) if is_call else [batch]:
-            if inspector.is_due(member):
-                self._check(inspector, stage, member, self._step(stage, batch_idx, loader))
+        if stage not in self.started:
+            self.started.add(stage)
+            name = "train_dataloader" if stage == "train" else f"{stage}_dataloaders"
+            require_one_plan(self.trainer, getattr(self.trainer, name))
+            self.module._targets()  # Built here, as a traced step would keep them to itself.
 
-    def _step(self, stage: str, batch_idx: Any, loader: int) -> Step:
-        method = getattr(self.module, STEPS[stage])
-        args = [batch_idx] if is_param_in_hook_signature(method, "batch_idx", min_args=2) else []
-        args += [loader] if is_param_in_hook_signature(method, "dataloader_idx", explicit=True) else []
-        return lambda batch: method(batch, *args)
-
-    def _training_step(self, batch_idx: Any) -> Step:
-        return self._step("train", batch_idx, 0)
-
-    def _check(self, inspector: Inspector, stage: str, batch: Any, step: Step) -> None:
-        self.module._targets()  # Built here, as a traced step may not change the module.
-        if self.padding is not None:
-            with self.trainer.precision_plugin.forward_context():
-                materialize(self.module, step, batch)
-        is_manual = stage == "train" and not self.module.automatic_optimization and self.padding is not None
-        self.doubt = inspector.check(None if is_manual else step, batch, differentiate=stage == "train")
-        if is_manual:
-            self.doubt = "its training_step runs the optimizers itself"
-
-    def _voice_doubt(self) -> None:
-        doubt, self.doubt = self.doubt, None
-        warn_of_doubt(self.module, doubt)
+    def _training_step(self, batch: Any, batch_idx: Any) -> Any:
+        method = self.module.training_step
+        return method(batch, *[batch_idx] * is_param_in_hook_signature(method, "batch_idx", min_args=2))
 
     def _end_epoch(self, stage: str, loaders: Any) -> None:
         self.padding = None

@@ -1,11 +1,14 @@
 """The hooks that a batch passes between the loader and the step."""
 
+import copy
 from typing import Any, List
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from padlight.batching.randomness import seeded
+from padlight.batching.real_rows import real_rows
+from padlight.tracing.recording import without_a_trace
 from padlight.training.lightning_private import before_transfer
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -18,8 +21,8 @@ def transfer_hooks(module: Any) -> List[str]:
 
 
 def as_in_its_step(module: Any, batch: Any) -> Any:
-    """A batch that was read ahead, after any hooks. Their draws on the host leave no trace."""
+    """A padded batch that was read ahead, cut and moved, and after any hooks. Those leave no trace."""
     if not transfer_hooks(module):
-        return batch
-    with seeded(0):
+        return real_rows(copy.copy(batch).to(module.device))
+    with seeded(0), without_a_trace(module):
         return module.trainer.strategy.batch_to_device(before_transfer(module, batch.clone()))

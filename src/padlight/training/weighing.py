@@ -8,12 +8,10 @@ import torch
 
 from padlight.batching.groups import planned, real_samples
 from padlight.batching.notes import padding_of
-from padlight.tracing.gradients import autograd_nodes
-from padlight.tracing.shares import Divisors, Shares, factors_of, measure_by_running, weighs_by_labels
-from padlight.tracing.trace import Step, dividing_by, loss_of
-from padlight.tracing.trees import HostValue, forms_of, named_leaves, tensors_in
+from padlight.tracing.recording import Step, Subject, dividing_by, loss_of
+from padlight.tracing.shares import Divisors, Shares, factors_of, weighs_by_labels
+from padlight.training.blank import zero_like
 from padlight.training.sharing import ranks_of
-from padlight.training.trainer_reads import watching_trainer
 from padlight.training.transfer import as_in_its_step
 
 _ONE_BATCH = "Or leave accumulate_grad_batches at 1, and raise batch_size."
@@ -22,16 +20,14 @@ _ONE_BATCH = "Or leave accumulate_grad_batches at 1, and raise batch_size."
 class Weigher:
     """Measures the divisors of all batches of an update when the first arrives, reading ahead in the loader.
 
-    ``step_at(batch_idx)`` gives the training step as a function of the batch.
+    ``step(batch, batch_idx)`` is the training step.
     """
 
-    def __init__(self, module: Any, trainer: Any, step_at: Callable[[Any], Step]) -> None:
-        self.module, self.trainer, self.step_at = module, trainer, step_at
+    def __init__(self, module: Any, trainer: Any, step: Step) -> None:
+        self.module, self.trainer, self.step = module, trainer, step
         self.planned: Dict[int, Tuple[Any, List[float]]] = {}  # By batch_idx: what was measured, and the factors.
         self.accumulation = 1
         self.shares: Optional[Shares] = None
-        self.forms: Any = None
-        self.traces_in_a_row = 0
 
     def factors(self, batch: Any, batch_idx: int) -> Optional[List[float]]:
         """As in ``record_step``. The shares of an update add up to 1. None if there is nothing to weigh."""
@@ -93,37 +89,19 @@ class Weigher:
             return None, 0
         if not weighs_by_labels(self.module):
             return ([], []), samples
-        shares = self._traced(batch, forms_of(named_leaves(batch, "batch")))
-        if shares is not None:
-            return tuple(shares.measure(tensors_in(batch))), samples
-        with self.trainer.precision_plugin.train_step_context():
-            divisors = measure_by_running(self.module, self.step_at(batch_idx), batch.clone().to(self.module.device))
+        self.shares = self.shares or Shares(Subject(self.module, self._step))
+        self.shares.subject.arguments["batch_idx"] = batch_idx
+        divisors = self.shares.measure(batch)
         return divisors and tuple(divisors), samples
 
-    def _traced(self, batch: Any, forms: Any) -> Optional[Shares]:
-        """None for a step that cannot be traced, or that would have to be for every batch."""
-        known = self.shares
-        if (
-            known is not None
-            and forms == self.forms
-            and known.trace.guards.hold()
-            and not known.trace.outgrown_by(batch)
-        ):
-            self.traces_in_a_row = 0
-            return known
-        self.shares, self.forms, self.traces_in_a_row = None, forms, self.traces_in_a_row + 1
-        if self.traces_in_a_row <= 2:
+    def _step(self, batch: Any, batch_idx: Any) -> Any:
+        with self.trainer.precision_plugin.train_step_context():
+            return self.step(batch, batch_idx)
 
-            def step(batch: Any) -> Any:
-                with self.trainer.precision_plugin.train_step_context(), watching_trainer():
-                    return self.step_at(HostValue("batch_idx"))(batch)
 
-            try:
-                self.shares = Shares(self.module, step, batch.clone().to(self.module.device))
-            except Exception:
-                # Eager code may do anything to a tensor's values. A real fault shows again when the step is run.
-                self.traces_in_a_row = 2
-        return self.shares
+def is_traced(trainer: Any) -> bool:
+    """Such a strategy weights the batches itself."""
+    return hasattr(getattr(trainer, "strategy", None), "run_step")
 
 
 def run_weighted(step: Callable[[], Any], factors: List[float], scale: int) -> Any:
@@ -137,7 +115,5 @@ def run_weighted(step: Callable[[], Any], factors: List[float], scale: int) -> A
         loss = loss.clone()
         loss.register_hook(lambda gradient: gradient * (factors[0] * scale))
     else:
-        # A mean over no rows may be NaN, which a factor of zero would not remove. DDP waits for every gradient.
-        leaves = (node.variable for node in autograd_nodes(loss) if hasattr(node, "variable"))
-        loss = sum((leaf.flatten()[:0].sum() for leaf in leaves), loss.new_zeros(()))
+        loss = zero_like(loss)
     return {**result, "loss": loss} if isinstance(result, dict) else loss

@@ -13,11 +13,10 @@ from padlight.batching.groups import real_samples
 from padlight.runtimes.ipu.narrowing import NARROW
 from padlight.runtimes.ipu.optimizers import Update
 from padlight.runtimes.ipu.settings import Settings
-from padlight.runtimes.ipu.stage import Stage
+from padlight.runtimes.ipu.stage import Fitted, Rehearsals, Stage
 from padlight.runtimes.ipu.weights import Weights, same_values
-from padlight.tracing.shares import Divisors, factors_of
-from padlight.tracing.trace import Step, materialize
-from padlight.tracing.trees import TraceError, named_leaves
+from padlight.tracing.recording import Subject
+from padlight.tracing.shares import Divisors, Shares, factors_of, weighs_by_labels
 
 
 class MicroBatch(NamedTuple):
@@ -40,7 +39,9 @@ class IPURuntime(ABC):
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.weights = Weights(self.for_device)
-        self.stages: Dict[Hashable, Stage] = {}
+        self.stages: Dict[Hashable, Rehearsals] = {}
+        self.shares: Optional[Shares] = None
+        self.epoch: Any = None
         self.update: Optional[Update] = None
         self.last: Optional[Stage] = None
         self.ahead: Deque[Tuple[List[Tensor], Sequence[Tensor]]] = deque()  # Inputs and results, of the last stage.
@@ -61,61 +62,73 @@ class IPURuntime(ABC):
         self.weights.fetch()
         self.fetch_optimizer_state()
 
-    def train(self, step: Step, batches: Sequence[Any], update: Update, host_values: Dict[str, Any]) -> List[Outcome]:
-        stage = self._stage("training", step, batches[0], training=True)
+    def drop(self, stage: Stage) -> None:
+        """Free a program that another has replaced."""
+
+    def train(self, subject: Subject, batches: Sequence[Any], update: Update) -> List[Outcome]:
+        rehearsals, geometry = self._rehearsals("training", subject, training=True), self.settings.training
         if self.update is None:
             self.update = update
         self.update.check_unchanged(update)
-        tensors = [stage.tensors(batch) for batch in batches]
-        slots: List[MicroBatch] = []
-        for members in stage.geometry.updates(len(batches)):
-            given = [tensors[index] for index in members]
-            factors = stage.factors[None]
-            if stage.geometry.per_update > 1:
-                graphs = [real_samples(batches[index]) for index in members]
-                measured = [stage.shares.measure(each) if stage.shares else Divisors() for each in given]
-                factors = torch.from_numpy(factors_of(measured, graphs)).to(factors.dtype)
-            slots += _filled([MicroBatch(*pair, True) for pair in zip(given, factors)], stage.geometry.per_update)
+        factors = [
+            self._factors(rehearsals, [batches[i] for i in members]) for members in geometry.updates(len(batches))
+        ]
+        fitted = self._fitted(rehearsals, batches, torch.ones_like(factors[0][0]))
+        stage, slots = rehearsals.stage, []
+        assert stage is not None
+        for members, rows in zip(geometry.updates(len(batches)), factors):
+            real = [MicroBatch(fitted[index].tensors, row, True) for index, row in zip(members, rows)]
+            slots += _filled(real, geometry.per_update)
         self.ahead.clear()
         results = self._call(stage, slots, self.weights.take_edits())
         shares = [float(slot.factors[0]) for slot in slots if slot.is_real]
         return [
-            Outcome(_finisher(stage, batch, given, returned, host_values), share)
-            for batch, given, returned, share in zip(batches, tensors, results, shares)
+            Outcome(functools.partial(stage.finish, each, returned), share)
+            for each, returned, share in zip(fitted, results, shares)
         ]
 
-    def evaluate(
-        self, key: Hashable, step: Step, batch: Any, following: Iterable[Any], host_values: Dict[str, Any]
-    ) -> Outcome:
+    def evaluate(self, key: Hashable, subject: Subject, batch: Any, following: Iterable[Any]) -> Outcome:
         """The rest of the call is filled with the ``following`` batches, whose results then wait for their turn.
 
         They are used only if batch and weights are still the same by then, so hooks may change either.
         """
-        stage = self._stage(key, step, batch, training=False)
-        tensors, edited = stage.tensors(batch), self.weights.take_edits()
+        rehearsals = self._rehearsals(key, subject, training=False)
+        factors = torch.ones(1, dtype=rehearsals.dtype)
+        (fitted,), stage = self._fitted(rehearsals, [batch], factors), rehearsals.stage
+        assert stage is not None
+        edited, tensors = self.weights.take_edits(), fitted.tensors
         if edited or stage is not self.last or not self.ahead or not all(map(same_values, tensors, self.ahead[0][0])):
             # A step that writes to a buffer must not run on a batch that Lightning may never ask for.
             others = [] if stage.written else itertools.islice(following, stage.geometry.per_call - 1)
-            given = [tensors, *([tensor.clone() for tensor in stage.tensors(b)] for b in others if stage.fits(b))]
-            slots = _filled([MicroBatch(each, stage.factors, True) for each in given], stage.geometry.per_call)
+            later = (rehearsals.fit(other, factors, self.epoch, may_trace=False) for other in others)
+            given = [tensors, *([x.clone() for x in each.tensors] for each in later if each is not None)]
+            slots = _filled([MicroBatch(each, factors, True) for each in given], stage.geometry.per_call)
             self.ahead = deque(zip(given, self._call(stage, slots, edited)))
-        return Outcome(_finisher(stage, batch, tensors, self.ahead.popleft()[1], host_values), 1.0)
+        return Outcome(functools.partial(stage.finish, fitted, self.ahead.popleft()[1]), 1.0)
 
-    def _stage(self, key: Hashable, step: Step, batch: Any, training: bool) -> Stage:
+    def _rehearsals(self, key: Hashable, subject: Subject, training: bool) -> Rehearsals:
         if key not in self.stages:
             self.weights.fetch()
-            materialize(self.model, step, batch)
-            with torch.inference_mode(False):
-                self.stages[key] = Stage(
-                    self.model, step, batch, training, self.settings, self.weights, self.narrowed, self.emulated
-                )
-        guards = self.stages[key].trace.guards
-        if not guards.hold():
-            raise TraceError(
-                f"{guards.first_change()} after the step was traced, and an IPU traces only once. Make it a buffer "
-                "(register_buffer) and change that in place. To freeze or alter layers, start another fit."
-            )
+            self.stages[key] = Rehearsals(subject, training, self.settings, self.weights, self.narrowed, self.emulated)
+        self.stages[key].subject.arguments.update(subject.arguments)
         return self.stages[key]
+
+    def _factors(self, rehearsals: Rehearsals, batches: Sequence[Any]) -> Tensor:
+        """A row for each micro-batch of an update, as in ``record_step``."""
+        if self.settings.training.per_update == 1:
+            return torch.ones(1, 1, dtype=rehearsals.dtype)
+        self.shares = self.shares or Shares(rehearsals.subject)
+        measured = [self.shares.measure(each) if weighs_by_labels(self.model) else Divisors() for each in batches]
+        return torch.from_numpy(factors_of(measured, list(map(real_samples, batches)))).to(rehearsals.dtype)
+
+    def _fitted(self, rehearsals: Rehearsals, batches: Sequence[Any], factors: Tensor) -> List[Fitted]:
+        earlier = rehearsals.stage
+        with torch.inference_mode(False):
+            fitted: List[Any] = [rehearsals.fit(batch, factors, self.epoch) for batch in batches]
+        if earlier is not None and rehearsals.stage is not earlier:
+            self.drop(earlier)
+        is_one_program = len({each.trace.identity for each in fitted}) == 1
+        return fitted if is_one_program else self._fitted(rehearsals, batches, factors)
 
     def _call(self, stage: Stage, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
         self.last = stage
@@ -128,10 +141,3 @@ def _filled(real: List[MicroBatch], size: int) -> List[MicroBatch]:
     factors = torch.ones_like(real[0].factors)
     factors[0] = 0
     return real + [MicroBatch(real[0].tensors, factors, False)] * (size - len(real))
-
-
-def _finisher(
-    stage: Stage, batch: Any, tensors: List[Tensor], returned: Sequence[Tensor], host_values: Dict[str, Any]
-) -> Callable[[], Any]:
-    values = {**dict(named_leaves(batch, "batch")), **host_values}
-    return functools.partial(stage.trace.finish, batch, stage.all_outputs(tensors, returned), values)

@@ -84,6 +84,14 @@ class PopTorchRuntime(IPURuntime):
         if self.twin is not None:
             self.twin.save_state()
 
+    def drop(self, stage: Stage) -> None:
+        if stage in self.programs:
+            self.weights.fetch()
+            self.fetch_optimizer_state()
+            executor = self.programs.pop(stage).executor
+            executor.destroy()
+            self.attached = None if executor is self.attached else self.attached
+
     def release(self) -> None:
         with ExitStack() as stack:
             for program in self.programs.values():

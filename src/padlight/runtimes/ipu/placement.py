@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from padlight.masking.indices import changes_first_argument
+from padlight.lowering.dispatch import changes_first_argument, name_of_function
 from padlight.runtimes.ipu.weights import Weight
 from padlight.tracing.blame import blame
-from padlight.tracing.graphs import name_of_function
 from padlight.tracing.trees import TraceError
 
 _OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")

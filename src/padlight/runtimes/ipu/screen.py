@@ -8,17 +8,17 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from padlight import compat
-from padlight.masking.indices import changed_arguments
-from padlight.masking.widening import DROPOUTS, RECURRENT
+from padlight.lowering.dispatch import changes_first_argument, name_of_function
+from padlight.lowering.rules.autograd import Recomputed, autograd_nodes
+from padlight.lowering.tensor import Padded
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
 from padlight.tracing.blame import blame, definition_of
 from padlight.tracing.effects import on_host
-from padlight.tracing.gradients import autograd_nodes
-from padlight.tracing.graphs import name_of, name_of_function
+from padlight.tracing.graphs import name_of
 from padlight.tracing.trees import TraceError, tensors_in
+from padlight.tracing.widening import DROPOUTS, RECURRENT
 
-_HOST_READS = (Tensor.cpu, Tensor.numpy, Tensor.tolist, Tensor.__array__)
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook)
 
 # Operators that PopTorch 3.4 has no handler for, with a way round where there is one.
@@ -59,10 +59,6 @@ class FunctionScreen(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
         kwargs = kwargs or {}
-        # `to(self.device)` is no move to the host, although the module reports the CPU. It passes no string.
-        to_host = func is Tensor.to and any(isinstance(v, str) and v == "cpu" for v in (*args, *kwargs.values()))
-        if to_host or func in _HOST_READS:
-            _refuse("reads a tensor on the host, which an IPU cannot do", "Return it, and read it in a hook.")
         if func in _AUTOGRAD:
             _refuse(
                 f"calls {func.__name__}(), but an IPU builds the one backward pass itself, without torch's autograd",
@@ -73,8 +69,9 @@ class FunctionScreen(TorchFunctionMode):
                 "uses dropout outside training, where an IPU turns it off",
                 "Pass training=self.training. To sample on purpose, multiply by torch.rand_like(x) > p.",
             )
-        unrecorded = () if torch.is_grad_enabled() else changed_arguments(name_of_function(func), args, kwargs)
-        if any(getattr(tensor, "grad_fn", None) is not None for tensor in unrecorded):
+        is_in_place = changes_first_argument(name_of_function(func)) or kwargs.get("inplace")
+        changed = args[0] if args and is_in_place else kwargs.get("out")
+        if not torch.is_grad_enabled() and not isinstance(changed, Padded) and getattr(changed, "grad_fn", None):
             _refuse("changes a tensor under no_grad, which an IPU would differentiate", "Use x + (new - x).detach().")
         is_weighted = kwargs.get("weight") is not None or kwargs.get("label_smoothing")
         if self.strict and func in (F.cross_entropy, F.nll_loss) and is_weighted:
@@ -90,7 +87,7 @@ class FunctionScreen(TorchFunctionMode):
                     "does not support",
                     "Use single layers with a bias, and flip the input for the other direction.",
                 )
-        if func is F.one_hot:
+        if func is F.one_hot and not isinstance([*args, *kwargs.values()][0], Padded):
             return _one_hot(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -157,7 +154,8 @@ def _check_flag(overflowed: Tensor, name: str, dtype: torch.dtype, where: str) -
 def refuse_custom_gradients(loss: Optional[Tensor]) -> None:
     for node in autograd_nodes(loss):
         function: Any = compat.custom_function_of(node)
-        if function is not None:
+        function = getattr(function, "stands_for", function)
+        if function not in (None, Recomputed):
             _refuse(
                 f"uses the autograd.Function {function.__name__}, whose backward() an IPU would ignore",
                 "Write it with torch's operators, using detach() to shape the gradient.",

@@ -1,27 +1,122 @@
 """One stage's step, rehearsed on tensors without values, so that both IPU runtimes know what it reads and writes."""
 
+import dataclasses
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Set
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Set
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from padlight.masking.isolation import find_slots, layers
-from padlight.runtimes.base import shape_change
+from padlight.lowering.tensor import slots_of
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.screen import FunctionScreen, OperatorScreen, refuse_custom_gradients
 from padlight.runtimes.ipu.settings import Settings
 from padlight.runtimes.ipu.weights import Weight, Weights
+from padlight.tracing import trace as tracing
+from padlight.tracing.excerpt import Excerpt
 from padlight.tracing.graphs import copied_input, inputs_of, is_read, outputs_of, statistics_tracked_by, written_in
-from padlight.tracing.shares import Shares, weighs_by_labels
-from padlight.tracing.trace import Step, loss_of, trace_step
-from padlight.tracing.trees import TraceError, forms_of, named_leaves, tensors_in
+from padlight.tracing.inputs import Inputs
+from padlight.tracing.isolation import find_slots, layers
+from padlight.tracing.recording import Subject, loss_of
+from padlight.tracing.trace import Trace, Values, broken
+from padlight.tracing.traces import Traces, describe
+from padlight.tracing.trees import TraceError, named_leaves, tensors_in
+
+
+class Fitted(NamedTuple):
+    """A batch with the trace that it fits, its numbers, and the graph's inputs other than weights and factors."""
+
+    trace: Trace
+    inputs: Inputs
+    values: Values
+    tensors: List[Tensor]
+
+
+class Rehearsals:
+    """The traces of one stage. They may differ in what the host does, but the device has one program."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        training: bool,
+        settings: Settings,
+        weights: Weights,
+        narrowed: Mapping[torch.dtype, torch.dtype],
+        emulated: bool,
+    ) -> None:
+        self.subject, self.training, self.settings, self.weights = subject, training, settings, weights
+        self.narrowed, self.emulated = narrowed, emulated
+        self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
+        self.first_uses: Dict[str, str] = {}
+        screened = dataclasses.replace(subject, step=self._screened)
+        self.traces = Traces(screened, tracing.Settings(training and emulated, training, emulated, self.dtype))
+        self.traces.compared = subject, training
+        self.stage: Optional[Stage] = None
+        self.revisions = 0
+
+    def fit(self, batch: Any, factors: Tensor, epoch: Any, may_trace: bool = True) -> Optional[Fitted]:
+        """Raises if the batch needs another program, unless that is because something has turned out to vary."""
+        inputs, stage = self.traces.inputs(batch), self.stage
+        if stage is not None and inputs.forms != stage.trace.assumed[0] and self.traces.revisions == self.revisions:
+            changed = [form.name for form in stage.trace.assumed[0] if form not in inputs.forms]
+            self.traces.first_use = self._first_use(next((name for name in changed if name in self.first_uses), ""))
+        for trace, values in self.traces.fitting(inputs, factors, epoch, may_trace=may_trace):
+            if stage is None or (not stage.takes(trace) and self.traces.revisions > self.revisions):
+                self.weights.fetch()
+                self.stage = stage = Stage(self, trace, inputs, factors)
+            if not stage.takes(trace):
+                break
+            self.revisions, tensors = self.traces.revisions, [x.detach() for x in trace.arguments(inputs, values)]
+            if stage.passes(trace, tensors, values, factors):
+                names = [*inputs.names, "A number of the step"]
+                for index in stage.sent:
+                    check_fits(
+                        tensors[index],
+                        self.narrowed.get(tensors[index].dtype),
+                        names[index],
+                        self._first_use(names[index]),
+                    )
+                return Fitted(trace, inputs, values, tensors)
+        if not may_trace:
+            return None
+        raise TraceError(
+            f"{self.traces.miss}. That needs another graph, and an IPU compiles a step once. Compute with what changes "
+            "instead of branching on it, as with torch.where. To freeze or alter layers, start another fit."
+        )
+
+    def _first_use(self, name: str) -> str:
+        return f" The step first reads it at\n{self.first_uses[name]}" if name in self.first_uses else ""
+
+    def _screened(self, batch: Any, *arguments: Any) -> Any:
+        fields = {id(slots_of(leaf)): name for name, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)}
+        model, pipeline = self.subject.model, self.settings.pipeline
+        aliases = Aliases([group[0].get() for group in find_slots(model)])
+        functions = FunctionScreen(self.emulated, self.training)
+        operators = OperatorScreen(self.emulated, self.narrowed, fields, self.first_uses, aliases)
+        order = [0]
+        with stage_starts(model, pipeline, order.append), functions, operators:
+            result = self.subject.step(batch, *arguments)
+        buffers = [tensor for tensor in aliases.state if not tensor.requires_grad]
+        aliases.check([*buffers, *map(slots_of, tensors_in(result))])
+        if order != sorted(order) or set(order) != set(range(len(pipeline) + 1)):
+            raise TraceError(
+                f"The pipeline is {list(pipeline)}, but the step calls {[pipeline[number - 1] for number in order[1:]]}. "
+                "Name submodules that each step calls, in the order of their calls."
+            )
+        loss = loss_of(result)
+        if self.training and (loss is None or not loss.requires_grad):
+            raise TraceError(
+                "training_step returned no loss that has a gradient, but each call to an IPU makes an update. Return "
+                "the loss, or a dict with it under 'loss'."
+            )
+        refuse_custom_gradients(loss if self.training else None)
+        return result
 
 
 class Stage:
-    """A step, with what the rehearsal has shown of it.
+    """One program, with what the rehearsal has shown of it.
 
     Attributes:
         sent: The positions of the batch's tensors that the device needs.
@@ -30,35 +125,18 @@ class Stage:
         written: The weights that the step changes in place.
     """
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        step: Step,
-        batch: Any,
-        training: bool,
-        settings: Settings,
-        weights: Weights,
-        narrowed: Mapping[torch.dtype, torch.dtype],
-        emulated: bool,
-    ) -> None:
-        self.model, self.step, self.batch, self.training = model, step, batch, training
-        self.settings, self.narrowed, self.emulated = settings, narrowed, emulated
-        self.geometry = settings.geometry(training)
-        self.forms = forms_of(named_leaves(batch, "batch"))
-        self.first_uses: Dict[str, str] = {}
+    def __init__(self, rehearsals: Rehearsals, trace: Trace, given: Inputs, factors: Tensor) -> None:
+        self.subject, self.training, self.settings = rehearsals.subject, rehearsals.training, rehearsals.settings
+        self.model, self.trace, self.inputs, self.factors = trace.model, trace, given, factors
+        self.geometry = self.settings.geometry(self.training)
+        self.weights = rehearsals.weights.of(self.model, trace.slots)
+        self.excerpt = Excerpt(trace, trace.record.leaves.values()) if trace.checks else None
 
-        is_shared = training and self.geometry.per_update > 1 and weighs_by_labels(model)
-        self.shares = Shares(model, self._screened, batch) if is_shared else None
-        count = 1 + (len(self.shares.targets) if self.shares else 0)
-        self.factors = torch.ones(count, dtype=torch.float32 if torch.float64 in narrowed else torch.float64)
-        self.trace = trace_step(model, self._screened, batch, training and emulated, training, self.factors)
-        self.weights = weights.of(model, self.trace.slots)
-
-        inputs, graph = inputs_of(self.trace.graph), self.trace.graph.graph
+        inputs, graph = inputs_of(trace.graph), trace.graph.graph
         state, fields = inputs[: len(self.weights)], inputs[len(self.weights) : -1]
-        outputs = outputs_of(self.trace.graph)
-        self.outputs = [node.meta["val"] for node in outputs[: len(outputs) - len(self.trace.trained)]]
-        changed = written_in(self.trace.graph)
+        outputs = outputs_of(trace.graph)
+        self.outputs = [node.meta["val"] for node in outputs[: len(outputs) - len(trace.trained)]]
+        changed = written_in(trace.graph)
         sources = enumerate(copied_input(node, changed) for node in outputs[: len(self.outputs)])
         self.passed = {index: fields.index(source) for index, source in sources if source in fields}
         self.returned = [i for i, value in enumerate(self.outputs) if i not in self.passed and value.numel()]
@@ -71,64 +149,39 @@ class Stage:
         """Whether some slots of a call may have no real micro-batch."""
         return (self.geometry.per_update if self.training else self.geometry.per_call) > 1
 
-    def fits(self, batch: Any) -> bool:
-        return forms_of(named_leaves(batch, "batch")) == self.forms and not self.trace.outgrown_by(batch)
+    def takes(self, trace: Trace) -> bool:
+        """Whether the program is that of ``trace``. A plain tensor may have moved to another slot, which is followed."""
+        pairs = [(w, slot) for w, slot in zip(self.weights, trace.slots) if w.slot.identity != slot.identity]
+        if trace.identity != self.trace.identity or any(w.host.requires_grad or w in self.written for w, _ in pairs):
+            return False
+        for weight, slot in pairs:
+            weight.slot = slot
+        return True
 
-    def tensors(self, batch: Any) -> List[Tensor]:
-        leaves = named_leaves(batch, "batch")
-        forms = forms_of(leaves)
-        if forms != self.forms:
-            # Of the fields that differ, name one that the step reads.
-            traced, found = (sorted(each, key=lambda f: f.name not in self.first_uses) for each in (self.forms, forms))
-            changed = next((form.name for form in traced if form not in found), "")
-            raise shape_change(traced, found, self._first_use(changed))
-        outgrown = self.trace.outgrown_by(batch)
-        if outgrown:
-            raise TraceError(
-                f"{outgrown}, and an IPU traces only once. Serve all graphs of a stage from one dataset, and wrap "
-                "it in an IterableDataset if a transform changes their sizes or degrees."
-            )
-        named = [(name, leaf.detach()) for name, leaf in leaves if isinstance(leaf, Tensor)]
-        for name, tensor in (named[index] for index in self.sent):
-            check_fits(tensor, self.narrowed.get(tensor.dtype), name, self._first_use(name))
-        return [tensor for _, tensor in named]
+    def passes(self, trace: Trace, tensors: List[Tensor], values: Values, factors: Tensor) -> bool:
+        """Whether those checks hold that the host can make before the call, as they depend on the batch alone."""
+        if self.excerpt is None:
+            return True
+        return not broken(self.excerpt.read(trace, self.excerpt([*trace.state(), *tensors, factors]), values), values)
 
-    def all_outputs(self, tensors: List[Tensor], returned: Sequence[Tensor]) -> List[Tensor]:
+    def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> Any:
+        """Make the step's host calls with the ``returned`` outputs, and give its result."""
         # Metrics cannot sum in half precision.
         computed = {i: t.float() if t.dtype == torch.float16 else t for i, t in zip(self.returned, returned)}
-        computed.update({index: tensors[source].clone() for index, source in self.passed.items()})
-        return [
+        computed.update({index: fitted.tensors[source].clone() for index, source in self.passed.items()})
+        outputs = [
             computed[index] if index in computed else torch.empty(value.shape, dtype=value.dtype)
             for index, value in enumerate(self.outputs)
         ]
-
-    def _first_use(self, name: str) -> str:
-        return f" The step first reads it at\n{self.first_uses[name]}" if name in self.first_uses else ""
-
-    def _screened(self, batch: Any) -> Any:
-        inputs = {id(leaf): name for name, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)}
-        aliases = Aliases([group[0].get() for group in find_slots(self.model)])
-        functions = FunctionScreen(self.emulated, self.training)
-        operators = OperatorScreen(self.emulated, self.narrowed, inputs, self.first_uses, aliases)
-        order = [0]
-        with stage_starts(self.model, self.settings.pipeline, order.append), functions, operators:
-            result = self.step(batch)
-        buffers = [tensor for tensor in aliases.state if not tensor.requires_grad]
-        aliases.check([*buffers, *tensors_in(result)])
-        if order != sorted(order) or set(order) != set(range(len(self.settings.pipeline) + 1)):
+        # An earlier micro-batch of the call may have moved a counter on.
+        trace, values = fitted.trace, {**fitted.values, **fitted.trace.values(fitted.inputs, {})}
+        trace.read(outputs, values)
+        guard = broken(trace.checks, values)
+        if guard is not None:
             raise TraceError(
-                f"The pipeline is {list(self.settings.pipeline)}, but the step calls "
-                f"{[self.settings.pipeline[number - 1] for number in order[1:]]}. Name submodules that each step "
-                "calls, in the order of their calls."
+                f"{describe(guard)}. An IPU cannot run it in another way. Keep all rows, with torch.where."
             )
-        loss = loss_of(result)
-        if self.training and (loss is None or not loss.requires_grad):
-            raise TraceError(
-                "training_step returned no loss that has a gradient, but each call to an IPU makes an update. Return "
-                "the loss, or a dict with it under 'loss'."
-            )
-        refuse_custom_gradients(loss if self.training else None)
-        return result
+        return trace.finish(fitted.inputs.batch, outputs, values)
 
     def _check_writes(self, state: List[Node], tracked_by_stock: Set[Node]) -> None:
         norms = [layer for layer in layers(self.model) if isinstance(layer, torch.nn.BatchNorm1d)]
@@ -149,6 +202,11 @@ class Stage:
                 )
             if problem:
                 raise TraceError(f"{weight.name!r} {problem}")
+        for label in self.trace.fed_back() if self.training and self.geometry.per_call > 1 else ():
+            raise TraceError(
+                f"The step changes {label} and also computes with it or branches on it, but all micro-batches of a call "
+                "start from the same Python state. Keep it in a buffer, or use one micro-batch for each call."
+            )
 
     def trained(self, optimizer: torch.optim.Optimizer) -> List[Weight]:
         """Of the optimizer's parameters, those that the step uses and that are not frozen."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.masking.isolation import Slot
-from padlight.tracing.graphs import name_of_function
+from padlight.lowering.dispatch import name_of_function
+from padlight.tracing.isolation import Slot
 from padlight.tracing.trees import TraceError
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.
@@ -53,7 +53,7 @@ class Weights:
     def of(self, model: torch.nn.Module, slots: Sequence[Slot]) -> List[Weight]:
         """Names that follow the module's own let PopTorch match saved optimizer state to parameters."""
         names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-        keys = [(id(slot.holder), slot.key) for slot in slots]
+        keys = [slot.identity for slot in slots]
         for key, slot in zip(keys, slots):
             if key not in self.known:
                 name = names.get(id(slot.get()), f"{slot.key}.{len(self.known)}")

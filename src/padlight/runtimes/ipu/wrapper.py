@@ -1,5 +1,6 @@
 """The thin module that PopTorch traces. The user's module stays on the host, with its Trainer and its metrics."""
 
+import functools
 from contextlib import ExitStack
 from typing import Any, List, Sequence, Tuple
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.masking.isolation import Snapshot, replaced
+from padlight.lowering.frames import on_each_call
+from padlight.lowering.state import Lowering
+from padlight.patching import replaced
 from padlight.runtimes.ipu.base import MicroBatch
 from padlight.runtimes.ipu.placement import Placement
 from padlight.runtimes.ipu.stage import Stage, stage_starts
 from padlight.runtimes.ipu.weights import Weight
-from padlight.tracing.trace import record_step
-from padlight.tracing.trees import TraceError, tensors_in
+from padlight.tracing.recording import number_slots, record_step
+from padlight.tracing.trees import TraceError
 
 
 def stacked(stage: Stage, slots: Sequence[MicroBatch]) -> List[Tensor]:
@@ -41,30 +44,38 @@ class Wrapper(torch.nn.Module):
         if pipeline:
             self.poptorch.Block.start("0", ipu_id=0)
         is_real, factors = controls[0, 0] > 0, controls[0, 1:]
-        tensors = [torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors_in(stage.batch)]
+        tensors = [torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in stage.inputs.tensors]
+        tensors.append(torch.zeros(number_slots(stage.inputs), device="cpu"))
         for index, tensor in zip(stage.sent, sent):
             tensors[index] = tensor[0].clone()  # PopTorch would follow a write to it back into the stacked input.
         held = {weight: getattr(self, name) for weight, name in self.names.items()}
         placement = Placement(controls.device, held, stage.written, is_real if stage.has_fillers else None)
 
+        # The same hints lead the step along the same branches as in its rehearsal.
+        state = Lowering(stage.trace.hints, controls.device)
+        state.stock_ties = False
+
         def start(number: int) -> None:
             placement.store()  # A buffer has to be written on the IPU that holds it.
-            with replaced(placement, "starts_block", True):
+            with replaced(placement, "starts_block", True), on_each_call(None):
                 self.poptorch.Block.start(str(number), ipu_id=number)
 
         with ExitStack() as stack:
-            stack.callback(Snapshot(stage.model).restore)
             stack.enter_context(compat.indexing_seen_by_modes([*tensors, *(weight.host for weight in held)]))
             stack.enter_context(stage_starts(stage.model, pipeline, start))
             if stage.settings.report_dir:
                 self._name_scopes(stack)
             stack.enter_context(torch.set_grad_enabled(stage.training))
             with placement:
-                recorded = record_step(stage.model, stage.step, stage.batch, tensors, factors)
-                if [output.shape for output in recorded.outputs] != [output.shape for output in stage.outputs]:
+                recorded = record_step(
+                    stage.subject, stage.inputs.with_tensors(tensors[:-1]), state, tensors[-1], factors
+                )
+                recorded.store()
+                shapes = [[output.shape for output in outputs] for outputs in (recorded.outputs, stage.outputs)]
+                if shapes[0] != shapes[1] or recorded.numbers != stage.trace.record.numbers:
                     raise TraceError(
                         "The step logs or returns other tensors under PopTorch than in its rehearsal. Do not let "
-                        "those depend on poptorch.isRunningOnIpu(), or on a global that the step changes."
+                        "those depend on poptorch.isRunningOnIpu()."
                     )
                 outputs = [recorded.outputs[index].unsqueeze(0) for index in stage.returned]
             placement.store()
@@ -81,5 +92,11 @@ class Wrapper(torch.nn.Module):
         """PopVision groups operators by these. PopTorch sets them for its own submodules only."""
         for name, module in list(self.stage.model.named_modules())[1:]:
             scope = self.poptorch.NameScope(name.rpartition(".")[2])
-            stack.enter_context(module.register_forward_pre_hook(lambda *_, scope=scope: scope.__enter__()))
-            stack.enter_context(module.register_forward_hook(lambda *_, scope=scope: scope.__exit__(None, None, None)))
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(_unwatched, scope.__enter__, ())))
+            stack.enter_context(module.register_forward_hook(functools.partial(_unwatched, scope.__exit__, [None] * 3)))
+
+
+def _unwatched(call: Any, args: Sequence[Any], *_: Any) -> None:
+    """What PopTorch changes in Python is no part of the step, and must not be undone."""
+    with on_each_call(None):
+        call(*args)

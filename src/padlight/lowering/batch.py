@@ -1,0 +1,26 @@
+"""A batch whose fields are padded tensors, and whose sizes are symbols."""
+
+import math
+from typing import Any, Dict, Mapping, Optional
+
+from torch import Tensor
+
+from padlight.batching.repadding import Indices, PaddedField
+from padlight.lowering.tensor import Facts, Padded
+
+
+def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, Any]) -> Any:
+    """``counts`` has the symbol of each axis."""
+    if slots is None:
+        return field.extents[0].rows(counts)
+    dims: Dict[Any, Any] = dict(enumerate(slots.shape))
+    dims.update({extent.dim: extent.rows(counts) for extent in field.extents})
+    return Padded(slots, list(dims.values()), _facts(field.indices, counts))
+
+
+def _facts(indices: Optional[Indices], counts: Mapping[str, Any]) -> Facts:
+    if indices is None:
+        return Facts()
+    largest = None if indices.end is None else counts[indices.end] - 1
+    span = (int(indices.are_true), indices.high)
+    return Facts(span, math.inf if indices.repeats is None else indices.repeats, largest, largest is not None)

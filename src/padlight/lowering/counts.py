@@ -1,0 +1,402 @@
+"""What Python gets for a size or an ``item()`` in a traced step: a number whose comparisons become guards."""
+
+import functools
+import math
+import numbers
+import sys
+from typing import Any, Callable, Dict, Optional, Sequence, Union
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight.lowering.expressions import ANY, OPERATORS, Atom, Expression, Span, span_of
+from padlight.lowering.state import LOWERING, Frames, Restart, current_frames, lowering, refuse
+
+_INTEGRAL = ("floor", "ceil", "trunc", "round", "eq", "lt", "le")
+_FRACTIONAL = ("truediv", "float", "sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow")
+_UFUNCS = {"multiply": "mul", "subtract": "sub", "divide": "truediv", "true_divide": "truediv", "power": "pow"}
+_UFUNCS.update({"maximum": "max", "minimum": "min", "floor_divide": "floordiv", "absolute": "abs"})
+_USE_WHERE = "Replace `if tensor` and the like with torch.where"
+
+
+class Number:
+    """A number that changes from batch to batch. It passes for an int or a float, and torch accepts it as a size."""
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+
+    @property
+    def key(self) -> Any:
+        return self.expression.key
+
+    @property
+    def node(self) -> Any:
+        refuse("a size reaches torch on a path that has no rule", "Use a tensor function, such as torch.narrow")
+
+    def __repr__(self) -> str:
+        return repr(self.expression)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """A stand-in, which a replay fills in wherever the string goes."""
+        text, state = f"{self!r}{spec and f'<:{spec}>'}", LOWERING.get()
+        if state is not None:
+            state.texts[text] = self, spec
+        return text
+
+    def __deepcopy__(self, memo: Any) -> "Number":
+        return self
+
+    def __copy__(self) -> "Number":
+        return self
+
+    def __bool__(self) -> bool:
+        return not decide("eq", self, 0)
+
+    def __hash__(self) -> int:
+        return hash(pin(self))
+
+    def __index__(self) -> int:
+        return as_index(self)
+
+    def __int__(self) -> int:
+        return int(converted(self, "int"))
+
+    def __float__(self) -> float:
+        return float(converted(self, "float"))
+
+    def __neg__(self) -> Any:
+        return apply("mul", self, -1)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.asarray(pin(self), *args)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        name = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options or name not in OPERATORS or not all(map(is_number, inputs)):
+            return getattr(ufunc, method)(*(pin(x) if isinstance(x, Number) else x for x in inputs), **options)
+        result = apply(name, *inputs)
+        return apply("float", result) if name in _INTEGRAL else result
+
+
+class Count(Number, torch.SymInt):  # type: ignore[misc]
+    __class__ = property(lambda self: int)  # type: ignore[assignment]
+
+
+class Real(Number, torch.SymFloat):  # type: ignore[misc]
+    __class__ = property(lambda self: float)  # type: ignore[assignment]
+
+
+Size = Union[int, Count]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (Number, numbers.Real))
+
+
+def expression_of(value: Any) -> Expression:
+    if isinstance(value, Number):
+        return value.expression
+    return Expression({(): int(value) if isinstance(value, (numbers.Integral, np.bool_)) else float(value)})
+
+
+def number_of(expression: Expression) -> Any:
+    if not expression.leaves:
+        return expression.value({})
+    return (Count if expression.is_integer else Real)(expression)
+
+
+def host_number(name: Any, span: Span, is_integer: bool, tensor: Callable[[], Tensor]) -> Any:
+    """One that the host knows before the step. ``tensor`` is called only if the device needs it."""
+    state = lowering()
+    atom = Atom(next(state.serials), name, span)
+    atom.on_host, atom.is_integer, state.leaves[name] = True, is_integer, tensor
+    return number_of(Expression({(atom,): 1}))
+
+
+def new_leaf(tensor: Tensor, span: Span, is_learned: bool = False, at_most: Optional[Size] = None) -> Any:
+    """The number that the step has computed in ``tensor``."""
+    state = lowering()
+    atom = Atom(next(state.serials), f"computed {next(state.names)}", span)
+    atom.is_learned, atom.is_integer = is_learned, not tensor.is_floating_point()
+    atom.at_most = None if at_most is None else expression_of(at_most)
+    state.leaves[atom.name] = lambda: tensor
+    if state.has_values:
+        state.hints.values[atom.name] = tensor.item()
+    return number_of(Expression({(atom,): 1}))
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """An operator of ``OPERATORS`` on numbers of either kind."""
+    if not any(isinstance(operand, Number) for operand in operands):
+        return OPERATORS[name](*operands)
+    parts = list(map(expression_of, operands))
+    is_integer = all(part.is_integer for part in parts)
+    exact = _simplified(name, *parts) if is_integer else None
+    if exact is not None:
+        return number_of(exact)
+
+    def make() -> Expression:
+        atom = Atom(next(lowering().serials), name, span_of(name, *(part.span for part in parts)), parts)
+        atom.is_integer = (name in _INTEGRAL and (name != "round" or len(parts) == 1)) or (
+            is_integer and name not in _FRACTIONAL
+        )
+        atom.at_most = parts[0] if name == "min" and is_integer else None
+        return Expression({(atom,): 1})
+
+    keys = [part.key for part in parts]
+    return number_of(lowering().memo((name, frozenset(keys) if name in ("max", "min", "eq") else tuple(keys)), make))
+
+
+def _simplified(name: str, first: Expression, second: Optional[Expression] = None) -> Optional[Expression]:
+    if second is None:
+        return first if name in _INTEGRAL or (name == "abs" and first.span[0] >= 0) else None
+    if name in ("add", "sub"):
+        return first.plus(second, 1 if name == "add" else -1)
+    if name == "mul":
+        return first.times(second)
+    if name in ("floordiv", "mod"):
+        quotient = first.over(second)
+        return quotient if name == "floordiv" or quotient is None else Expression({})
+    if name == "pow" and not second.leaves and 0 <= second.value({}) <= 8:
+        return functools.reduce(Expression.times, [first] * second.value({}), Expression({(): 1}))
+    if name in ("max", "min"):
+        low, high = first.plus(second, -1).span
+        if low >= 0 or high <= 0:
+            return first if (low >= 0) == (name == "max") else second
+    return None
+
+
+def span(value: Any) -> Span:
+    return value.expression.span if isinstance(value, Number) else (value, value)
+
+
+def identical(first: Any, second: Any) -> bool:
+    """Whether they are equal in every batch, as far as that shows."""
+    if isinstance(first, Number) or isinstance(second, Number):
+        return expression_of(first).key == expression_of(second).key
+    return bool(first == second)
+
+
+def key_of(size: Any) -> Any:
+    return size.key if isinstance(size, Number) else size
+
+
+def capacity(size: Size) -> int:
+    """The slots of a dimension. It follows from the size alone, so equal sizes have equal capacities."""
+    if not isinstance(size, Number):
+        return size
+    high = lowering().memo(("capacity", size.key), lambda: span(size)[1])
+    if not math.isfinite(high):
+        refuse(
+            "a size is read from values that have no known bound",
+            "Pass the size itself, such as num_classes, dim_size or num_nodes",
+        )
+    return max(int(high), 1)
+
+
+def hint(number: Any) -> Any:
+    """The value in the batch that is being traced."""
+    if not isinstance(number, Number):
+        return number
+    state = lowering()
+    if not all(leaf.name in state.hints.values for leaf in number.expression.leaves):
+        if not state.is_guarded or state.has_values:
+            refuse(f"Python needs the value of {number}", _USE_WHERE)
+        state.hints.needs_values = True
+        raise Restart
+    return number.expression.value(state.hints.values)
+
+
+def _settled(name: str, first: Any, second: Any) -> Optional[bool]:
+    """The outcome of a comparison, if it is the same in every batch."""
+    if not (expression_of(first).is_integer and expression_of(second).is_integer):
+        low, high = span_of("sub", span(first), span(second))
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return None  # Either may be NaN.
+    else:
+        low, high = span(apply("sub", first, second))
+    if name == "eq":
+        return True if low == high == 0 else False if low > 0 or high < 0 else None
+    is_strict = name == "lt"
+    return True if high < 0 or (high == 0 and not is_strict) else False if low > 0 or (low == 0 and is_strict) else None
+
+
+def decide(name: str, first: Any, second: Any) -> bool:
+    """A comparison as it comes out in this batch, with a guard if it may not in another."""
+    outcome = _settled(name, first, second)
+    if outcome is not None:
+        return outcome
+    condition = apply(name, first, second)
+    if not isinstance(condition, Number):
+        return bool(condition)
+    _refuse_learned_values(condition)
+    state = lowering()
+    if condition.key not in state.guards:
+        state.guard(condition, bool(hint(condition)))
+    return bool(state.guards[condition.key].expected)
+
+
+def assume(name: str, first: Any, second: Any) -> bool:
+    """For a condition that torch insists on. Where the step computes it, it is checked later and needs no hint."""
+    outcome, state = _settled(name, first, second), lowering()
+    condition = apply(name, first, second) if outcome is None else outcome
+    if not isinstance(condition, Number):
+        return bool(condition)
+    if condition.key not in state.guards:
+        is_known = all(leaf.name in state.hints.values for leaf in condition.expression.leaves)
+        state.guard(condition, bool(hint(condition)) if is_known else True)
+    return bool(state.guards[condition.key].expected)
+
+
+def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> None:
+    if any(leaf.is_learned and leaf.span[1] == math.inf for leaf in number.expression.leaves):
+        refuse("Python needs the value of a tensor that depends on the weights or on chance", _USE_WHERE, frames)
+
+
+def pin(number: Any, frames: Optional[Frames] = None) -> Any:
+    """The plain value, on the condition that it stays."""
+    if not isinstance(number, Number):
+        return number
+    _refuse_learned_values(number, frames)
+    state = lowering()
+    is_count = any(leaf.span != ANY or not leaf.on_host for leaf in number.expression.leaves)
+    if is_count and not state.hints.may_pin:
+        refuse(
+            f"Python needs the value of {outline(number)}, which changes from batch to batch",
+            "Work on all rows at once, with tensor operations, instead of a loop, a list or NumPy",
+            frames,
+        )
+    state.guard(number, hint(number), frames, is_pin=True)
+    return hint(number)
+
+
+def outline(number: Number) -> str:
+    """For a message."""
+    names = sorted(f"<{leaf.name}>" for leaf in number.expression.leaves)
+    return repr(number) if len(repr(number)) < 60 else f"a number that follows from {' and '.join(names)}"
+
+
+def as_index(number: Any) -> int:
+    """Torch 2.0 asks for the value of a size only to test its type. So the pin waits, and ``settle`` may waive it."""
+    state, caller = lowering(), _caller()
+    state.unsettled.append(((caller, caller.f_lasti), number, current_frames()))
+    is_known = all(leaf.name in state.hints.values for leaf in number.expression.leaves)
+    return int(hint(number)) if is_known else 1
+
+
+def settle(by_torch: bool) -> None:
+    """Pin what ``as_index`` gave out, unless that was to the call that torch is now handing over."""
+    state, caller = lowering(), _caller()
+    waiting, state.unsettled = state.unsettled, []
+    for place, number, frames in waiting:
+        if not (by_torch and place == (caller, caller.f_lasti)):
+            pin(number, frames)
+
+
+def shadow_in_caller(builtin: str) -> None:
+    """For a builtin that returns plain numbers only. The step starts again with a shadow of it in the caller's file."""
+    state, scope = LOWERING.get(), _caller().f_globals
+    if state is not None and state.is_guarded:
+        names = state.hints.scopes.setdefault(id(scope), (scope, set()))[1]
+        if builtin not in names:
+            names.add(builtin)
+            raise Restart
+
+
+def converted(number: Any, builtin: str) -> Any:
+    if isinstance(number, Number):
+        shadow_in_caller(builtin)
+    return pin(number)
+
+
+def _caller() -> Any:
+    """The innermost frame that is not on the way from a call to its rule."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function") or frame.f_globals.get(
+        "__name__", ""
+    ).startswith(("padlight.lowering.", "padlight.tracing.effects", "padlight.tracing.means")):
+        frame = frame.f_back
+    return frame
+
+
+def tensor_of(number: Any) -> Any:
+    """On the device, as int64 or float64. A plain number stays one."""
+    if not isinstance(number, Number):
+        return number
+    return _computed(number.expression)
+
+
+def _computed(expression: Expression) -> Any:
+    def make() -> Any:
+        products = []
+        for atoms, factor in expression.terms.items():
+            factors = [*map(_computed_atom, atoms), *[factor] * (factor != 1 or not atoms)]
+            products.append(functools.reduce(OPERATORS["mul"], factors))
+        return functools.reduce(OPERATORS["add"], products) if products else 0
+
+    return lowering().memo(("tensor", expression.key), make)
+
+
+def _computed_atom(atom: Atom) -> Tensor:
+    def make() -> Tensor:
+        state = lowering()
+        if not atom.operands:
+            return state.leaves[atom.name]()
+        is_fractional = atom.name == "floordiv" or not all(part.is_integer for part in (atom, *atom.operands))
+        dtype = torch.float64 if is_fractional else torch.long
+        parts = [
+            part.to(dtype) if isinstance(part, Tensor) else torch.full((), part, dtype=dtype, device=state.device)
+            for part in map(_computed, atom.operands)
+        ]
+        result = (_ON_DEVICE.get(atom.name) or getattr(torch, atom.name))(*parts)
+        return result.long() if atom.is_integer else result
+
+    return lowering().memo(("tensor", atom), make)
+
+
+_ON_DEVICE: Dict[str, Callable[..., Tensor]] = {
+    "truediv": torch.div,
+    "floordiv": lambda a, b: (a / b).floor(),  # PopTorch ignores a rounding mode.
+    "mod": torch.remainder,
+    "float": lambda a: a,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def product(sizes: Sequence[Size]) -> Any:
+    return functools.reduce(OPERATORS["mul"], sizes, 1)
+
+
+def _arithmetic(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if not all(map(is_number, others)):
+            return NotImplemented
+        return apply(name, *others, self) if reflected else apply(name, self, *others)
+
+    return method
+
+
+def _comparison(name: str, reflected: bool = False, negated: bool = False) -> Callable[..., Any]:
+    def method(self: Number, other: Any) -> Any:
+        if not is_number(other):
+            return NotImplemented
+        return (decide(name, other, self) if reflected else decide(name, self, other)) != negated
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Number, f"__{_name}__", _arithmetic(_name))
+    setattr(Number, f"__r{_name}__", _arithmetic(_name, reflected=True))
+for _name in ("floor", "ceil", "trunc", "round", "abs"):
+    setattr(Number, f"__{_name}__", _arithmetic(_name))
+for _name, _how in dict(eq=("eq",), ne=("eq", 0, 1), lt=("lt",), le=("le",), gt=("lt", 1), ge=("le", 1)).items():
+    setattr(Number, f"__{_name}__", _comparison(*_how))  # type: ignore[arg-type]

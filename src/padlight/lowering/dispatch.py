@@ -1,0 +1,177 @@
+"""Handing each torch call on padded tensors or symbolic sizes to its rule."""
+
+import functools
+import inspect
+import types
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from padlight.lowering import rules  # noqa: F401
+from padlight.lowering.counts import Number, key_of, settle
+from padlight.lowering.frames import on_each_call
+from padlight.lowering.masks import agreed, filled, fitted
+from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only
+from padlight.lowering.shadows import SHADOWS
+from padlight.lowering.state import LOWERING, Lowering, lowering, refuse
+from padlight.lowering.tensor import Padded, map_arguments, slots_of, wrapped
+from padlight.lowering.writes import write
+
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
+_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in "add sub mul truediv floordiv mod pow and or xor".split()}
+_AUGMENTED["__idiv__"] = "__truediv__"
+_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_REWRITE = "Write it with other operators, or compute it in a dataset transform"
+
+
+def name_of_function(func: Any) -> str:
+    """Of what a ``__torch_function__`` is given. For the getter or setter of a property, the property's."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def changes_first_argument(name: str) -> bool:
+    return name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+class Lowerer(TorchFunctionMode):
+    def __init__(self, state: Lowering) -> None:
+        super().__init__()
+        self.state = state
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        with on_each_call(None):
+            return self._handle(func, args, kwargs or {})
+
+    def _handle(self, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+        state, name, given = self.state, name_of_function(func), []  # type: ignore[var-annotated]
+        if state.unsettled and name != "__index__":
+            settle(by_torch=True)
+        if name == "data" and len(args) == 2 and not isinstance(args[0], Padded):
+            return _rebind(args[0], args[1])
+        if state.rebound:
+            args, kwargs = map_arguments(lambda x: state.rebound.get(id(x), (x, x))[1], (tuple(args), kwargs))
+        map_arguments(given.append, (args, kwargs))
+        state.touched.update(map(id, given))
+        makes_size = name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs)
+        if not makes_size and not any(isinstance(value, (Padded, Number)) for value in given):
+            return func(*args, **kwargs)
+        rule = RULES.get(func) or (None if _is_composite(func) else RULES.get(name))
+        if rule is None and not changes_first_argument(name) and _has_body(func):
+            with self:
+                return _body_of(func)(*args, **kwargs)
+        return _lowered(func, name, rule, args, kwargs, given)
+
+    def finished(self, x: Padded) -> Tensor:
+        token = LOWERING.set(self.state)
+        try:
+            return filled(x)
+        finally:
+            LOWERING.reset(token)
+
+
+def _rebind(tensor: Tensor, data: Tensor) -> None:
+    """``tensor.data = data``. What was computed from the old values keeps them, so the write waits for the step's end."""
+    new = wrapped(data)
+    if new.ndim != tensor.dim() or new.dtype != tensor.dtype:
+        refuse("it gives a tensor's data another shape or dtype", "Do that in a hook, such as on_train_batch_start")
+    values = fitted(new, list(map(agreed, tensor.shape, new.dims))).slots.detach().clone()
+    with torch.enable_grad():
+        lowering().rebound[id(tensor)] = tensor, values + (tensor - tensor.detach()) if tensor.requires_grad else values
+
+
+def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[str, Any], given: List[Any]) -> Any:
+    state = lowering()
+    draws, kwargs = state.draws, {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    target = kwargs.pop("out", None)
+    if rule is None and changes_first_argument(name):
+        plain = _AUGMENTED.get(name, name[:-1])
+        if plain in RULES:
+            target, rule = args[0], RULES[plain]
+            func = next((getattr(owner, plain) for owner in (Tensor, F, torch) if hasattr(owner, plain)), None)
+    call = _call_key(name, func, args, kwargs)
+    inputs, options = map_arguments(wrapped, (tuple(args), kwargs))
+    if target is not None and not isinstance(target, Padded) and inputs and target is args[0]:
+        inputs = (wrapped(target.clone()), *inputs[1:])  # Autograd may keep what the write overwrites.
+    result = (rule or _without_padding)(func, *inputs, **options)
+
+    sources = [] if reads_shape_only(name) else given
+    is_learned = state.draws != draws or any(map(_is_learned, sources))
+    parts: List[Any] = []
+    map_arguments(parts.append, result)
+    for number, part in enumerate(parts):
+        if isinstance(part, Padded) and not any(part is value for value in given):
+            part.is_learned = part.is_learned or is_learned
+            part.wants_cpu = part.wants_cpu or any(getattr(value, "wants_cpu", False) for value in sources[:1])
+            if call is not None and state.draws == draws:
+                part._token = state.memo((call, number), lambda part=part: part.token)  # type: ignore[misc]
+    if target is None:
+        return map_arguments(
+            lambda part: part.origin if isinstance(part, Padded) and part.origin is not None else part, result
+        )
+    write(wrapped(target), result)
+    return target
+
+
+def _is_learned(value: Any) -> bool:
+    if isinstance(value, Number):
+        return any(leaf.is_learned for leaf in value.expression.leaves)
+    return value.refresh().is_learned if isinstance(value, Padded) else isinstance(value, Tensor)
+
+
+def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+    """Equal for calls that must give equal results. None if a plain tensor, which may have changed, takes part."""
+    is_known = True
+
+    def key(value: Any) -> Any:
+        nonlocal is_known
+        if isinstance(value, (Padded, Number)):
+            return f"tensor {value.token}" if isinstance(value, Padded) else f"number {hash(key_of(value))} {value!r}"
+        is_known &= value is None or value is ... or isinstance(value, (int, float, str, torch.dtype, torch.device))
+        return value if is_known else None
+
+    described = map_arguments(key, (args, kwargs))
+    return (name, id(func), repr(described)) if is_known else None
+
+
+def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function that has no rule runs as it is, provided that it meets no padding."""
+    name, given = name_of_function(func), []
+    map_arguments(given.append, (args, kwargs))
+    for value in given:
+        if isinstance(value, Number) or (isinstance(value, Padded) and value.padded_axes):
+            size = value if isinstance(value, Number) else value.dims[value.padded_axes[0]]
+            refuse(f"{name} has no rule for the size {size}, which changes from batch to batch", _REWRITE)
+    inputs, options = map_arguments(slots_of, (args, kwargs))
+    if changes_first_argument(name) and isinstance(args[0], Padded) and args[0].origin is None:
+        write(args[0], wrapped(func(inputs[0].clone(), *inputs[1:], **options)))
+        return args[0]
+    lowering().draws += 1  # It may have.
+    return map_arguments(lambda v: Padded(v, v.shape) if _is_strided(v) else v, func(*inputs, **options))
+
+
+def _is_strided(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _is_composite(func: Any) -> bool:
+    """Torch's Python functions may share a name with the builtin that they call, but not its arguments."""
+    return inspect.isfunction(func) and func.__module__ in ("torch.nn.functional", "torch.functional")
+
+
+def _has_body(func: Any) -> bool:
+    return inspect.isfunction(func) and not set(_TESTS).isdisjoint(func.__code__.co_names)
+
+
+@functools.lru_cache(maxsize=None)
+def _body_of(func: Any) -> Callable[..., Any]:
+    """One of torch's Python functions without its hand-over to modes, so that the calls inside it are seen."""
+    scope = {**func.__globals__, **dict.fromkeys(_TESTS, lambda *tensors: False), **SHADOWS["len"], **SHADOWS["float"]}
+    body = types.FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body

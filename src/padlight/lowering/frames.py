@@ -1,0 +1,43 @@
+"""Noticing which Python functions a step runs, and whose they are."""
+
+import functools
+import os
+import sys
+import sysconfig
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Callable, Iterator, Optional
+
+_LIBRARIES = ("torch", "torch_geometric", "lightning", "lightning_utilities", "torchmetrics", "numpy", "padlight")
+_LIBRARIES += ("poptorch",)
+_STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
+
+
+@functools.lru_cache(maxsize=None)
+def is_standard(module_name: str) -> bool:
+    """Whether it comes with Python."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if file is None:
+        return module_name in sys.builtin_module_names
+    return is_standard_file(file)
+
+
+def is_standard_file(path: str) -> bool:
+    return path.startswith(_STANDARD) and "-packages" not in path
+
+
+def is_library(module_name: Optional[str]) -> bool:
+    """As against the user's code, or that of a package that padlight knows nothing of."""
+    name = module_name or "__main__"
+    return name.partition(".")[0] in _LIBRARIES or is_standard(name)
+
+
+@contextmanager
+def on_each_call(notice: Optional[Callable[[FrameType], Any]]) -> Iterator[None]:
+    """Call ``notice`` before a Python function starts. A debugger gets its place back afterwards."""
+    earlier = sys.gettrace()
+    sys.settrace(notice and (lambda frame, event, argument: notice(frame) and None))  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)

@@ -1,0 +1,171 @@
+"""What rules are made of: masks of real entries, filling and sealing, and making sizes agree."""
+
+from typing import Any, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number, Size, assume, capacity, identical, key_of, new_leaf, tensor_of
+from padlight.lowering.state import lowering, refuse
+from padlight.lowering.tensor import Dims, Facts, Padded, capacities, same_dims
+
+
+def positions(size: Size) -> Tensor:
+    slots, state = capacity(size), lowering()
+    return state.memo(("positions", slots), lambda: torch.arange(slots, device=state.device))
+
+
+def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    return vector.view(-1, *[1] * (ndim - axis - 1)) if axis < ndim - 1 else vector
+
+
+def real_entries(dims: Sequence[Size], axes: Optional[Sequence[int]] = None) -> Optional[Tensor]:
+    """A mask that broadcasts to the slots, for the padding along ``axes``. None if there is none."""
+    padded = [a for a, size in enumerate(dims) if isinstance(size, Number) and (axes is None or a in axes)]
+
+    def make() -> Tensor:
+        mask = along(positions(dims[padded[0]]) < tensor_of(dims[padded[0]]), padded[0], len(dims))
+        return mask & real_entries(dims, padded[1:]) if padded[1:] else mask
+
+    key = ("mask", *((len(dims) - axis, key_of(dims[axis])) for axis in padded))
+    return lowering().memo(key, make) if padded else None
+
+
+def masked(slots: Tensor, dims: Sequence[Size], value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
+    mask = real_entries(dims, axes)
+    if mask is None:
+        return slots
+    if slots.dtype == torch.bool:
+        return slots | ~mask if value else slots & mask
+    return torch.where(mask if mask.device == slots.device else mask.to(slots.device), slots, value)
+
+
+def filled(x: Padded, value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
+    """The slots, with ``value`` as the padding along ``axes``."""
+    is_zero = not isinstance(value, Tensor) and value == 0
+    if not x.padded_axes or (is_zero and x.zeroed):
+        return x.slots
+    if is_zero and x.with_zeros is not None and (torch.is_grad_enabled() or not x.requires_grad):
+        return x.with_zeros
+    if x.narrow_slots is not None:
+        return masked(x.narrow_slots, x.dims, value, axes).expand(x.slots.shape)
+    result = masked(x.slots, x.dims, value, axes)
+    is_whole = axes is None or set(x.padded_axes) <= set(axes)
+    if is_zero and is_whole and result.requires_grad == x.requires_grad:
+        x.with_zeros = result
+    return result
+
+
+def sealed(slots: Tensor, dims: Sequence[Size], facts: Facts = Facts(), zeroed: bool = False) -> Padded:  # noqa: B008
+    """A result whose padding was made from real entries or weights, and so must not hand them a gradient."""
+    if slots.requires_grad:
+        return Padded(masked(slots, dims), dims, facts, zeroed=True)
+    return Padded(slots, dims, facts, zeroed)
+
+
+def resized(slots: Tensor, axis: int, size: int) -> Tensor:
+    """Cut, or extended with zeros."""
+    missing = size - slots.size(axis)
+    if missing > 0:
+        return torch.cat([slots, slots.new_zeros(*slots.shape[:axis], missing, *slots.shape[axis + 1 :])], axis)
+    return slots.narrow(axis, 0, size) if missing else slots
+
+
+def fitted(x: Padded, dims: Sequence[Size]) -> Padded:
+    """``x`` under sizes that are known to be equal to its own, but may have other capacities."""
+    if same_dims(x.dims, dims):
+        return x
+    slots = x.slots
+    for axis, size in enumerate(dims):
+        slots = resized(slots, axis, capacity(size))
+    result = Padded(slots, dims, x.facts, x.zeroed)
+    result.is_learned = x.is_learned
+    return result
+
+
+def _plainest(first: Size, second: Size) -> Size:
+    def rank(size: Size) -> Tuple[int, int]:
+        return (0, 0) if not isinstance(size, Number) else (2 - size.expression.on_host, capacity(size))
+
+    return min(first, second, key=rank)
+
+
+def agreed(first: Size, second: Size) -> Size:
+    """The size that two dimensions must share."""
+    if not identical(first, second) and not assume("eq", first, second):
+        raise RuntimeError(f"The sizes {first} and {second} must match.")
+    return _plainest(first, second)
+
+
+def broadcast_dims(*shapes: Sequence[Size]) -> Dims:
+    dims: List[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(dims) - len(shape)):
+            known = dims[axis]
+            if identical(known, 1) or identical(size, 1):
+                dims[axis] = size if identical(known, 1) else known
+            elif identical(known, size) or assume("eq", known, size):
+                dims[axis] = _plainest(known, size)
+            else:
+                dims[axis] = agreed(size, size) if assume("eq", known, 1) else known if agreed(size, 1) else size
+    return tuple(dims)
+
+
+def aligned(x: Padded, dims: Sequence[Size]) -> Padded:
+    """``x`` with each size either 1 or that of the ``dims`` that it broadcasts to."""
+    wanted = zip(x.dims, dims[len(dims) - x.ndim :])
+    return fitted(
+        x,
+        [
+            to if identical(size, to) or (not identical(size, 1) and assume("eq", size, to)) else agreed(size, 1)
+            for size, to in wanted
+        ],
+    )
+
+
+def spreads_over_padding(x: Padded, dims: Sequence[Size]) -> bool:
+    own = (1,) * (len(dims) - x.ndim) + x.dims
+    return any(isinstance(size, Number) and not isinstance(mine, Number) for mine, size in zip(own, dims))
+
+
+def expanded(x: Padded, dims: Sequence[Size]) -> Padded:
+    x = aligned(x, dims)
+    if same_dims(x.dims, dims):
+        return x
+    narrow, zeroed = x.slots if x.narrow_slots is None else x.narrow_slots, x.zeroed
+    if spreads_over_padding(x, dims):
+        zeroed = narrow.requires_grad and torch.is_grad_enabled()
+        narrow = masked(narrow, dims) if zeroed else narrow
+    result = Padded(narrow.expand(capacities(dims, 1)), dims, Facts(x.facts.span), zeroed)
+    result.narrow_slots, result.is_dense, result.is_learned = narrow, False, x.is_learned
+    return result
+
+
+def compacted(flags: Tensor) -> Tuple[Tensor, Tensor]:
+    """The positions of a vector's True entries, followed by zeros, and how many they are."""
+    size, ranks = len(flags), flags.long().cumsum(0)
+    places = torch.where(flags, ranks - 1, size)
+    return ranks.new_zeros(size + 1).scatter(0, places, positions(size))[:size], ranks[-1]
+
+
+def true_entries(mask: Padded) -> Padded:
+    """The positions of a mask's True entries among its flattened slots."""
+
+    def make() -> Padded:
+        slots, whole = mask.slots.numel(), mask.numel()
+        facts = Facts((0, slots - 1), 1)
+        if (mask.facts.span == (1, 1) and mask.ndim == 1) or not slots:
+            return Padded(positions(whole), [whole], facts)
+        places, total = compacted(filled(mask).reshape(-1))
+        is_whole = mask.facts.span == (1, 1)
+        count = whole if is_whole else new_leaf(total, (0, capacity(whole)), is_learned=mask.is_learned, at_most=whole)
+        return Padded(resized(places, 0, capacity(count)), [count], facts, zeroed=True)
+
+    return lowering().memo(("true entries", mask.token), make)
+
+
+def static(size: Any, what: str) -> int:
+    """For a dimension that a function mixes in a way that no rule describes."""
+    if isinstance(size, Number):
+        refuse(f"{what} has no rule along a dimension of size {size}", "Apply it along a dimension of fixed size")
+    return size

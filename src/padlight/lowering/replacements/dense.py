@@ -1,0 +1,70 @@
+"""Dense batches. Stock PyG branches on whether a given width cuts a graph, and forgets how many rows its mask has."""
+
+from typing import Any, Optional, Tuple
+
+import torch
+from torch import Tensor
+from torch_geometric import utils
+
+from padlight.lowering.counts import assume, capacity
+from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.state import lowering
+from padlight.lowering.tensor import Facts, Padded, like
+
+
+def _groups(batch: Tensor, batch_size: Any) -> Tuple[Tensor, Tensor]:
+    """Each graph's number of rows, and its first row."""
+    counts = batch.new_zeros(batch.max().item() + 1 if batch_size is None else batch_size)
+    counts = counts.scatter_add(0, batch, torch.ones_like(batch))
+    return counts, counts.cumsum(0) - counts
+
+
+@replacing(utils, "to_dense_batch")
+def _to_dense_batch(
+    stock: Stock,
+    x: Tensor,
+    batch: Optional[Tensor] = None,
+    fill_value: Any = 0.0,
+    max_num_nodes: Any = None,
+    batch_size: Any = None,
+) -> Tuple[Tensor, Tensor]:
+    if not isinstance(batch, Padded) or not is_sorted(batch):
+        return stock(x, batch, fill_value, max_num_nodes, batch_size)
+    counts, starts = _groups(batch, batch_size)
+    width = counts.max().item() if max_num_nodes is None else max_num_nodes
+    columns = torch.arange(width, device=x.device)
+    mask = columns < counts[:, None]
+    rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(min=0)]
+    fill = torch.as_tensor(fill_value, device=x.device, dtype=x.dtype)
+    if max_num_nodes is None:
+        places = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]
+        facts = Facts((0, mask.slots.numel() - 1), 1)
+        lowering().memos["true entries", mask.token] = like(places, places.slots, facts=facts)
+    return torch.where(mask.view(*mask.shape, *[1] * (x.dim() - 1)), rows, fill), mask
+
+
+def is_sorted(index: Padded) -> bool:
+    """Taken to be so, and checked in each replay."""
+    return index.facts.is_sorted or assume("eq", (index[1:] < index[:-1]).sum().item(), 0)
+
+
+@replacing(utils, "to_dense_adj")
+def _to_dense_adj(
+    stock: Stock,
+    edge_index: Tensor,
+    batch: Optional[Tensor] = None,
+    edge_attr: Optional[Tensor] = None,
+    max_num_nodes: Any = None,
+    batch_size: Any = None,
+) -> Tensor:
+    if not isinstance(batch, Padded):
+        return stock(edge_index, batch, edge_attr, max_num_nodes, batch_size)
+    counts, starts = _groups(batch, batch_size)
+    width = counts.max().item() if max_num_nodes is None else max_num_nodes
+    row, column = (torch.arange(batch.size(0), device=batch.device) - starts[batch])[edge_index].clamp(min=0)
+    values = torch.ones(row.size(0), device=row.device) if edge_attr is None else edge_attr
+    fits = (row < width) & (column < width)
+    values = torch.where(fits.view(-1, *[1] * (values.dim() - 1)), values, 0)
+    places = batch[edge_index[0]], torch.where(fits, row, 0), torch.where(fits, column, 0)
+    blank = values.new_zeros(counts.size(0), width, width, *values.shape[1:])
+    return blank.index_put(places, values, accumulate=True)

@@ -1,0 +1,56 @@
+"""Layers that split rows by type in a Python loop. Here each row picks its own weights."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as gnn
+from torch import Tensor
+
+from padlight.lowering.replacements.registry import Stock, replacing
+
+_PLAIN = ("add", "sum", "mean", "min", "max")
+
+
+@replacing(gnn.RGCNConv, "forward")
+def _rgcn(stock: Stock, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
+    """Stock lowers too, but then each relation has the capacity of all edges."""
+    is_stock = all(getattr(type(conv), m) is getattr(gnn.RGCNConv, m) for m in ("message", "aggregate", "update"))
+    is_plain = is_stock and conv.aggr in _PLAIN and conv.flow == "source_to_target"
+    if not is_plain or not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or edge_type is None:
+        return stock(conv, x, edge_index, edge_type)
+    sources, targets = x if isinstance(x, tuple) else (x, x)
+    if sources is None:
+        sources = torch.arange(conv.in_channels_l, device=edge_index.device)
+        targets = targets if isinstance(x, tuple) else sources
+    weight, relations, count = conv.weight, conv.num_relations, targets.size(0)
+    if conv.num_bases is not None:
+        weight = (conv.comp @ weight.flatten(1)).view(relations, *weight.shape[1:])
+    row, column = edge_index
+    has_features = targets.is_floating_point()
+    if not has_features:
+        row, sources = edge_type * weight.size(1) + sources.index_select(0, row), weight.flatten(0, 1)
+    # Each target has a slot for each relation. Slot 0 takes edges of no known relation, which PyG leaves out.
+    is_known = (edge_type >= 0) & (edge_type < relations)
+    slots = torch.where(is_known, torch.stack([row, column * relations + edge_type + 1]), 0)
+    h = conv.propagate(slots, x=sources, edge_type_ptr=None, size=(sources.size(0), count * relations + 1))
+    h = h[1:].view(count, relations, h.size(1))
+    if conv.num_blocks is not None:
+        out = torch.einsum("nrbi,rbio->nbo", h.unflatten(2, (conv.num_blocks, -1)), weight).flatten(1)
+    else:
+        out = h.flatten(1) @ weight.flatten(0, 1) if has_features else h.sum(1)
+    if conv.root is not None:
+        out = out + (targets @ conv.root if has_features else conv.root[targets])
+    return out if conv.bias is None else out + conv.bias
+
+
+@replacing(gnn.HeteroLinear, "forward")
+def _hetero_linear(stock: Stock, layer: Any, x: Tensor, type_vec: Tensor) -> Tensor:
+    types, inputs, outputs = layer.weight.shape
+    type_vec = type_vec.to(x.device)
+    # Whichever is smaller: each row's result for all types, or each row's own matrix.
+    if types <= inputs:
+        every = (x @ layer.weight.transpose(0, 1).flatten(1)).view(-1, outputs)
+        out = every.index_select(0, torch.arange(x.size(0), device=x.device) * types + type_vec)
+    else:
+        out = torch.bmm(x.unsqueeze(1), layer.weight.index_select(0, type_vec)).squeeze(1)
+    return out if layer.bias is None else out + layer.bias.index_select(0, type_vec).to(out.dtype)

@@ -1,0 +1,174 @@
+"""Copies, casts and questions about a tensor, and reading its values."""
+
+import math
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number, as_index, converted, new_leaf
+from padlight.lowering.expressions import ANY
+from padlight.lowering.masks import agreed, fitted
+from padlight.lowering.rules.registry import composite, no_rule, rule
+from padlight.lowering.state import lowering, refuse
+from padlight.lowering.tensor import Facts, Padded, like, map_arguments, slots_of
+from padlight.lowering.writes import as_view, viewing, write
+
+
+@rule(
+    "is_floating_point is_complex is_signed is_sparse is_sparse_csr is_quantized is_meta is_nested is_mkldnn is_mps "
+    "is_xpu is_ipu is_inference is_conj is_neg is_pinned get_device element_size itemsize result_type has_names"
+)
+def _question(func: Any, *args: Any) -> Any:
+    return func(*map_arguments(slots_of, args))
+
+
+@rule("numel")
+def _numel(func: Any, input: Padded) -> Any:
+    return input.numel()
+
+
+@rule("is_contiguous")
+def _is_contiguous(func: Any, input: Padded, **options: Any) -> bool:
+    return input.is_dense
+
+
+@rule("clone")
+def clone(func: Any, input: Padded, **options: Any) -> Padded:
+    return like(input, input.slots.clone(), input.zeroed, input.facts)
+
+
+@rule("contiguous")
+def _contiguous(func: Any, input: Padded, **options: Any) -> Padded:
+    return input if input.is_dense else like(input, input.slots.contiguous(), input.zeroed, input.facts)
+
+
+@rule("detach")
+@viewing
+def _detach(func: Any, input: Padded) -> Padded:
+    return like(input, input.slots.detach(), input.zeroed, input.facts)
+
+
+@rule("detach_")
+def _detach_in_place(func: Any, input: Padded) -> Padded:
+    input.requires_grad = False
+    return input
+
+
+@rule("data")
+def _data(func: Any, input: Padded, *value: Padded) -> Any:
+    return write(input, *value, differentiable=False) if value else _detach(func, input)
+
+
+@rule("cpu")
+def _cpu(func: Any, input: Padded, **options: Any) -> Padded:
+    result = as_view(input, lambda base: base) if input.is_cpu else clone(func, input)
+    result.wants_cpu = True
+    return result
+
+
+@rule("to type type_as float double half bfloat16 long int short char byte bool cuda")
+def cast(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_arguments(slots_of, (args, kwargs))
+    # `to(self.device)` is no move to the host on an IPU, although the module reports the CPU. It passes no string.
+    if any(isinstance(value, str) and value == "cpu" for value in (*args, *kwargs.values())):
+        args, kwargs = map_arguments(lambda v: input.device if isinstance(v, str) else v, (args, kwargs))
+        return _cpu(func, cast(func, input, *args, **kwargs))
+    slots = func(input.slots, *args, **kwargs)
+    if not isinstance(slots, Tensor) or slots is input.slots:
+        return input if slots is input.slots else slots
+    if slots.is_cpu and not input.is_cpu:
+        return _cpu(func, like(input, input.slots.to(slots.dtype)))
+    return like(input, slots, input.zeroed, _cast_facts(input, slots.dtype))
+
+
+def _cast_facts(x: Padded, dtype: torch.dtype) -> Facts:
+    if dtype == torch.bool:
+        return Facts((1, 1) if x.facts.span[0] > 0 else (0, 1))
+    if x.dtype == torch.bool:
+        return x.facts._replace(span=(max(x.facts.span[0], 0), min(x.facts.span[1], 1)))
+    if dtype.is_floating_point or x.dtype.is_floating_point:
+        low, high = x.facts.span
+        return Facts((math.floor(low), math.ceil(high)) if math.isfinite(low + high) else ANY)
+    return x.facts if dtype in (torch.int64, torch.int32) else Facts()
+
+
+@rule("item")
+def item(func: Any, input: Padded) -> Any:
+    x = fitted(input, [agreed(size, 1) for size in input.dims])
+    if x.facts.largest is not None:
+        return x.facts.largest
+    slots = x.slots.detach().reshape(())
+    # A bound marks a size, on which Python may branch whatever it depends on.
+    is_size = not x.dtype.is_floating_point and x.dtype != torch.bool
+    span = x.facts.span if is_size else ANY
+    slots = slots.double() if x.dtype.is_floating_point else slots.long()
+    return lowering().memo(("item", input.token), lambda: new_leaf(slots, span, is_learned=input.is_learned))
+
+
+@rule("__bool__ is_nonzero")
+def _bool(func: Any, input: Padded) -> bool:
+    return bool(item(func, input))
+
+
+@rule("__int__ __float__")
+def _convert(func: Any, input: Padded) -> Any:
+    builtin = func.__name__.strip("_")
+    return {"int": int, "float": float}[builtin](converted(item(func, input), builtin))
+
+
+@rule("__index__")
+def _index(func: Any, input: Padded) -> int:
+    if input.dtype.is_floating_point or any(isinstance(size, Number) or size != 1 for size in input.dims):
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    number = item(func, input)
+    return as_index(number) if isinstance(number, Number) else number
+
+
+@rule("tolist numpy")
+@composite
+def _on_host(func: Any, input: Padded, **options: Any) -> Any:
+    defer = lowering().defer
+    return _unreadable(func) if defer is None else defer(func, input.cpu(), **options)
+
+
+@rule("__array__ __reduce_ex__ data_ptr storage __dlpack__")
+def _unreadable(func: Any, *args: Any, **kwargs: Any) -> Any:
+    refuse(f"{func.__name__} needs the values of a tensor", "Compute with torch, or return the tensor to a hook")
+
+
+@rule("__format__")
+def _format(func: Any, input: Padded, spec: str) -> str:
+    return repr(input)
+
+
+@rule("equal allclose")
+@composite
+def _equal(func: Any, input: Padded, other: Padded, *args: Any, **kwargs: Any) -> bool:
+    if func.__name__ == "allclose":
+        return bool(torch.isclose(input, other, *args, **kwargs).all())
+    return input.shape == other.shape and bool((input == other).all())
+
+
+@rule("__contains__")
+@composite
+def _contains(func: Any, input: Padded, element: Any) -> bool:
+    return bool((input == element).any())
+
+
+@rule("untyped_storage")
+def _storage(func: Any, input: Padded) -> Any:
+    """Reversible layers free it, and later set the tensor anew."""
+    return types.SimpleNamespace(resize_=lambda size: None)
+
+
+@rule("set_", torch.ops.aten.set_.source_Tensor)
+def _set(func: Any, input: Padded, source: Padded) -> Padded:
+    write(input, source, differentiable=False)
+    return input
+
+
+@rule("as_strided stride storage_offset resize_ resize_as_")
+def _of_memory(func: Any, *args: Any, **kwargs: Any) -> Any:
+    no_rule(f"{func.__name__}, which depends on how entries lie in memory,")

@@ -1,0 +1,122 @@
+"""New tensors of a padded size."""
+
+import math
+from typing import Any, Dict, Sequence
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number, Size, apply, identical, span, tensor_of
+from padlight.lowering.masks import expanded, positions
+from padlight.lowering.rules.conversions import cast, clone
+from padlight.lowering.rules.joins import stack
+from padlight.lowering.rules.registry import bounded, composite, rule, scalar, sizes_in
+from padlight.lowering.state import lowering
+from padlight.lowering.tensor import Facts, Padded, capacities
+
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "new": 0}  # An empty tensor may hold anything.
+
+
+def of_kind(x: Padded, options: Dict[str, Any]) -> Dict[str, Any]:
+    """The options of a factory that takes its dtype and device from ``x``."""
+    given = {key: value for key, value in options.items() if value is not None and key != "memory_format"}
+    return {"dtype": x.dtype, "device": x.device, **given}
+
+
+def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
+    value, requires_grad = scalar(value), options.pop("requires_grad", False)
+    if isinstance(value, Number):
+        made = expanded(_tensor(None, value, **options), dims)
+        slots = made.slots.clone(memory_format=torch.contiguous_format)
+    else:
+        slots = torch.full(capacities(dims), value, **options)
+    is_zero = identical(value, 0)
+    facts = Facts(span(value), largest=None if slots.is_floating_point() else value)
+    return Padded(slots.requires_grad_() if requires_grad else slots, dims, facts, is_zero)
+
+
+@rule("zeros ones empty")
+def _filled_with(func: Any, *sizes: Any, **options: Any) -> Padded:
+    dims, options["dtype"] = sizes_in(sizes, options), options.get("dtype") or torch.get_default_dtype()
+    return full(dims, _FILLS[func.__name__], **options)
+
+
+@rule("full")
+def _full(func: Any, size: Sequence[Any], fill_value: Any, **options: Any) -> Padded:
+    return full(sizes_in([size]), fill_value, **options)
+
+
+@rule("zeros_like ones_like empty_like full_like")
+def _like(func: Any, input: Padded, fill_value: Any = None, **options: Any) -> Padded:
+    return full(input.dims, _FILLS.get(func.__name__[:-5], fill_value), **of_kind(input, options))
+
+
+@rule("new_zeros new_ones new_empty new")
+def _new(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
+    return full(sizes_in(sizes, options), _FILLS[func.__name__.split("_")[-1]], **of_kind(input, options))
+
+
+@rule("new_full")
+def _new_full(func: Any, input: Padded, size: Sequence[Any], fill_value: Any, **options: Any) -> Padded:
+    return full(sizes_in([size]), fill_value, **of_kind(input, options))
+
+
+@rule("tensor as_tensor scalar_tensor asarray")
+def _tensor(func: Any, data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Any:
+    if isinstance(data, Padded):
+        x = cast(Tensor.to, data, dtype=dtype or data.dtype)
+        return x if func is torch.as_tensor else clone(func, Padded(x.slots.detach(), x.dims, x.facts, x.zeroed))
+    if isinstance(data, (list, tuple)):
+        return stack(func, [_tensor(None, item, dtype, device) for item in data])
+    dtype = dtype or (torch.get_default_dtype() if isinstance(data, float) else None)
+    made = tensor_of(data) if isinstance(data, Number) else torch.full((), data, dtype=dtype, device=lowering().device)
+    slots = made.to(dtype or made.dtype)
+    return Padded(slots, (), Facts(span(data), largest=None if slots.is_floating_point() else data))
+
+
+@rule("new_tensor")
+def _new_tensor(func: Any, input: Padded, data: Any, **options: Any) -> Any:
+    items = data if isinstance(data, (list, tuple)) else [data]
+    is_plain = not any(isinstance(item, (Number, Padded)) for item in items)
+    return func(input.slots, data, **options) if is_plain else _tensor(None, data, **of_kind(input, options))
+
+
+@rule("arange")
+def arange(func: Any, *given: Any, **options: Any) -> Padded:
+    names = ("end",) if len(given) == 1 and "end" not in options else ("start", "end", "step")
+    bounds = {"start": 0, "step": 1, **dict(zip(names, given)), **options}
+    start, end, step = (scalar(bounds[name]) for name in ("start", "end", "step"))
+    is_integer = all(isinstance(number, int) for number in (start, end, step))
+    steps = (end - start + step - 1) // step if is_integer and span(step)[0] > 0 else math.ceil((end - start) / step)
+    if is_integer and identical((end - start) // step * step, end - start):
+        steps = (end - start) // step
+    size = bounded(apply("max", steps, 0))
+    slots = positions(size) if is_integer else positions(size).double()
+    if not (identical(start, 0) and identical(step, 1)):
+        slots = slots * tensor_of(step) + tensor_of(start)
+    slots = slots.to(options.get("dtype") or (torch.long if is_integer else torch.get_default_dtype()))
+    if span(step)[0] < 0 or slots.is_floating_point():
+        return Padded(slots, [size])
+    return Padded(slots, [size], Facts((span(start)[0], span(end)[1] - 1), 1, start + (size - 1) * step, True))
+
+
+@rule("linspace")
+@composite
+def _linspace(func: Any, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any) -> Any:
+    shares = arange(None, steps, dtype=torch.float64) / apply("max", steps - 1, 1)
+    return (start + shares * (end - start)).to(dtype or torch.get_default_dtype())
+
+
+@rule("eye")
+def _eye(func: Any, n: Any, m: Any = None, dtype: Any = None, **options: Any) -> Padded:
+    dims = sizes_in([n, n if m is None else m])
+    capacities(dims)
+    slots = positions(dims[0])[:, None] == positions(dims[1])
+    return Padded(slots.to(dtype or torch.get_default_dtype()), dims, Facts((0, 1)))
+
+
+@rule("triu_indices tril_indices")
+@composite
+def _triangle(func: Any, row: Any, col: Any, offset: int = 0, **options: Any) -> Any:
+    above = arange(None, col) - arange(None, row)[:, None]
+    return (above >= offset if func.__name__ == "triu_indices" else above <= offset).nonzero().t()

@@ -1,0 +1,104 @@
+"""Torch's losses. Each is computed entry by entry, and then reduced over the real ones."""
+
+import inspect
+from typing import Any, Dict, Tuple
+
+import torch
+from torch.nn import functional as F
+
+from padlight.lowering.masks import agreed, filled, fitted
+from padlight.lowering.rules.pointwise import pointwise
+from padlight.lowering.rules.reductions import widened
+from padlight.lowering.rules.registry import composite, rule
+from padlight.lowering.rules.rowwise import over_last
+from padlight.lowering.tensor import Padded, slots_of
+
+_BY_ENTRY = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.soft_margin_loss, F.poisson_nll_loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.margin_ranking_loss, F.hinge_embedding_loss),
+)
+_BY_ROW = (F.cosine_embedding_loss, F.triplet_margin_loss, F.multi_margin_loss, F.multilabel_margin_loss)
+_BY_CLASS = (F.cross_entropy, F.nll_loss)
+LOSSES = (*_BY_ENTRY, *_BY_ROW, *_BY_CLASS)
+
+
+def arguments_of(func: Any, *args: Any, **kwargs: Any) -> Dict[str, Any]:
+    """By name, with the older ways to choose a reduction turned into ``reduction``."""
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    bound.apply_defaults()
+    named = dict(bound.arguments)
+    size_average, reduce = named.pop("size_average", None), named.pop("reduce", None)
+    if size_average is not None or reduce is not None:
+        named["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return named
+
+
+def terms_of(func: Any, named: Dict[str, Any]) -> Tuple[Any, Any]:
+    """A loss without its reduction, and what the mean divides the sum of that by."""
+    values = func(**{**named, "reduction": "none"})
+    target, weight = named.get("target"), named.get("weight")
+    if func in _BY_CLASS and not target.is_floating_point():  # type: ignore[union-attr]
+        counted = target != named["ignore_index"]
+        return values, (counted if weight is None else weight[torch.where(counted, target, 0)] * counted).sum()
+    if weight is not None and func in (F.mse_loss, F.l1_loss):
+        return values, weight.sum()
+    is_by_row = named["reduction"] == "batchmean" and named["input"].dim()
+    return values, named["input"].size(0) if is_by_row else values.numel()
+
+
+@rule(*LOSSES)
+def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
+    named = arguments_of(func, *args, **kwargs)
+    if named["reduction"] != "none":
+        return _reduced(func, named)
+    if func in _BY_ENTRY:
+        return pointwise(func, **named)
+    first, *others = named.values()
+    if func in _BY_ROW:
+        return over_last(1, lambda *given: func(**dict(zip(named, given))), first, *others)
+    return _by_class(func, **named)
+
+
+@composite
+def _reduced(func: Any, named: Dict[str, Any]) -> Any:
+    if named["reduction"] not in ("mean", "sum", "batchmean"):
+        raise ValueError(f"{named['reduction']} is not a valid value for reduction")
+    values, divisor = terms_of(func, named)
+    total = widened(values).sum()
+    return (total if named["reduction"] == "sum" else total / divisor).to(values.dtype)
+
+
+def _by_class(func: Any, input: Padded, target: Padded, weight: Any, **options: Any) -> Any:
+    axis = min(input.ndim - 1, 1)
+    classes, rows = input.dims[axis], (*input.dims[:axis], *input.dims[axis + 1 :])
+    is_soft = target.dtype.is_floating_point
+    if target.ndim != (input.ndim if is_soft else len(rows)):
+        raise RuntimeError(f"{func.__name__} got scores of size {list(input.dims)} and labels of {list(target.dims)}.")
+    if axis in input.padded_axes:
+        return _among_rows(func, input, target, weight, axis, **options)
+    rows = tuple(map(agreed, rows, (*target.dims[:axis], *target.dims[axis + is_soft :])))
+    scores = fitted(input, (*rows[:axis], classes, *rows[axis:]))
+    labels = fitted(target, scores.dims if is_soft else rows)
+    return Padded(func(scores.slots, filled(labels), slots_of(weight), **options), rows)
+
+
+@composite
+def _among_rows(
+    func: Any,
+    x: Padded,
+    target: Padded,
+    weight: Any,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float = 0,
+    **_: Any,
+) -> Any:
+    """The classes are rows of the batch, as in a contrastive loss."""
+    surprise = -(x.log_softmax(axis) if func is F.cross_entropy else x)
+    surprise = surprise if weight is None else surprise * weight.view(-1, *[1] * (x.ndim - axis - 1))
+    if target.dtype.is_floating_point:
+        return (surprise * (target * (1 - label_smoothing) + label_smoothing / x.dims[axis])).sum(axis)
+    counted = target != ignore_index
+    values = surprise.gather(axis, torch.where(counted, target, 0).unsqueeze(axis)).squeeze(axis)
+    values = values * (1 - label_smoothing) + surprise.mean(axis) * label_smoothing if label_smoothing else values
+    return torch.where(counted, values, 0)

@@ -1,0 +1,187 @@
+"""Functions of one entry at a time. Padding passes through, and only a broadcast over it needs care."""
+
+import functools
+import math
+from typing import Any, Dict, List, Sequence
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number, apply, is_number, span, tensor_of
+from padlight.lowering.expressions import ANY, span_of
+from padlight.lowering.masks import aligned, broadcast_dims, expanded, filled, masked, spreads_over_padding
+from padlight.lowering.rules.registry import RULES, composite, constant, rule
+from padlight.lowering.tensor import Facts, Padded, capacities, map_arguments, wrapped
+from padlight.lowering.writes import write
+
+# These give zero for zero, with a finite derivative.
+_KEEP_ZERO = "relu relu6 leaky_relu elu selu celu gelu silu mish tanh sin sinh tan asinh neg negative __neg__ abs "
+_KEEP_ZERO += "absolute __abs__ square sign sgn expm1 log1p hardswish softshrink hardshrink erf atan arctan"
+_ADDITIONS = "add sub subtract __add__ __radd__ __sub__ __rsub__ rsub"
+_PRODUCTS = "mul multiply __mul__ __rmul__"
+# An integer zero among their divisors is an error, and for the last one so is a probability out of range.
+_STRICT = "div divide floor_divide remainder fmod __floordiv__ __rfloordiv__ __mod__ __rmod__ __truediv__ "
+_STRICT += "binary_cross_entropy"
+_OTHERS = (
+    "acos acosh addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan2 arctanh asin atan2 atanh bitwise_and "
+    "bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip "
+    "complex copysign cos cosh deg2rad digamma eq erfc erfinv exp exp2 fix float_power floor fmax fmin frac gcd ge "
+    "greater greater_equal gt hardsigmoid hardtanh heaviside hypot i0 igamma igammac isclose isfinite isinf isnan "
+    "isneginf isposinf lcm ldexp le lerp less less_equal lgamma log log10 log2 log_sigmoid logaddexp logaddexp2 "
+    "logical_and logical_not logical_or logical_xor logit lt maximum minimum nan_to_num ne nextafter not_equal "
+    "polar polygamma positive pow rad2deg reciprocal round rsqrt sigmoid signbit sinc softplus sqrt threshold "
+    "true_divide trunc xlogy __and__ __rand__ __or__ __ror__ __xor__ __rxor__ __invert__ __lshift__ __rshift__ "
+    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __pow__ __rpow__ __div__ __rdiv__ __rtruediv__ __pos__ "
+    "special_digamma special_entr special_erf special_erfc special_erfcx special_erfinv special_exp2 special_expit "
+    "special_expm1 special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr "
+    "special_logit special_ndtr special_ndtri special_psi special_sinc special_xlog1py special_xlogy"
+)
+# Where a number may be a tensor instead. Any other, such as a slope, has to be a constant.
+_OPERANDS = ("input", "other", "min", "max", "exponent", "weight", "end")
+_WITH_SETTINGS = ("leaky_relu", "elu", "celu", "softplus", "threshold", "hardtanh", "softshrink", "nan_to_num", "logit")
+_ARITHMETIC = {"floor_divide": "floordiv", "remainder": "mod", "maximum": "max", "minimum": "min", "radd": "add"}
+_ARITHMETIC.update({"clamp_min": "max", "clamp_max": "min", "rmul": "mul"})
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@rule(_KEEP_ZERO, _ADDITIONS, _PRODUCTS, _STRICT, _OTHERS)
+def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
+    name = func.__name__
+    if isinstance(kwargs.get("alpha"), Number):
+        return _with_scaled_operand(func, *args, **kwargs)
+    args = tuple(constant(a) if isinstance(a, Number) and name in _WITH_SETTINGS else a for a in args)
+    kwargs = {k: constant(v) if isinstance(v, Number) and k not in _OPERANDS else v for k, v in kwargs.items()}
+    given = [*args, *kwargs.values()]
+    tensors = [value for value in given if isinstance(value, Padded)]
+    dims = broadcast_dims(*(x.dims for x in tensors)) if tensors else ()
+    capacities(dims)
+    floats = [x.dtype for x in sorted(tensors, key=lambda x: not x.ndim) if x.dtype.is_floating_point]
+    is_strict = name == "binary_cross_entropy" or (name in _STRICT.split() and not floats)
+
+    def operand(value: Any) -> Any:
+        if isinstance(value, Number):
+            return _scalar_tensor(value, floats)
+        if not isinstance(value, Padded):
+            return value
+        x = aligned(value, dims)
+        if x.requires_grad and torch.is_grad_enabled() and spreads_over_padding(x, dims):
+            # A tensor without dimensions yields to the dtype of one that has some.
+            return masked(x.slots.to(floats[0]) if not x.ndim else x.slots, dims)
+        return filled(x, 1) if is_strict else x.slots
+
+    inputs, options = map_arguments(operand, (args, kwargs))
+    if name in ("clamp", "clip") and any(isinstance(bound, Tensor) for bound in (*inputs[1:], *options.values())):
+        inputs, options = _bounds_as_tensors(inputs, options)
+    slots = func(*inputs, **options)
+    if floats and slots.dtype.is_floating_point and any(isinstance(value, Number) for value in given):
+        slots = slots.to(floats[0]) if len(set(floats)) == 1 else slots
+    zeroed = _keeps_zeros(name, given, dims) and not kwargs.keys() - {"negative_slope", "alpha", "approximate"}
+    return Padded(slots, dims, _facts(name, args, kwargs, slots.dtype), zeroed)
+
+
+def _scalar_tensor(number: Number, floats: Sequence[torch.dtype]) -> Tensor:
+    """In a dtype that leaves the result's as a Python number would. Half precision cannot hold a count."""
+    if floats:
+        return tensor_of(number).to(torch.promote_types(floats[0], torch.float32))
+    return tensor_of(number) if isinstance(number, int) else tensor_of(number).to(torch.get_default_dtype())
+
+
+def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Any:
+    def bound(value: Any) -> Any:
+        return torch.full((), value, device=inputs[0].device) if is_number(value) else value
+
+    return [inputs[0], *map(bound, inputs[1:])], {key: bound(value) for key, value in options.items()}
+
+
+@composite
+def _with_scaled_operand(func: Any, input: Any, other: Any, alpha: Any) -> Any:
+    return func(input, other * alpha)
+
+
+def _keeps_zeros(name: str, given: List[Any], dims: Sequence[Any]) -> bool:
+    def is_zero(value: Any) -> bool:
+        return isinstance(value, Padded) and value.zeroed and not spreads_over_padding(value, dims)
+
+    if name in _KEEP_ZERO.split():
+        return is_zero(given[0])
+    if name in _PRODUCTS.split():
+        finite = (v for v in given if not isinstance(v, (Number, Padded)) and math.isfinite(v))
+        return any(map(is_zero, given)) and sum(map(is_zero, given)) + len(list(finite)) == len(given)
+    return name in _ADDITIONS.split() and all(map(is_zero, given))
+
+
+def facts_of(value: Any) -> Facts:
+    return value.facts if isinstance(value, Padded) else Facts(span(value), largest=value)
+
+
+def _facts(name: str, args: Sequence[Any], kwargs: Dict[str, Any], dtype: torch.dtype) -> Facts:
+    name = name.strip("_")
+    name = _ARITHMETIC.get(name, name)
+    operands = [facts_of(value) for value in args if isinstance(value, Padded) or is_number(value)]
+    is_single = len(operands) == 2 and all(f.largest is not None for f in operands) and not kwargs
+    is_single = is_single and not any(isinstance(value, Padded) and value.ndim for value in args)
+    if dtype == torch.bool:
+        if is_single and name in _COMPARISONS:
+            return Facts((0, 1), largest=_compared(name, *(facts.largest for facts in operands)))
+        return Facts((1, 1) if name == "and" and {facts.span for facts in operands} == {(1, 1)} else (0, 1))
+    if name in ("clamp", "clip"):
+        low, high = ({**dict(zip(("min", "max"), args[1:])), **kwargs}.get(key) for key in ("min", "max"))
+        bounds = operands[0].span if low is None else span_of("max", operands[0].span, facts_of(low).span)
+        return Facts(bounds if high is None else span_of("min", bounds, facts_of(high).span))
+    if dtype.is_floating_point or len(operands) != 2 or kwargs.keys() - {"rounding_mode"}:
+        return Facts()
+    name = "floordiv" if name == "div" and operands[0].span[0] >= 0 else name
+    if name not in ("add", "sub", "mul", "floordiv", "mod", "max", "min"):
+        return Facts(span_of("sub", operands[1].span, operands[0].span) if name == "rsub" else ANY)
+    largest = apply(name, *(facts.largest for facts in operands)) if is_single else None
+    repeats = operands[0].repeats if name in ("add", "sub") and is_number(args[1]) else math.inf
+    return Facts(span_of(name, operands[0].span, operands[1].span), repeats, largest)
+
+
+def _compared(name: str, first: Any, second: Any) -> Any:
+    if name in ("gt", "ge"):
+        return apply("l" + name[1], second, first)
+    return 1 - apply("eq", first, second) if name == "ne" else apply(name, first, second)
+
+
+@rule("where")
+def _where(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) + len(kwargs) == 1:
+        return RULES["nonzero"](None, *args, *kwargs.values(), as_tuple=True)
+    if func is not torch.where:
+        args, kwargs = (args[1], args[0], *args[2:]) if args[1:] else (kwargs.pop("condition"), args[0]), kwargs
+    result = pointwise(torch.where, *args, **kwargs)
+    lows, highs = zip(*(facts_of(value).span for value in (*args[1:], *kwargs.values())))
+    return Padded(result.slots, result.dims, Facts((min(lows), max(highs))))
+
+
+def as_tensor(value: Any, x: Padded) -> Padded:
+    """A number or a tensor, as a tensor of the dtype of ``x``."""
+    if isinstance(value, Padded):
+        return Padded(value.slots.to(x.device, x.dtype), value.dims, value.facts, value.zeroed)
+    if isinstance(value, Number):
+        return Padded(tensor_of(value).to(x.dtype), (), Facts(span(value)))
+    if is_number(value):
+        return Padded(x.slots.new_full((), value), (), Facts(span(value)))
+    return wrapped(torch.as_tensor(value, dtype=x.dtype, device=x.device))
+
+
+@rule("masked_fill")
+def masked_fill(func: Any, input: Padded, mask: Padded, value: Any) -> Padded:
+    return _where(torch.where, mask, as_tensor(value, input), input)
+
+
+@rule("fill", "copy")
+def _fill(func: Any, input: Padded, value: Any = None, non_blocking: bool = False, src: Any = None) -> Padded:
+    return expanded(as_tensor(value if src is None else src, input), input.dims)
+
+
+@rule("zero_")
+def _zero(func: Any, input: Padded) -> Padded:
+    write(input, _fill(func, input, 0))
+    return input
+
+
+@rule("broadcast_tensors")
+def _broadcast_tensors(func: Any, tensors: Sequence[Padded]) -> Any:
+    return tuple(map(functools.partial(expanded, dims=broadcast_dims(*(x.dims for x in tensors))), tensors))

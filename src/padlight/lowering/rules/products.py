@@ -1,0 +1,149 @@
+"""Products that sum over a dimension. Both factors get zeros as padding, since zero times NaN is NaN."""
+
+import string
+from typing import Any, Dict, Optional, Sequence
+
+import torch
+
+from padlight.lowering.counts import Size
+from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, fitted, sealed
+from padlight.lowering.rules.registry import composite, rule
+from padlight.lowering.tensor import Padded, capacities, slots_of
+
+
+def _factors(summed: Sequence[Size], *tensors: Any) -> Any:
+    """Unless a padded size is summed over, only the backward pass would read padding."""
+    is_read = any(type(size) is not int for size in summed) or (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    )
+    return [filled(x) if is_read and x is not None else slots_of(x) for x in tensors]
+
+
+@rule("matmul mm bmm mv dot __matmul__ linalg_matmul")
+def matmul(func: Any, input: Padded, other: Any = None, **named: Padded) -> Padded:
+    first, second = input, next(iter(named.values()), other)
+    rows, columns = first.dims[-2:-1], second.dims[-1:] if second.ndim > 1 else ()
+    summed = agreed(first.dims[-1], second.dims[-1 - len(columns)])
+    lead = broadcast_dims(first.dims[:-2], second.dims[:-2])
+    first = aligned(fitted(first, (*first.dims[:-1], summed)), (*lead, *rows, summed))
+    second = aligned(fitted(second, (*second.dims[:-2], summed, *columns)), (*lead, summed, *columns))
+    dims = (*lead, *rows, *columns)
+    capacities(dims)
+    return sealed(torch.matmul(*_factors([summed], first, second)), dims)
+
+
+@rule("__rmatmul__")
+def _reflected(func: Any, input: Padded, other: Padded) -> Padded:
+    return matmul(func, other, input)
+
+
+@rule("linear")
+def _linear(func: Any, input: Padded, weight: Padded, bias: Optional[Padded] = None) -> Any:
+    if weight.padded_axes or weight.ndim != 2:
+        return _affine(input, weight, bias)
+    x = fitted(input, (*input.dims[:-1], agreed(input.dims[-1], weight.dims[1])))
+    return sealed(func(*_factors([], x, weight, bias)), (*x.dims[:-1], weight.dims[0]))
+
+
+@composite
+def _affine(x: Padded, weight: Padded, bias: Optional[Padded]) -> Any:
+    return x @ weight.t() if bias is None else x @ weight.t() + bias
+
+
+@rule("addmm addmv baddbmm")
+@composite
+def _add_product(func: Any, input: Padded, first: Padded, second: Padded, beta: Any = 1, alpha: Any = 1) -> Any:
+    return (first @ second) * alpha + input * beta if beta else (first @ second) * alpha
+
+
+@rule("outer ger")
+@composite
+def _outer(func: Any, input: Padded, vec2: Padded) -> Any:
+    return input[:, None] * vec2
+
+
+@rule("linalg_vecdot")
+@composite
+def _vecdot(func: Any, x: Padded, y: Padded, dim: int = -1) -> Any:
+    return (x * y).sum(dim)
+
+
+@rule("einsum")
+def _einsum(func: Any, equation: str, operands: Sequence[Padded], path: Any = None) -> Padded:
+    given, arrow, output = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    widths = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(widths)]
+    terms = [term.replace("...", spare[len(spare) - width :]) for term, width in zip(terms, widths)]
+    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    output = output.replace("...", spare) if arrow else spare + "".join(once)
+
+    sizes: Dict[str, Size] = {}
+    for term, x in zip(terms, operands):
+        for letter, size in zip(term, x.dims):
+            sizes[letter] = broadcast_dims([sizes.get(letter, 1)], [size])[0]
+    factors = [aligned(x, [sizes[letter] for letter in term]) for term, x in zip(terms, operands)]
+    summed, dims = [size for letter, size in sizes.items() if letter not in output], [sizes[each] for each in output]
+    capacities(dims)
+    return sealed(torch.einsum(f"{','.join(terms)}->{output}", *_factors(summed, *factors)), dims)
+
+
+@rule("tensordot")
+def _tensordot(func: Any, a: Padded, b: Padded, of_a: Sequence[int], of_b: Sequence[int]) -> Padded:
+    first, second = list(string.ascii_lowercase[: a.ndim]), list(string.ascii_uppercase[: b.ndim])
+    for mine, other in zip(of_a, of_b):
+        second[other] = first[mine]
+    output = [letter for letter in (*first, *second) if (letter in first) != (letter in second)]
+    return _einsum(func, f"{''.join(first)},{''.join(second)}->{''.join(output)}", [a, b])
+
+
+@rule("cdist", torch.cdist)
+def _cdist(func: Any, x1: Padded, x2: Padded, *args: Any, **kwargs: Any) -> Padded:
+    lead, width = broadcast_dims(x1.dims[:-2], x2.dims[:-2]), agreed(x1.dims[-1], x2.dims[-1])
+    first, second = (aligned(x, (*lead, x.dims[-2], width)) for x in (x1, x2))
+    dims = (*lead, x1.dims[-2], x2.dims[-2])
+    capacities(dims)
+    return sealed(func(filled(first), filled(second), *args, **kwargs), dims)
+
+
+@rule("cosine_similarity")
+@composite
+def _cosine_similarity(func: Any, x1: Padded, x2: Padded, dim: int = 1, eps: float = 1e-8) -> Any:
+    def unit(x: Any) -> Any:
+        length = x.norm(dim=dim, keepdim=True)
+        return x / (length + (length.clamp(min=eps) - length).detach())  # Torch hides its floor from autograd.
+
+    first, second = torch.broadcast_tensors(x1, x2)
+    return (unit(first) * unit(second)).sum(dim)
+
+
+@rule("pairwise_distance")
+@composite
+def _pairwise_distance(
+    func: Any, x1: Padded, x2: Padded, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return (x1 - x2 + eps).norm(p, -1, keepdim)
+
+
+@rule("dist")
+@composite
+def _dist(func: Any, input: Padded, other: Padded, p: float = 2) -> Any:
+    return (input - other).norm(p)
+
+
+@rule("pdist")
+@composite
+def _pdist(func: Any, input: Padded, p: float = 2) -> Any:
+    first, second = torch.triu_indices(input.dims[0], input.dims[0], 1)
+    return (input[first] - input[second]).norm(p, -1)
+
+
+@rule("cov corrcoef")
+@composite
+def _covariance(func: Any, input: Padded, correction: int = 1) -> Any:
+    centred = input - input.mean(-1, keepdim=True)
+    matrix = centred @ centred.t() / (input.dims[-1] - correction)
+    if func.__name__ == "cov":
+        return matrix
+    deviations = matrix.diagonal().sqrt()
+    return (matrix / deviations[:, None] / deviations).clamp(-1, 1)

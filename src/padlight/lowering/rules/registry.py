@@ -1,0 +1,93 @@
+"""The table of rules. A rule takes the stock function, then that function's arguments with each tensor as ``Padded``."""
+
+import functools
+import math
+from typing import Any, Callable, Dict, List, Sequence
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number, pin, span
+from padlight.lowering.state import lowering, refuse
+from padlight.lowering.tensor import Padded
+from padlight.lowering.writes import Rule
+
+RULES: Dict[Any, Rule] = {}  # By a builtin's name, or by one of torch's Python functions.
+
+# Functions whose result has a size or value that depends on their input's values, even if that has no padding. Each
+# test gets the arguments after the first, flattened, and the keywords.
+MAKES_SIZES: Dict[str, Callable[[List[Any], Dict[str, Any]], bool]] = {
+    **dict.fromkeys("nonzero argwhere masked_select masked_scatter masked_scatter_ item".split(), lambda *_: True),
+    **dict.fromkeys("unique unique_consecutive bincount tolist numpy".split(), lambda *_: True),
+    **dict.fromkeys(("__getitem__", "__setitem__"), lambda rest, _: any(is_mask(value) for value in rest)),
+    "where": lambda rest, _: not rest,
+    "repeat_interleave": lambda rest, _: not rest or isinstance(rest[0], Tensor),
+}
+
+
+def is_mask(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bool
+
+
+def reads_shape_only(name: str) -> bool:
+    return name.endswith("_like") or (name.startswith("new_") and name not in ("new_tensor", "new_full"))
+
+
+def rule(*keys: Any) -> Callable[[Rule], Rule]:
+    """Each key is a function, or names with spaces between them."""
+
+    def register(ours: Rule) -> Rule:
+        for key in keys:
+            RULES.update(dict.fromkeys(key.split() if isinstance(key, str) else [key], ours))
+        return ours
+
+    return register
+
+
+def composite(ours: Rule) -> Rule:
+    """For a rule that is written with torch calls on padded tensors, which are lowered in turn."""
+
+    @functools.wraps(ours)
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        with lowering().mode:
+            return ours(*args, **kwargs)
+
+    return lowered
+
+
+def axis_of(dim: Any, ndim: int) -> int:
+    if not -max(ndim, 1) <= dim < max(ndim, 1):
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
+    return dim % max(ndim, 1)
+
+
+def axes_of(dim: Any, ndim: int) -> List[int]:
+    """All of them for None or an empty list."""
+    dims = [dim] if isinstance(dim, int) else dim
+    return [axis_of(each, ndim) for each in dims] if dims and ndim else list(range(ndim))
+
+
+def scalar(value: Any) -> Any:
+    """A number, for one that may have come as a tensor."""
+    return RULES["item"](None, value) if isinstance(value, Padded) else value
+
+
+def bounded(size: Any) -> Any:
+    """For a size. A number of Python's that has no bound is taken as it is now."""
+    size = scalar(size)
+    return pin(size) if isinstance(size, Number) and size.expression.on_host and span(size)[1] == math.inf else size
+
+
+def sizes_in(given: Sequence[Any], options: Any = None) -> List[Any]:
+    """Sizes that were passed one by one, as a sequence, or by the keyword ``size`` or ``shape`` among ``options``."""
+    given = given or [next(options.pop(key) for key in ("size", "shape", "dims", "repeats") if key in options)]
+    sizes = list(map(bounded, given[0] if isinstance(given[0], (list, tuple)) else given))
+    return [size if isinstance(size, Number) else int(size) for size in sizes]
+
+
+def constant(value: Any) -> Any:
+    return pin(scalar(value))
+
+
+def no_rule(what: str) -> Any:
+    refuse(f"{what} has no rule for padded tensors", "Write it with other operators")

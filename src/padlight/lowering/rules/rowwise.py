@@ -1,0 +1,114 @@
+"""Functions that treat each row by itself, perhaps with weights. Their own dimensions must be of fixed size."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from padlight.lowering.counts import apply, capacity
+from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, positions, resized, sealed, static
+from padlight.lowering.rules.registry import axis_of, rule
+from padlight.lowering.rules.slices import with_size
+from padlight.lowering.tensor import Padded, map_arguments, slots_of
+
+_OWN_DIMENSIONS = {
+    1: "bilinear lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell max_pool1d avg_pool1d adaptive_avg_pool1d",
+    2: "conv_transpose1d max_pool2d avg_pool2d adaptive_avg_pool2d",
+    3: "conv_transpose2d max_pool3d avg_pool3d adaptive_avg_pool3d",
+    4: "conv_transpose3d",
+}
+# These fail on a singular matrix, so padding becomes the identity.
+_OF_MATRICES = (
+    "det linalg_det logdet slogdet linalg_slogdet inverse linalg_inv linalg_pinv pinverse linalg_cholesky cholesky "
+    "linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp linalg_solve "
+    "matrix_power linalg_matrix_power"
+)
+
+
+def over_last(count: int, func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+    """``func`` on rows that span the last ``count`` dimensions. Any other padded tensor has the same rows."""
+    lead = input.dims[: max(input.ndim - count, 0)]
+
+    def agree(x: Any) -> None:
+        nonlocal lead
+        if isinstance(x, Padded) and x.padded_axes:
+            for size in x.dims[len(lead) :]:
+                static(size, func.__name__)
+            lead = tuple(map(agreed, lead, x.dims))
+
+    def rows(x: Any) -> Any:
+        is_rows = isinstance(x, Padded) and (x.padded_axes or x is input)
+        return filled(fitted(x, (*lead, *x.dims[len(lead) :]))) if is_rows else slots_of(x)
+
+    map_arguments(agree, (input, args, kwargs))
+    inputs, options = map_arguments(rows, ((input, *args), kwargs))
+    return map_arguments(lambda slots: sealed(slots, (*lead, *slots.shape[len(lead) :])), func(*inputs, **options))
+
+
+for _count, _names in _OWN_DIMENSIONS.items():
+    rule(_names)(functools.partial(over_last, _count))
+rule(F.max_pool1d, F.adaptive_max_pool1d)(functools.partial(over_last, 1))
+rule(F.max_pool2d, F.adaptive_max_pool2d, F.adaptive_avg_pool2d)(functools.partial(over_last, 2))
+
+
+@rule(F.group_norm, F.interpolate, F.unfold, F.local_response_norm)
+def _over_all_but_first(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+    return over_last(input.ndim - 1, func, input, *args, **kwargs)
+
+
+@rule("conv1d conv2d conv3d")
+def _convolution(
+    func: Any,
+    input: Padded,
+    weight: Padded,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Padded:
+    """Zeros in the padding are what torch pads the real entries with."""
+    count = weight.ndim - 2
+    x = fitted(input, with_size(input, input.ndim - count - 1, agreed(input.dims[-count - 1], weight.dims[1] * groups)))
+    slots = func(filled(x), weight.slots, slots_of(bias), stride, padding, dilation, groups)
+    settings = (each if isinstance(each, (list, tuple)) else [each] for each in (stride, padding, dilation))
+    dims = [*x.dims[: -count - 1], weight.dims[0]]
+    for size, kernel, step, border, gap in zip(x.dims[-count:], weight.dims[2:], *map(itertools.cycle, settings)):
+        reach = 0 if border == "same" else gap * (kernel - 1) - 2 * (0 if border == "valid" else border)
+        dims.append(apply("max", size - reach + step - 1, 0) // step)
+        slots = resized(slots, len(dims) - 1, capacity(dims[-1]))
+    return sealed(slots, dims)
+
+
+@rule("prelu")
+def _prelu(func: Any, input: Padded, weight: Padded) -> Padded:
+    return sealed(func(filled(input), weight.slots), input.dims)
+
+
+@rule("glu")
+def _glu(func: Any, input: Padded, dim: int = -1) -> Any:
+    return over_last(input.ndim - axis_of(dim, input.ndim), func, input, dim)
+
+
+@rule("unfold")
+def _unfold(func: Any, input: Padded, dimension: int, size: int, step: int) -> Any:
+    return over_last(input.ndim - axis_of(dimension, input.ndim), func, input, dimension, size, step)
+
+
+@rule("cross linalg_cross")
+def _cross(func: Any, input: Padded, other: Padded, dim: Any = None) -> Padded:
+    dims = broadcast_dims(input.dims, other.dims)
+    if dim is None:
+        dim = -1 if func.__name__ == "linalg_cross" else next(axis for axis, size in enumerate(dims) if size == 3)
+    static(dims[dim], "cross")
+    return Padded(torch.linalg.cross(expanded(input, dims).slots, expanded(other, dims).slots, dim=dim), dims)
+
+
+@rule(_OF_MATRICES)
+def _of_matrices(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+    shape = [static(size, func.__name__) for size in input.dims[-2:]]
+    # Distinct eigenvalues keep the gradient finite.
+    blank = torch.eye(*shape, dtype=input.dtype, device=input.device) * (positions(shape[1]) + 1)
+    return over_last(2, func, Padded(filled(input, blank), input.dims, zeroed=True), *args, **kwargs)

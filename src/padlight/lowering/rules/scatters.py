@@ -1,0 +1,131 @@
+"""Writing by index. Padding adds zero to entry 0, or else goes to a spare entry that is dropped."""
+
+import math
+from typing import Any, Optional
+
+import torch
+
+from padlight.lowering.counts import apply, capacity
+from padlight.lowering.expressions import span_of
+from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
+from padlight.lowering.rules.factories import full
+from padlight.lowering.rules.gathers import within
+from padlight.lowering.rules.pointwise import as_tensor
+from padlight.lowering.rules.registry import RULES, axis_of, composite, rule, scalar
+from padlight.lowering.rules.slices import with_size
+from padlight.lowering.rules.views import reshaped
+from padlight.lowering.tensor import Facts, Padded, like
+
+
+def _room_for(x: Padded, index: Padded, axis: int) -> torch.Tensor:
+    within(x, index, axis)
+    slots = x.slots
+    for other, size in enumerate(index.slots.shape):
+        slots = resized(slots, other, max(size, slots.size(other))) if other != axis else slots
+    return slots
+
+
+def _back_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
+    for axis, size in enumerate(x.slots.shape):
+        slots = resized(slots, axis, size)
+    return slots
+
+
+@rule("scatter_add")
+def scatter_add(func: Any, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
+    axis = axis_of(dim, input.ndim)
+    src = within(src, index, -1)
+    slots = _back_to(input, _room_for(input, index, axis).scatter_add(axis, filled(index), filled(src)))
+    most = min(index.facts.repeats if axis == input.ndim - 1 else math.inf, capacity(index.dims[axis]))
+    bounds = span_of("add", input.facts.span, span_of("mul", src.facts.span, (0, most)))
+    return like(input, slots, input.zeroed, Facts(bounds))
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(
+    func: Any, input: Padded, dim: int, index: Padded, src: Padded, reduce: Optional[str], include_self: bool = True
+) -> Padded:
+    axis = axis_of(dim, input.ndim)
+    src, spare = within(src, index, -1), input.slots.size(axis)
+    wide = _room_for(input, index, axis)
+    wide, places = resized(wide, axis, spare + 1) if index.padded_axes else wide, filled(index, spare)
+    if reduce is None:
+        slots = wide.scatter(axis, places, src.slots)
+    else:
+        slots = wide.scatter_reduce(axis, places, src.slots, reduce, include_self=include_self)
+    lows, highs = zip(input.facts.span, src.facts.span)
+    is_a_choice = reduce in (None, "amax", "amin", "max", "min")
+    return like(input, _back_to(input, slots), input.zeroed, Facts((min(lows), max(highs))) if is_a_choice else Facts())
+
+
+@rule("scatter")
+def scatter(
+    func: Any, input: Padded, dim: int, index: Padded, src: Any = None, value: Any = None, reduce: Any = None
+) -> Padded:
+    if not isinstance(src, Padded) or not src.ndim:
+        src = expanded(as_tensor(value if src is None else src, input), index.dims)
+    if reduce == "add":
+        return scatter_add(func, input, dim, index, src)
+    return _scatter_reduce(func, input, dim, index, src, reduce and "prod")
+
+
+def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any) -> Any:
+    """The arguments of the scatter that an ``index_`` function stands for."""
+    axis = axis_of(dim, x.ndim)
+    index = reshaped(index, [index.numel()])
+    if isinstance(source, Padded) and source.ndim:
+        index = fitted(index, [agreed(index.dims[0], source.dims[axis])])
+    dims = with_size(x, axis, index.dims[0])
+    spread = reshaped(index, [size if other == axis else 1 for other, size in enumerate(dims)])
+    return x, axis, expanded(spread, dims), expanded(as_tensor(source, x), dims)
+
+
+@rule("index_add")
+def index_add(func: Any, input: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1) -> Padded:
+    source = source if type(alpha) is int and alpha == 1 else RULES["mul"](torch.mul, source, alpha)
+    x, axis, places, source = _for_each_entry(input, dim, index, source)
+    return scatter_add(
+        func,
+        x,
+        axis,
+        like(places, places.slots.long(), places.zeroed, places.facts) if index.dtype != torch.long else places,
+        source,
+    )
+
+
+@rule("index_copy index_fill")
+def _index_copy(func: Any, input: Padded, dim: int, index: Padded, source: Any = None, **named: Any) -> Padded:
+    return _scatter_reduce(func, *_for_each_entry(input, dim, index, next(iter(named.values()), source)), None)
+
+
+@rule("index_reduce")
+def _index_reduce(func: Any, input: Padded, dim: int, index: Padded, source: Padded, *args: Any, **kwargs: Any) -> Any:
+    return _scatter_reduce(func, *_for_each_entry(input, dim, index, source), *args, **kwargs)
+
+
+@rule("bincount")
+@composite
+def _bincount(func: Any, input: Padded, weights: Optional[Padded] = None, minlength: Any = 0) -> Any:
+    size = apply("max", RULES["max"](torch.max, input, empty=-1).item() + 1, scalar(minlength))
+    weights = torch.ones_like(input, dtype=torch.long) if weights is None else weights
+    weights = weights if weights.dtype in (torch.float32, torch.long) else weights.double()
+    return _zeros(size, weights).scatter_add(0, input.long(), weights)
+
+
+def _zeros(size: Any, x: Any) -> Padded:
+    return full([size], 0, dtype=x.dtype, device=x.device)
+
+
+@rule("segment_reduce _segment_reduce")
+@composite
+def _segment_reduce(
+    func: Any, data: Padded, reduce: str, lengths: Any = None, offsets: Any = None, dim: int = 0, **options: Any
+) -> Any:
+    lengths = offsets.diff() if lengths is None else lengths
+    owners = torch.repeat_interleave(lengths, output_size=data.dims[0])
+    initial = options.get("initial")
+    blank = {"sum": 0, "mean": math.nan, "max": -math.inf, "min": math.inf, "prod": 1}[reduce]
+    start = data.new_full(with_size(data, 0, lengths.dims[0]), blank if initial is None else initial)
+    owners = owners.view(-1, *[1] * (data.ndim - 1)).expand_as(data)
+    name = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    return start.scatter_reduce(0, owners, data, name, include_self=reduce != "mean")

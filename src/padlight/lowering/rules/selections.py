@@ -1,0 +1,121 @@
+"""Results whose size depends on values. Each gets a count of its own, and the capacity of what it selects from."""
+
+from typing import Any, List, Optional, Sequence
+
+import torch
+
+from padlight.lowering.counts import Size, capacity
+from padlight.lowering.masks import along, filled, positions, true_entries
+from padlight.lowering.rules.factories import arange
+from padlight.lowering.rules.joins import stack
+from padlight.lowering.rules.registry import axis_of, composite, rule, scalar
+from padlight.lowering.state import lowering
+from padlight.lowering.tensor import Facts, Padded, capacities, like
+
+
+def coordinates(places: Padded, dims: Sequence[Size]) -> List[Padded]:
+    """For positions among flattened slots, the index along each dimension. It is looked up, as an IPU cannot divide."""
+    if len(dims) == 1:
+        return [like(places, places.slots, places.zeroed, places.facts)]
+    grids = (along(positions(size), axis, len(dims)).expand(capacities(dims)) for axis, size in enumerate(dims))
+    found = (grid.reshape(-1).index_select(0, filled(places)) for grid in grids)
+    return [like(places, index, True, Facts((0, capacity(size) - 1))) for index, size in zip(found, dims)]
+
+
+@rule("nonzero argwhere")
+def _nonzero(func: Any, input: Padded, as_tuple: bool = False) -> Any:
+    mask = input
+    if input.dtype != torch.bool:
+        mask = lowering().memo(("nonzero", input.token), lambda: like(input, input.slots != 0))
+        mask.is_learned = input.is_learned
+    indices = coordinates(true_entries(mask), mask.dims)
+    return tuple(indices) if as_tuple else stack(func, indices, 1)
+
+
+@rule("masked_select")
+@composite
+def _masked_select(func: Any, input: Padded, mask: Padded) -> Any:
+    x, chosen = torch.broadcast_tensors(input, mask)
+    return x[chosen]
+
+
+@rule("masked_scatter")
+@composite
+def _masked_scatter(func: Any, input: Padded, mask: Padded, source: Padded) -> Any:
+    chosen = mask.expand_as(input)
+    ranks = (chosen.reshape(-1).cumsum(0) - 1).clamp(min=0).view(input.shape)
+    return torch.where(chosen, source.reshape(-1)[ranks], input)
+
+
+@composite
+def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bool, dim: Optional[int]) -> Any:
+    rows = x.reshape(-1, 1) if dim is None else x.movedim(dim, 0).unsqueeze(-1).flatten(1)
+    order = arange(None, rows.dims[0])
+    for column in () if consecutive else reversed(rows.unbind(1)):
+        order = order[column[order].sort(stable=True)[1]]
+    ranked = rows[order]
+    is_first = (ranked != ranked.roll(1, 0)).any(1) | (arange(None, rows.dims[0]) == 0)
+    firsts = order[is_first]
+    results = [x.reshape(-1)[firsts] if dim is None else x.index_select(dim, firsts)]
+    groups = is_first.cumsum(0) - 1
+    inverse = torch.zeros_like(groups).scatter(0, order, groups).view(x.shape if dim is None else -1)
+    last = firsts.dims[0] - 1
+    results += [like(inverse, inverse.slots, facts=Facts((0, capacity(last + 1) - 1), largest=last))] * return_inverse
+    results += [torch.zeros_like(firsts).scatter_add(0, groups, torch.ones_like(groups))] * return_counts
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@rule("unique", torch.unique)
+def _unique(
+    func: Any,
+    input: Padded,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: Optional[int] = None,
+) -> Any:
+    return _distinct(input, False, return_inverse, return_counts, dim)
+
+
+@rule("unique_consecutive", torch.unique_consecutive)
+def _unique_consecutive(
+    func: Any, input: Padded, return_inverse: bool = False, return_counts: bool = False, dim: Optional[int] = None
+) -> Any:
+    return _distinct(input, True, return_inverse, return_counts, dim)
+
+
+@rule("repeat_interleave")
+@composite
+def _repeat_interleave(
+    func: Any, input: Padded, repeats: Any = None, dim: Optional[int] = None, output_size: Any = None
+) -> Any:
+    if repeats is None:
+        return _owners(input, output_size)
+    x, axis = (input.reshape(-1), 0) if dim is None else (input, axis_of(dim, input.ndim))
+    if isinstance(repeats, Padded) and repeats.ndim and (repeats.padded_axes or repeats.dims[0] != 1):
+        return x.index_select(axis, _owners(repeats, output_size))
+    sizes = [-1] * (x.ndim + 1)
+    sizes[axis + 1] = scalar(repeats)
+    return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1).clone()
+
+
+def _owners(lengths: Any, total: Any) -> Padded:
+    """For groups of these ``lengths``, the group of each entry."""
+    total = lengths.sum().item() if total is None else scalar(total)
+    ends = lengths.long().cumsum(0)
+    owners = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:total]
+    return like(owners, owners.slots, facts=Facts((0, capacity(lengths.dims[0]) - 1), lengths.facts.span[1]))
+
+
+@rule("isin")
+@composite
+def _isin(func: Any, elements: Any, test_elements: Padded, assume_unique: bool = False, invert: bool = False) -> Any:
+    found = (elements.unsqueeze(-1) == test_elements.reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+@rule("_convert_indices_from_coo_to_csr")
+@composite
+def _index_to_pointers(func: Any, input: Padded, size: Any, out_int32: bool = False) -> Any:
+    counts = input.new_zeros(size + 1).scatter_add(0, input + 1, torch.ones_like(input))
+    return counts.cumsum(0).to(torch.int32 if out_int32 else torch.long)

@@ -1,0 +1,130 @@
+"""What one lowering of a step has assumed, computed and refused so far."""
+
+import inspect
+import itertools
+import traceback
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, NoReturn, Optional, Set, Tuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from padlight.patching import assigned
+
+T = TypeVar("T")
+Frames = List[Tuple[Any, int]]  # Each frame with its line, from the outside in.
+
+
+class NoRuleError(RuntimeError):
+    """The step does something that has no meaning on fixed capacities."""
+
+    def __init__(self, problem: str, remedy: str, frames: Frames) -> None:
+        super().__init__(f"The step is not static: {problem}. {remedy}")
+        self.problem, self.remedy, self.frames = problem, remedy, frames
+
+
+class Restart(BaseException):
+    """The step has to run again, now that ``Hints`` knows more. The user's ``except Exception`` must not catch it."""
+
+
+class Guard(NamedTuple):
+    """The lowered step is right for the batches on which ``number`` equals ``expected``."""
+
+    number: Any
+    expected: Any
+    stack: traceback.StackSummary
+    is_pin: bool = False  # Whether Python took the number as a constant.
+
+
+@dataclass
+class Hints:
+    """What is known of the batch that a step is lowered on. It carries over from one run of the step to the next.
+
+    Attributes:
+        values: By name, the batch's counts, and after a run on real tensors the numbers that the step computed.
+        scopes: The globals in which ``len`` and the like are shadowed, each with the names.
+        may_pin: Whether Python may take a count as a constant. That is futile unless each batch is the same graph.
+    """
+
+    values: Dict[Any, Any] = field(default_factory=dict)
+    scopes: Dict[int, Tuple[Dict[str, Any], Set[str]]] = field(default_factory=dict)
+    may_pin: bool = False
+    needs_values: bool = False
+
+
+class Lowering:
+    """One run of a step.
+
+    Attributes:
+        has_values: Whether the tensors are real, so that a computed number can be read at once.
+        is_guarded: False if nobody will check the guards, so that a branch must hold for any usual batch.
+        stock_ties: Whether a sort may call torch's own kernel on the real rows, to break ties as it does.
+        stock_draws: Whether random numbers are drawn for the real rows only, to equal an eager step's.
+        defer: Has a call made on the host after the step, and returns a placeholder for its result.
+        leaves: What gives the tensor behind each number that is not computed from others.
+        touched: The ids of the plain tensors that any torch call was given.
+        rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
+        texts: For each stand-in in a string, its number and format.
+        is_comparable: False if a stand-in has drawn other random numbers than stock code would.
+    """
+
+    def __init__(self, hints: Hints, device: torch.device, has_values: bool = False) -> None:
+        self.hints, self.device, self.has_values = hints, device, has_values
+        self.is_guarded, self.stock_ties, self.stock_draws = True, True, False
+        self.defer: Optional[Callable[..., Any]] = None
+        self.mode: Any = None
+        self.watching: Any = None
+        self.touched: Set[int] = set()
+        self.rebound: Dict[int, Tuple[Tensor, Tensor]] = {}
+        self.texts: Dict[str, Tuple[Any, str]] = {}
+        self.is_comparable = True
+        self.guards: Dict[Hashable, Guard] = {}
+        self.leaves: Dict[Any, Callable[[], Tensor]] = {}
+        self.memos: Dict[Hashable, Any] = {}
+        self.serials, self.names = itertools.count(), itertools.count()
+        self.draws = 0
+        self.refusal: Optional[NoRuleError] = None
+        self.unsettled: List[Tuple[Any, Any, Frames]] = []  # See `counts.as_index`.
+
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.memos:
+            self.memos[key] = make()
+        return self.memos[key]
+
+    def guard(self, number: Any, expected: Any, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
+        if number.key not in self.guards:
+            stack = traceback.StackSummary.extract(iter(frames or current_frames()), lookup_lines=False)
+            self.guards[number.key] = Guard(number, expected, stack, is_pin)
+
+
+LOWERING: ContextVar[Optional[Lowering]] = ContextVar("padlight_lowering", default=None)
+
+
+def lowering() -> Lowering:
+    state = LOWERING.get()
+    if state is None:
+        raise RuntimeError(
+            "A tensor or size from a traced step is used after that step, where it has no value. Return it from the "
+            "step, and keep it in a hook such as on_train_batch_end."
+        )
+    return state
+
+
+@contextmanager
+def resumed(state: Lowering) -> Iterator[None]:
+    """For the user's code, whose torch calls are lowered. A backward pass may call it from another thread."""
+    with assigned(LOWERING, state), state.mode, state.watching():
+        yield
+
+
+def current_frames() -> Frames:
+    return list(traceback.walk_stack(inspect.currentframe()))[::-1]
+
+
+def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> NoReturn:
+    """The first refusal is kept, as code that catches it would go on along another path than it does eagerly."""
+    state, error = lowering(), NoRuleError(problem, remedy, frames or current_frames())
+    state.refusal = state.refusal or error
+    raise error

@@ -1,0 +1,224 @@
+"""The tensor that a traced step sees: real sizes outside, fixed capacities inside."""
+
+import math
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from padlight import compat
+from padlight.batching.memory import machine_memory
+from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
+from padlight.lowering.expressions import ANY, Span
+from padlight.lowering.state import LOWERING, lowering, refuse
+
+Dims = Tuple[Size, ...]
+
+
+class Facts(NamedTuple):
+    """What is known of the real entries without reading them. Capacities of computed sizes come from this."""
+
+    span: Span = ANY
+    repeats: float = math.inf  # How often one value can occur in a row of the last dimension.
+    largest: Any = None  # As a number. With `is_sorted`, that is the last entry.
+    is_sorted: bool = False
+
+    def of_a_part(self) -> "Facts":
+        return Facts(self.span, self.repeats)
+
+
+class Shape(Tuple[Any, ...]):
+    """As ``torch.Size``, which cannot multiply counts."""
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return shape_of(item) if isinstance(key, slice) else item
+
+    def __add__(self, other: Any) -> Any:
+        return shape_of((*self, *other))
+
+    def numel(self) -> Any:
+        return product(self)
+
+
+def shape_of(dims: Sequence[Size]) -> Any:
+    return Shape(dims) if any(isinstance(size, Number) for size in dims) else torch.Size(dims)  # type: ignore[arg-type]
+
+
+class View(NamedTuple):
+    base: "Padded"
+    derive: Callable[["Padded"], "Padded"]
+
+
+def _of_slots(name: str) -> Any:
+    return property(lambda self: getattr(self.slots, name))
+
+
+class Padded(Tensor):
+    """Along each dimension the real entries come first. Padding may hold anything, in values and in gradients.
+
+    So a rule fills the padding that it would read, and seals a result whose gradient it would sum. ``slots`` is never
+    changed in place: a write binds another tensor, and views follow it.
+
+    Attributes:
+        dims: The real sizes.
+        zeroed: Whether all padding is known to be zero.
+        token: Equal for tensors that are computed alike, so that one mask gives one count.
+        origin: The plain tensor that this one stands for, such as a buffer, which gets its writes.
+        narrow_slots: For an expanded tensor, the slots from before, which are cheaper to fill.
+        is_dense: False for a view that torch's ``reshape`` would copy.
+        wants_cpu: Whether the host is to get it on the CPU. The step goes on where it is.
+    """
+
+    dims: Dims
+    is_learned = wants_cpu = False
+    is_dense = True
+    origin: Optional[Tensor] = None
+    view_of: Optional[View] = None
+    writes = seen_writes = 0
+
+    @staticmethod
+    def __new__(cls, slots: Tensor, dims: Sequence[Size], facts: Facts = Facts(), zeroed: bool = False) -> "Padded":  # noqa: B008
+        self = compat.tensor_without_storage(cls, slots)
+        self.dims, self.owner = tuple(dims), lowering()
+        assert tuple(slots.shape) == tuple(map(capacity, dims)), f"{list(slots.shape)} slots for the sizes {dims}"
+        self.bind(slots, facts, zeroed)
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Torch's takes no arguments."""
+
+    def bind(self, slots: Tensor, facts: Facts, zeroed: bool) -> None:
+        self._slots, self._facts, self._zeroed, self._token = slots, facts, zeroed, next(self.owner.serials)
+        self.narrow_slots: Optional[Tensor] = None
+        self.with_zeros: Optional[Tensor] = None
+
+    def refresh(self) -> "Padded":
+        """Follow the writes to the base."""
+        if self.view_of is not None and self.seen_writes != self.view_of.base.refresh().writes:
+            fresh = self.view_of.derive(self.view_of.base)
+            self.bind(fresh.slots, fresh.facts, fresh.zeroed)
+            self.seen_writes, self.writes = self.view_of.base.writes, self.writes + 1
+            self.is_learned |= self.view_of.base.is_learned
+        return self
+
+    slots = property(lambda self: self.refresh()._slots)
+    facts = property(lambda self: self.refresh()._facts)
+    token = property(lambda self: self.refresh()._token)
+    zeroed = property(lambda self: self.refresh()._zeroed or not self.padded_axes)
+    shape = property(lambda self: shape_of(self.dims))  # type: ignore[assignment]
+    ndim = property(lambda self: len(self.dims))  # type: ignore[assignment]
+    dtype, device, layout, is_cuda, is_cpu = map(_of_slots, ("dtype", "device", "layout", "is_cuda", "is_cpu"))
+    grad_fn, is_leaf = map(_of_slots, ("grad_fn", "is_leaf"))
+
+    @property
+    def padded_axes(self) -> Tuple[int, ...]:
+        return tuple(axis for axis, size in enumerate(self.dims) if isinstance(size, Number))
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return self.slots.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted != self.requires_grad:
+            self.bind(self.slots.detach().requires_grad_(wanted), self.facts, False)
+            self.view_of = None
+
+    def size(self, dim: Optional[int] = None) -> Any:  # type: ignore[override]
+        return self.shape if dim is None else self.dims[dim]
+
+    def dim(self) -> int:
+        return len(self.dims)
+
+    def numel(self) -> Any:
+        return product(self.dims)
+
+    ndimension, nelement = dim, numel
+
+    def __len__(self) -> int:
+        if not self.dims:
+            raise TypeError("len() of a 0-d tensor")
+        return converted(self.dims[0], "len") if isinstance(self.dims[0], Number) else self.dims[0]
+
+    def __iter__(self) -> Any:
+        return iter(self.unbind(0))
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"tensor(..., size={list(self.dims)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __copy__(self) -> Any:
+        return self.view_as(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only reached outside the lowering."""
+        if LOWERING.get() is not None:
+            refuse(f"{func.__name__} is called out of the trace's sight", "Call it from the step's own code")
+
+        def plain(value: Any) -> Any:
+            return value.outside() if isinstance(value, Padded) else value
+
+        return func(*map_arguments(plain, args), **map_arguments(plain, kwargs or {}))
+
+    def outside(self) -> Tensor:
+        """What ``padlight.padded`` leaves behind inside someone else's trace: the slots, with zeros for padding."""
+        if self.owner.is_guarded:
+            lowering()
+        return self.owner.mode.finished(self)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        refuse(
+            f"{func} is reached by compiled code, such as TorchScript or an extension, that cannot be followed",
+            "Use the plain Python version",
+        )
+
+
+def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
+    """``fn`` on all that is nested in the arguments or results of a torch call."""
+    kind = type(value)
+    if kind is slice:
+        return slice(fn(value.start), fn(value.stop), fn(value.step))
+    if kind is dict:
+        return {key: map_arguments(fn, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [map_arguments(fn, item) for item in value]
+        return tuple(items) if kind in (Shape, torch.Size) else kind(*items) if hasattr(kind, "_make") else kind(items)
+    return fn(value)
+
+
+def wrapped(value: Any) -> Any:
+    """A plain tensor as one without padding."""
+    if not isinstance(value, Tensor) or isinstance(value, Padded):
+        return value
+    if value.layout != torch.strided:
+        refuse("it computes with a sparse tensor, whose entries cannot be padded", "Use an edge_index and weights")
+    result = Padded(value, value.shape)
+    result.origin, result.is_learned = value, True
+    return result
+
+
+def slots_of(value: Any) -> Any:
+    return value.slots if isinstance(value, Padded) else value
+
+
+def like(x: Padded, slots: Tensor, zeroed: bool = False, facts: Facts = Facts()) -> Padded:  # noqa: B008
+    return Padded(slots, x.dims, facts, zeroed)
+
+
+def same_dims(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    return len(first) == len(second) and all(map(identical, first, second))
+
+
+def capacities(dims: Sequence[Size], itemsize: int = 4) -> Tuple[int, ...]:
+    sizes = tuple(map(capacity, dims))
+    if math.prod(sizes) * itemsize > lowering().memo("memory", machine_memory):
+        refuse(
+            f"a tensor of sizes {list(dims)} needs {list(sizes)} slots, which is more than the machine's memory",
+            "Give a smaller bound, such as max_num_nodes, or work with an edge_index instead of all pairs",
+        )
+    return sizes

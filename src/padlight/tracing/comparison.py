@@ -1,0 +1,147 @@
+"""Comparing a lowered step with the stock one on real rows: a second line of defence, against a wrong rule."""
+
+import dataclasses
+import warnings
+from typing import Any, Callable, Dict, NamedTuple, Optional
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight.lowering.state import Lowering
+from padlight.tracing.blame import Finding, definition_of
+from padlight.tracing.inputs import Inputs
+from padlight.tracing.isolation import find_slots
+from padlight.tracing.recording import Copies, Record, Subject, record_eagerly, record_step
+from padlight.tracing.stand_ins import Habits
+from padlight.tracing.templates import Collector, Filler
+from padlight.tracing.trace import hints_for, until_settled
+from padlight.tracing.trees import map_leaves, named_leaves
+from padlight.tracing.widening import Float64OnCpu, widen, widened
+
+# Far above float64 rounding, even after normalising a near-constant feature, and far below any fault.
+_RELATIVE, _ABSOLUTE = 1e-6, 1e-9
+_ASSIGNED = "what is assigned to "
+_MODES = ("error", "warn", "off")
+_REMEDY = (
+    "Either the step's Python tells a traced size from a plain one, as `type(n) is int` does, or one of padlight's "
+    "rules is wrong, which is worth a report. Leave the strategy unset, to run eagerly on a CPU or GPU."
+)
+
+
+class InexactError(RuntimeError):
+    """The traced step gives other results than the eager one."""
+
+
+class Verdict(NamedTuple):
+    wrong: Optional[Finding] = None
+    unverifiable: Optional[str] = None
+
+
+def check_mode(model: Any) -> str:
+    mode = getattr(model, "check", "error") if hasattr(model, "input_grads") else "off"
+    if mode not in _MODES:
+        raise ValueError(f"{type(model).__name__}.check is {mode!r}. Use one of {_MODES}.")
+    return mode
+
+
+def require_agreement(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled: bool) -> None:
+    mode = check_mode(subject.model)
+    verdict = Verdict() if mode == "off" else compare(subject, inputs, differentiate, grad_enabled)
+    if verdict.wrong and mode == "error":
+        raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
+    if verdict.wrong:
+        warnings.warn(str(verdict.wrong), stacklevel=2)
+
+
+def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled: bool = False) -> Verdict:
+    """Compare results, gradients, buffers, and all that is logged, scored or kept. Both runs are in float64."""
+
+    def wide_step(*args: Any) -> Any:
+        with Float64OnCpu():
+            return subject.step(*args)
+
+    wide = dataclasses.replace(subject, step=wide_step, habits=Habits(defers_metrics=subject.habits.defers_metrics))
+    hints, states = hints_for(inputs), []
+
+    def eagerly(wanted: Any, copies: Copies) -> Record:
+        return record_eagerly(wide, map_leaves(_copied, inputs.batch), wanted, copies)
+
+    def lowered(wanted: Any, copies: Copies) -> Record:
+        state = Lowering(hints, torch.device("cpu"), has_values=True)
+        state.stock_draws, state.defer = True, lambda *args, **kwargs: _at_once(state, *args, **kwargs)
+        states.append(state)
+        return record_step(
+            wide, inputs.with_tensors(list(map(_copied, inputs.tensors))), state, None, None, wanted, copies
+        )
+
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiate or grad_enabled), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The step itself has given them.
+        try:
+            expected = _values(subject.model, eagerly, differentiate, dict(inputs.leaves))
+        except Exception as error:
+            return Verdict(unverifiable=f"the step fails on real rows in float64 ({type(error).__name__}: {error})")
+        hints.values.update(inputs.leaves)
+        found = until_settled(lambda: _values(subject.model, lowered, differentiate, hints.values))
+    if not states[-1].is_comparable:
+        return Verdict(unverifiable="the step draws its random numbers in another way when it is traced")
+    scale = max(map(_magnitude, expected.values()), default=0.0)
+    for name in {**expected, **found}:
+        difference = _difference(expected.get(name), found.get(name), scale)
+        # A replaced layer keeps other notes on itself than the stock one.
+        if difference and (name in expected and name in found or not name.startswith(_ASSIGNED)):
+            line = definition_of(subject.model.forward) if type(subject.model) is not torch.nn.Module else None
+            return Verdict(
+                Finding(f"Tracing changes {name}: {difference},", type(subject.model).__name__, line, _REMEDY)
+            )
+    return Verdict()
+
+
+def _copied(leaf: Any) -> Any:
+    return widen(leaf.detach()).clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _at_once(state: Lowering, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    collect = Collector(state, ())
+    template = collect(args)
+    return None if call is print else call(*Filler(collect.outputs, state.hints.values)(template), **kwargs)
+
+
+def _values(model: torch.nn.Module, run: Callable[..., Record], differentiate: bool, known: Any) -> Dict[str, Tensor]:
+    owners = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    originals = [(group[0].get(), group[0].key) for group in find_slots(model)]
+    names = [owners.get(id(tensor), key) for tensor, key in originals]
+    with widened(model) as state:
+        trained = [(name, tensor) for name, tensor in zip(names, state) if tensor.requires_grad and differentiate]
+        copies = Copies(_copied, zip((tensor for tensor, _ in originals), state))
+        record = run([tensor for _, tensor in trained], copies)
+        record.store()
+    fill = Filler(record.outputs, known)
+    parts = [("the result", fill(record.result)), ("the batch", {key: value for _, key, value in fill(record.edits)})]
+    for number, effect in enumerate(record.effects):
+        label = next((repr(arg) for arg in effect.args[2:3] if type(arg) is str), f"call {number}")
+        parts.append((f"what is logged, scored or kept ({label})", fill(effect[1:])))
+    parts += [(f"{_ASSIGNED}{label}", fill(value)) for label, _, value in record.assignments]
+    values = {
+        f"the gradient of {trained[position][0]!r}": value.to_dense() for position, value in record.gradients.items()
+    }
+    for part, tree in parts:
+        for path, leaf in named_leaves(tree, part):
+            if isinstance(leaf, (Tensor, int, float)) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"):
+                values[path] = torch.as_tensor(leaf, dtype=torch.float64)
+    return {**values, **{f"the tensor {name!r}": tensor.detach() for name, tensor in zip(names, state)}}
+
+
+def _magnitude(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.is_floating_point() and tensor.numel() else 0.0
+
+
+def _difference(expected: Optional[Tensor], found: Optional[Tensor], scale: float) -> Optional[str]:
+    if expected is None or found is None:
+        return "it exists in one of the two runs only"
+    if expected.shape != found.shape:
+        return f"it has shape {list(found.shape)} instead of {list(expected.shape)}"
+    expected, found = expected.double(), found.double()
+    tolerance = _RELATIVE * _magnitude(expected) + _ABSOLUTE * scale
+    off = ~torch.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    return f"{found[off][0]:.8g} instead of {expected[off][0]:.8g}" if off.any() else None

@@ -1,0 +1,87 @@
+"""Where a module holds its tensors, and running it on stand-ins for them."""
+
+from contextlib import contextmanager
+from typing import Any, Dict, Iterator, List, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from padlight import compat
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
+
+
+class Attributes:
+    """An object's attributes by item, for one that has no dictionary to write to: a class, a cell, one with slots."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return getattr(self.owner, name)
+        except (AttributeError, ValueError):  # The second is an empty cell's.
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self.owner, name)
+
+
+class Slot(NamedTuple):
+    """One place where Python holds a value: in a dictionary, a list or ``Attributes``."""
+
+    holder: Any
+    key: Any
+
+    @property
+    def identity(self) -> Any:
+        return id(self.holder.owner if isinstance(self.holder, Attributes) else self.holder), self.key
+
+    def get(self) -> Any:
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, ABSENT)
+        try:
+            return self.holder[self.key]
+        except LookupError:
+            return ABSENT
+
+    def set(self, value: Any) -> None:
+        if value is not ABSENT:
+            self.holder[self.key] = value
+        elif self.get() is not ABSENT:
+            del self.holder[self.key]
+
+
+def layers(model: torch.nn.Module) -> List[torch.nn.Module]:
+    """The model's modules without its metrics, which live on the host."""
+    metrics = (module for module in model.modules() if isinstance(module, (Metric, MetricCollection)))
+    skipped = {id(part) for metric in metrics for part in metric.modules()}
+    return [module for module in model.modules() if id(module) not in skipped]
+
+
+def find_slots(model: torch.nn.Module) -> List[List[Slot]]:
+    """Parameters, buffers and tensor attributes. Each inner list holds the slots that share one tensor."""
+    groups: Dict[int, List[Slot]] = {}
+    for module in layers(model):
+        for holder in compat.tensor_slots(module):
+            for key, value in holder.items():
+                if isinstance(value, Tensor) and value.layout == torch.strided:
+                    groups.setdefault(id(value), []).append(Slot(holder, key))
+    return list(groups.values())
+
+
+@contextmanager
+def standing_in(slots: Sequence[List[Slot]], stand_ins: Sequence[Tensor]) -> Iterator[None]:
+    originals = [(slot, slot.get()) for group in slots for slot in group]
+    try:
+        for group, stand_in in zip(slots, stand_ins):
+            for slot in group:
+                slot.set(stand_in)
+        yield
+    finally:
+        for slot, original in originals:
+            slot.set(original)

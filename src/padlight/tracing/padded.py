@@ -1,0 +1,86 @@
+"""``padded``: a step of one's own, outside a Trainer."""
+
+import copy
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator
+
+import torch
+from torch_geometric.data import HeteroData
+
+from padlight import compat
+from padlight.batching.names import fields_of, suffixed
+from padlight.batching.notes import known_padding, padding_of
+from padlight.batching.real_rows import is_padded, real_rows
+from padlight.batching.repadding import PaddedField, indices_of
+from padlight.lowering.batch import field_of
+from padlight.lowering.context import lowered
+from padlight.lowering.counts import host_number
+from padlight.lowering.replacements.batch_norm import eager_batch_norm
+from padlight.lowering.state import LOWERING, Hints, Lowering, resumed
+from padlight.masking.running import running
+from padlight.patching import replaced
+
+
+@contextmanager
+def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
+    """Cut a padded ``batch`` to its real rows, in place, and let maskers find its masks.
+
+    ``model`` then gives the results of stock PyG. The batch stays cut, so that it goes on matching those results.
+    Under a PopTorch executor of your own, where sizes must stay fixed, the calls inside are masked instead.
+    """
+    masks = ("graph_mask", "node_mask") if isinstance(batch, HeteroData) else ("graph_mask", "node_mask", "edge_mask")
+    padding = padding_of(batch)
+    if padding is None and all(any(hasattr(s, m) for s in getattr(batch, "stores", [batch])) for m in masks):
+        if LOWERING.get() is None and not batch.graph_mask.all():
+            raise ValueError(
+                "This batch has padding masks, but is not the object that padlight made. Change a padded batch in "
+                "place, or change a batch.clone(), instead of building a new one from its fields."
+            )
+    if is_padded(batch):
+        compat.become(batch, real_rows(copy.copy(batch)))
+    with ExitStack() as stack:
+        if padding is not None and padding.present and padding.counts is None:
+            stack.enter_context(_masked_in_place(batch))
+        stack.enter_context(on_real_rows(model, batch))
+        yield
+
+
+@contextmanager
+def on_real_rows(model: torch.nn.Module, batch: Any) -> Iterator[None]:
+    """All that sets an eager step apart from stock: BatchNorm takes a single row, as a short last batch may have."""
+    padding = padding_of(batch)
+    with ExitStack() as stack:
+        stack.enter_context(running(model, batch))
+        if padding is not None and LOWERING.get() is None and 1 in padding.sizes.values():
+            stack.enter_context(replaced(compat.BATCH_NORM, "forward", eager_batch_norm))
+        yield
+
+
+@contextmanager
+def _masked_in_place(batch: Any) -> Iterator[None]:
+    """The counts come from the masks. Nobody checks guards here, so each axis is taken to have several rows."""
+    padding, fields = known_padding(batch), fields_of(batch)
+    given, state = dict(fields.items()), Lowering(Hints(), batch.graph_mask.device)
+    state.is_guarded = state.stock_ties = False
+    with lowered(state):
+        masks = {axis: given[suffixed(axis, "mask")] for axis in padding.layout.masked_axes}
+        counts = {a: host_number(a, (2, len(m)), True, functools.partial(_count, m)) for a, m in masks.items()}
+        indices = indices_of(padding)
+        counts.update({each.end: counts["graph"] for each in indices.values() if each and each.end})
+        try:
+            for key, extent in padding.layout.extents.items():
+                if key in given and extent.axis in counts and (extent.dim is None or torch.is_tensor(given[key])):
+                    slots = None if extent.dim is None else given[key]
+                    fields[key] = field_of(PaddedField(slots, (extent,), indices.get(key)), slots, counts)
+            compat.set_num_graphs(batch, counts["graph"])
+            with resumed(state):
+                yield
+        finally:
+            compat.set_num_graphs(batch, padding.sizes["graph"])
+            for key, value in fields.items():
+                fields[key] = given[key] if key in given else getattr(value, "outside", lambda v=value: v)()
+
+
+def _count(mask: torch.Tensor) -> torch.Tensor:
+    return mask.long().sum()

@@ -1,0 +1,294 @@
+"""One run of a step's Python, lowered or eager, that leaves no trace but its record."""
+
+import functools
+import itertools
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Callable, Collection, ContextManager, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torchmetrics import Metric
+
+from padlight import compat
+from padlight.batching.randomness import host_generator_states
+from padlight.lowering.context import lowered
+from padlight.lowering.counts import host_number
+from padlight.lowering.expressions import ANY
+from padlight.lowering.frames import on_each_call
+from padlight.lowering.state import LOWERING, Lowering, refuse, resumed
+from padlight.lowering.tensor import slots_of
+from padlight.masking.losses import dividing, mean_of
+from padlight.patching import assigned, replaced
+from padlight.tracing.effects import Effect, Pending, on_host, recording
+from padlight.tracing.gradients import gradients_of
+from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
+from padlight.tracing.isolation import Slot
+from padlight.tracing.stand_ins import RANDOM_ADVICE, Habits, StandIns
+from padlight.tracing.templates import Collector
+from padlight.tracing.trees import map_leaves
+from padlight.tracing.watcher import Read, Watcher, Write, set_contents
+
+Step = Callable[..., Any]
+Copy = Callable[[Tensor], Tensor]
+
+_STOCK_INIT = Metric.__init__
+_AS_PARTS: ContextVar[bool] = ContextVar("padlight_as_parts", default=False)
+_SPARE_NUMBERS = 32
+
+
+@dataclass
+class Subject:
+    """A step, with what has been learned of it.
+
+    Attributes:
+        step: Takes the batch, then ``arguments``.
+        arguments: Numbers by name that change from call to call, such as ``batch_idx``.
+        roots: What the step may read that the module does not lead to.
+    """
+
+    model: torch.nn.Module
+    step: Callable[..., Any]
+    arguments: Dict[str, Any] = field(default_factory=dict)
+    roots: Tuple[Any, ...] = ()
+    habits: Habits = field(default_factory=Habits)
+
+    def eagerly(self, batch: Any) -> Any:
+        return self.step(batch, *self.arguments.values())
+
+
+def loss_of(result: Any) -> Optional[Tensor]:
+    loss = result.get("loss") if isinstance(result, dict) else result
+    return loss if isinstance(loss, Tensor) else None
+
+
+def dividing_by(factors: Optional[Tensor]) -> ContextManager[None]:
+    """Give the targets' losses, in turn, the gradients of the divisors that follow the first of ``factors``."""
+    if factors is None or len(factors) == 1:
+        return nullcontext()
+    positions = itertools.cycle(range(1, len(factors)))
+
+    def divide(total: Tensor, divisor: Tensor) -> Tensor:
+        part = total / factors[next(positions)].to(total.dtype)
+        # The step may log the value, which therefore stays the batch's own mean.
+        return part if _AS_PARTS.get() else mean_of(total, divisor).detach() + (part - part.detach())
+
+    return dividing(divide)
+
+
+def with_parts_as_losses(step: Step) -> Step:
+    """For a step that logs no loss. Its losses, weighted by their shares, then add up to that of the update."""
+    return assigned(_AS_PARTS, True)(step)
+
+
+def number_slots(inputs: Inputs) -> int:
+    """The length of the vector in which a graph gets counts and Python's numbers."""
+    return len(inputs.counts) + _SPARE_NUMBERS
+
+
+@dataclass
+class Record:
+    """What the host is to get is a template over ``outputs``.
+
+    Attributes:
+        leaves: For each computed number that the host needs, its position among the outputs.
+        assignments: Its changes to Python's state, each with a label, a setter and the value.
+        edits: The step's changes to its batch.
+        numbers: The names of the host's numbers that the device needs, in the order of its vector.
+        lifted: By name, the slots that some of the host's numbers are read from.
+        stores: Tensors of the module, each with the value that it gets at the very end.
+    """
+
+    watcher: Watcher
+    outputs: List[Tensor] = field(default_factory=list)
+    leaves: Dict[Any, int] = field(default_factory=dict)
+    effects: List[Effect] = field(default_factory=list)
+    assignments: List[Tuple[str, Callable[[Any], None], Any]] = field(default_factory=list)
+    edits: List[Any] = field(default_factory=list)
+    result: Any = None
+    objective: Optional[Tensor] = None
+    gradients: Dict[int, Tensor] = field(default_factory=dict)
+    numbers: List[Any] = field(default_factory=list)
+    lifted: Dict[str, Slot] = field(default_factory=dict)
+    writes: List[Write] = field(default_factory=list)
+    stores: List[Tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def store(self) -> None:
+        with torch.no_grad():
+            for tensor, value in self.stores:
+                tensor.copy_(value)
+
+
+def plain_number(value: Any) -> Any:
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
+class _Numbers:
+    """Makes the symbols of what the host knows, and gives those that the device needs a place in ``vector``."""
+
+    def __init__(self, state: Lowering, vector: Optional[Tensor]) -> None:
+        self.state, self.vector = state, vector
+        self.sent: List[Any] = []
+        self.lifted: Dict[str, Slot] = {}
+
+    def symbol(self, name: Any, value: Any, span: Any = ANY) -> Any:
+        self.state.hints.values[name] = value
+        return host_number(name, span, isinstance(value, int), functools.partial(self._tensor, name, value))
+
+    def counts(self, inputs: Inputs) -> Dict[str, Any]:
+        # A batch that is all padding is never traced or replayed, so there is a graph.
+        spans = {axis: (int(axis == "graph"), slots) for axis, slots in inputs.capacities.items()}
+        return {axis: self.symbol(axis, count, spans[axis]) for axis, count in inputs.counts.items()}
+
+    def lift(self, read: Read) -> Any:
+        name = read.label + "'" * sum(known.rstrip("'") == read.label for known in self.lifted)
+        self.lifted[name] = read.slot
+        return self.symbol(name, plain_number(read.value))
+
+    def _tensor(self, name: Any, value: Any) -> Tensor:
+        if self.vector is None:
+            return torch.tensor(value, dtype=torch.long if isinstance(value, int) else torch.float64).to(
+                self.state.device
+            )
+        if len(self.sent) == len(self.vector):
+            refuse(f"it computes with more than {_SPARE_NUMBERS} of Python's numbers that change", "Use a buffer")
+        self.sent.append(name)
+        entry = self.vector[len(self.sent) - 1]
+        return entry.long() if isinstance(value, int) else entry
+
+
+def record_step(
+    subject: Subject,
+    inputs: Inputs,
+    state: Lowering,
+    vector: Optional[Tensor] = None,
+    factors: Optional[Tensor] = None,
+    wanted: Sequence[Tensor] = (),
+    copy: Copy = lambda tensor: tensor,
+) -> Record:
+    """Lower the step on ``inputs``, and differentiate its loss by ``wanted``.
+
+    ``vector`` holds the host's numbers, if those are not to be constants. ``factors`` is the number that the loss is
+    multiplied by to give the objective, then any divisors for the targets. ``copy`` gives what stands in for a tensor
+    that the step finds in Python.
+    """
+    numbers, generators = _Numbers(state, vector), host_generator_states()
+    stand_ins = StandIns(subject.habits, numbers.lift, copy)
+    state.defer = state.defer or on_host
+    with _watched(subject, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
+        arguments = [numbers.symbol(name, value) for name, value in subject.arguments.items()]
+        batch = symbolic_batch(inputs, numbers.counts(inputs))
+        edits = Edits(batch)
+        with resumed(state), dividing_by(factors), replaced(Metric, "__init__", _new_metric):
+            result = subject.step(batch, *arguments)
+        if host_generator_states() != generators:
+            refuse(
+                "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
+            )
+        loss = result.get("loss") if isinstance(result, dict) else result
+        if isinstance(loss, Pending) and wanted:
+            loss.refuse()
+        record.stores = [(tensor, value.detach()) for tensor, value in state.rebound.values()]
+        if isinstance(loss, Tensor):
+            record.objective = slots_of(loss) if factors is None else slots_of(loss).to(factors.dtype) * factors[0]
+            record.gradients = gradients_of([(record.objective, None)], wanted)
+        _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
+        record.numbers, record.lifted = numbers.sent, numbers.lifted
+    return record
+
+
+def record_eagerly(subject: Subject, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:
+    """The same for the stock step on real rows."""
+    with _watched(subject, StandIns(subject.habits, None, copy)) as (record, effects):
+        edits = Edits(batch)
+        with on_each_call(record.watcher.notice):
+            result = subject.eagerly(batch)
+        loss = loss_of(result)
+        # The backward pass of a reversible layer frees its tensors.
+        result, changes = map_leaves(
+            lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (result, list(edits))
+        )
+        if loss is not None and wanted:
+            loss.backward()  # A reentrant checkpoint allows no other way.
+            record.gradients = {index: tensor.grad for index, tensor in enumerate(wanted) if tensor.grad is not None}
+        _finish(record, Collector(None, record.watcher.known), result, effects, changes)
+    return record
+
+
+@contextmanager
+def without_a_trace(model: torch.nn.Module, spared: Collection[int] = ()) -> Iterator[List[Effect]]:
+    """Python's state and the module's buffers are put back, and host calls are recorded instead of made.
+
+    The containers whose ids are ``spared`` keep their changes.
+    """
+    copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
+    with _watched(Subject(model, print), StandIns(Habits(), None, copies), spared) as (record, effects):
+        with on_each_call(record.watcher.notice):
+            yield effects
+
+
+class Copies:
+    """One stand-in for each tensor, wherever it is found."""
+
+    def __init__(self, make: Copy, known: Iterable[Tuple[Tensor, Tensor]] = ()) -> None:
+        self.make, self.made = make, {id(key): (key, copy) for pair in known for key, copy in (pair, (pair[1],) * 2)}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.made:
+            self.made[id(tensor)] = tensor, self.make(tensor) if tensor.layout == torch.strided else tensor
+        return self.made[id(tensor)][1]
+
+
+@contextmanager
+def _watched(
+    subject: Subject, stand_ins: StandIns, spared: Collection[int] = ()
+) -> Iterator[Tuple[Record, List[Effect]]]:
+    with recording(subject.model) as effects:
+        watcher = Watcher(subject.model, stand_ins)
+        try:
+            watcher.reach(subject.roots, "the function")
+            yield Record(watcher), effects
+        finally:
+            watcher.restore(spared)
+
+
+def _new_metric(metric: Metric, **options: Any) -> None:
+    if LOWERING.get() is None:
+        return _STOCK_INIT(metric, **options)
+    refuse(f"it builds a {type(metric).__name__}, but Python runs only once in a traced step", "Build it in __init__")
+
+
+def _finish(record: Record, collect: Collector, result: Any, effects: List[Effect], edits: List[Any]) -> None:
+    record.writes = list(filter(_is_meant, record.watcher.writes()))
+    record.edits = collect(edits)
+    record.effects = [Effect(effect.call, *collect(effect[1:])) for effect in effects]
+    modules = list(record.watcher.model.modules())
+    buffers = {id(compat.tensor_slots(module)[1]) for module in modules}
+    fixed = {id(holder) for m in modules for holder in (compat.children_of(m), compat.tensor_slots(m)[0])}
+    for write in list(record.writes):
+        holder, old = (None, None) if write.slot is None else (id(write.slot.holder), record.watcher.held(write.slot))
+        if holder in fixed and collect.state is not None:
+            refuse(f"it sets the layer or parameter {write.label}", "Make it in __init__, or use a lazy layer")
+        if holder in buffers and _form(old) == _form(write.value) and isinstance(old, Tensor):
+            record.stores.append((old, slots_of(write.value).detach().clone()))
+            record.writes = [other for other in record.writes if other is not write]
+        elif write.slot is None:
+            record.assignments.append((write.label, functools.partial(set_contents, write.whole), collect(write.value)))
+        else:
+            record.assignments.append((write.label, write.slot.set, collect(write.value)))
+    for guard in collect.state.guards.values() if collect.state else ():
+        collect.need(guard.number)
+    record.result = collect(result)
+    record.outputs, record.leaves = collect.outputs, collect.leaves
+
+
+def _form(value: Any) -> Any:
+    is_fixed = isinstance(value, Tensor) and not getattr(value, "padded_axes", ())
+    return (tuple(value.shape), value.dtype) if is_fixed else None
+
+
+def _is_meant(write: Write) -> bool:
+    return write.slot is None or write.slot.key not in compat.SCRATCH_ATTRIBUTES

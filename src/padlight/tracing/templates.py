@@ -1,0 +1,136 @@
+"""What a step hands to the host, with a place for each value that a replay computes."""
+
+import copy
+from typing import Any, Container, Dict, List, Mapping, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from padlight.lowering.counts import Number
+from padlight.lowering.tensor import Padded
+from padlight.tracing.effects import Pending
+from padlight.tracing.trees import HostValue, map_leaves
+
+
+class Output:
+    """The real entries of one of the graph's outputs."""
+
+    def __init__(self, index: int, sizes: Sequence[Tuple[int, Number]], on_cpu: bool) -> None:
+        self.index, self.sizes, self.on_cpu = index, sizes, on_cpu
+
+    def __repr__(self) -> str:
+        return f"<output {self.index}>"
+
+
+class _Text:
+    def __init__(self, text: str, numbers: Mapping[str, Tuple[Number, str]]) -> None:
+        self.text, self.numbers = text, numbers
+
+    def __repr__(self) -> str:
+        return repr(self.text)
+
+
+class _Object:
+    """One that the step has made."""
+
+    def __init__(self, value: Any, attributes: Dict[str, Any]) -> None:
+        self.value, self.attributes = value, attributes
+
+    def __repr__(self) -> str:
+        return f"{type(self.value).__name__}({self.attributes})"
+
+
+class Collector:
+    """Makes templates. Objects whose id is in ``older`` were there before the step, and stay themselves.
+
+    Attributes:
+        outputs: The tensors that the graph has to return.
+        leaves: For each computed number that the host needs, its position among those.
+    """
+
+    def __init__(self, state: Any, older: Container[int]) -> None:
+        self.state, self.older = state, older
+        self.outputs: List[Tensor] = []
+        self.leaves: Dict[Any, int] = {}
+        self.seen: Dict[int, Any] = {}
+
+    def __call__(self, tree: Any) -> Any:
+        return map_leaves(self._leaf, tree, lambda item: id(item) in self.older and not isinstance(item, tuple))
+
+    def need(self, number: Number) -> Number:
+        for leaf in sorted(number.expression.leaves, key=lambda leaf: leaf.serial):
+            if not leaf.on_host and leaf.name not in self.leaves:
+                self.leaves[leaf.name] = len(self.outputs)
+                self.outputs.append(self.state.leaves[leaf.name]())
+        return number
+
+    def _leaf(self, leaf: Any) -> Any:
+        if id(leaf) in self.older:
+            return _Same(leaf) if isinstance(leaf, (dict, list)) or hasattr(leaf, "__dict__") else leaf
+        if isinstance(leaf, Number):
+            return self.need(leaf)
+        if isinstance(leaf, Padded):
+            sizes = [(axis, self.need(leaf.dims[axis])) for axis in leaf.padded_axes]  # type: ignore[arg-type]
+            self.outputs.append(leaf.slots.detach())
+            return Output(len(self.outputs) - 1, sizes, leaf.wants_cpu)
+        if isinstance(leaf, Tensor):
+            self.outputs.append(leaf.detach())
+            return Output(len(self.outputs) - 1, (), False)
+        if isinstance(leaf, str):
+            used = {text: found for text, found in (self.state.texts if self.state else {}).items() if text in leaf}
+            for number, _ in used.values():
+                self.need(number)
+            return _Text(leaf, dict(sorted(used.items(), key=lambda item: -len(item[0])))) if used else leaf
+        if (
+            (callable(leaf) and not isinstance(leaf, torch.nn.Module))
+            or isinstance(leaf, (Pending, HostValue))
+            or not getattr(leaf, "__dict__", None)
+        ):
+            return leaf
+        if id(leaf) not in self.seen:
+            self.seen[id(leaf)] = leaf  # Until it is done, in case it refers to itself.
+            self.seen[id(leaf)] = _Object(leaf, self(vars(leaf)))
+        return self.seen[id(leaf)]
+
+
+class _Same:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__}>"
+
+
+class Filler:
+    """Fills templates in. ``values`` has the numbers and the ``HostValue``s by name."""
+
+    def __init__(self, outputs: Sequence[Tensor], values: Mapping[Any, Any]) -> None:
+        self.outputs, self.values = outputs, values
+        self.returned: List[Any] = []  # By each effect so far.
+
+    def __call__(self, template: Any) -> Any:
+        return map_leaves(self._leaf, template)
+
+    def _leaf(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if kind is Output:
+            tensor = self.outputs[leaf.index]
+            for axis, size in leaf.sizes:
+                tensor = tensor.narrow(axis, 0, size.expression.value(self.values))
+            return (tensor.cpu() if leaf.on_cpu else tensor).contiguous()
+        if kind is _Same:
+            return leaf.value
+        if kind is Pending:
+            return self.returned[leaf._index] if leaf._index < len(self.returned) else leaf
+        if kind is HostValue:
+            return self.values[leaf.name]
+        if kind is _Text:
+            text = leaf.text
+            for stand_in, (number, spec) in leaf.numbers.items():
+                text = text.replace(stand_in, format(number.expression.value(self.values), spec))
+            return text
+        if kind is _Object:
+            made = copy.copy(leaf.value)
+            vars(made).update(self(leaf.attributes))
+            return made
+        return leaf.expression.value(self.values) if isinstance(leaf, Number) else leaf
