@@ -13,11 +13,9 @@ from torch_geometric.data import Batch
 from workloads import Padded, Sampled, Stock, large_graph, molecules
 
 import padlight
-from padlight.runtimes.base import Runtime
-from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
 
 BARE, EAGER, STATIC, ITERATED = "bare replay loop", "padlight eager", "static", "static, device_iterations=16"
-UNCOMPILED = "static, compile=False"
+UNCOMPILED, BASELINE = "static, compile=False", "static, baseline"
 STRATEGIES = {
     EAGER: lambda: "auto",
     UNCOMPILED: lambda: padlight.StaticStrategy(compile=False),
@@ -102,7 +100,7 @@ def train_and_predict(name, module, data, args, pass_turn):
     trainer = L.Trainer(
         accelerator=args.accelerator,
         devices=1,
-        strategy=STRATEGIES.get(name, STRATEGIES[EAGER])(),
+        strategy=STRATEGIES.get(STATIC if name == BASELINE else name, STRATEGIES[EAGER])(),
         max_epochs=args.warm_up + args.epochs,
         num_sanity_val_steps=0,
         callbacks=[watch],
@@ -119,17 +117,24 @@ def train_and_predict(name, module, data, args, pass_turn):
 
 def replay_one_batch(module, data, args, pass_turn):
     """The compiled step and its update, with no loader, Trainer or metric."""
+    # Here, as a baseline may not have them.
+    from padlight.batching.real_rows import real_rows
+    from padlight.runtimes.base import Runtime
+    from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+    from padlight.tracing.recording import Subject
+
     device = torch.device("cuda", 0) if args.accelerator == "gpu" else torch.device("cpu")
     runtime = CudaRuntime(True, CudaGraphs(device)) if device.type == "cuda" else Runtime(True)
     data.setup("fit")
     loader, optimizer = data.train_dataloader(), module.to(device).configure_optimizers()
-    batch = next(iter(loader)).to(device)
+    batch = real_rows(next(iter(loader)).to(device))
     module._targets()
     runtime.take_over_update(optimizer)
     for _ in range(2):
-        runtime.run("train", module, module.training_step, batch, True, {})
-    trace, _, execute = runtime.stages["train"].traces[0]
-    state, tensors = trace.state(), [value for _, value in batch if torch.is_tensor(value)]
+        runtime.run("train", Subject(module, module.training_step), batch, True)
+    stage = runtime.stages["train"]
+    (trace,), ((execute, _),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
+    state, tensors = trace.state(), trace.arguments(inputs, trace.values(inputs, {}))
     parameters = [slot.get() for slot in trace.trained]
 
     @torch.no_grad()

@@ -10,12 +10,14 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
-from contestants import EAGER, compete, names
+from contestants import BASELINE, EAGER, compete, names
 from workloads import MODELS, featurise
 
 COLUMNS = (
@@ -36,11 +38,14 @@ def race(model, batch_size, args):
             processes[name].join()  # Its exit would take time from the next one's turn.
 
     with tempfile.TemporaryDirectory() as caches:
-        for name in names(model, args.workers):
+        chosen = [name for name in names(model, args.workers) if name in (args.settings or [name])]
+        for name in chosen + [BASELINE] * bool(args.baseline):
             # Stock and padlight each start with an empty cache, which their later settings find filled.
             cache, (waiting[name], theirs) = f"{caches}/{name.startswith('stock')}", context.Pipe()
             processes[name] = context.Process(target=compete, args=(name, model, batch_size, args, cache, theirs))
-            processes[name].start()
+            # A new process takes over this one's search path.
+            with mock.patch("sys.path", [str(args.baseline / "src"), *sys.path] if name == BASELINE else sys.path):
+                processes[name].start()
             theirs.close()
             finish_turn(name)
         while waiting:
@@ -83,6 +88,8 @@ def main():
     parser.add_argument("--workers", type=int, default=1, help="for the stock settings that use workers")
     parser.add_argument("--warm-up", type=int, default=2, help="epochs that are not timed")
     parser.add_argument("--epochs", type=int, default=7, help="timed epochs")
+    parser.add_argument("--settings", nargs="+", help="only these, by their names in the table; one must be stock")
+    parser.add_argument("--baseline", type=Path, help="another checkout of padlight, whose static strategy runs too")
     parser.add_argument("--limit", type=int, help="use only this many molecules")
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     parser.add_argument("--results", type=Path, default=Path("runs/epochs.jsonl"), help="gets a line for each table")

@@ -45,9 +45,9 @@ def check_mode(model: Any) -> str:
     return mode
 
 
-def require_agreement(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled: bool) -> None:
+def require_agreement(subject: Subject, inputs: Inputs, differentiate: bool) -> None:
     mode = check_mode(subject.model)
-    verdict = Verdict() if mode == "off" else compare(subject, inputs, differentiate, grad_enabled)
+    verdict = Verdict() if mode == "off" else compare(subject, inputs, differentiate)
     if verdict.wrong and mode == "error":
         raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
     if verdict.wrong:
@@ -61,7 +61,7 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
         with Float64OnCpu():
             return subject.step(*args)
 
-    wide = dataclasses.replace(subject, step=wide_step, habits=Habits(defers_metrics=subject.habits.defers_metrics))
+    wide = dataclasses.replace(subject, step=wide_step, screen=None, habits=Habits(defers_metrics=subject.habits.defers_metrics))
     hints, states = hints_for(inputs), []
 
     def eagerly(wanted: Any, copies: Copies) -> Record:

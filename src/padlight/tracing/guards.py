@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from padlight.tracing.isolation import ABSENT, Slot
-from padlight.tracing.watcher import Watcher, contents_of, is_unchanged, same_contents
+from padlight.tracing.watcher import WHOLES, Watcher, contents_of, is_unchanged, same_contents
 
 _tensor_form = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
 
@@ -55,10 +55,11 @@ class Guards:
         found = [
             (c, label) for key, (c, _, label) in watcher.containers.items() if key in named or key in watcher.known
         ]
-        self.whole = [(c, contents_of(c), label) for c, label in found if isinstance(c, (set, np.ndarray))]
+        self.whole = [(c, contents_of(c), label) for c, label in found if isinstance(c, WHOLES)]
         self.sized = [c for c, _ in found if not isinstance(c, np.ndarray)]
         self.labels = [label for c, label in found if not isinstance(c, np.ndarray)]
         self.lengths = list(map(len, self.sized))
+        self.sought = watcher.absent_attributes()
 
     def hold(self) -> bool:
         return next(self.changes(), None) is None
@@ -81,9 +82,17 @@ class Guards:
             if values[index] is not values[first]:
                 yield Change(f"{self.reads[index].label} is no longer the same tensor as {self.reads[first].label}")
         if list(map(len, self.sized)) != self.lengths:
-            label = next(label for c, n, label in zip(self.sized, self.lengths, self.labels) if len(c) != n)
-            yield Change(f"{label} got or lost an entry")
+            for index, container in enumerate(self.sized):
+                if len(container) != self.lengths[index] and self._has_news(container):
+                    yield Change(f"{self.labels[index]} got or lost an entry")
+                else:
+                    self.lengths[index] = len(container)
         yield from (Change(f"{label} changed") for c, before, label in self.whole if not same_contents(c, before))
+
+    def _has_news(self, container: Any) -> bool:
+        """An object's new attribute matters only if the step has looked for it."""
+        sought = self.sought.get(id(container))
+        return sought is None or not sought.isdisjoint(container)
 
     def _values(self) -> List[Any]:
         return [*map(dict.get, self.holders, self.keys, itertools.repeat(ABSENT)), *map(Slot.get, self.others)]

@@ -1,6 +1,7 @@
 """One run of a step's Python, lowered or eager, that leaves no trace but its record."""
 
 import functools
+import gc
 import itertools
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -48,12 +49,14 @@ class Subject:
         step: Takes the batch, then ``arguments``.
         arguments: Numbers by name that change from call to call, such as ``batch_idx``.
         roots: What the step may read that the module does not lead to.
+        screen: Is lowered in place of the step, which it calls and watches.
     """
 
     model: torch.nn.Module
     step: Callable[..., Any]
     arguments: Dict[str, Any] = field(default_factory=dict)
     roots: Tuple[Any, ...] = ()
+    screen: Optional[Step] = None
     habits: Habits = field(default_factory=Habits)
 
     def eagerly(self, batch: Any) -> Any:
@@ -183,7 +186,7 @@ def record_step(
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
         with resumed(state), dividing_by(factors), replaced(Metric, "__init__", _new_metric):
-            result = subject.step(batch, *arguments)
+            result = (subject.screen or subject.step)(batch, *arguments)
         if host_generator_states() != generators:
             refuse(
                 "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
@@ -246,13 +249,25 @@ class Copies:
 def _watched(
     subject: Subject, stand_ins: StandIns, spared: Collection[int] = ()
 ) -> Iterator[Tuple[Record, List[Effect]]]:
-    with recording(subject.model) as effects:
+    with _without_collecting(), recording(subject.model) as effects:
         watcher = Watcher(subject.model, stand_ins)
         try:
             watcher.reach(subject.roots, "the function")
             yield Record(watcher), effects
         finally:
             watcher.restore(spared)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage collector calls Python functions at any time, which would pass for the step's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _new_metric(metric: Metric, **options: Any) -> None:

@@ -27,8 +27,7 @@ class Traces:
     """
 
     def __init__(self, subject: Subject, settings: Settings, is_compared: bool = True) -> None:
-        self.subject, self.settings = subject, settings
-        self.compared = (subject, settings.differentiate) if is_compared else None
+        self.subject, self.settings, self.is_compared = subject, settings, is_compared
         self.first_use = ""
         self.repadder = Repadder()
         self.known: List[Trace] = []
@@ -110,8 +109,8 @@ class Traces:
 
     def _new(self, inputs: Inputs, factors: Optional[Tensor]) -> Trace:
         trace = trace_step(self.subject, inputs, self.settings, factors)
-        if trace.identity not in self.codes and self.compared:
-            require_agreement(self.compared[0], inputs, self.compared[1], self.settings.grad_enabled)
+        if trace.identity not in self.codes and self.is_compared:
+            require_agreement(self.subject, inputs, self.settings.differentiate or self.settings.grad_enabled)
         self.codes[trace.identity] = None
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace

@@ -5,7 +5,9 @@ were there before the step. The user's names are tried on every such object, and
 """
 
 import argparse
+import array
 import collections
+import copy
 import functools
 import inspect
 import types
@@ -22,6 +24,7 @@ from padlight.tracing.isolation import ABSENT, Attributes, Slot
 
 ATOMS = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
 SEQUENCES = (list, collections.deque)
+WHOLES = (set, np.ndarray, bytearray, array.array)  # Containers without slots.
 _BY_COMPUTED_NAME = frozenset(("getattr", "vars", "__dict__", "attrgetter"))
 _ALL = "*"
 _MANY = 256
@@ -79,6 +82,7 @@ class Watcher:
         self.known: Dict[int, _Known] = {}
         self.names: FrozenSet[str] = frozenset()
         self.classes: Set[type] = set()
+        self.generators: List[Tuple[torch.Generator, Tensor]] = []
         self.is_blind = False
         self.functions: Dict[types.CodeType, List[Any]] = {}
         self.started: Set[types.CodeType] = set()
@@ -133,11 +137,18 @@ class Watcher:
             if id(slot.holder) not in self.containers and self._has_changed(slot, value):
                 yield Write(slot, slot.get(), label)
 
+    def absent_attributes(self) -> Dict[int, Set[str]]:
+        """By the id of an object's own dictionary, the names that were tried on it in vain."""
+        closed = (known for known in self.known.values() if _ALL not in known.tried)
+        return {id(own): known.tried - own.keys() for known in closed for own in _holders_of(known.value)[-1:]}
+
     def held(self, slot: Slot) -> Any:
         """What the step found in a slot."""
         return self.given.get(slot.identity, self._before(slot))
 
     def restore(self, spared: Collection[int] = ()) -> None:
+        for generator, state in self.generators:
+            generator.set_state(state)
         for slot, value, _ in self.reads.values():
             is_own = id(slot.holder) not in self.containers or (
                 id(slot.holder) in spared and slot.identity in self.given
@@ -155,8 +166,10 @@ class Watcher:
         if isinstance(value, (*ATOMS, Tensor)) or value is ABSENT or id(value) in self.known:
             return
         self.known[id(value)] = _Known(value, label, set())
-        if isinstance(value, (dict, set, np.ndarray, *SEQUENCES)):
+        if isinstance(value, (dict, *WHOLES, *SEQUENCES)):
             self._keep(value, label)
+        if isinstance(value, torch.Generator):
+            self.generators.append((value, value.get_state()))
         holders = _holders_of(value)
         for holder in holders if not isinstance(value, types.ModuleType) else ():
             self._keep(holder, label)
@@ -274,7 +287,7 @@ def _is_opaque(value: Any) -> bool:
         name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__ or "builtins"
         return is_standard(name) and name.lstrip("_").partition(".")[0] not in (*_STATELESS.split(), "builtins")
     is_plain = isinstance(
-        value, (*ATOMS, *SEQUENCES, *_WRAPPERS, Tensor, dict, tuple, set, frozenset, np.ndarray, slice)
+        value, (*ATOMS, *SEQUENCES, *_WRAPPERS, *WHOLES, Tensor, dict, tuple, frozenset, slice)
     )
     return not is_plain and is_standard(type(value).__module__) and not isinstance(value, _RECORDS)
 
@@ -299,22 +312,22 @@ def is_unchanged(before: Any, now: Any) -> bool:
 def contents_of(container: Any) -> Any:
     if isinstance(container, dict):
         return dict(container.items())
-    return container.copy() if isinstance(container, (set, np.ndarray)) else list(container)
+    return copy.copy(container) if isinstance(container, WHOLES) else list(container)
 
 
 def same_contents(container: Any, before: Any) -> bool:
     if isinstance(container, np.ndarray):
         return container.shape == before.shape and container.tobytes() == before.tobytes()
-    if isinstance(container, set):
-        return container == before
+    if isinstance(container, WHOLES):
+        return bool(container == before)
     if isinstance(container, dict):
         return list(container) == list(before) and all(container[key] is value for key, value in before.items())
     return len(container) == len(before) and all(item is old for item, old in zip(container, before))
 
 
 def set_contents(container: Any, contents: Any) -> None:
-    if isinstance(container, np.ndarray):
-        container[...] = contents
+    if isinstance(container, WHOLES) and not isinstance(container, set):
+        container[... if isinstance(container, np.ndarray) else slice(None)] = contents
     elif isinstance(container, dict):
         # Not emptied first, as another thread may be reading.
         for key in [key for key in container if key not in contents]:

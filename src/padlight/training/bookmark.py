@@ -142,7 +142,8 @@ class Bookmark:
 
         def enter() -> None:
             if place["entropy"] is not None:
-                trainer.train_dataloader.resume(place["epoch"], place["batches"], place["entropy"])
+                entropy = (own or {}).get("entropy", place["entropy"])
+                trainer.train_dataloader.resume(place["epoch"], place["batches"], entropy)
             loops.restart_loader(trainer, place["total"], place["batches"], place["is_last"])
             if loader is not None and place["opening"] and not place["is_last"] and loader.opening != place["opening"]:
                 raise ValueError(
@@ -174,6 +175,7 @@ class Bookmark:
         is_accumulating = place["batches"] % trainer.accumulate_grad_batches and not place["is_last"]
         return {
             **own_state.generators(trainer),
+            "entropy": place["entropy"],  # Each process draws its own.
             "gradients": own_state.gradients(trainer) if is_accumulating else {},
             "tallies": (self.tallies or own_state.tallies(trainer)) if place["batches"] else None,
         }

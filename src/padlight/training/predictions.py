@@ -50,14 +50,15 @@ def collect(batches: Sequence[Any]) -> Predictions:
 class _Rows(NamedTuple):
     values: Tensor
     axes: List[str]  # Those that it may lie along.
+    level: Optional[str]  # The one that a target suggests.
     what: str
 
 
 class _Candidates:
     """The index of some rows under each axis that has as many. ``collect`` takes the axis that fits all batches."""
 
-    def __init__(self, what: str, by_axis: Dict[str, Tensor]) -> None:
-        self.what, self.by_axis = what, by_axis
+    def __init__(self, rows: _Rows, by_axis: Dict[str, Tensor]) -> None:
+        self.what, self.level, self.by_axis = rows.what, rows.level, by_axis
 
 
 def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> Any:
@@ -80,7 +81,7 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
         if not isinstance(leaf, _Rows):
             return torch.tensor(ids) if isinstance(leaf, list) and len(leaf) == len(ids) else None
         found = {axis: torch.from_numpy(np.repeat(ids, padding.rows_per_graph(axis))) for axis in leaf.axes}
-        return _Candidates(leaf.what, found)
+        return _Candidates(leaf, found)
 
     if isinstance(output, dict):
         marked = {key: mark(part, key, levels.get(key)) for key, part in output.items()}
@@ -111,7 +112,7 @@ def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
             f"{what} has shape {list(leaf.shape)} and the batch has the sizes {sizes}, so it is not known whose rows "
             "those are. Give it one row for each node, edge or graph."
         )
-    return _Rows(leaf, [level] if level is not None and level in axes else axes, what)
+    return _Rows(leaf, [str(level)] if level in axes and padding.seeds else axes, level, what)
 
 
 def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
@@ -155,6 +156,7 @@ def _along(marked: Dict[Any, Any], axis: str, seeds: Optional[int]) -> Dict[Any,
 
 def _index_of(parts: Sequence[_Candidates]) -> Tensor:
     axes = [axis for axis in parts[0].by_axis if all(axis in part.by_axis for part in parts)]
+    axes = [axis for axis in axes if axis == parts[0].level] or axes
     found = [torch.cat([part.by_axis[axis] for part in parts]) for axis in axes]
     if not found or not all(torch.equal(found[0], other) for other in found):
         raise ValueError(

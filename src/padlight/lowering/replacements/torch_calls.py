@@ -1,5 +1,6 @@
 """Calls into torch that do not reach a function mode."""
 
+import functools
 import types
 from importlib import import_module
 from typing import Any, List
@@ -39,7 +40,9 @@ def _past_the_parser(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     given: List[Any] = []
     map_arguments(given.append, (args, kwargs))
     if any(isinstance(value, Number) for value in given):
-        return handle_torch_function(stock, (), *args, **kwargs)
+        # Each mode on the way calls what it is given.
+        again = functools.wraps(stock)(functools.partial(_past_the_parser, stock))
+        return handle_torch_function(again, (), *args, **kwargs)
     return stock(*args, **kwargs)
 
 

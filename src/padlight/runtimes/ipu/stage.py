@@ -50,9 +50,8 @@ class Rehearsals:
         self.narrowed, self.emulated = narrowed, emulated
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
         self.first_uses: Dict[str, str] = {}
-        screened = dataclasses.replace(subject, step=self._screened)
+        screened = dataclasses.replace(subject, screen=self._screened)
         self.traces = Traces(screened, tracing.Settings(training and emulated, training, emulated, self.dtype))
-        self.traces.compared = subject, training
         self.stage: Optional[Stage] = None
         self.revisions = 0
 
