@@ -9,7 +9,7 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
   __pycache__/
-watch: [README.md, examples, src]
+watch: [README.md, CHANGELOG.md, examples, src]
 
 validation:
   omitted_files: warn
@@ -36,13 +36,13 @@ plugins:
 
 nav:
   - Quick start: index.md
+  - porting.md
   - Examples: examples.md
-  - How padding and masks work:
+  - Batches and steps:
       - batching.md
       - masking.md
       - checking.md
   - Guides:
-      - porting.md
       - cli.md
       - sampling.md
       - heterogeneous.md
@@ -60,3 +60,4 @@ nav:
       - troubleshooting.md
       - api.md
   - contributing.md
+  - changelog.md
