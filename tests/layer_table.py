@@ -1,6 +1,6 @@
 """Every class of ``torch_geometric.nn`` that runs without extras, common variants, and idioms of user code.
 
-``tests/masking/test_table.py`` holds each case to the outcome stated here. Running this file writes docs/layers.md.
+``tests/test_layer_table.py`` holds each case to the outcome stated here. Running this file writes docs/layers.md.
 """
 
 import copy
@@ -22,7 +22,7 @@ from torch_geometric.utils import to_dense_adj, to_dense_batch
 
 from support import graph
 
-STATIC, EAGER, REFUSED = "exact and static", "exact, eager only", "refused"
+STATIC, EAGER = "exact and static", "exact, eager only"
 PAGE = Path(__file__).parents[1] / "docs" / "layers.md"
 
 
@@ -86,14 +86,11 @@ class Case(NamedTuple):
     outcome: str = STATIC
     why: str = ""
     data: Callable[[], list] = small_graphs
+    is_random: bool = False  # Then only `padlight.check`, which gives both runs the same draws, can compare it.
 
 
 def eager(why):
     return {"outcome": EAGER, "why": why}
-
-
-def refused(why):
-    return {"outcome": REFUSED, "why": why}
 
 
 def weighted(f, b):
@@ -163,8 +160,6 @@ def rgat(**options):
 DEGREES = torch.tensor([3, 5, 4, 2])
 PNA = {"aggregators": ["mean", "min", "max", "std"], "scalers": ["identity", "amplification", "attenuation"]}
 SPARSE_PRODUCT = "It multiplies sparse matrices, whose number of entries depends on the data."
-TIES = "Of nodes with equal scores it keeps the earlier. Stock PyG's choice is arbitrary, and can differ."
-CLUSTERS = "The number of clusters depends on the data."
 
 # fmt: off
 CONV = [
@@ -194,8 +189,7 @@ CONV = [
     Case("GATConv, edge features", lambda: gnn.GATConv(4, 3, edge_dim=3), attributed),
     Case("GATConv, bipartite", lambda: gnn.GATConv((4, 4), 3, add_self_loops=False), bipartite, data=two_sets),
     Case("GATConv, bipartite with self-loops", lambda: gnn.GATConv((4, 4), 3),
-         lambda f, b: f((b.item, b.x), b.link_index[[1, 0]] + 0), data=two_sets,
-         **refused("The loops join rows of two node sets, some of them padding. Pass `add_self_loops=False`.")),
+         lambda f, b: f((b.item, b.x), b.link_index[[1, 0]] + 0), data=two_sets),
     Case("GatedGraphConv", lambda: gnn.GatedGraphConv(4, 2)),
     Case("GATv2Conv", lambda: gnn.GATv2Conv(4, 3, heads=2)),
     Case("GATv2Conv, edge features", lambda: gnn.GATv2Conv(4, 3, edge_dim=3), attributed),
@@ -224,8 +218,7 @@ CONV = [
          lambda f, b: f(b.x, b.link_index, None, b.item), data=two_sets),
     Case("LEConv", lambda: gnn.LEConv(4, 3)),
     Case("LGConv", gnn.LGConv),
-    Case("MeshCNNConv", lambda: gnn.MeshCNNConv(4, 3), data=meshes,
-         **refused("It reads the edges in fours, so their padded number would have to be a multiple of four.")),
+    Case("MeshCNNConv", lambda: gnn.MeshCNNConv(4, 3), data=meshes),
     Case("MFConv", lambda: gnn.MFConv(4, 3, max_degree=3)),
     Case("MixHopConv", lambda: gnn.MixHopConv(4, 3)),
     Case("NNConv", lambda: gnn.NNConv(4, 3, mlp(3, 5, 12)), attributed),
@@ -237,8 +230,7 @@ CONV = [
     Case("PPFConv", lambda: gnn.PPFConv(mlp(8, 5, 3)), lambda f, b: f(b.x, b.pos, b.pos.cos(), b.edge_index)),
     Case("ResGatedGraphConv", lambda: gnn.ResGatedGraphConv(4, 3, edge_dim=3), attributed),
     Case("RGATConv", rgat, typed),
-    Case("RGATConv, within-relation", lambda: rgat(attention_mechanism="within-relation"), typed,
-         **eager("It picks each relation's edges with a mask.")),
+    Case("RGATConv, within-relation", lambda: rgat(attention_mechanism="within-relation"), typed),
     Case("RGCNConv", lambda: gnn.RGCNConv(4, 3, 3), typed),
     Case("RGCNConv, bases, sum", lambda: gnn.RGCNConv(4, 3, 3, num_bases=2, aggr="add"), typed),
     Case("RGCNConv, blocks", lambda: gnn.RGCNConv(4, 6, 3, num_blocks=2), typed),
@@ -252,10 +244,9 @@ CONV = [
     Case("SimpleConv", lambda: gnn.SimpleConv("mean", "self_loop")),
     Case("SSGConv", lambda: gnn.SSGConv(4, 3, 0.1, K=2)),
     Case("SuperGATConv", lambda: gnn.SuperGATConv(4, 3, heads=2),
-         **eager("It samples edges in Python, and keeps their scores on the layer.")),
+         **eager("It samples negative edges with Python's random generator.")),
     Case("SuperGATConv, attention loss", lambda: gnn.SuperGATConv(4, 3),
-         lambda f, b: (f(b.x, b.edge_index, b.edge_index.flip(0)), f.get_attention_loss())[1],
-         **refused("The loss is a mean over edges that the layer picks, padding edges among them.")),
+         lambda f, b: (f(b.x, b.edge_index, b.edge_index.flip(0)), f.get_attention_loss())[1]),
     Case("TAGConv", lambda: gnn.TAGConv(4, 3, K=2)),
     Case("TransformerConv", lambda: gnn.TransformerConv(4, 3, heads=2, beta=True, edge_dim=3), attributed),
     Case("WLConv", gnn.WLConv, lambda f, b: b.x * f(b.node_class, b.edge_index)[:, None],
@@ -302,8 +293,7 @@ AGGR = [
     Case("GRUAggregation", lambda: aggr.GRUAggregation(4, 3), by_graph),
     Case("LCMAggregation", lambda: aggr.LCMAggregation(4, 3), by_graph),
     Case("LSTMAggregation", lambda: aggr.LSTMAggregation(4, 3), by_graph),
-    Case("LSTMAggregation, bidirectional", lambda: aggr.LSTMAggregation(4, 3, bidirectional=True), by_graph,
-         **eager("It starts at the end of the batch's largest graph. It is static if given `max_num_elements`.")),
+    Case("LSTMAggregation, bidirectional", lambda: aggr.LSTMAggregation(4, 3, bidirectional=True), by_graph),
     Case("MaxAggregation", aggr.MaxAggregation, by_graph),
     Case("MeanAggregation", aggr.MeanAggregation, by_graph),
     Case("MedianAggregation", aggr.MedianAggregation, by_graph),
@@ -313,8 +303,7 @@ AGGR = [
     Case("MultiAggregation", lambda: aggr.MultiAggregation(["sum", "max", "std"]), by_graph),
     Case("MultiAggregation, attention", lambda: aggr.MultiAggregation(
         ["mean", "min"], mode="attn", mode_kwargs={"in_channels": 4, "out_channels": 4, "num_heads": 2}), by_graph),
-    Case("PatchTransformerAggregation", lambda: aggr.PatchTransformerAggregation(4, 3, 2, 4), by_graph,
-         **eager("The batch's largest graph sets the number of patches. It is static if given `max_num_elements`.")),
+    Case("PatchTransformerAggregation", lambda: aggr.PatchTransformerAggregation(4, 3, 2, 4), by_graph),
     Case("PatchTransformerAggregation, max_num_elements", lambda: aggr.PatchTransformerAggregation(4, 3, 2, 4),
          lambda f, b: f(b.x, b.batch, max_num_elements=6)),
     Case("PowerMeanAggregation", lambda: aggr.PowerMeanAggregation(2.0, learn=True),
@@ -374,18 +363,15 @@ POOL = [
     Case("EdgePooling", lambda: gnn.EdgePooling(4, gnn.EdgePooling.compute_edge_score_tanh), read_out(2),
          **eager("It contracts edges one by one in Python.")),
     Case("MemPooling", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f(b.x, b.batch)[0]),
-    Case("MemPooling, kl_loss", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f.kl_loss(f(b.x, b.batch)[1]),
-         **refused("The loss is a mean over all graphs and all slots of the dense batch.")),
-    Case("SAGPooling", lambda: then_conv(gnn.SAGPooling(4)), pooled_twice, why=TIES),
-    Case("TopKPooling", lambda: then_conv(gnn.TopKPooling(4, 0.7)), pooled_twice, why=TIES),
+    Case("MemPooling, kl_loss", lambda: gnn.MemPooling(4, 3, 2, 2), lambda f, b: f.kl_loss(f(b.x, b.batch)[1])),
+    Case("SAGPooling", lambda: then_conv(gnn.SAGPooling(4)), pooled_twice),
+    Case("TopKPooling", lambda: then_conv(gnn.TopKPooling(4, 0.7)), pooled_twice),
     Case("TopKPooling, fixed number", lambda: gnn.TopKPooling(4, 3), read_out(3)),
     Case("TopKPooling, min_score", lambda: then_conv(gnn.TopKPooling(4, min_score=0.1)), pooled_twice),
-    Case("avg_pool", linear, pooled_data(gnn.avg_pool), **eager(CLUSTERS)),
-    Case("max_pool", linear, pooled_data(gnn.max_pool), **eager(CLUSTERS)),
-    Case("avg_pool_x", linear, lambda f, b: global_add_pool(*gnn.avg_pool_x(clusters(b), b.x, b.batch)),
-         **eager(CLUSTERS)),
-    Case("max_pool_x", linear, lambda f, b: global_add_pool(*gnn.max_pool_x(clusters(b), b.x, b.batch)),
-         **eager(CLUSTERS)),
+    Case("avg_pool", linear, pooled_data(gnn.avg_pool)),
+    Case("max_pool", linear, pooled_data(gnn.max_pool)),
+    Case("avg_pool_x", linear, lambda f, b: global_add_pool(*gnn.avg_pool_x(clusters(b), b.x, b.batch))),
+    Case("max_pool_x", linear, lambda f, b: global_add_pool(*gnn.max_pool_x(clusters(b), b.x, b.batch))),
     Case("avg_pool_x, size", linear, lambda f, b: gnn.avg_pool_x(clusters(b), b.x, b.batch, size=3)[0].view(-1, 12)),
     Case("max_pool_x, size", linear, lambda f, b: gnn.max_pool_x(clusters(b), b.x, b.batch, size=3)[0].view(-1, 12)),
     Case("avg_pool_neighbor_x", linear, lambda f, b: gnn.avg_pool_neighbor_x(b).x),
@@ -482,19 +468,17 @@ MODELS = [
     Case("ARLinkPredictor", lambda: models.ARLinkPredictor(4, 6)),
     Case("AttentiveFP", lambda: models.AttentiveFP(4, 5, 3, 3, 2, 2),
          lambda f, b: f(b.x, b.edge_index, b.edge_attr, b.batch)),
-    Case("CorrectAndSmooth", lambda: models.CorrectAndSmooth(2, 0.5, 2, 0.5), correct,
-         **refused("It scales errors by their mean over the labelled nodes. Apply it to unpadded predictions.")),
+    Case("CorrectAndSmooth", lambda: models.CorrectAndSmooth(2, 0.5, 2, 0.5), correct),
     Case("DeepGCNLayer", lambda: models.DeepGCNLayer(gnn.GENConv(4, 4), gnn.BatchNorm(4), nn.ReLU())),
     Case("DeepGCNLayer, ckpt_grad", lambda: models.DeepGCNLayer(gnn.GENConv(4, 4), ckpt_grad=True)),
     Case("DeepGraphInfomax", lambda: models.DeepGraphInfomax(
         3, gnn.GCNConv(4, 3), lambda z, *_: z.mean(0).sigmoid(), lambda x, edges: (x[torch.randperm(len(x))], edges)),
-         lambda f, b: f.loss(*f(b.x, b.edge_index)),
-         **refused("The usual summary averages over all rows, and the usual corruption shuffles padding in.")),
+         lambda f, b: f.loss(*f(b.x, b.edge_index)), is_random=True),
     Case("EdgeCNN", lambda: models.EdgeCNN(4, 5, 2, norm="batch_norm")),
     Case("GAE", lambda: models.GAE(gnn.GCNConv(4, 3)), reconstruction),
     Case("GAE, sampled negatives", lambda: models.GAE(gnn.GCNConv(4, 3)),
          lambda f, b: f.recon_loss(f.encode(b.x, b.edge_index), b.edge_index),
-         **refused("It would draw negative edges among padding nodes. Pass `neg_edge_index` from the dataset.")),
+         **eager("It samples them with Python's random generator. Pass `neg_edge_index` from the dataset."), is_random=True),
     Case("GAT", lambda: models.GAT(4, 6, 2, heads=2)),
     Case("GAT, v2, graph_norm", lambda: models.GAT(4, 6, 2, v2=True, norm="graph_norm"), batched),
     Case("GCN", lambda: models.GCN(4, 5, 2)),
@@ -503,7 +487,7 @@ MODELS = [
     Case("GIN, batch_norm, jk=cat", lambda: models.GIN(4, 5, 2, norm="batch_norm", jk="cat")),
     Case("GPSE", lambda: gpse(head=False), encodings),
     Case("GPSE, with its training head", lambda: gpse(head=True), lambda f, b: encodings(f, b).mean(),
-         **refused("The head stacks the rows of nodes and of graphs, so no mask fits them.")),
+         **eager("The head loops over the graphs in Python.")),
     Case("GPSENodeEncoder", lambda: models.GPSENodeEncoder(6, 3, 2, 4, True, dropout_be=0.0, dropout_ae=0.0),
          lambda f, b: f(b.x, b.pos)),
     Case("GraphSAGE", lambda: models.GraphSAGE(4, 5, 2)),
@@ -537,7 +521,7 @@ MODELS = [
     Case("SGFormer", lambda: models.SGFormer(4, 4, 3, 1, 2, 0.0, 1, 0.0), batched),
     Case("SignedGCN", lambda: models.SignedGCN(4, 6, 2), lambda f, b: f(b.x, b.edge_index, b.edge_index.flip(0))),
     Case("TGNMemory", memory, lambda f, b: f(b.node_class)[0],
-         **refused("It writes the position of each node that it is given into a buffer, padding included.")),
+         **eager("It keeps the messages of each node in a Python dictionary.")),
     Case("VGAE", lambda: models.VGAE(TwoHeads()), reconstruction),
 ]
 
@@ -566,8 +550,7 @@ OTHER = [
     Case("DenseGCNConv", lambda: gnn.DenseGCNConv(4, 3), densely),
     Case("DenseSAGEConv", lambda: gnn.DenseSAGEConv(4, 3), densely),
     Case("dense_diff_pool", linear, lambda f, b: coarsened(f, b)[0]),
-    Case("dense_diff_pool, its losses", linear, lambda f, b: sum(coarsened(f, b)[2:]),
-         **refused("They are means over all graphs and all slots of the dense batch.")),
+    Case("dense_diff_pool, its losses", linear, lambda f, b: sum(coarsened(f, b)[2:])),
     Case("HeteroLinear", lambda: gnn.HeteroLinear(4, 3, 3), by_type),
     Case("HeteroLinear, many types", lambda: gnn.HeteroLinear(4, 3, 7, bias=False), by_type),
     Case("Sequential", lambda: gnn.Sequential("x, e", [(gnn.GCNConv(4, 3), "x, e -> x"), gnn.BatchNorm(3)])),
@@ -614,11 +597,9 @@ def masked_mean(f, b):
     return b.x - (b.x * real).sum(0) / real.sum()
 
 
-OWN_REDUCTION = "It reduces over all rows, padding included. Pool by `batch.batch`, or weight by the level's mask."
 IDIOMS = [
     Case("A `MessagePassing` with added loops and BatchNorm on messages", OwnLoops),
-    Case("A `MessagePassing` that calls `remove_self_loops`", lambda: OwnLoops(remove=True),
-         **eager("The number of edges depends on the data. Remove loops in the dataset.")),
+    Case("A `MessagePassing` that calls `remove_self_loops`", lambda: OwnLoops(remove=True)),
     Case("Attention by `softmax(score, index)` and `scatter`", linear, own_attention),
     Case("`index_add_` over edges", linear,
          lambda f, b: torch.zeros_like(b.x).index_add_(0, b.edge_index[1], f(b.x)[b.edge_index[0]])),
@@ -637,14 +618,12 @@ IDIOMS = [
     Case("`checkpoint(layer, ..., use_reentrant=False)`", Stack,
          lambda f, b: checkpoint(f, b.x, b.edge_index, use_reentrant=False)),
     Case("A mean over nodes, weighted by `node_mask`", linear, masked_mean),
-    Case("`x - x.mean(0)`", linear, lambda f, b: b.x - b.x.mean(0), **refused(OWN_REDUCTION)),
-    Case("`F.batch_norm`", linear, lambda f, b: F.batch_norm(b.x, None, None, training=True), **refused(OWN_REDUCTION)),
-    Case("An in-batch contrastive loss", linear, contrastive, **refused(OWN_REDUCTION)),
-    Case("`to_dense_batch(...)[0].mean(1)`", linear, lambda f, b: to_dense_batch(b.x, b.batch)[0].mean(1),
-         **refused("It divides by the width of the dense batch. Use `global_mean_pool`.")),
+    Case("`x - x.mean(0)`", linear, lambda f, b: b.x - b.x.mean(0)),
+    Case("`F.batch_norm`", linear, lambda f, b: F.batch_norm(b.x, None, None, training=True)),
+    Case("An in-batch contrastive loss", linear, contrastive),
+    Case("`to_dense_batch(...)[0].mean(1)`", linear, lambda f, b: to_dense_batch(b.x, b.batch)[0].mean(1)),
     Case("Edges picked by a mask, `edge_index[:, keep]`", lambda: gnn.SAGEConv(4, 3),
-         lambda f, b: f(b.x, b.edge_index[:, b.edge_type > 0]),
-         **eager("The number of edges depends on the data. Give the others the weight zero.")),
+         lambda f, b: f(b.x, b.edge_index[:, b.edge_type > 0])),
 ]
 # fmt: on
 
@@ -718,8 +697,7 @@ model, run [`padlight.check`](checking.md).
 | Outcome | Meaning |
 |---|---|
 | Exact and static | It gives the numbers of unpadded PyG eagerly and under `strategy="static"`. |
-| Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse it, with the module and the line. |
-| Refused | Padding would change its results, so the run stops before the first update, with the module and the line. |
+| Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse to train it, and name the line. |
 
 † marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. The
 others match stock PyG on the emulator too; none has run on an IPU. Layers for typed graphs are tested on a second node
@@ -734,14 +712,14 @@ def page():
     def summary(title, cases):
         counts = Counter(case.outcome for case in cases)
         share = f"{counts[STATIC]} ({100 * counts[STATIC] // len(cases)} %)"
-        return row(title, len(cases), share, counts[EAGER], counts[REFUSED])
+        return row(title, len(cases), share, counts[EAGER])
 
     def label(case):
         name, comma, variant = case.name.partition(",")
         return (case.name if case in IDIOMS else f"`{name}`{comma}{variant}") + " †" * (case.name in NOT_ON_IPU)
 
     firsts = {class_of(case): case for case in reversed(CASES.values()) if class_of(case) in pyg_classes()}
-    lines = [INTRODUCTION, row("", "Cases", "Exact and static", "Exact, eager only", "Refused"), "|---" * 5 + "|"]
+    lines = [INTRODUCTION, row("", "Cases", "Exact and static", "Exact, eager only"), "|---" * 4 + "|"]
     lines += [summary(title, cases) for title, cases in SECTIONS.items()]
     lines += [summary("**All**", CASES.values()), summary("Each class once, in its plainest form", firsts.values())]
     for title, cases in SECTIONS.items():

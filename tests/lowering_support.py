@@ -10,6 +10,8 @@ import padlight
 from padlight.batching.names import fields_of
 from padlight.batching.notes import known_padding
 from padlight.batching.real_rows import real_rows
+from padlight.lowering.masks import masked
+from padlight.lowering.tensor import Padded, like
 from padlight.runtimes.base import Runtime
 from padlight.tracing.recording import Subject
 
@@ -40,6 +42,13 @@ def hostile(data):
     return batch
 
 
+def poisoned(x):
+    """The same real entries, with NaN as the padding of both the values and their gradient."""
+    if not isinstance(x, Padded) or not x.is_floating_point():
+        return x
+    return x * like(x, masked(torch.ones_like(x.slots), x.dims, float("nan")))
+
+
 class Program(nn.Module):
     """``function(h, batch, weights)``, where ``h`` has a row for each node, as a loss to which each entry matters."""
 
@@ -49,9 +58,9 @@ class Program(nn.Module):
         self.weights = nn.Parameter(torch.randn(4, 4, dtype=torch.float64) / 2)
 
     def forward(self, batch):
-        result = self.function(self.first(batch.x), batch, self.weights)
+        result = self.function(poisoned(self.first(batch.x)), batch, self.weights)
         outputs = list(result) if isinstance(result, (tuple, list)) else [result]
-        flat = [x.reshape(-1) for x in (*outputs, self.weights) if x.requires_grad]
+        flat = [poisoned(x).reshape(-1) for x in (*outputs, self.weights) if x.requires_grad]
         loss = sum((x.sin() * torch.arange(x.size(0), dtype=x.dtype).cos()).sum() for x in flat)
         return {"loss": loss, "outputs": outputs}
 
@@ -80,7 +89,9 @@ def assert_lowers_exactly(function, sizes=SIZES):
         found = {id(weight): gradient for weight, gradient in pairs}
         for weight, gradient in zip(program.parameters(), expected[1]):
             zeros = torch.zeros_like(weight)
-            torch.testing.assert_close(found.get(id(weight), zeros), zeros if gradient is None else gradient, rtol=1e-8, atol=1e-8)
+            torch.testing.assert_close(
+                found.get(id(weight), zeros), zeros if gradient is None else gradient, rtol=1e-8, atol=1e-8
+            )
         torch.testing.assert_close(result, expected[0], rtol=1e-9, atol=1e-9, equal_nan=True)
         compared += 1
     return len(runtime.stages["step"].traces.known) if compared else 0, compared

@@ -60,11 +60,15 @@ def _fake_inputs(examples: Sequence[Tensor]) -> Iterator[Tuple[Any, List[Tensor]
             backend.enabled = was_enabled
 
 
-def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+def compile_with_inductor(
+    graph: GraphModule, examples: Sequence[Tensor], draws: bool = False
+) -> Callable[..., Sequence[Tensor]]:
+    """With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph."""
     from torch import _inductor  # Takes seconds to import.
 
+    in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
     with _fusing_in_order(), _caching_code():
-        return _inductor.compile(graph, list(examples))
+        return _inductor.compile(graph, list(examples), in_order if draws else None)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch_geometric import utils
 from torch_geometric.nn import global_max_pool, global_mean_pool
 
-from lowering_support import assert_lowers_exactly
+from lowering_support import assert_lowers_exactly, poisoned
 
 
 def assigned(h, key, value):
@@ -89,12 +89,13 @@ steps = st.sampled_from(list(FAMILIES.values())).flatmap(st.sampled_from)
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(STARTS), st.lists(steps, min_size=2, max_size=4))
+@given(st.sampled_from(STARTS), st.lists(st.tuples(steps, st.booleans()), min_size=2, max_size=4))
 def test_a_random_program_lowers_exactly(start, body):
     def program(h, batch, weights):
         h = start(h, batch)
-        for step in body:
+        for step, is_poisoned in body:
             h = step(h, (h[:, 2].detach().abs() * 7).long() % 3, weights)
+            h = poisoned(h) if is_poisoned else h  # Otherwise the next rule may know that the padding is zero.
         return h
 
     assume(assert_lowers_exactly(program)[1])

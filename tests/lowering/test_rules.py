@@ -1,6 +1,5 @@
 """Each rule on hostile padding, against stock torch on real rows."""
 
-import copy
 import math
 
 import numpy as np
@@ -42,7 +41,9 @@ def without_grad(h, b, w):
 def forces(h, b, w):
     pos = b.x.clone().requires_grad_()
     row, column = b.edge_index
-    energy = (F.linear(pos[row] - pos[column] + 1, w).tanh().norm(dim=1) * pos.mean()).sum() + (pos @ w).softmax(0)[0].sum()
+    energy = (F.linear(pos[row] - pos[column] + 1, w).tanh().norm(dim=1) * pos.mean()).sum() + (pos @ w).softmax(0)[
+        0
+    ].sum()
     return torch.autograd.grad(energy, pos, create_graph=True)[0]
 
 
@@ -126,8 +127,9 @@ CASES = {
     "gathers": lambda h, b, w: (h[b.edge_index], h[b.node_class * 0 - 1], h[:, [3, 0]], h.gather(1, b.node_class[:, None]),
                                 h[b.edge_index[0], b.node_class[b.edge_index[1]]], F.embedding(b.node_class, w), F.one_hot(b.batch)),
     "scatters": lambda h, b, w: (w.index_add(0, b.node_class, h, alpha=2), h.scatter(1, b.node_class[:, None], 2.0),
-                                 h.index_fill(0, b.edge_index[0], 1), b.batch.bincount(), b.node_class.bincount(minlength=3)[:3],
+                                 h.index_fill(0, b.edge_index[0], 1), b.batch.bincount(), b.node_class.clamp(0, 2).bincount(minlength=3),
                                  *(utils.scatter(h, b.node_class, 0, 4, how) for how in ("mean", "min", "sum"))),
+    "a source that is longer than its index": lambda h, b, w: w[0].scatter_add(0, b.node_class[: len(b)], F.linear(h, w).detach()[:, 0]),
     "puts": lambda h, b, w: (h.index_put((b.edge_index[0],), h[b.edge_index[1]], accumulate=True),
                              changed(h, lambda x: x.__setitem__(x > 0, 0)), changed(w, lambda x: x.__setitem__(b.node_class, 1)),
                              changed(h, lambda x: x.__setitem__((b.node_class == 1, 2), w[0, 0]))),
@@ -138,7 +140,7 @@ CASES = {
     "sorting": lambda h, b, w: (*h.sort(0), *b.node_class.sort(descending=True), *h.sort(dim=0, descending=True, stable=True),
                                 *h.topk(min(2, len(h)), 0), torch.bucketize(h, w[0].detach().sort()[0]),
                                 torch.searchsorted(b.ptr, b.edge_index[0], right=True)),
-    "factories": lambda h, b, w: (torch.linspace(0, 1, len(h)), torch.arange(len(h) - 1, -1, -1), h.new_ones(len(b), 2),
+    "factories": lambda h, b, w: (torch.linspace(0, 1, len(h), dtype=h.dtype), torch.arange(len(h) - 1, -1, -1), h.new_ones(len(b), 2),
                                   torch.zeros(b.batch.max() + 1), torch.triu_indices(len(b), len(b), 1)),
     "writes through views": seen_through_views,
     "writes without grad": without_grad,
@@ -198,7 +200,7 @@ def swallowing(h, b, w):
         (lambda h, b, w: h if h.sum() > 0 else -h, "depends on the weights"),
         (lambda h, b, w: sum(h[n] for n in range(len(h))), "needs the value of <node>"),
         (lambda h, b, w: F.one_hot(b.node_class), "no known bound"),
-        (lambda h, b, w: h * np.mean(h.detach().numpy()), "only after the step"),
+        (lambda h, b, w: h if np.mean(h.detach().numpy()) > 0 else -h, "only after the step"),
         (lambda h, b, w: h.new_zeros([len(h)] * 12).sum() if isinstance(len(h), torch.SymInt) else h, "memory"),
     ],
 )

@@ -4,14 +4,28 @@ import copy
 
 import pytest
 import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import PaddedDataModule, compat
+from padlight.runtimes.agreement import agrees
 
-from support import Module, Steps, assert_stock_agrees, graphs, trainer
+from support import Module, Net, Steps, assert_stock_agrees, close, graphs, trainer
+
+
+def in_float32():
+    return [part.apply(lambda t: t.float(), "x", "y", "edge_attr") for part in graphs(10)]
+
+
+def with_dropout():
+    torch.manual_seed(0)
+    net = Net()
+    net.graph_head = nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 6), nn.Dropout(0.3), nn.Linear(6, 1))
+    return net
 
 
 def test_code_that_gives_other_numbers_is_not_used(monkeypatch):
-    def faulty(graph, examples):
+    def faulty(graph, examples, draws):
         def run(*inputs):
             *outputs, gradient = graph(*inputs)
             return [*outputs, gradient * 1.001]
@@ -29,7 +43,7 @@ def test_code_that_gives_other_numbers_is_not_used(monkeypatch):
 def test_code_that_only_rounds_differently_is_used(monkeypatch):
     calls = []
 
-    def rounding(graph, examples):
+    def rounding(graph, examples, draws):
         def run(*inputs):
             calls.append(None)
             return graph(*(t * (1 + 2**-22) if t.is_floating_point() and t.dim() == 2 else t for t in inputs))
@@ -37,9 +51,55 @@ def test_code_that_only_rounds_differently_is_used(monkeypatch):
         return run
 
     monkeypatch.setattr(compat, "compile_with_inductor", rounding)
-    data = [
-        part.apply(lambda t: t.float() if t.is_floating_point() else t, "x", "y", "edge_attr") for part in graphs(10)
-    ]
     runner = trainer("compiled")
-    runner.fit(Module(dtype=torch.float32), PaddedDataModule(data, batch_size=5))
+    runner.fit(Module(dtype=torch.float32), PaddedDataModule(in_float32(), batch_size=5))
     assert len(calls) == 1 + runner.global_step
+
+
+def zeroing_gradients(graph, examples, draws):
+    shapes = {tuple(weight.shape) for weight in with_dropout().parameters()}
+    return lambda *inputs: [x * 0 if tuple(x.shape) in shapes else x for x in graph(*inputs)]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("net", [Net, with_dropout])
+def test_gradients_of_zero_are_noticed(monkeypatch, net, precision):
+    monkeypatch.setattr(compat, "compile_with_inductor", zeroing_gradients)
+    runner = trainer("compiled", precision=precision, max_steps=1)
+    with pytest.warns(UserWarning, match="could not compile the step.*other numbers"):
+        runner.fit(Module(net(), dtype=torch.float32), PaddedDataModule(in_float32(), batch_size=5))
+
+
+@pytest.mark.filterwarnings("error:padlight could not compile")
+def test_the_comparison_leaves_the_draws_of_training_as_they_are(monkeypatch):
+    monkeypatch.setattr(compat, "compile_with_inductor", lambda graph, examples, draws: graph.forward)
+    modules = []
+    for runtime in ("compiled", "static"):
+        modules.append(Module(with_dropout()))
+        trainer(runtime).fit(modules[-1], PaddedDataModule(graphs(10), batch_size=5))
+    close(modules[0].state_dict(), modules[1].state_dict())
+
+
+def test_an_overflow_at_the_first_loss_scale_does_not_count_against_correct_code():
+    def step(weight, factors, dtype=torch.float16):
+        return [((weight * factors[0]).to(dtype).float() / 8).to(torch.float16)]
+
+    inputs = [nn.Parameter(torch.tensor([0.5, 1.5, 3.0])), torch.tensor([65536.0])]
+    graph = make_fx(lambda weight, factors: step(weight, factors))(*inputs)
+    with torch.no_grad():
+        assert not graph(*inputs)[0].isfinite().all()
+        assert agrees(lambda *given: step(*given, torch.float32), graph, inputs, gradients=1, is_scaled=True)
+        assert not agrees(lambda *given: [step(*given)[0] * 0], graph, inputs, gradients=1, is_scaled=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:padlight could not compile")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_inductor_draws_what_the_trace_draws(precision):
+    losses = []
+    for runtime in ("compiled", "static"):
+        module, steps = Module(with_dropout(), dtype=torch.float32), Steps()
+        runner = trainer(runtime, precision=precision, max_epochs=1, callbacks=[steps])
+        runner.fit(module, PaddedDataModule(in_float32(), batch_size=5))
+        losses.append(torch.stack([step[1] for step in steps.steps]))
+    close(*losses, 1e-4 if precision == "32-true" else 0.05)

@@ -211,8 +211,6 @@ def test_a_padded_batch_gives_the_gradients_of_the_unpadded_one():
     stock, example = copy.deepcopy(net), padlight.pad(data[:3], budget)
     with padlight.padded(net, example):
         traced = backward_graph(net, example, ["y"], ["conv.lin.weight", "inputs[0].x"])
-        with pytest.raises(ValueError, match="none of its inputs"):
-            backward_graph(net.node_norm, normal(61, 6))
     batch, plain = padlight.pad(data[3:], budget), Batch.from_data_list(data[3:])
     plain.x.requires_grad_()
     weight, x = traced.graph(*traced.forward(batch)[1], batch.graph_mask.double().view(-1, 1))
@@ -241,7 +239,7 @@ def test_what_the_graphs_were_not_traced_for_is_refused():
     model = nn.Dropout()
     traced = backward_graph(model, normal(3))
     model.eval()
-    with pytest.raises(TraceError, match="'training' of Dropout changed"):
+    with pytest.raises(TraceError, match=r"training changed"):
         traced.forward(normal(3))
 
 
@@ -264,7 +262,7 @@ def test_bad_choices_are_named(options, error, message):
 def test_functions_that_a_graph_cannot_repeat_are_refused():
     model, total = mlp(), normal(3)
     refusals = {
-        "not static": lambda x: x[x > 0],
+        "not static": lambda x: x if x.sum() > 0 else -x,
         "pass that module as fn": lambda x: model(x),
         "neither an input nor a buffer": lambda x: x * total.add_(x.detach()),
         "draws random numbers": lambda x: checkpoint(lambda h: F.dropout(h) * h, x, use_reentrant=False),

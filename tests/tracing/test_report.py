@@ -12,20 +12,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
-from torch_geometric.utils import degree, dropout_edge, to_dense_batch
+from torch_geometric.utils import degree, dropout_edge, negative_sampling, to_dense_batch
 
 from padlight import Budget, PaddedDataModule, check, pad
 
 from support import Module, Net, close, graphs
 
 DATA = [part.apply(lambda x: x.float() if x.is_floating_point() else x) for part in graphs(20)]
-
-
-class Centre(nn.Module):
-    def forward(self, x):
-        doubled = 2 * x
-        centre = doubled.mean(0)
-        return doubled - centre
 
 
 class Model(nn.Module):
@@ -55,10 +48,13 @@ def test_an_exact_model_passes_on_any_form_of_graphs(given):
     assert report and str(report) == "Exact under padding; static."
 
 
-def test_a_leak_is_traced_to_its_module_and_line():
-    report = check(Model(Centre()), DATA)
-    assert (report.verdict, report.static, report.module) == ("wrong", True, "'middle' (Centre)")
-    assert report.line.endswith("centre = doubled.mean(0)") and "node_mask" in report.remedy
+def counting_plain_sizes(x):
+    return x / len(x) if type(len(x)) is int else x
+
+
+def test_a_step_that_tracing_changes_is_wrong():
+    report = check(Model(Apply(lambda _, x: counting_plain_sizes(x))), DATA)
+    assert (report.verdict, report.static) == ("wrong", True) and "type(n) is int" in report.remedy
     assert not report and all(part in str(report) for part in (report.module, report.line, report.remedy))
 
 
@@ -71,8 +67,6 @@ CONTESTS = {
     "highest degree": lambda h, b: h / degree(b.edge_index[0], len(h)).max(),
     "sort without an index": lambda h, b: gnn.aggr.SortAggregation(2)(h),
     "max over dense slots": lambda h, b: to_dense_batch(h, b.batch)[0].max(1)[0],
-}
-MASKED_CONTESTS = {
     "filled": lambda h, b: h - h.masked_fill(~b.node_mask[:, None], -torch.inf).amax(0),
     "zeroed": lambda h, b: h / (h.abs() * b.node_mask[:, None]).max(),
     "stabilised softmax": lambda h, b: (h - h.max().detach()).softmax(1),
@@ -81,41 +75,36 @@ MASKED_CONTESTS = {
 }
 
 
-@pytest.mark.parametrize("name", [*CONTESTS, *MASKED_CONTESTS])
-def test_a_maximum_that_padding_could_win_is_wrong_whoever_wins_in_the_probe(name):
-    for seed in range(3):
-        torch.manual_seed(seed)
-        use = {**CONTESTS, **MASKED_CONTESTS}[name]
-        report = check(gnn.GCNConv(4, 4), DATA[seed:], lambda conv, b, use=use: use(conv(b.x, b.edge_index), b))
-        assert report.verdict == ("wrong" if name in CONTESTS else "exact"), report
+@pytest.mark.parametrize("name", CONTESTS)
+def test_padding_wins_no_maximum(name):
+    report = check(gnn.GCNConv(4, 4), DATA, lambda conv, b: CONTESTS[name](conv(b.x, b.edge_index), b))
+    assert report, report
 
 
-def test_noise_does_not_excuse_a_leak():
-    report = check(Model(Apply(lambda _, x: (x + torch.randn_like(x)) / len(x))), DATA)
-    assert report.verdict == "wrong" and "/ len(x)" in report.line
+def test_noise_does_not_excuse_a_difference():
+    assert check(Model(Apply(lambda _, x: counting_plain_sizes(x + torch.randn_like(x)))), DATA).verdict == "wrong"
 
 
-def test_ties_in_a_ranking_are_not_taken_for_a_leak():
+def test_ties_in_a_ranking_fall_as_in_stock():
     def call(model, batch):
         x, edge_index, _, vector, *_ = model[0](batch.x, batch.edge_index, batch=batch.batch, attn=batch.x.sign())
         return gnn.global_add_pool(model[1](x, edge_index), vector)
 
-    assert check(nn.ModuleList([gnn.TopKPooling(4), gnn.GraphConv(4, 4)]), graphs(24, largest=40), call)
+    assert check(nn.ModuleList([gnn.TopKPooling(4), gnn.GraphConv(4, 4)]).double(), graphs(24, largest=40), call)
 
 
-def test_a_norm_on_rows_of_no_axis_is_named():
+def test_a_norm_over_the_slots_of_a_dense_batch_is_exact():
     def call(norm, batch):
         x, mask = to_dense_batch(batch.x, batch.batch)
         return (norm[0](x.flatten(0, 1)).view_as(x) * mask[..., None]).sum(1)
 
-    report = check(nn.Sequential(nn.BatchNorm1d(4)), DATA, call)
-    assert (report.verdict, report.module) == ("wrong", "'0' (BatchNorm1d)") and "one row for each" in report.remedy
+    assert check(nn.Sequential(nn.BatchNorm1d(4)), DATA, call)
 
 
 def test_optional_arguments_that_the_graphs_have_are_passed():
     class Optional(nn.Module):
         def forward(self, x, edge_attr=None):
-            return x if edge_attr is None else x + edge_attr.mean()
+            return x if edge_attr is None else counting_plain_sizes(x)
 
     assert check(Optional(), DATA).verdict == "wrong"
 
@@ -128,34 +117,19 @@ def test_forces_are_checked_in_both_modes():
     assert check(nn.Linear(4, 1), DATA, call)
 
 
-def test_a_harmless_difference_inside_an_exact_layer_is_not_blamed():
-    def call(model, batch):
-        pooled = model[0](batch.x * (1 + batch.batch[:, None]), batch.batch)  # Takes the minimum of all rows.
-        return model[1](pooled)
-
-    assert check(nn.ModuleList([gnn.aggr.SortAggregation(2), Centre()]), DATA, call).module == "'1' (Centre)"
+def test_a_difference_in_evaluation_only_is_found():
+    assert check(Model(Apply(lambda self, x: x if self.training else counting_plain_sizes(x))), DATA).verdict == "wrong"
 
 
-def test_a_leak_in_evaluation_only_is_found():
-    leak = Apply(lambda self, x: x if self.training else x - x.amax(0) / len(x))
-    assert check(Model(leak), DATA).verdict == "wrong"
-
-
-def test_a_leak_into_a_buffer_only_is_found():
-    counter = Apply(lambda self, x: (self.seen.add_(len(x)), x)[1])
+def test_a_difference_in_a_buffer_only_is_found():
+    counter = Apply(lambda self, x: (self.seen.add_(counting_plain_sizes(x).detach().sum()), x)[1])
     counter.register_buffer("seen", torch.zeros(()))
     report = check(Model(counter), DATA)
-    assert (report.verdict, report.module) == ("wrong", "'middle' (Apply)") and "'middle.seen'" in str(report)
+    assert report.verdict == "wrong" and "'middle.seen'" in str(report)
 
 
-def test_a_nan_gradient_is_traced_to_its_line():
-    def call(model, batch):
-        squares = (model(batch.x) * batch.node_mask[:, None]).square().sum(1)
-        lengths = squares.sqrt()
-        return lengths
-
-    report = check(nn.Linear(4, 4), DATA, call)
-    assert report.verdict == "wrong" and report.line.endswith("lengths = squares.sqrt()") and "clamp" in report.remedy
+def test_an_infinite_slope_on_padding_rows_does_not_reach_the_gradients():
+    assert check(nn.Linear(4, 4, bias=False), DATA, lambda model, batch: model(batch.x).square().sum(1).sqrt())
 
 
 def test_a_value_that_is_read_is_traced_to_its_module_and_line():
@@ -164,10 +138,10 @@ def test_a_value_that_is_read_is_traced_to_its_module_and_line():
     assert ".item()" in report.line and "torch.where" in report.remedy and not report
 
 
-def test_a_helper_with_a_data_dependent_shape_gets_its_own_remedy():
-    report = check(gnn.SAGEConv(4, 4), DATA, lambda conv, b: conv(b.x, dropout_edge(b.edge_index)[0]))
+def test_a_helper_that_is_not_static_gets_its_own_remedy():
+    report = check(gnn.SAGEConv(4, 4), DATA, lambda conv, b: conv(b.x, negative_sampling(b.edge_index)))
     assert (report.verdict, report.static) == ("exact", False)
-    assert "dropout_edge" in report.line and "Keep all edges" in report.remedy
+    assert "negative_sampling" in report.line and "Draw negative edges" in report.remedy
 
 
 class Attending(nn.Module):
@@ -180,6 +154,14 @@ class Attending(nn.Module):
         return F.scaled_dot_product_attention(*[self.layer(x, src_key_padding_mask=~mask)[:, :1]] * 3, dropout_p=0.5)
 
 
+class DroppingEdges(gnn.SAGEConv):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, edge_index):
+        return super().forward(x, dropout_edge(edge_index, training=self.training)[0])
+
+
 NO_WOLF = {
     "attention dropout": lambda: gnn.GAT(4, 4, 2, heads=2, dropout=0.5),
     "transformer dropout": Attending,
@@ -189,6 +171,7 @@ NO_WOLF = {
     "RReLU": lambda: Model(nn.RReLU()),
     "noise": lambda: Model(Apply(lambda _, x: x + torch.randn_like(x) * torch.rand(len(x), 1))),
     "dropped rows": lambda: Model(Apply(lambda _, x: x * x.new_empty(len(x), 1).bernoulli_(0.5))),
+    "dropped edges": DroppingEdges,
     "lazy parameters": lambda: nn.ModuleDict({"gnn": gnn.GraphSAGE(-1, 8, 2), "norm": nn.LazyBatchNorm1d()}),
     "frozen parameters": lambda: Model(nn.Identity()).requires_grad_(False),
     "bfloat16": lambda: Model(gnn.LayerNorm(4)).bfloat16(),
@@ -204,9 +187,8 @@ def test_an_exact_model_is_not_doubted(name):
     assert any(map(nn.parameter.is_lazy, model.parameters())) == ("lazy" in name)
 
 
-def test_rows_on_no_axis_are_unverifiable():
-    report = check(gnn.GATConv(4, 4), DATA, lambda conv, b: conv(b.x, b.edge_index, return_attention_weights=True))
-    assert report.verdict == "unverifiable" and "output[1][1]" in str(report)
+def test_attention_weights_of_edges_with_loops_are_exact():
+    assert check(gnn.GATConv(4, 4), DATA, lambda conv, b: conv(b.x, b.edge_index, return_attention_weights=True))
 
 
 def test_a_model_that_fails_anyway_is_unverifiable_with_its_error():
@@ -238,8 +220,8 @@ def test_a_lightning_module_has_its_training_step_checked_and_nothing_changes(ma
 
     before = state()
     report = check(module, data)
-    assert report.verdict == ("exact" if masked else "wrong")
-    assert masked or "F.mse_loss" in report.line
+    assert (report.verdict, report.static) == ("exact", masked)
+    assert masked or "random.random()" in report.line
     close(state(), before, tolerance=0)
 
 

@@ -29,10 +29,10 @@ def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = Non
             stack.enter_context(shadowed(scope, {"len", *state.hints.scopes.get(id(scope), (None, ()))[1]}))
 
     def before(frame: FrameType) -> None:
-        if notice is not None:
-            notice(frame)
         if id(frame.f_globals) not in seen:
             shadow(frame.f_globals)
+        if notice is not None:
+            notice(frame)
 
     state.mode, state.watching = Lowerer(state), functools.partial(on_each_call, before)
     with ExitStack() as stack:
@@ -44,6 +44,7 @@ def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = Non
             yield
             settle(by_torch=False)
         except Exception as error:
+            state.refusal = next(iter(state.doubts), state.refusal)  # From there on, the run went its own way.
             if state.refusal is None:
                 settle(by_torch=False)  # The error may come from the number that stood in.
             if state.refusal in (None, error):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from padlight.lowering.expressions import ANY, OPERATORS, Atom, Expression, Span, span_of
 from padlight.lowering.state import LOWERING, Frames, Restart, current_frames, lowering, refuse
+from padlight.lowering.texts import stand_in
 
 _INTEGRAL = ("floor", "ceil", "trunc", "round", "eq", "lt", "le")
 _FRACTIONAL = ("truediv", "float", "sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow")
@@ -35,17 +36,12 @@ class Number:
         refuse("a size reaches torch on a path that has no rule", "Use a tensor function, such as torch.narrow")
 
     def __repr__(self) -> str:
-        return repr(self.expression)
+        return stand_in(lambda: self, repr, repr(self.expression))
 
-    def __str__(self) -> str:
-        return format(self)
+    __str__ = __repr__
 
     def __format__(self, spec: str) -> str:
-        """A stand-in, which a replay fills in wherever the string goes."""
-        text, state = f"{self!r}{spec and f'<:{spec}>'}", LOWERING.get()
-        if state is not None:
-            state.texts[text] = self, spec
-        return text
+        return stand_in(lambda: self, lambda value: format(value, spec), repr(self.expression))
 
     def __deepcopy__(self, memo: Any) -> "Number":
         return self

@@ -96,3 +96,10 @@ def shadowed(scope: Dict[str, Any], builtins: Set[str]) -> Iterator[None]:
             stack.callback(*((scope.pop, name) if own is _ABSENT else (scope.__setitem__, name, own)))
         scope.update(added)
         yield
+
+
+def is_shadow(scope: Any, value: Any) -> bool:
+    """Whether ``scope`` is the globals of a file, and ``value`` a stand-in there."""
+    if not isinstance(scope, dict) or "__builtins__" not in scope:
+        return False
+    return any(value is shadow for group in (IMPORTABLE, *SHADOWS.values()) for shadow in group.values())

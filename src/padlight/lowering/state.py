@@ -63,11 +63,12 @@ class Lowering:
         stock_ties: Whether a sort may call torch's own kernel on the real rows, to break ties as it does.
         stock_draws: Whether random numbers are drawn for the real rows only, to equal an eager step's.
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
+        deferrals: Where the step made each of those calls, by its number.
         leaves: What gives the tensor behind each number that is not computed from others.
         touched: The ids of the plain tensors that any torch call was given.
         rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
-        texts: For each stand-in in a string, its number and format.
-        is_comparable: False if a stand-in has drawn other random numbers than stock code would.
+        texts: By its stand-in, each ``Text`` that the step has made.
+        doubts: Refusals that wait for the end of the run, which may show how another can do without them.
     """
 
     def __init__(self, hints: Hints, device: torch.device, has_values: bool = False) -> None:
@@ -78,8 +79,9 @@ class Lowering:
         self.watching: Any = None
         self.touched: Set[int] = set()
         self.rebound: Dict[int, Tuple[Tensor, Tensor]] = {}
-        self.texts: Dict[str, Tuple[Any, str]] = {}
-        self.is_comparable = True
+        self.texts: Dict[str, Any] = {}
+        self.deferrals: Dict[int, Frames] = {}
+        self.doubts: List[NoRuleError] = []
         self.guards: Dict[Hashable, Guard] = {}
         self.leaves: Dict[Any, Callable[[], Tensor]] = {}
         self.memos: Dict[Hashable, Any] = {}
@@ -128,3 +130,7 @@ def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> N
     state, error = lowering(), NoRuleError(problem, remedy, frames or current_frames())
     state.refusal = state.refusal or error
     raise error
+
+
+def doubt(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:
+    lowering().doubts.append(NoRuleError(problem, remedy, frames or current_frames()))

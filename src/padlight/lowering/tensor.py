@@ -11,6 +11,7 @@ from padlight.batching.memory import machine_memory
 from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.state import LOWERING, lowering, refuse
+from padlight.lowering.texts import stand_in
 
 Dims = Tuple[Size, ...]
 
@@ -39,6 +40,9 @@ class Shape(Tuple[Any, ...]):
 
     def numel(self) -> Any:
         return product(self)
+
+    def __repr__(self) -> str:
+        return stand_in(lambda: list(self), lambda sizes: repr(torch.Size(sizes)), f"torch.Size({list(self)})")
 
 
 def shape_of(dims: Sequence[Size]) -> Any:
@@ -145,6 +149,18 @@ class Padded(Tensor):
         return iter(self.unbind(0))
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return stand_in(self.snapshot, repr, self._outline())
+
+    def __format__(self, spec: str) -> str:
+        return stand_in(self.snapshot, lambda value: format(value, spec), self._outline())
+
+    def snapshot(self) -> "Padded":
+        """For the host. Later writes leave it as it is."""
+        result = like(self, self.slots.detach().clone())
+        result.wants_cpu = self.wants_cpu
+        return result
+
+    def _outline(self) -> str:
         return f"tensor(..., size={list(self.dims)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: Any) -> Any:

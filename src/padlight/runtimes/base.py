@@ -102,7 +102,7 @@ class Runtime:
         inputs = stage.traces.inputs(batch)
         for trace, values in stage.traces.fitting(inputs, factors, self.epoch, self.undisturbed):
             state, tensors = trace.state(), trace.arguments(inputs, values, factors)
-            execute, written = self._prepared(stage, trace, tensors)
+            execute, written = self._prepared(stage, trace, tensors, factors is not None)
             undo = _undoing([state[index] for index in written], tensors[-1].device) if trace.checks else None
             with torch.no_grad():
                 outputs = execute(state, tensors)
@@ -129,7 +129,9 @@ class Runtime:
             self.update_by_hand(gradients)
         return Replayed(result, gradients)
 
-    def _prepared(self, stage: _Stage, trace: Trace, tensors: List[Tensor]) -> Tuple[Executable, List[int]]:
+    def _prepared(
+        self, stage: _Stage, trace: Trace, tensors: List[Tensor], is_scaled: bool
+    ) -> Tuple[Executable, List[int]]:
         """With the positions of the state that it changes."""
         # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
         key = trace.identity, bool(trace.checks), *(slot.identity for slot in trace.trained)
@@ -142,7 +144,9 @@ class Runtime:
             ]
             if trace.identity not in stage.compiled:
                 stage.compiled[trace.identity] = (
-                    compile_graph(trace.graph, trace.state() + tensors, self.shows_progress)
+                    compile_graph(
+                        trace.graph, trace.state() + tensors, len(trace.trained), is_scaled, self.shows_progress
+                    )
                     if self.compile
                     else trace.graph.forward
                 )

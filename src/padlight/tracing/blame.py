@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Iterable, List, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 import torch_geometric
 
@@ -18,7 +19,7 @@ from padlight.masking.running import describe
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = torch.__path__[0] + os.sep
-LIBRARIES = (_TORCH, torch_geometric.__path__[0] + os.sep, OURS)
+LIBRARIES = (_TORCH, torch_geometric.__path__[0] + os.sep, np.__path__[0] + os.sep, OURS)
 _LAYERS = os.path.join(torch_geometric.__path__[0], "nn")
 _STEP_RUNNERS = ("record_step", "record_eagerly")
 

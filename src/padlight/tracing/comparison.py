@@ -1,5 +1,6 @@
 """Comparing a lowered step with the stock one on real rows: a second line of defence, against a wrong rule."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any, Callable, Dict, NamedTuple, Optional
@@ -61,8 +62,10 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
         with Float64OnCpu():
             return subject.step(*args)
 
-    wide = dataclasses.replace(subject, step=wide_step, screen=None, habits=Habits(defers_metrics=subject.habits.defers_metrics))
-    hints, states = hints_for(inputs), []
+    wide = dataclasses.replace(
+        subject, step=wide_step, screen=None, habits=Habits(defers_metrics=subject.habits.defers_metrics)
+    )
+    hints = hints_for(inputs)
 
     def eagerly(wanted: Any, copies: Copies) -> Record:
         return record_eagerly(wide, map_leaves(_copied, inputs.batch), wanted, copies)
@@ -70,7 +73,6 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
     def lowered(wanted: Any, copies: Copies) -> Record:
         state = Lowering(hints, torch.device("cpu"), has_values=True)
         state.stock_draws, state.defer = True, lambda *args, **kwargs: _at_once(state, *args, **kwargs)
-        states.append(state)
         return record_step(
             wide, inputs.with_tensors(list(map(_copied, inputs.tensors))), state, None, None, wanted, copies
         )
@@ -78,13 +80,12 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
     with torch.inference_mode(False), torch.set_grad_enabled(differentiate or grad_enabled), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The step itself has given them.
         try:
-            expected = _values(subject.model, eagerly, differentiate, dict(inputs.leaves))
+            with contextlib.redirect_stdout(None):
+                expected = _values(subject.model, eagerly, differentiate, dict(inputs.leaves))
         except Exception as error:
             return Verdict(unverifiable=f"the step fails on real rows in float64 ({type(error).__name__}: {error})")
         hints.values.update(inputs.leaves)
         found = until_settled(lambda: _values(subject.model, lowered, differentiate, hints.values))
-    if not states[-1].is_comparable:
-        return Verdict(unverifiable="the step draws its random numbers in another way when it is traced")
     scale = max(map(_magnitude, expected.values()), default=0.0)
     for name in {**expected, **found}:
         difference = _difference(expected.get(name), found.get(name), scale)
@@ -102,9 +103,11 @@ def _copied(leaf: Any) -> Any:
 
 
 def _at_once(state: Lowering, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if call is print:
+        return None
     collect = Collector(state, ())
     template = collect(args)
-    return None if call is print else call(*Filler(collect.outputs, state.hints.values)(template), **kwargs)
+    return call(*Filler(collect.outputs, state.hints.values)(template), **kwargs)
 
 
 def _values(model: torch.nn.Module, run: Callable[..., Record], differentiate: bool, known: Any) -> Dict[str, Tensor]:

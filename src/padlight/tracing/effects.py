@@ -1,6 +1,7 @@
 """Calls that belong on the host, such as logging and metrics: recorded in a traced step, made after each replay."""
 
 import functools
+import logging
 import operator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -11,13 +12,21 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from padlight.lowering.counts import shadow_in_caller
-from padlight.lowering.state import LOWERING, refuse
+from padlight.lowering.frames import is_library
+from padlight.lowering.state import LOWERING, current_frames, doubt, lowering, refuse
+from padlight.lowering.tensor import Padded
+from padlight.lowering.texts import stand_in
 from padlight.masking.metrics import widen_integers
 from padlight.patching import assigned, replaced
 from padlight.tracing.trees import TraceError, map_leaves
 
 _LOG_METHODS = ("log", "log_dict")
 _METRIC_METHODS = ("update", "forward", "compute", "reset")
+_LOGGER_METHODS = ("debug", "info", "warning", "error", "critical", "log")
+_TOO_EARLY = (
+    "Python needs a value that the host gets only after the step, such as a metric's or that of tolist()",
+    "Log it, return it or keep it as it is, and go on with it in a hook",
+)
 
 
 class Effect(NamedTuple):
@@ -35,7 +44,7 @@ class Pending:
         self._index = index
 
     def __repr__(self) -> str:
-        return f"<result {self._index}>"
+        return stand_in(lambda: self, str, f"<result {self._index}>")
 
     def deferred(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return on_host(call, self, *args, **kwargs)
@@ -60,13 +69,25 @@ class Pending:
         self.refuse()
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        problem = "Python needs a value that the host gets only after the step, such as a metric's or that of tolist()"
-        remedy = "Log it, return it or keep it as it is, and go on with it in a hook"
         if LOWERING.get() is None:
-            raise TraceError(f"{problem}. {remedy}.")
-        refuse(problem, remedy)
+            raise TraceError(". ".join(_TOO_EARLY) + ".")
+        refuse(*_TOO_EARLY)
 
-    __bool__ = __iter__ = __len__ = __index__ = __array__ = __format__ = __contains__ = refuse
+    def refuse_as_loss(self) -> NoReturn:
+        refuse(*_TOO_EARLY, lowering().deferrals[self._index])
+
+    def __len__(self) -> int:
+        """A list that is only extended by it needs no values, which the next run will know."""
+        doubt(*_TOO_EARLY) if LOWERING.get() is not None else self.refuse()
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self] * len(self))
+
+    def __format__(self, spec: str) -> str:
+        return stand_in(lambda: self, lambda value: format(value, spec), f"<result {self._index}>")
+
+    __bool__ = __index__ = __array__ = __contains__ = refuse
     __hash__ = object.__hash__
 
 
@@ -91,15 +112,23 @@ def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     effects = _EFFECTS.get()
     if effects is None:
         return call(*args, **kwargs)
-    # The step may go on to change a tensor in place.
-    args, kwargs = map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+    args, kwargs = map_leaves(_snapshot, (args, kwargs))
     effects.append(Effect(call, args, kwargs))
+    if LOWERING.get() is not None:
+        lowering().deferrals[len(effects) - 1] = current_frames()
     return Pending(len(effects) - 1)
+
+
+def _snapshot(leaf: Any) -> Any:
+    """The step may go on to change a tensor in place."""
+    if isinstance(leaf, Padded):
+        return leaf.snapshot()
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
 @contextmanager
 def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
-    """Collect the ``on_host`` calls, the model's ``log`` calls and all calls to metrics, instead of making them."""
+    """Collect the ``on_host`` calls, all that is logged and all calls to metrics, instead of making them."""
 
     def deferring(metric: torch.nn.Module, name: str) -> Any:
         value = object.__getattribute__(metric, name)
@@ -107,7 +136,7 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
             return functools.partial(on_host, call_metric, metric, name)
         return value
 
-    def logging(name: str, stock: Any) -> Any:
+    def deferring_log(name: str, stock: Any) -> Any:
         def log(module: Any, /, *args: Any, **kwargs: Any) -> None:
             on_host(call_method, module, name, *args, **kwargs) if is_recording() else stock(module, *args, **kwargs)
 
@@ -120,9 +149,19 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
         for metric_class in (Metric, MetricCollection):
             stack.enter_context(replaced(metric_class, "__getattribute__", deferring))
         for kind in set(map(type, model.modules())):
-            for name in _LOG_METHODS if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
-                stack.enter_context(replaced(kind, name, logging(name, getattr(kind, name))))
+            for name in (*_LOG_METHODS, "print") if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
+                stack.enter_context(replaced(kind, name, deferring_log(name, getattr(kind, name, None))))
+        for name in _LOGGER_METHODS:
+            stack.enter_context(replaced(logging.Logger, name, _deferring_message(getattr(logging.Logger, name))))
         yield effects
+
+
+def _deferring_message(stock: Any) -> Any:
+    def emit(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(stock, logger)
+        call(*args, **kwargs) if is_library(logger.name) else on_host(call, *args, **kwargs)
+
+    return emit
 
 
 def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

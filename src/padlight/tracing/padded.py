@@ -37,13 +37,17 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
                 "This batch has padding masks, but is not the object that padlight made. Change a padded batch in "
                 "place, or change a batch.clone(), instead of building a new one from its fields."
             )
-    if is_padded(batch):
-        compat.become(batch, real_rows(copy.copy(batch)))
+    cut_in_place(batch)
     with ExitStack() as stack:
         if padding is not None and padding.present and padding.counts is None:
             stack.enter_context(_masked_in_place(batch))
         stack.enter_context(on_real_rows(model, batch))
         yield
+
+
+def cut_in_place(batch: Any) -> None:
+    if is_padded(batch):
+        compat.become(batch, real_rows(copy.copy(batch)))
 
 
 @contextmanager

@@ -20,7 +20,8 @@ from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY
 from padlight.lowering.frames import on_each_call
-from padlight.lowering.state import LOWERING, Lowering, refuse, resumed
+from padlight.lowering.shadows import is_shadow
+from padlight.lowering.state import LOWERING, Lowering, doubt, refuse, resumed
 from padlight.lowering.tensor import slots_of
 from padlight.masking.losses import dividing, mean_of
 from padlight.patching import assigned, replaced
@@ -28,7 +29,7 @@ from padlight.tracing.effects import Effect, Pending, on_host, recording
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
 from padlight.tracing.isolation import Slot
-from padlight.tracing.stand_ins import RANDOM_ADVICE, Habits, StandIns
+from padlight.tracing.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
 from padlight.tracing.templates import Collector
 from padlight.tracing.trees import map_leaves
 from padlight.tracing.watcher import Read, Watcher, Write, set_contents
@@ -185,7 +186,7 @@ def record_step(
         arguments = [numbers.symbol(name, value) for name, value in subject.arguments.items()]
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
-        with resumed(state), dividing_by(factors), replaced(Metric, "__init__", _new_metric):
+        with resumed(state), dividing_by(factors), replaced(Metric, "__init__", _new_metric), without_files():
             result = (subject.screen or subject.step)(batch, *arguments)
         if host_generator_states() != generators:
             refuse(
@@ -193,7 +194,7 @@ def record_step(
             )
         loss = result.get("loss") if isinstance(result, dict) else result
         if isinstance(loss, Pending) and wanted:
-            loss.refuse()
+            loss.refuse_as_loss()
         record.stores = [(tensor, value.detach()) for tensor, value in state.rebound.values()]
         if isinstance(loss, Tensor):
             record.objective = slots_of(loss) if factors is None else slots_of(loss).to(factors.dtype) * factors[0]
@@ -298,6 +299,10 @@ def _finish(record: Record, collect: Collector, result: Any, effects: List[Effec
         collect.need(guard.number)
     record.result = collect(result)
     record.outputs, record.leaves = collect.outputs, collect.leaves
+    for key, text in collect.state.texts.items() if collect.state else ():
+        if key not in collect.texts:
+            problem = "Python uses a string that is made from a value that changes from step to step"
+            doubt(problem, "Such a string can only be printed, logged, returned or kept. Use it in a hook", text.frames)
 
 
 def _form(value: Any) -> Any:
@@ -306,4 +311,5 @@ def _form(value: Any) -> Any:
 
 
 def _is_meant(write: Write) -> bool:
-    return write.slot is None or write.slot.key not in compat.SCRATCH_ATTRIBUTES
+    slot = write.slot
+    return slot is None or not (slot.key in compat.SCRATCH_ATTRIBUTES or is_shadow(slot.holder, write.value))

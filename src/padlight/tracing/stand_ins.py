@@ -1,26 +1,34 @@
 """What Python's slots hold while a step is traced, so that a replay can repeat what the step did to them."""
 
+import builtins
 import collections.abc
+import datetime
 import functools
+import io
 import random
+import sys
+import time
 import types
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, List, NoReturn, Set
+from typing import Any, Callable, Dict, Iterator, List, NoReturn, Set
 
 import numpy as np
 from torch import Tensor
 
 from padlight.lowering.frames import is_library
-from padlight.lowering.state import Restart, refuse
+from padlight.lowering.state import LOWERING, Restart, current_frames, refuse
 from padlight.masking.metrics import widen_integers
+from padlight.patching import replaced
 from padlight.tracing.effects import Pending, call_method, on_host
 from padlight.tracing.guards import is_liftable
 from padlight.tracing.isolation import Slot
-from padlight.tracing.trees import map_leaves
+from padlight.tracing.trees import HostValue, map_leaves
 from padlight.tracing.watcher import ATOMS, Read, Watcher, Write
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
+_FILE_ADVICE = "Do that in a hook, and keep what the step needs in an attribute"
 RANDOM_ADVICE = "Draw with torch, as in torch.rand_like(x)"
 
 
@@ -60,7 +68,7 @@ class Habits:
     def learn(self, watcher: Watcher, writes: List[Write]) -> bool:
         """From what a run wrote. True if the step has to run again."""
         slots = [write.slot for write in writes if write.slot is not None]
-        grown = {id(write.whole) for write in writes if write.slot is None}
+        grown = {id(write.whole if write.slot is None else write.slot.holder) for write in writes}
         written = {slot.identity for slot in slots}
         self.written.update(written)
         is_news = False
@@ -75,7 +83,7 @@ class Habits:
 
 
 class Unread:
-    """Takes appends, and has them made on the host. Any other use shows that the contents do matter."""
+    """Takes appends and assignments by key, and has them made on the host. Any other use shows that the contents do matter."""
 
     def __init__(self, read: Read, habits: Habits) -> None:
         vars(self).update(_read=read, _habits=habits)
@@ -91,8 +99,13 @@ class Unread:
         return functools.partial(self._add, name)
 
     def _add(self, method: str, item: Any) -> None:
-        is_lazy = method == "extend" and not isinstance(item, (Tensor, Pending))
+        is_lazy = method == "extend" and not isinstance(item, (Tensor, Pending, HostValue))
         on_host(add_to, self._read.slot.get, method, list(item) if is_lazy else item)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if not isinstance(self._read.value, dict) or not is_library(type(self._read.value).__module__):
+            self._needed()
+        on_host(add_to, self._read.slot.get, "__setitem__", key, item)
 
     def __iadd__(self, items: Any) -> "Unread":
         self.extend(items)
@@ -101,12 +114,12 @@ class Unread:
     __class__ = property(lambda self: type(self._read.value))  # type: ignore[assignment]
 
 
-for _name in "len iter getitem setitem delitem bool contains eq add radd mul call setattr reversed repr hash".split():
+for _name in "len iter getitem delitem bool contains eq add radd mul call setattr reversed repr hash".split():
     setattr(Unread, f"__{_name}__", Unread._needed)
 
 
-def add_to(container: Callable[[], Any], method: str, item: Any) -> None:
-    call_method(container(), method, item)
+def add_to(container: Callable[[], Any], method: str, *args: Any) -> None:
+    call_method(container(), method, *args)
 
 
 class StandIns:
@@ -121,13 +134,15 @@ class StandIns:
         value, identity = read.value, read.slot.identity
         if isinstance(value, Tensor):
             return self.tensor(value)
+        if isinstance(value, io.IOBase) and value not in (sys.stdout, sys.stderr):
+            return _File(read)
         if self.number is None:
             return self._deferring(value)
         if identity in self.habits.lifted and is_liftable(value):
             return self.number(read)
         if identity in self.habits.unread and not isinstance(value, ATOMS):
             return Unread(read, self.habits)
-        if isinstance(value, collections.abc.Iterator) and not hasattr(value, "write"):
+        if _is_clock(value) or (isinstance(value, collections.abc.Iterator) and not hasattr(value, "write")):
             return _Refusing(read)
         if value is np:
             return _Namespace(np, lambda part: _Refusing(read._replace(value=part)) if part is np.random else part)
@@ -154,6 +169,11 @@ def _draws(value: Any) -> bool:
     return isinstance(owner, _GENERATORS) or owner is random or owner is np.random
 
 
+def _is_clock(value: Any) -> bool:
+    owner = value.__self__ if isinstance(value, types.BuiltinFunctionType) else value
+    return any(owner is clock for clock in (time, datetime, datetime.datetime))
+
+
 def _compute_metric(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))
 
@@ -177,6 +197,42 @@ class _Refusing:
             refuse(
                 "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
             )
-        refuse(f"it advances the iterator {self._read.label}", "Do that in a hook, and keep the value in an attribute")
+        what = "reads the clock" if _is_clock(self._read.value) else "advances the iterator"
+        refuse(f"it {what} {self._read.label}", "Do that in a hook, and keep the value in an attribute")
 
     __getattr__ = __call__ = __next__ = __iter__ = _refuse
+
+
+class _File:
+    """An open file, which is written after each replay, and cannot be read."""
+
+    __slots__ = ("_read",)
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name not in ("write", "writelines", "flush"):
+            if LOWERING.get() is None:
+                return getattr(self._read.value, name)
+            refuse(f"it reads the file {self._read.label}", _FILE_ADVICE)
+        return functools.partial(on_host, add_to, self._read.slot.get, name)
+
+
+@contextmanager
+def without_files() -> Iterator[None]:
+    with replaced(builtins, "open", _open), replaced(io, "open", _open):
+        yield
+
+
+def _open(file: Any, *args: Any, _stock: Any = open, **kwargs: Any) -> Any:
+    """A library may open files by itself, as when it imports or reads source code."""
+    names = [frame.f_globals.get("__name__") or "__main__" for frame, _ in current_frames()] if LOWERING.get() else []
+    below = names[max((place for place, name in enumerate(names) if not is_library(name)), default=-1) + 1 :]
+    if names and not any(
+        name.startswith(("importlib", "padlight.lowering.dispatch", "padlight.compat")) for name in below
+    ):
+        refuse(f"it opens the file {str(file)!r}", _FILE_ADVICE)
+    return _stock(file, *args, **kwargs)

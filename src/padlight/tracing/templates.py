@@ -1,7 +1,7 @@
 """What a step hands to the host, with a place for each value that a replay computes."""
 
 import copy
-from typing import Any, Container, Dict, List, Mapping, Sequence, Tuple
+from typing import Any, Callable, Container, Dict, List, Mapping, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -23,8 +23,8 @@ class Output:
 
 
 class _Text:
-    def __init__(self, text: str, numbers: Mapping[str, Tuple[Number, str]]) -> None:
-        self.text, self.numbers = text, numbers
+    def __init__(self, text: str, parts: Mapping[str, Tuple[Any, Callable[[Any], str]]]) -> None:
+        self.text, self.parts = text, parts
 
     def __repr__(self) -> str:
         return repr(self.text)
@@ -46,12 +46,14 @@ class Collector:
     Attributes:
         outputs: The tensors that the graph has to return.
         leaves: For each computed number that the host needs, its position among those.
+        texts: The stand-ins in strings that have turned up.
     """
 
     def __init__(self, state: Any, older: Container[int]) -> None:
         self.state, self.older = state, older
         self.outputs: List[Tensor] = []
         self.leaves: Dict[Any, int] = {}
+        self.texts: Set[str] = set()
         self.seen: Dict[int, Any] = {}
 
     def __call__(self, tree: Any) -> Any:
@@ -78,9 +80,8 @@ class Collector:
             return Output(len(self.outputs) - 1, (), False)
         if isinstance(leaf, str):
             used = {text: found for text, found in (self.state.texts if self.state else {}).items() if text in leaf}
-            for number, _ in used.values():
-                self.need(number)
-            return _Text(leaf, dict(sorted(used.items(), key=lambda item: -len(item[0])))) if used else leaf
+            self.texts.update(used)
+            return _Text(leaf, {key: (self(text.value), text.render) for key, text in used.items()}) if used else leaf
         if (
             (callable(leaf) and not isinstance(leaf, torch.nn.Module))
             or isinstance(leaf, (Pending, HostValue))
@@ -126,8 +127,8 @@ class Filler:
             return self.values[leaf.name]
         if kind is _Text:
             text = leaf.text
-            for stand_in, (number, spec) in leaf.numbers.items():
-                text = text.replace(stand_in, format(number.expression.value(self.values), spec))
+            for stand_in, (value, render) in leaf.parts.items():
+                text = text.replace(stand_in, render(self(value)))
             return text
         if kind is _Object:
             made = copy.copy(leaf.value)

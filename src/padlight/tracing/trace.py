@@ -226,6 +226,8 @@ def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optio
             records.append(record_step(subject, given, lowering, numbers, next(iter(scales), None), wanted, copies))
         if subject.habits.learn(records[0].watcher, records[0].writes):
             raise Restart
+        if lowering.doubts:
+            raise lowering.doubts[0]
         records[0].store()
         return records[0].outputs + list(records[0].gradients.values())
 

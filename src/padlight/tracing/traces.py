@@ -9,6 +9,7 @@ from padlight.lowering.state import Guard
 from padlight.tracing.blame import blame
 from padlight.tracing.comparison import require_agreement
 from padlight.tracing.inputs import Inputs, inputs_from
+from padlight.tracing.padded import cut_in_place
 from padlight.tracing.recording import Subject
 from padlight.tracing.trace import Settings, Trace, Values, broken, materialize, trace_step
 from padlight.tracing.trees import Form, TraceError
@@ -42,6 +43,7 @@ class Traces:
         return self.lifts + self.repadder.revisions
 
     def inputs(self, batch: Any) -> Inputs:
+        cut_in_place(batch)  # A module without the mixin has not done that.
         if not self.known:
             materialize(self.subject, batch)
         return inputs_from(batch, self.repadder)
@@ -130,8 +132,8 @@ class Traces:
         if branches[0] == branches[1] and (fresh.identity, fresh.constants()) != (trace.identity, trace.constants()):
             raise TraceError(
                 "The step now computes or logs something else than when it was traced, although none of the Python "
-                "objects that it reads has changed. It reads state that cannot be followed, such as a clock, a file or "
-                "the environment. Read that in a hook such as on_train_batch_start, and keep it in an attribute."
+                "objects that it reads has changed. It reads state that cannot be followed, such as the size of "
+                "a file. Read that in a hook such as on_train_batch_start, and keep it in an attribute."
             )
 
     def _shape_change(self, traced: List[Form], found: List[Form]) -> str:

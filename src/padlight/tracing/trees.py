@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, NoReturn, Optional, Tuple
 
 from torch import Tensor
 from torch_geometric.data import Batch, HeteroData
@@ -10,6 +10,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.notes import padding_of, set_padding
+from padlight.lowering.state import doubt, refuse
 
 
 class TraceError(RuntimeError):
@@ -100,14 +101,23 @@ class HostValue:
         return f"<{self.name}>"
 
     def refuse(self, *args: Any) -> NoReturn:
-        raise TraceError(
-            f"The step reads {self.name}, which changes from batch to batch, but Python runs only once in a traced "
-            "step. Use it in a hook such as on_train_batch_end, or keep what the step needs in a tensor or buffer."
-        )
+        refuse(*self._refusal())
+
+    def __len__(self) -> int:
+        """A list that is only extended by it needs no values, which the next run will know."""
+        doubt(*self._refusal())
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self] * len(self))
+
+    def _refusal(self) -> Tuple[str, str]:
+        problem = f"it reads {self.name}, which is no tensor and changes from batch to batch"
+        return problem, "Use it in a hook such as on_train_batch_end, or keep what the step needs in a tensor"
 
 
 _BINARY = "add sub mul truediv floordiv mod pow and or"
-_OTHERS = "bool int float index str format len iter getitem contains eq ne lt le gt ge neg hash"
+_OTHERS = "bool int float index str format getitem contains eq ne lt le gt ge neg hash"
 for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTHERS.split()):
     setattr(HostValue, f"__{_name}__", HostValue.refuse)
 

@@ -10,6 +10,8 @@ import collections
 import copy
 import functools
 import inspect
+import os
+import traceback
 import types
 from typing import Any, Callable, Collection, Dict, FrozenSet, Iterator, List, NamedTuple, Set, Tuple
 
@@ -19,13 +21,17 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
+from padlight.lowering.counts import pin
 from padlight.lowering.frames import is_library, is_standard
+from padlight.lowering.shadows import is_shadow
 from padlight.tracing.isolation import ABSENT, Attributes, Slot
+from padlight.tracing.trees import map_leaves
 
 ATOMS = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device, range)
 SEQUENCES = (list, collections.deque)
 WHOLES = (set, np.ndarray, bytearray, array.array)  # Containers without slots.
 _BY_COMPUTED_NAME = frozenset(("getattr", "vars", "__dict__", "attrgetter"))
+_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _ALL = "*"
 _MANY = 256
 _STATELESS = "math cmath itertools functools operator typing copy collections contextlib warnings logging re json abc"
@@ -71,7 +77,7 @@ class Watcher:
         reads: By the identity of each slot that was named.
         containers: By id, each one that was reached, with its contents from before and its label.
         known: By id, the objects that were there before the step.
-        is_blind: Whether the user's code can reach state that no slot shows, such as a clock or a file.
+        is_blind: Whether the user's code can reach state that no slot shows, such as the size of a file.
     """
 
     def __init__(self, model: torch.nn.Module, stand_in: Callable[[Read], Any]) -> None:
@@ -96,6 +102,9 @@ class Watcher:
 
     def notice(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or "__main__"
+        if code is _READ_ENVIRONMENT and _is_called_by_user(frame):
+            name = frame.f_locals["key"]
+            self._read(Slot(os.environ, name), f"os.environ[{name!r}]", frozenset(), True, or_absent=True)
         if module.startswith(_UNWATCHED) or is_standard(module):
             return
         names = _names_in(code)
@@ -107,7 +116,6 @@ class Watcher:
         elif code not in self.started:
             self.started.add(code)
             self.names = self.names.union(names, [_ALL] if names & _BY_COMPUTED_NAME else [])
-            self.is_blind |= "open" in code.co_names
             for name in names.difference(("__name__", "__builtins__")):
                 self._read(Slot(frame.f_globals, name), name, frozenset(), True, or_absent=name in code.co_names)
             for function in self.functions.get(code, ()):
@@ -119,6 +127,7 @@ class Watcher:
         for container, before, label in self.containers.values():
             if isinstance(container, dict):
                 for key in {**before, **container}:
+                    key = key if type(key) is str else map_leaves(pin, key)
                     slot = Slot(container, key)
                     if self._has_changed(slot, before.get(key, ABSENT)):
                         yield Write(
@@ -203,7 +212,7 @@ class Watcher:
     def _read(self, slot: Slot, label: str, names: FrozenSet[str], by_user: bool, or_absent: bool = False) -> None:
         if slot.identity not in self.reads:
             value = self._before(slot)
-            if value is ABSENT and not or_absent:
+            if (value is ABSENT and not or_absent) or is_shadow(slot.holder, value):
                 return
             self.reads[slot.identity] = read = Read(slot, value, label)
             given = self.stand_in(read) if slot.get() is value else value
@@ -266,6 +275,11 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _WRAPPERS = (types.MethodType, types.FunctionType, staticmethod, classmethod, property, functools.partial)
 
 
+def _is_called_by_user(frame: types.FrameType) -> bool:
+    modules = (outer.f_globals.get("__name__") or "__main__" for outer, _ in traceback.walk_stack(frame))
+    return not is_library(next((name for name in modules if not is_standard(name)), "padlight"))
+
+
 def _holders_of(value: Any) -> List[Dict[str, Any]]:
     """The dictionaries of an object's attributes. Its own comes last."""
     if isinstance(value, torch.nn.Module):
@@ -286,9 +300,7 @@ def _is_opaque(value: Any) -> bool:
     if isinstance(value, (types.ModuleType, types.BuiltinFunctionType, types.FunctionType, type)):
         name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__ or "builtins"
         return is_standard(name) and name.lstrip("_").partition(".")[0] not in (*_STATELESS.split(), "builtins")
-    is_plain = isinstance(
-        value, (*ATOMS, *SEQUENCES, *_WRAPPERS, *WHOLES, Tensor, dict, tuple, frozenset, slice)
-    )
+    is_plain = isinstance(value, (*ATOMS, *SEQUENCES, *_WRAPPERS, *WHOLES, Tensor, dict, tuple, frozenset, slice))
     return not is_plain and is_standard(type(value).__module__) and not isinstance(value, _RECORDS)
 
 
@@ -321,7 +333,7 @@ def same_contents(container: Any, before: Any) -> bool:
     if isinstance(container, WHOLES):
         return bool(container == before)
     if isinstance(container, dict):
-        return list(container) == list(before) and all(container[key] is value for key, value in before.items())
+        return same_contents([*container, *container.values()], [*before, *before.values()])
     return len(container) == len(before) and all(item is old for item, old in zip(container, before))
 
 
@@ -329,7 +341,9 @@ def set_contents(container: Any, contents: Any) -> None:
     if isinstance(container, WHOLES) and not isinstance(container, set):
         container[... if isinstance(container, np.ndarray) else slice(None)] = contents
     elif isinstance(container, dict):
-        # Not emptied first, as another thread may be reading.
+        # Others are not emptied first, as another thread may be reading. A size that is a key has no hash by now.
+        if not all(type(key) is str for key in container):
+            container.clear()
         for key in [key for key in container if key not in contents]:
             del container[key]
         for key, value in contents.items():

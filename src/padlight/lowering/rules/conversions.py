@@ -127,20 +127,14 @@ def _index(func: Any, input: Padded) -> int:
 
 
 @rule("tolist numpy")
-@composite
 def _on_host(func: Any, input: Padded, **options: Any) -> Any:
     defer = lowering().defer
-    return _unreadable(func) if defer is None else defer(func, input.cpu(), **options)
+    return _unreadable(func) if defer is None else defer(func, _cpu(func, input), **options)
 
 
 @rule("__array__ __reduce_ex__ data_ptr storage __dlpack__")
 def _unreadable(func: Any, *args: Any, **kwargs: Any) -> Any:
     refuse(f"{func.__name__} needs the values of a tensor", "Compute with torch, or return the tensor to a hook")
-
-
-@rule("__format__")
-def _format(func: Any, input: Padded, spec: str) -> str:
-    return repr(input)
 
 
 @rule("equal allclose")

@@ -9,7 +9,7 @@ from padlight.lowering.counts import Number, Size, assume, capacity, identical, 
 from padlight.lowering.masks import broadcast_dims, expanded, filled, fitted, resized, sealed
 from padlight.lowering.rules.registry import axis_of, composite, no_rule, rule
 from padlight.lowering.rules.slices import with_size
-from padlight.lowering.tensor import Facts, Padded, capacities
+from padlight.lowering.tensor import Facts, Padded, capacities, like
 
 
 def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], repeats: float = math.inf) -> Padded:
@@ -49,7 +49,8 @@ def within(x: Padded, index: Padded, axis: int) -> Padded:
     for other, (mine, size) in enumerate(zip(x.dims, index.dims)):
         if other != axis and not identical(mine, size) and not assume("le", size, mine):
             raise RuntimeError(f"Size does not match at dimension {other}: the index has {size}, the tensor {mine}.")
-    return fitted(x, [mine if other == axis else size for other, (mine, size) in enumerate(zip(x.dims, index.dims))])
+    cut = fitted(x, [mine if other == axis else size for other, (mine, size) in enumerate(zip(x.dims, index.dims))])
+    return x if cut is x else like(cut, cut.slots, facts=cut.facts)  # Real entries may have become padding.
 
 
 @rule("gather")

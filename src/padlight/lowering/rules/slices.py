@@ -32,6 +32,8 @@ def part(x: Padded, axis: int, start: Any, length: Size, step: int = 1) -> Padde
         slots = resized(x.slots[(slice(None),) * axis + (slice(start, None, step),)], axis, capacity(length))
         is_fixed = not isinstance(length, Number) and not isinstance(x.dims[axis], Number)
         result = Padded(slots, with_size(x, axis, length), x.facts.of_a_part(), x.zeroed and is_fixed)
+        if isinstance(length, Number):  # Real entries beyond the part have become its padding.
+            result = sealed(slots, result.dims, result.facts)
     result.is_dense = step == 1 and all(identical(size, 1) for size in x.dims[:axis])
     return result
 

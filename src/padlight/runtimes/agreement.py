@@ -1,0 +1,66 @@
+"""Whether compiled code gives the numbers of the graph that it was made from, up to rounding."""
+
+from typing import Any, List
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from padlight.tracing.graphs import inputs_of, written_in
+
+_SINGLE = torch.finfo(torch.float32).eps
+# A loss scale may start so high that half precision overflows. It is lowered as GradScaler would, in larger steps.
+_RESCALINGS = [16.0**-n for n in range(5)]
+
+
+def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool) -> bool:
+    """Compare outputs and buffers on ``inputs``, which stay untouched, with the same random draws.
+
+    How far rounding can carry is measured, by disturbing the weights more than it does. The last ``gradients``
+    outputs are gradients. With ``is_scaled``, they are proportional to the first entry of the last input.
+    """
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
+    epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+    # In half precision, the root would be a disturbance that changes the gradients entirely.
+    disturbance = epsilon**0.5 if epsilon <= _SINGLE else epsilon
+    changed = written_in(graph)
+    written = [index for index, node in enumerate(inputs_of(graph)) if node in changed]
+    generator = torch.Generator().manual_seed(0)
+
+    def results(run: Any, scale: float, disturbance: float = 0.0) -> List[Tensor]:
+        copies = [tensor.clone() for tensor in inputs]
+        for tensor, copy in zip(inputs, copies):
+            if disturbance and isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():
+                copy += copy * disturbance * torch.randn(copy.shape, generator=generator, device="cpu").to(copy)
+        if is_scaled:
+            copies[-1][0] *= scale
+        with torch.random.fork_rng({tensor.device for tensor in inputs if tensor.is_cuda}):
+            outputs = run(*copies)
+        return [*(copies[index] for index in written), *outputs]
+
+    for scale in _RESCALINGS if is_scaled else [1.0]:
+        runs = [results(graph.forward, scale, amount) for amount in (0.0, disturbance, disturbance)]
+        first = len(runs[0]) - gradients
+        if all(gradient.isfinite().all() for run in runs for gradient in run[first:]):
+            break
+    runs.append(results(compiled, scale))
+    return all(_within_rounding([run[part] for run in runs], epsilon) for part in (slice(first), slice(first, None)))
+
+
+def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:
+    """``runs`` are the expected tensors, those of each disturbed run, and the ones in question."""
+    expected, *disturbed, found = (
+        [tensor.double().nan_to_num(0, 0, 0) for tensor in run if tensor.is_floating_point()] for run in runs
+    )
+    sizes = [float(tensor.norm()) for tensor in expected]
+    for tensor, size, other, *moved in zip(expected, sizes, found, *disturbed):
+        noise = max(float((each - tensor).norm()) for each in moved)
+        # Terms that cancel leave a rounding error of their own size, for which the largest result stands.
+        floor = max(sizes) * (100 * epsilon if epsilon <= _SINGLE else epsilon)
+        allowed = 4 * noise + epsilon**0.5 * size
+        if noise < size / 4:
+            allowed = min(allowed, size / 2)
+        if (other - tensor).norm() > allowed + floor:
+            return False
+    return True
