@@ -1,4 +1,4 @@
-"""Seconds that the check takes: before a Trainer's first step, and as ``padlight.check``, which also traces.
+"""Seconds that the check takes: for each new trace in a Trainer, and as ``padlight.check``, which also traces.
 
 python benchmarks/checking.py
 """
@@ -10,8 +10,11 @@ import torch
 from torch_geometric.nn import GAT, GCN, GIN, GINConv, GPSConv, Sequential, global_add_pool
 
 import padlight
+from padlight.batching.real_rows import real_rows
 from padlight.datasets import ChEMBLActivity
-from padlight.tracing.check import check_step
+from padlight.tracing.comparison import compare
+from padlight.tracing.inputs import inputs_from
+from padlight.tracing.recording import Subject
 
 WIDTH, DEPTH, ROUNDS = 128, 4, 5
 
@@ -42,12 +45,15 @@ def seconds(action):
 
 def measure(model, molecules, batch):
     def step(batch):
-        with padlight.padded(model, batch):
-            return padlight.PaddingMasker().graph_masker(call(model, batch)).square().sum()
+        return call(model, batch).square().sum()
+
+    def comparison():
+        verdict = compare(Subject(model, step), inputs_from(batch), differentiate=True)
+        assert not verdict.wrong, verdict.wrong
 
     actions = [
         lambda: step(batch).backward(),
-        lambda: check_step(model, step, batch, differentiate=True),
+        comparison,
         lambda: padlight.check(model, molecules, call),
     ]
     return [[seconds(action) for _ in range(ROUNDS)] for action in actions]
@@ -55,7 +61,7 @@ def measure(model, molecules, batch):
 
 def main():
     molecules = ChEMBLActivity()
-    batch = next(iter(padlight.create_dataloader(molecules, batch_size=32)))
+    batch = real_rows(next(iter(padlight.create_dataloader(molecules, batch_size=32))))
     print("model: in a Trainer (as eager steps), padlight.check (first call)")
     for name, make in MODELS.items():
         times = measure(make(), molecules, batch)

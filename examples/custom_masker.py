@@ -23,7 +23,7 @@ class CompressingMasker(padlight.PaddingMasker):
     """Inherits the node and edge methods. A direct subclass of ``padlight.Masker`` would define all three."""
 
     def graph_masker(self, entries: Any, mask: Optional[Tensor] = None) -> Any:
-        # Masking comes first, so that no NaN of the padding reaches the gradient. As asinh(0) is 0, the rows stay zero.
+        # As asinh(0) is 0, the rows that `mask` leaves out stay zero.
         masked = super().graph_masker(entries, mask)
         return masked.asinh() if isinstance(masked, Tensor) else tuple(entry.asinh() for entry in masked)
 

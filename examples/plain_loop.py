@@ -26,7 +26,7 @@ class Regressor(nn.Module):
 
 
 def train(model: nn.Module, graphs: Sequence[Data], epochs: int = 10, batch_size: int = 32) -> None:
-    # Nothing else checks a loop of your own for layers that let padding in.
+    # The loop below is eager, and so exact. This shows whether a traced step would be too.
     report = padlight.check(model, graphs)
     if report.verdict != "exact":
         raise SystemExit(str(report))
@@ -36,11 +36,10 @@ def train(model: nn.Module, graphs: Sequence[Data], epochs: int = 10, batch_size
     for epoch in range(epochs):
         total = 0.0
         for batch in loader:
-            with padlight.padded(model, batch):  # BatchNorm now counts real nodes only.
+            with padlight.padded(model, batch):  # Cuts the batch to its real rows, in place.
                 output, labels = loader.masker.graph_masker((model(batch), batch.y))
             squares = (output - labels).square().sum()
             optimizer.zero_grad()
-            # Zeroed rows would still count in a mean.
             (squares / batch.graph_mask.sum()).backward()
             optimizer.step()
             total += squares.item()

@@ -280,9 +280,7 @@ SECTIONS = {
         Feature("`Adagrad`", methods=optimizer(optim.Adagrad), ipu=REFUSED, note="PopTorch has no such optimizer."),
         Feature("`LBFGS`", methods=optimizer(optim.LBFGS, lr=0.1, max_iter=2), ipu=REFUSED),
         Feature("Parameter groups", methods=optimizing(groups)),
-        Feature(
-            "Manual optimisation", methods=MANUAL, traced=REFUSED, note="The check cannot run such a step, and warns."
-        ),
+        Feature("Manual optimisation", methods=MANUAL, traced=REFUSED),
         Feature("Several optimizers", methods={**MANUAL, **optimizing(two_optimizers)}, traced=REFUSED),
     ],
     "Hooks": [

@@ -3,6 +3,7 @@
 import copy
 
 import lightning as L
+import pytest
 import torch
 import torchmetrics
 from hypothesis import strategies as st
@@ -12,8 +13,11 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, global_add_pool
 
 import padlight
+from padlight.tracing import traces
 
 RUNTIMES = ["eager", "static", "emulator"]
+# For what the emulator shares with the static strategy, which traces faster.
+EMULATOR_IF_SLOW = ["eager", "static", pytest.param("emulator", marks=pytest.mark.slow)]
 
 
 def graph(num_nodes, num_edges, index=0, seed=0):
@@ -72,8 +76,15 @@ def trainer(runtime="eager", **options):
     return L.Trainer(**{"devices": 1, "max_epochs": 2, "logger": False, **quiet, **devices[runtime](), **options})
 
 
+def count_traces(monkeypatch):
+    """A list that gains the settings of each trace. A step cannot count its own, as its appends are replayed."""
+    made, trace_step = [], traces.trace_step
+    monkeypatch.setattr(traces, "trace_step", lambda *args: made.append(args[2]) or trace_step(*args))
+    return made
+
+
 class Net(nn.Module):
-    """Has each adaptation: self-loops, BatchNorm over nodes, edges and graphs, and pooling without a size."""
+    """Has self-loops, BatchNorm over nodes, edges and graphs, and pooling without a size."""
 
     def __init__(self):
         super().__init__()

@@ -144,19 +144,19 @@ def test_split_links_are_not_among_the_edges_and_are_predicted_as_stock():
     torch.testing.assert_close(found[:, 0], (h[links[0]] * h[links[1]]).sum(1))
 
 
-class Centred(torch.nn.Module):
+class Telling(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = torch.nn.Linear(12, 32)
 
     def forward(self, x, edge_index):
-        return self.linear(x - x.mean(0))
+        return self.linear(x if type(x.size(0)) is int else -x)
 
 
 @pytest.mark.slow
-def test_inspect_fails_for_a_model_that_padding_changes(capsys):
+def test_inspect_fails_for_a_model_that_tracing_changes(capsys):
     config = small("graphs")
-    config["model"]["model"] = {"class_path": f"{__name__}.Centred"}
+    config["model"]["model"] = {"class_path": f"{__name__}.Telling"}
     with pytest.raises(SystemExit, match="1"):
         run("inspect", config)
     assert "Wrong under padding" in capsys.readouterr().out

@@ -14,16 +14,24 @@ from torch_geometric.nn import GCNConv, GraphConv, global_add_pool, global_mean_
 import padlight
 from padlight import Budget, InexactError, PaddedDataModule, Target, TraceError
 
-from support import Module, Net, Steps, assert_stock_agrees, close, graph, graph_loss, graphs, sgd, trainer
+from support import (
+    Module,
+    Net,
+    Steps,
+    assert_stock_agrees,
+    close,
+    count_traces,
+    graph,
+    graph_loss,
+    graphs,
+    sgd,
+    trainer,
+)
 
 BUDGET = Budget(67, 131, 7)
 COMPILED = pytest.param(
     True, marks=[pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")]
 )
-
-
-def masked_mse(output, batch):
-    return padlight.PaddingMasker().graph_masker(output - batch.y).square().sum() / batch.graph_mask.sum()
 
 
 class External(padlight.ExternalDataTrainingLossMixin, nn.Module):
@@ -32,7 +40,7 @@ class External(padlight.ExternalDataTrainingLossMixin, nn.Module):
         self.net, self.scale = (net or Net()).double(), 1.0
 
     def training_loss(self, batch):
-        return self.scale * masked_mse(self.net(batch)["y"], batch)
+        return self.scale * graph_loss(self.net(batch), batch)
 
 
 class Internal(padlight.InternalDataTrainingLossMixin, nn.Module):
@@ -41,13 +49,7 @@ class Internal(padlight.InternalDataTrainingLossMixin, nn.Module):
         self.net, self.graph = Net().double(), batch
 
     def training_loss(self):
-        return masked_mse(self.net(self.graph)["y"], self.graph)
-
-
-def count_runs(net):
-    runs = []
-    net.register_forward_hook(lambda *_: runs.append(None))
-    return runs
+        return graph_loss(self.net(self.graph), self.graph)
 
 
 def stock_loss(net, data):
@@ -61,12 +63,12 @@ def gradients(net):
 
 @pytest.mark.parametrize("compile", [False, COMPILED])
 @pytest.mark.parametrize("make", [External, Module])
-def test_a_closure_trains_as_stock_and_is_traced_once(make, compile):
+def test_a_closure_trains_as_stock_and_is_traced_once(make, compile, monkeypatch):
     data, model = graphs(20), make()
     parts = [data[start : start + size] for start, size in ((0, 5), (5, 3), (8, 4), (12, 5), (17, 3))]
-    stock, runs = copy.deepcopy(model.net), count_runs(model.net)
+    stock, traces = copy.deepcopy(model.net), count_traces(monkeypatch)
     closure = model.training_loss_closure((padlight.pad(part, BUDGET) for part in parts), compile=compile)
-    optimizers, counts = (sgd(model.parameters()), sgd(stock.parameters())), []
+    optimizers = sgd(model.parameters()), sgd(stock.parameters())
     for part in parts:
         losses = closure(), stock_loss(stock, part)
         for loss, optimizer in zip(losses, optimizers):
@@ -75,8 +77,7 @@ def test_a_closure_trains_as_stock_and_is_traced_once(make, compile):
             optimizer.step()
         close((losses[0], gradients(model.net)), (losses[1], gradients(stock)))
         close(model.net.state_dict(), stock.state_dict())
-        counts.append(len(runs))
-    assert counts == [counts[0]] * len(parts)
+    assert len(traces) == 1
     with pytest.raises(RuntimeError, match="no batch left"):
         closure()
 
@@ -146,9 +147,9 @@ def test_a_closure_follows_the_module_and_the_grad_mode():
         net.conv.requires_grad_(False)
     closure().backward(), (2 * stock_loss(stock, data)).backward()
     close(gradients(model.net), gradients(stock))
-    with pytest.raises(TraceError, match=r"'scale'.*Make it a buffer"):
-        for model.scale in range(3, 13):
-            closure()
+    for scale in range(3, 13):  # More values than a step may have traces.
+        model.scale = float(scale)
+        close(closure(), scale * stock_loss(stock, data))
 
 
 def test_a_closure_follows_autocast():
@@ -167,55 +168,51 @@ def test_a_closure_follows_autocast():
 
 
 @pytest.mark.parametrize("mode", ["error", "warn", "off"])
-def test_a_leak_is_found_before_the_first_call_changes_anything(mode):
-    class Centre(nn.Module):
-        def forward(self, x):
-            return x - x.mean(0)
-
-    class Leaking(nn.Module):
+def test_a_trace_that_differs_is_found_before_the_first_call_changes_anything(mode):
+    class Telling(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.leak = nn.BatchNorm1d(4), Centre()
+            self.norm = nn.BatchNorm1d(4)
 
         def forward(self, batch):
-            return {"y": global_add_pool(self.leak(self.norm(batch.x).exp()), batch.batch)[:, :1]}
+            scale = 1 if type(batch.num_nodes) is int else 2
+            return {"y": scale * global_add_pool(self.norm(batch.x), batch.batch)[:, :1]}
 
-    model = External(Leaking())
+    model = External(Telling())
     model.check = mode
     closure = model.training_loss_closure(padlight.pad(graphs(5), BUDGET), compile=False)
     if mode == "error":
         for _ in range(2):
-            with pytest.raises(InexactError, match=r"net\.leak"):
+            with pytest.raises(InexactError, match="Tracing changes"):
                 closure()
     elif mode == "warn":
-        with pytest.warns(UserWarning, match=r"net\.leak"):
+        with pytest.warns(UserWarning, match="Tracing changes"):
             closure()
     else:
         closure()
     assert model.net.norm.num_batches_tracked == (mode != "error")
 
 
-def test_a_module_that_owns_its_graph_follows_changes_to_it():
+def test_a_module_that_owns_its_graph_follows_changes_to_it(monkeypatch):
     data = graphs(9)
     model = Internal(padlight.pad(data[:4], BUDGET))
-    stock, runs = copy.deepcopy(model.net), count_runs(model.net)
+    stock, traces = copy.deepcopy(model.net), count_traces(monkeypatch)
     closure = model.training_loss_closure(compile=False)
     close(model.training_loss(), stock_loss(stock, data[:4]))
     closure().backward(), stock_loss(stock, data[:4]).backward()
     close(gradients(model.net), gradients(stock))
 
-    traced = len(runs)
     model.graph.y = model.graph.y + 1
     for part in data[:4]:
         part.y += 1
     close(closure(), stock_loss(stock, data[:4]))
-    assert len(runs) == traced
+    assert len(traces) == 1
     model.graph = padlight.pad(data[4:], Budget(71, 137, 8))
     close(closure(), stock_loss(stock, data[4:]))
     close(model.net.state_dict(), stock.state_dict())
 
 
-def test_a_layer_that_is_static_only_when_padded_says_how_to_pad():
+def test_a_graph_of_its_own_gives_the_same_loss_padded_or_not():
     class Nodes(padlight.InternalDataTrainingLossMixin, nn.Module):
         def __init__(self):
             super().__init__()
@@ -223,14 +220,15 @@ def test_a_layer_that_is_static_only_when_padded_says_how_to_pad():
             self.data.train_mask = torch.arange(9) < 5
 
         def training_loss(self):
-            scored = self.data.train_mask & getattr(self.data, "node_mask", True)
-            labels = torch.where(scored, self.data.node_class, -100)
-            return F.cross_entropy(self.conv(self.data.x, self.data.edge_index), labels)
+            data = self.data
+            return F.cross_entropy(
+                self.conv(data.x, data.edge_index)[data.train_mask], data.node_class[data.train_mask]
+            )
 
     model = Nodes()
-    expected, closure = model.training_loss(), model.training_loss_closure(compile=False)
-    with pytest.raises(TraceError, match=r"padlight\.pad\(\[graph\]"):
-        closure()
+    expected = F.cross_entropy(model.conv(model.data.x, model.data.edge_index)[:5], model.data.node_class[:5])
+    closure = model.training_loss_closure(compile=False)
+    close(closure(), expected)
     levels = {"train_mask": "node", "node_class": "node", "edge_value": "edge"}
     model.data = padlight.pad([model.data], Budget(10, 21, 2), levels=levels)
     close(closure(), expected)
@@ -286,7 +284,7 @@ def test_training_loss_uses_the_training_mask_in_any_mode():
 def test_the_method_of_a_later_base_is_not_hidden():
     class Base(L.LightningModule):
         def training_loss(self, batch):
-            return padlight.PaddingMasker().graph_masker(batch.y).sum()
+            return batch.y.sum()
 
     data = graphs(3)
     module = type("Later", (padlight.MaskedStepMixin, Base), {})()
@@ -300,14 +298,23 @@ def test_bad_data_is_named():
         model.training_loss_closure(padlight.create_dataloader(data, batch_size=2))
     with pytest.raises(TypeError, match=r"iter\(batches\)"):
         model.training_loss([batch, batch])
-    closure = model.training_loss_closure(iter([batch, padlight.pad(data, Budget(71, 137, 8))]), compile=False)
+    closure = model.training_loss_closure(batch, compile=False)
     with pytest.raises(TraceError, match="first derivatives only"):
         torch.autograd.grad(closure(), model.net.conv.lin.weight, create_graph=True)
-    with pytest.raises(TraceError, match="batches of one shape"):
-        closure()
     batch.x.requires_grad_()
     with pytest.raises(TraceError, match=r"batch\.x requires a gradient"):
         model.training_loss_closure(itertools.repeat(batch), compile=False)()
+
+
+def test_unpadded_batches_of_several_shapes_are_refused():
+    class Squares(padlight.ExternalDataTrainingLossMixin, nn.Linear):
+        def training_loss(self, x):
+            return self(x).square().mean()
+
+    closure = Squares(2, 1).training_loss_closure(iter([torch.ones(3, 2), torch.ones(4, 2)]), compile=False)
+    closure()
+    with pytest.raises(TraceError, match="batches of one shape"):
+        closure()
 
 
 def test_bad_modules_are_named():
@@ -332,12 +339,23 @@ def test_bad_modules_are_named():
         model.training_loss()
 
 
-def test_a_closure_refuses_to_freeze_the_trainers_step():
+def test_a_closure_follows_the_trainers_step():
     class Annealed(padlight.ExternalDataTrainingLossMixin, L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.losses = nn.Parameter(torch.ones(())), []
+            self.closure = self.training_loss_closure(torch.ones(2), compile=False)
+
         def training_loss(self, x):
-            return x.sum() * self.global_step
+            return self.weight * x.sum() * self.global_step
+
+        def training_step(self, batch):
+            self.losses.append(self.closure())
+            return self.losses[-1]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
 
     module = Annealed()
-    module.trainer = trainer()
-    with pytest.raises(TraceError, match=r"trainer\.global_step"):
-        module.training_loss_closure(torch.ones(2), compile=False)()
+    trainer(max_epochs=1).fit(module, torch.utils.data.DataLoader(range(12)))
+    assert torch.stack(module.losses).tolist() == list(range(0, 24, 2))

@@ -13,9 +13,20 @@ from torch_geometric.data import Batch
 from torch_geometric.datasets import TUDataset
 from torch_geometric.nn import GAT, global_mean_pool
 
-from padlight import Budget, PaddedDataModule, Target, collect, compat
+from padlight import Budget, PaddedDataModule, Target, collect
 
-from support import RUNTIMES, Module, Steps, assert_stock_agrees, close, graph, graphs, trainer
+from support import (
+    EMULATOR_IF_SLOW,
+    RUNTIMES,
+    Module,
+    Steps,
+    assert_stock_agrees,
+    close,
+    count_traces,
+    graph,
+    graphs,
+    trainer,
+)
 
 CLASS_WEIGHTS = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)
 ON_CUDA = [pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda eager", "cuda", "cuda compiled")]
@@ -98,7 +109,7 @@ def test_class_weights_serve_a_fit_after_a_validation():
     assert_stock_agrees(steps.steps, stock, train, loss)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 @settings(max_examples=6)
 @given(
     st.lists(st.tuples(st.integers(1, 6), st.integers(2, 9)), min_size=6, max_size=12),
@@ -124,7 +135,7 @@ class Classifier(nn.Module):
         return self.head(global_mean_pool(self.gnn(batch.x, batch.edge_index, edge_attr=batch.edge_attr), batch.batch))
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 def test_real_molecules_train_as_stock(runtime, public_data):
     molecules = [part.apply(torch.Tensor.double, "x", "edge_attr") for part in TUDataset(public_data("MUTAG"), "MUTAG")]
     for number, part in enumerate(molecules):
@@ -135,14 +146,10 @@ def test_real_molecules_train_as_stock(runtime, public_data):
     assert_stock_agrees(steps.steps, stock, molecules, lambda output, batch: F.cross_entropy(output, batch.y))
 
 
-@pytest.mark.parametrize("runtime", ["static", "emulator"])
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW[1:])
 def test_a_whole_fit_traces_each_stage_once(runtime, monkeypatch):
-    traces, calls = [], []
-    trace = compat.trace_with_fake_tensors
-    monkeypatch.setattr(compat, "trace_with_fake_tensors", lambda *args: traces.append(1) or trace(*args))
-    module = Module()
+    traces, calls, module = count_traces(monkeypatch), [], Module()
     module.net.register_forward_hook(lambda net, *_: calls.append(net.training))
     trainer(runtime, max_epochs=4).fit(module, PaddedDataModule(graphs(30), graphs(21), batch_size=8))
-    assert len(traces) == 2
-    # For each stage, Python ran twice for the check and once for the trace.
-    assert calls == [False] * 3 + [True] * 3
+    assert [settings.differentiate for settings in traces] == [False, True]
+    assert calls == [False] * 2 + ([True] * 4 + [False] * 3) * 4

@@ -140,17 +140,17 @@ def observe(feature, runtime, net, folder, watcher):
 
 
 def cells():
+    # A quick run takes each feature on one runtime, and every other one eagerly, as tracing takes seconds.
+    quick = "eager", "static", "eager", "cuda", "eager", "emulator"
     for number, name in enumerate(FEATURES):
-        for place, column in enumerate(COLUMNS):
-            # A quick run takes each feature on one runtime.
-            marks = [] if place == number % len(COLUMNS) else [pytest.mark.slow]
+        for column in COLUMNS:
+            marks = [] if column == quick[number % len(quick)] else [pytest.mark.slow]
             if column == "cuda":
                 marks.append(pytest.mark.skipif(torch.__version__ < "2.11", reason="CUDA graphs need torch 2.11"))
             yield pytest.param(name, column, False, marks=marks, id=f"{name}-{column}")
         yield pytest.param(name, "cuda", True, marks=pytest.mark.cuda, id=f"{name}-gpu")
 
 
-@pytest.mark.filterwarnings("ignore:padlight could not check.*runs the optimizers itself")
 @pytest.mark.parametrize("name, column, on_gpu", list(cells()))
 def test_cell(tmp_path, name, column, on_gpu):
     feature, outcome = FEATURES[name], FEATURES[name].outcome(column)

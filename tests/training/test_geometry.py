@@ -8,15 +8,15 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import IterableDataset
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import SAGEConv, global_add_pool, global_mean_pool
 
-from padlight import Budget, InexactError, PaddedDataModule, Target, collect, create_dataloader
+from padlight import Budget, PaddedDataModule, Target, collect, create_dataloader
 
-from support import Module, Steps, assert_stock_agrees, close, graph_loss, trainer
+from sampling_support import slow
+from support import Module, Steps, Stream, assert_stock_agrees, close, graph_loss, trainer
 
-RUNTIMES = ["eager", "static"]
+RUNTIMES = [slow("eager"), "static"]
 
 
 def normal(*shape):
@@ -52,11 +52,10 @@ def lengths_and_units(batch):
 
 
 class Potential(nn.Module):
-    """Has no guard against a zero length or, with ``averages``, an empty graph."""
+    """Has no guard against a zero length or an empty graph, both of which padding may have."""
 
-    def __init__(self, averages=True):
+    def __init__(self):
         super().__init__()
-        self.averages = averages
         self.frequencies = nn.Parameter(torch.arange(1.0, 4.0) * math.pi / 5)
         self.filter, self.correction = nn.Linear(3, 4), nn.Linear(8, 1)
         self.head = nn.Sequential(nn.Linear(8, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 1))
@@ -67,10 +66,8 @@ class Potential(nn.Module):
         message = batch.x[row] * self.filter((self.frequencies * length).sin() / length)
         vectors = batch.x.new_zeros(len(batch.x), 4, 3).index_add(0, col, message[:, :, None] * unit[:, None])
         h = torch.cat([batch.x.index_add(0, col, message), vectors.square().sum(2)], 1)
-        energy = global_add_pool(self.head(h), batch.batch)
-        if self.averages:
-            count = batch.ptr.diff()[:, None]
-            energy = energy + self.correction(global_add_pool(h, batch.batch) / count)
+        mean = global_add_pool(h, batch.batch) / batch.ptr.diff()[:, None]
+        energy = global_add_pool(self.head(h), batch.batch) + self.correction(mean)
         return {"y": energy, "force": -torch.autograd.grad(energy.sum(), batch.pos, create_graph=self.training)[0]}
 
 
@@ -112,50 +109,32 @@ def test_energies_and_forces_of_an_unguarded_model_equal_stock_in_every_stage(ru
     close(collect(runner.predict(module, datamodule)).output, expected)
 
 
-def fit(net, data, loader=None, **options):
-    """Returns the steps that were made, and the refusal if there was one."""
+def assert_forces_train_as_stock(net, data, loader):
     module, steps = Forces(net), Steps()
     stock = stock_twin(module.net)
-    try:
-        trainer(callbacks=[steps], max_epochs=1).fit(
-            module, create_dataloader(data, **options) if loader is None else loader
-        )
-    except InexactError as error:
-        return steps.steps, str(error)
-    finally:
-        if steps.hook is not None:
-            steps.hook.remove()
+    trainer("static", callbacks=[steps], max_epochs=1).fit(module, loader)
+    assert sorted(number for numbers, *_ in steps.steps for number in numbers) == list(range(len(data)))
     assert_stock_agrees(steps.steps, stock, data, force_loss)
-    return steps.steps, None
 
 
-def test_a_budget_that_forces_loops_later_is_refused_before_the_first_update():
-    data, budget = [*molecules(4), molecule(11, 4)], Budget(12, 120, 4)
-    assert not fit(Potential(averages=False), data[:4], budget=budget)[1]
-    steps, refusal = fit(Potential(averages=False), data, budget=budget)
-    assert not steps and "nan instead of" in refusal and "roomier budget" in refusal
+def test_padding_edges_may_be_loops_of_no_length():
+    data = [*molecules(4), molecule(11, 4)]
+    assert_forces_train_as_stock(Potential(), data, create_dataloader(data, budget=Budget(12, 120, 4)))
 
 
-def test_a_budget_that_leaves_graphs_empty_is_refused_only_if_they_matter():
-    data, budget = molecules(14), Budget(23, 70, 31)
-    assert not fit(Potential(averages=False), data, budget=budget)[1]
-    steps, refusal = fit(Potential(), data, budget=budget)
-    assert not steps and "nan instead of" in refusal and "roomier budget" in refusal
+def test_padding_graphs_may_be_empty():
+    data = molecules(14)
+    assert_forces_train_as_stock(Potential(), data, create_dataloader(data, budget=Budget(23, 70, 31)))
 
 
-def test_a_stream_that_runs_out_of_room_is_refused_before_that_update():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(data)
-
+def test_a_stream_may_later_leave_a_single_padding_node():
     data = molecules(20)
-    loader = create_dataloader(Stream(), budget=Budget(16, 220, 4))
+    loader = create_dataloader(Stream(data), budget=Budget(16, 220, 4))
     data.append(molecule(15, 20))
-    steps, refusal = fit(Potential(averages=False), data, loader)
-    assert steps and all(loss.isfinite() for _, loss, _, _ in steps) and "nan instead of" in refusal
+    assert_forces_train_as_stock(Potential(), data, loader)
 
 
-def test_a_division_by_the_degree_is_refused_as_a_padding_node_can_be_isolated():
+def test_a_model_may_divide_by_the_degree_although_a_padding_node_is_isolated():
     class Dividing(Potential):
         def forward(self, batch):
             output = super().forward(batch)
@@ -164,11 +143,11 @@ def test_a_division_by_the_degree_is_refused_as_a_padding_node_can_be_isolated()
             )
             return {**output, "force": output["force"] / degree}
 
-    steps, refusal = fit(Dividing(), [molecule(2 + number % 4, number) for number in range(9)], batch_size=3)
-    assert not steps and "nan instead of" in refusal
+    data = [molecule(2 + number % 4, number) for number in range(9)]
+    assert_forces_train_as_stock(Dividing(), data, create_dataloader(data, batch_size=3))
 
 
-def test_coordinates_under_another_name_are_refused_if_copies_of_them_can_coincide():
+def test_coordinates_under_another_name_may_coincide_in_the_padding():
     class FromFeatures(nn.Module):
         def __init__(self):
             super().__init__()
@@ -179,11 +158,9 @@ def test_coordinates_under_another_name_are_refused_if_copies_of_them_can_coinci
             return {"y": global_add_pool((pos[row] - pos[col]).square().sum(1, keepdim=True).sqrt(), batch.batch[row])}
 
     data = [molecule(2 + number % 4, number) for number in range(8)]
-    assert_trains_as_stock("eager", FromFeatures(), data, batch_size=4)
     for part in data:
         part.x[0] = 0
-    with pytest.raises(InexactError, match="nan instead of"):
-        trainer().fit(Module(FromFeatures()), PaddedDataModule(data, batch_size=4))
+    assert_trains_as_stock("static", FromFeatures(), data, batch_size=4)
 
 
 def assert_trains_as_stock(runtime, net, data, **options):
@@ -212,7 +189,7 @@ class Normals(nn.Module):
         return {"y": global_add_pool(weighted, owner) / global_add_pool(area, owner)}
 
 
-@pytest.mark.parametrize("budget", [None, Budget(31, 1, 6, {"face": 29})])
+@pytest.mark.parametrize("budget", [slow(None), Budget(31, 1, 6, {"face": 29})])
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_face_normals_and_areas(runtime, budget):
     def mesh(size, number):
@@ -238,7 +215,7 @@ class Bending(nn.Module):
         return {"y": global_mean_pool(torch.zeros_like(pos[:, :1]).index_add(0, col, per_edge), batch.batch)}
 
 
-@pytest.mark.parametrize("joined", [True, False])
+@pytest.mark.parametrize("joined", [slow(True), False])
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_angles_from_triplets(runtime, joined):
     data = molecules(11)

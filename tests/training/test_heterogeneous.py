@@ -38,7 +38,7 @@ def stock_loss(output, batch):
 @pytest.mark.parametrize(
     ("conv", "runtime"),
     [
-        *combinations(CONVS, RUNTIMES, quick=[("HeteroConv", "eager")]),
+        *combinations(CONVS, RUNTIMES, quick=[("HeteroConv", "static"), ("to_hetero", "eager")]),
         pytest.param("to_hetero", "compiled", marks=[pytest.mark.slow, needs_inductor]),
     ],
 )
@@ -101,12 +101,12 @@ class Centre(nn.Module):
         return x - x.sum(0) / max(len(x), 1)
 
 
-@pytest.mark.parametrize(("venues", "updates"), [([2, 3, 0, 0], 0), ([0, 0, 2, 3], 1)])
-def test_a_leak_in_one_type_is_refused_before_it_reaches_an_update(venues, updates):
-    fitter = trainer()
-    with pytest.raises(padlight.InexactError, match=r"'net.layer' \(Centre\)"):
-        fitter.fit(Module(Venues(Centre())), in_pairs(venues))
-    assert fitter.global_step == updates
+@pytest.mark.parametrize("venues", [[2, 3, 0, 0], [0, 0, 2, 3]], ids=str)
+def test_a_mean_over_one_type_equals_stock_where_that_is_absent_first_or_later(venues):
+    module, steps = Module(Venues(Centre())), Steps()
+    stock = copy.deepcopy(module.net)
+    trainer("static", callbacks=[steps]).fit(module, in_pairs(venues))
+    assert_stock_agrees(steps.steps, stock, in_pairs(venues, complete=True))
 
 
 @pytest.mark.parametrize("conv", combinations(CONVS, quick=[("to_hetero",), ("HGT",), ("HAN",)]))
@@ -129,27 +129,41 @@ def same_widths(count):
     return data
 
 
-def test_check_passes_fields_by_type_and_refuses_loops_between_types():
-    assert padlight.check(gnn.to_hetero(Sage(), METADATA), same_widths(6))
-    model = gnn.HeteroConv({WRITES: gnn.GATConv(4, 4, add_self_loops=False)})
+def test_check_passes_fields_by_type_and_takes_loops_between_types():
+    assert padlight.check(gnn.to_hetero(Sage(), METADATA).double(), same_widths(6))
+    model = gnn.HeteroConv({WRITES: gnn.GATConv(4, 4, add_self_loops=False)}).double()
     model.convs[WRITES].add_self_loops = True  # PyG refuses it in the constructor.
     report = padlight.check(model, same_widths(6), lambda model, batch: model(batch.x_dict, batch.edge_index_dict))
-    assert report.verdict == "wrong" and "add_self_loops=False" in report.remedy
+    assert report, str(report)
 
 
 EQUAL = padlight.Budget(dict.fromkeys(METADATA[0], 30), dict.fromkeys(METADATA[1], 40), 5)
 
 
-def test_types_of_equal_size_keep_their_own_statistics_and_masks():
-    model, data = gnn.to_hetero(Sage(), METADATA).double(), same_widths(4)
-    stock, whole, batch = copy.deepcopy(model), Batch.from_data_list(data), padlight.pad(data, EQUAL)
-    masker = padlight.PaddingMasker()
-    with padlight.padded(model, batch):
-        found = masker.node_masker(model(batch.x_dict, batch.edge_index_dict))
-        with pytest.raises(ValueError, match="30 rows do not tell the node type"):
-            masker.node_masker(found["paper"])
-    expected = stock(whole.x_dict, whole.edge_index_dict)
-    close(found, {kind: F.pad(rows, (0, 0, 0, 30 - len(rows))) for kind, rows in expected.items()})
+class Calling(padlight.ExternalDataTrainingLossMixin, nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer.double(), call
+
+    def training_loss(self, batch):
+        return self.call(self.layer, batch).sin().mean()
+
+
+def assert_traces_as_stock(layer, call, data, budget):
+    model = Calling(layer, call)
+    stock = copy.deepcopy(layer)
+    found = model.training_loss_closure(padlight.pad(data, budget), compile=False)()
+    expected = call(stock, Batch.from_data_list(data)).sin().mean()
+    (found + expected).backward()
+    close([found, layer.state_dict()], [expected, stock.state_dict()])
+    close(*([p.grad for p in each.parameters()] for each in (layer, stock)))
+
+
+def test_types_of_equal_size_keep_their_own_statistics():
+    def call(model, batch):
+        return torch.cat(list(model(batch.x_dict, batch.edge_index_dict).values()))
+
+    assert_traces_as_stock(gnn.to_hetero(Sage(), METADATA), call, same_widths(4), EQUAL)
 
 
 def with_loops(conv, x, edges):
@@ -167,29 +181,20 @@ ON_ONE_TYPE = {
 DISTINCT = padlight.Budget(dict(zip(METADATA[0], (14, 17, 11))), dict(zip(METADATA[1], range(20, 25))), 2)
 
 
+@pytest.mark.parametrize("budget", [EQUAL, slow(DISTINCT)], ids=["equal", "distinct"])
 @pytest.mark.parametrize("rebuild", [slow(lambda edges: edges), lambda edges: edges + 0], ids=["own", "rebuilt"])
 @pytest.mark.parametrize("name", ON_ONE_TYPE)
-def test_layers_that_count_nodes_find_their_type(name, rebuild):
+def test_layers_that_count_nodes_find_their_type(name, rebuild, budget):
     (make, call), data = ON_ONE_TYPE[name], graph((9, 3, 2), complete=True)
     data[CITES].edge_index.clamp_(max=6)  # Where PyG counts the nodes by the edges, the last ones get no loop.
-    layer, batch = make().double(), padlight.pad([data], DISTINCT)
-    expected = call(layer, data["paper"].x, data[CITES].edge_index)
-    with padlight.padded(layer, batch):
-        close(call(layer, batch["paper"].x, rebuild(batch[CITES].edge_index))[:9], expected)
+    assert_traces_as_stock(make(), lambda f, b: call(f, b["paper"].x, rebuild(b[CITES].edge_index)), [data], budget)
 
 
-@pytest.mark.parametrize("name", ["weighted GCN", "own loops", "LightGCN"])
-def test_rebuilt_edges_that_fit_several_types_are_refused(name):
-    make, call = ON_ONE_TYPE[name]
-    layer, batch = make().double(), padlight.pad([graph((9, 3, 2), complete=True)], EQUAL)
-    with padlight.padded(layer, batch), pytest.raises(ValueError, match="the batch's own edge_index"):
-        call(layer, batch["paper"].x, batch[CITES].edge_index + 0)
+def test_a_layer_may_have_weights_for_the_nodes_of_two_types_in_a_row():
+    def call(layer, batch):
+        return layer.get_embedding(batch[WRITES].edge_index + torch.tensor([[9], [0]]))
 
-
-def test_weights_for_the_nodes_of_two_types_in_a_row_are_refused():
-    layer, batch = gnn.LightGCN(12, 4, 2), padlight.pad([graph((9, 3, 2), complete=True)], DISTINCT)
-    with padlight.padded(layer, batch), pytest.raises(ValueError, match="to_homogeneous"):
-        layer.get_embedding(batch[WRITES].edge_index + torch.tensor([[9], [0]]))
+    assert_traces_as_stock(gnn.LightGCN(12, 4, 2), call, [graph((9, 3, 2), complete=True)], DISTINCT)
 
 
 @pytest.mark.parametrize(("runtime", "context"), [("eager", None), slow("static", "spawn"), slow("emulator", None)])
@@ -241,13 +246,14 @@ def test_hand_written_steps_count_the_real_rows_of_a_type(runtime):
     close(tuple(found), ({"score": {"author": output}}, {"score": {"author": whole["author"].batch}}))
 
 
-def test_a_count_that_several_types_share_is_refused():
+def test_a_padded_size_that_several_types_share_does_not_weight_a_log():
     class Counts(ByHand):
         def validation_step(self, batch):
-            self.log("one", 1.0, batch_size=batch["author"].num_nodes)
+            self.log("mean", batch["author"].x.mean(), batch_size=batch["author"].num_nodes)
 
-    with pytest.raises(ValueError, match="batch_size=30 is the padded size of each"):
-        trainer().validate(Counts(), PaddedDataModule(val_dataset=graphs(4), budget=EQUAL))
+    data = PaddedDataModule(val_dataset=graphs(7), budget=EQUAL)
+    (logged,) = trainer("static").validate(Counts(), data, verbose=False)
+    assert logged["mean"] == pytest.approx(Batch.from_data_list(graphs(7, complete=True))["author"].x.mean().item())
 
 
 def test_graph_task_takes_a_to_hetero_model_and_stock_batches():
@@ -271,7 +277,7 @@ def test_graph_task_takes_a_to_hetero_model_and_stock_batches():
 def test_a_target_needs_one_of_the_types(options, message):
     batch = padlight.pad([graph((3, 3, 3), complete=True)], EQUAL)
     with pytest.raises(ValueError, match=message):
-        Module(targets=Target("y", "node", nn.CrossEntropyLoss(), **options)).masked_loss(batch, torch.ones(30, 3))
+        Module(targets=Target("y", "node", nn.CrossEntropyLoss(), **options)).masked_loss(batch, torch.ones(3, 3))
 
 
 def test_combined_batches_stack_the_micro_batches_of_each_type():

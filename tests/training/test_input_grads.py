@@ -13,7 +13,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import global_add_pool
 
 import padlight
-from padlight import Budget, GraphTask, InexactError, PaddedDataModule, Target, collect
+from padlight import Budget, GraphTask, PaddedDataModule, Target, collect
 
 from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
 
@@ -50,7 +50,7 @@ class Stock(Potential):
 
 
 def stock_copy(net):
-    twin = Stock().double()
+    twin = Stock(copy.deepcopy(net.head[1])).double()
     twin.load_state_dict(copy.deepcopy(net.state_dict()))
     return twin
 
@@ -135,20 +135,22 @@ def test_a_step_can_be_called_directly_in_inference_mode():
     close(predicted.output, stock_copy(module.net).eval()(Batch.from_data_list(data)))
 
 
-def test_a_budget_with_equal_sizes_is_probed_with_gradients():
+def test_a_training_step_can_be_called_on_a_budget_with_equal_sizes():
     data, module = molecules(4), Forces()
     batch = Batch.from_data_list(data)
     expected = stock_loss(stock_copy(module.net)(batch), batch)
     close(module.training_step(padlight.pad(data, Budget(100, 100, 6))), expected)
 
 
-def test_the_check_sees_a_leak_that_only_forces_show():
-    class Leaking(nn.Module):
+def test_a_mean_that_only_forces_show_is_over_real_nodes():
+    class Spreading(nn.Module):
         def forward(self, h):
             return h + (h - h.detach()).mean(0)
 
-    with pytest.raises(InexactError, match="Padding changes"):
-        trainer().fit(Forces(Potential(Leaking())), PaddedDataModule(molecules(12), batch_size=6))
+    data, module, steps = molecules(12), Forces(Potential(Spreading())), Steps()
+    stock = stock_copy(module.net)
+    trainer("static", callbacks=[steps]).fit(module, PaddedDataModule(data, batch_size=6))
+    assert_stock_agrees(steps.steps, stock, data, stock_loss)
 
 
 def test_graph_task_takes_input_grads():

@@ -94,19 +94,17 @@ def test_clusters_train_as_in_stock_and_predict_in_input_order(evaluation):
     close(tuple(found), (stock.eval()(seen)[asked].detach(), asked))
 
 
-class Leaky(Encoder):
-    def __init__(self, leak):
+class Normalising(Encoder):
+    def __init__(self, normalise):
         super().__init__(norm=False)
-        self.leak = leak
+        self.normalise = normalise
 
     def forward(self, batch):
-        SEEN.append(batch.num_nodes)
-        batch.x = self.leak(batch)
+        batch.x = self.normalise(batch)
         return super().forward(batch)
 
 
-SEEN = []
-LEAKS = {
+OVER_ALL_ROWS = {
     "mean": lambda batch: batch.x - batch.x.mean(0),
     "max": lambda batch: batch.x - batch.x.amax(0),
     "edge mean": lambda batch: batch.x - batch.edge_attr.mean(),
@@ -115,19 +113,16 @@ LEAKS = {
 
 
 @pytest.mark.parametrize(
-    "leak, loader",
-    combinations(LEAKS, ["neighbor", "full"], quick=[("max", "neighbor"), ("edge mean", "full")]),
+    "name, loader",
+    combinations(OVER_ALL_ROWS, ["neighbor", "full"], quick=[("max", "neighbor"), ("edge mean", "full")]),
 )
-def test_the_check_finds_a_leak_in_a_batch_of_one_graph(leak, loader):
-    with pytest.raises(padlight.InexactError, match="Leaky"):
-        trainer().fit(node_module(Leaky(LEAKS[leak])), PaddedNodeDataModule(large_graph(), loader=loader, **ALL))
-
-
-def test_the_check_runs_on_a_small_piece_of_a_large_graph():
-    SEEN.clear()
-    served = PaddedNodeDataModule(large_graph(20_000, 60_000), loader="full")
-    trainer().validate(node_module(Leaky(lambda batch: batch.x)), served, verbose=False)
-    assert len(SEEN) == 3 and max(SEEN[:2]) < 1000 < 20_000 < SEEN[2]
+def test_a_statistic_of_a_batch_of_one_graph_is_over_its_real_rows(name, loader):
+    data, module, batches = large_graph(), node_module(Normalising(OVER_ALL_ROWS[name])), Batches()
+    stock = copy.deepcopy(module.net)
+    trainer("static", callbacks=[batches], limit_val_batches=0).fit(
+        module, PaddedNodeDataModule(data, loader=loader, **ALL)
+    )
+    assert_stock_trains_alike(module.net, stock, batches.calls, node_losses(data))
 
 
 @pytest.mark.parametrize("runtime", ["eager", slow("static")])
@@ -145,11 +140,11 @@ def test_a_batch_may_lack_a_type():
     close(padlight.collect(found).output["user"], module.net(data)["user"].detach())
 
 
-def test_a_model_with_weights_for_each_node_is_checked_on_the_whole_graph():
+def test_a_model_may_have_weights_for_each_node():
     data = large_graph()
     target = padlight.Target("y", "node", nn.CrossEntropyLoss())
     module = padlight.GraphTask(LINKX(120, 4, 6, 3, 1), target).double()
-    found = padlight.collect(trainer().predict(module, PaddedNodeDataModule(data, loader="full")))
+    found = padlight.collect(trainer("static").predict(module, PaddedNodeDataModule(data, loader="full")))
     close(found.output, module.model.eval()(data.x, data.edge_index).detach())
 
 
@@ -182,9 +177,11 @@ def test_hand_written_steps_count_seeds(runtime):
     close(padlight.collect(trainer(runtime).predict(module, served)).output, (data.test_idx, output))
 
 
-def test_slicing_by_batch_size_is_refused():
-    with pytest.raises(padlight.InexactError, match=r"batch\.seed_mask"):
-        trainer().validate(ByHand(), PaddedNodeDataModule(large_graph(), **ALL))
+def test_slicing_by_batch_size_takes_the_seeds():
+    data, module = large_graph(), ByHand()
+    (found,) = trainer("static").validate(module, PaddedNodeDataModule(data, **ALL), verbose=False)
+    expected = F.cross_entropy(module.net.eval()(data)[data.val_mask], data.y[data.val_mask])
+    assert found["loss"] == pytest.approx(expected.item(), rel=1e-6)
 
 
 def test_rows_other_than_seeds_are_neither_scored_nor_predicted():
@@ -199,6 +196,15 @@ def test_rows_other_than_seeds_are_neither_scored_nor_predicted():
         trainer().predict(module, PaddedNodeDataModule(large_graph(), **ALL))
 
 
+def link_losses(data):
+    def losses(net, batch):
+        real = subgraph_of(data, batch)
+        real.edge_label_index = batch.edge_label_index
+        return F.binary_cross_entropy_with_logits(net(real), (batch.input_id < 40).double(), reduction="none")
+
+    return losses
+
+
 @pytest.mark.parametrize("runtime, loader", cases(("static", "neighbor")))
 def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
     data, module, batches = large_graph(), link_module(), Batches()
@@ -208,13 +214,7 @@ def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results
     run = trainer(runtime, callbacks=[batches])
     run.fit(module, served)
 
-    def losses(net, batch):
-        real = subgraph_of(data, batch)
-        real.edge_label_index = batch.edge_label_index[:, batch.link_mask]
-        is_given = (batch.input_id[batch.link_mask] < 40).double()
-        return F.binary_cross_entropy_with_logits(net(real), is_given, reduction="none")
-
-    assert_stock_trains_alike(module.net, stock, batches.calls, losses)
+    assert_stock_trains_alike(module.net, stock, batches.calls, link_losses(data))
     expected = stock.eval()(data.clone().update({"edge_label_index": asked})).detach()
     close(module.metric_results["val_loss"], F.binary_cross_entropy_with_logits(expected, labels))
     found = padlight.collect(run.predict(module, served))
@@ -222,14 +222,16 @@ def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results
     close(found.output, expected)
 
 
-def test_the_check_finds_a_leak_among_links():
+def test_a_mean_over_links_is_over_the_real_ones():
     class Centred(Scorer):
         def forward(self, batch):
             scores = super().forward(batch)
             return scores - scores.mean()
 
-    with pytest.raises(padlight.InexactError, match="Centred"):
-        trainer().fit(link_module(Centred()), PaddedLinkDataModule(large_graph(), PAIRS, neg_sampling_ratio=1, **ALL))
+    data, module, batches = large_graph(), link_module(Centred()), Batches()
+    stock = copy.deepcopy(module.net)
+    trainer("static", callbacks=[batches]).fit(module, PaddedLinkDataModule(data, PAIRS, neg_sampling_ratio=1, **ALL))
+    assert_stock_trains_alike(module.net, stock, batches.calls, link_losses(data))
 
 
 class Typed(nn.Module):

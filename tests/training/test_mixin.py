@@ -15,7 +15,7 @@ from torch_geometric.nn import GCNConv, global_add_pool
 import padlight
 from padlight import Budget, NoMasker, PaddedDataModule, PaddingMasker, Target, collect, create_dataloader
 
-from support import RUNTIMES, Module, Net, Steps, assert_stock_agrees, close, graphs, sgd, trainer
+from support import EMULATOR_IF_SLOW, RUNTIMES, Module, Net, Steps, assert_stock_agrees, close, graphs, sgd, trainer
 
 
 class Existing(L.LightningModule):
@@ -79,7 +79,7 @@ def test_hand_written_steps_are_exact_and_weighted_by_real_counts(runtime):
     assert predictions["name"] == whole.name
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 def test_overriding_hooks_and_steps_loses_nothing(runtime):
     class Overriding(Module):
         def setup(self, stage):
@@ -101,7 +101,7 @@ def test_overriding_hooks_and_steps_loses_nothing(runtime):
     assert set(run.callback_metrics) == {"train_loss", "train_loss_step", "train_mae", "val_loss", "val_mae"}
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 def test_forward_may_return_the_data_and_lazy_layers_work(runtime):
     class Annotating(nn.Module):
         def __init__(self):
@@ -120,7 +120,7 @@ def test_forward_may_return_the_data_and_lazy_layers_work(runtime):
     close(collect(run.predict(module, loaders)).output, {"out": module.eval()(Batch.from_data_list(data)).out.detach()})
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 def test_several_loaders_keep_their_own_values(runtime):
     module, parts = Module().eval(), [graphs(9), graphs(14, seed=1)]
     run = trainer(runtime)
@@ -162,6 +162,24 @@ def test_the_wrong_order_of_bases_is_refused():
         type("Backwards", (L.LightningModule, padlight.MaskedStepMixin), {})
 
 
+def test_the_targets_of_a_later_base_are_not_hidden():
+    class Base(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net().double()
+
+        def forward(self, batch):
+            return self.net(batch)
+
+        def configure_targets(self):
+            return Target("y", "graph", nn.MSELoss())
+
+    data, module = graphs(9), type("Later", (padlight.MaskedStepMixin, Base), {})().eval()
+    whole = Batch.from_data_list(data)
+    (logged,) = trainer().test(module, PaddedDataModule(test_dataset=data, batch_size=4), verbose=False)
+    close(logged["test_loss"], F.mse_loss(module(whole)["y"], whole.y).item())
+
+
 def test_padded_batches_inside_a_container_are_refused():
     loader = create_dataloader(graphs(9))
     with pytest.raises(TypeError, match="inside a dict"):
@@ -196,6 +214,7 @@ def test_prediction_needs_no_labels_and_comes_in_input_order():
         assert predictions.index["y"].tolist() == list(range(20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_run_resumed_after_an_epoch_equals_the_unbroken_one(runtime, tmp_path):
     whole = Module()

@@ -25,6 +25,7 @@ from sampling_support import (
     Encoder,
     Scorer,
     assert_stock_trains_alike,
+    combinations,
     large_graph,
     link_module,
     node_module,
@@ -79,13 +80,14 @@ def every_stage(runtime, count, held, accumulation, nodes):
     assert predictions.index["y"].tolist() == list(range(held))
 
 
-@on_both
-@pytest.mark.parametrize(
-    "count, held, accumulation, nodes",
-    [(27, 11, 3, 1), (3, 3, 1, 2), pytest.param(20, 9, 1, 1, marks=pytest.mark.slow)],
-    ids=["uneven and accumulated", "fewer batches than machines", "uneven"],
-)
-def test_every_stage_equals_stock_and_counts_each_graph_once(runtime, count, held, accumulation, nodes):
+# The graphs to train on, those held out, the accumulation and the machines.
+RUNS = {"accumulated": (27, 11, 3, 1), "fewer batches than machines": (3, 3, 1, 2), "uneven": (20, 9, 1, 1)}
+QUICK = [("accumulated", "static"), ("fewer batches than machines", "eager")]
+
+
+@pytest.mark.parametrize("name, runtime", combinations(RUNS, ["eager", "static"], quick=QUICK))
+def test_every_stage_equals_stock_and_counts_each_graph_once(name, runtime):
+    count, held, accumulation, nodes = RUNS[name]
     in_two_processes(every_stage, runtime, count, held, accumulation, nodes, nodes=nodes)
 
 
@@ -201,7 +203,7 @@ def one_large_graph(runtime):
     assert float(run.callback_metrics["val_loss"]) == pytest.approx(loss.item())
 
 
-@pytest.mark.parametrize("runtime", [pytest.param("eager", marks=pytest.mark.slow), "static"])
+@pytest.mark.parametrize("runtime", ["eager", pytest.param("static", marks=pytest.mark.slow)])
 def test_processes_share_the_seeds_of_a_large_graph(runtime):
     in_two_processes(one_large_graph, runtime)
 

@@ -8,13 +8,15 @@ import padlight
 from example_table import CASES, Unpadded, assert_trains_as_stock, build, fit, with_mixin
 from support import RUNTIMES
 
-QUICK_ON_THE_EMULATOR = {"gcn", "sage", "gin", "adversarial"}
+QUICK_ON_THE_EMULATOR = {"sage", "gin", "adversarial"}
+SLOW_TO_TRACE = {"hetero", "nn_conv"}
 
 
 def runs():
     for name in CASES:
         for runtime in RUNTIMES:
             is_slow = runtime == "emulator" and name not in QUICK_ON_THE_EMULATOR
+            is_slow |= runtime == "static" and name in SLOW_TO_TRACE
             yield pytest.param(name, runtime, marks=[pytest.mark.slow] if is_slow else [])
 
 
@@ -22,19 +24,17 @@ def runs():
 def test_an_example_trains_as_in_stock_or_is_refused(name, runtime):
     case = CASES[name]
     if case.static or runtime == "eager":
-        assert_trains_as_stock(case.module, case.data, runtime)
+        run = assert_trains_as_stock(case.module, case.data, runtime)
+        # Agreeing with a run that does not learn would show nothing.
+        before, after = (torch.cat([p.flatten() for p in m.parameters()]) for m in (build(case.module), run.module))
+        assert run.logs and after.isfinite().all() and (after - before).abs().max() > 1e-3
     else:
         with pytest.raises((padlight.TraceError, NotImplementedError)):
             fit(with_mixin(case.module), case.data(), runtime)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_stock_run_learns_and_sees_no_padding(name):
-    """Otherwise agreeing with it would show nothing."""
-    case = CASES[name]
-    data = Unpadded(case.data())
+def test_the_stock_run_sees_no_padding(name):
+    data = Unpadded(CASES[name].data())
     for batch in (*data.train_dataloader(), *data.val_dataloader()):
         assert not {"node_mask", "edge_mask", "graph_mask", "seed_mask", "link_mask"} & set(batch.keys())
-    run = fit(case.module, data)
-    before, after = (torch.cat([p.flatten() for p in m.parameters()]) for m in (build(case.module), run.module))
-    assert run.logs and after.isfinite().all() and (after - before).abs().max() > 1e-3

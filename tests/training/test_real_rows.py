@@ -36,9 +36,11 @@ from example_table import (
     small_graphs,
     with_mixin,
 )
-from support import RUNTIMES, close
+from sampling_support import combinations
+from support import EMULATOR_IF_SLOW, RUNTIMES, close
 
 every_runtime = pytest.mark.parametrize("runtime", RUNTIMES)
+emulator_if_slow = pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)
 
 
 def molecules(fields=graph_class, kind=padlight.PaddedDataModule, **options):
@@ -366,7 +368,7 @@ def transfer_hooks(notes):
     return Hooks
 
 
-@every_runtime
+@emulator_if_slow
 def test_the_hooks_of_a_module_see_the_real_batch_and_outputs(runtime):
     def watched(notes):
         class Watched(transfer_hooks(notes), Classifier):
@@ -389,7 +391,7 @@ def test_the_hooks_of_a_module_see_the_real_batch_and_outputs(runtime):
     found.assert_real(expected)
 
 
-@every_runtime
+@emulator_if_slow
 def test_the_hooks_of_a_datamodule_see_the_real_batch(runtime):
     found, expected = Notes(), Notes()
     padded = molecules(kind=type("Watched", (transfer_hooks(found), padlight.PaddedDataModule), {}))
@@ -437,7 +439,7 @@ def test_a_callback_sees_the_real_batch_and_outputs(runtime):
     found.assert_real(expected)
 
 
-@every_runtime
+@emulator_if_slow
 def test_a_forward_hook_sees_real_rows(runtime):
     class Hooked(Classifier):
         def __init__(self):
@@ -449,7 +451,7 @@ def test_a_forward_hook_sees_real_rows(runtime):
     assert assert_trains_as_stock(Hooked, molecules, runtime).module.activations
 
 
-@every_runtime
+@emulator_if_slow
 def test_a_step_computes_with_the_real_counts(runtime):
     class Counting(Classifier):
         def forward(self, batch):
@@ -465,7 +467,7 @@ def test_a_step_computes_with_the_real_counts(runtime):
     assert sum(assert_trains_as_stock(Counting, molecules, runtime).logged("graphs")) == 2 * 24
 
 
-@every_runtime
+@emulator_if_slow
 def test_a_step_that_masks_for_itself_still_trains_as_stock(runtime):
     class Masking(with_mixin(Classifier)):
         def training_step(self, batch, batch_idx):
@@ -478,9 +480,12 @@ def test_a_step_that_masks_for_itself_still_trains_as_stock(runtime):
     assert_alike(fit(Masking, molecules(), runtime), fit(Classifier, Unpadded(molecules())))
 
 
-@every_runtime
-@pytest.mark.parametrize("stock, data, kind", [(SampledSAGE, neighbourhoods, None), (Heterogeneous, library, "paper")])
-def test_the_first_batch_size_nodes_are_the_seeds(stock, data, kind, runtime):
+@pytest.mark.parametrize(
+    "kind, runtime", combinations([None, "paper"], RUNTIMES, quick=[(None, "static"), ("paper", "eager")])
+)
+def test_the_first_batch_size_nodes_are_the_seeds(kind, runtime):
+    stock, data = (SampledSAGE, neighbourhoods) if kind is None else (Heterogeneous, library)
+
     class Seeds(stock):
         def on_train_epoch_start(self):
             self.seeds = []

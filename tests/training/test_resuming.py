@@ -98,9 +98,9 @@ class History(L.Callback):
         self.values.append({k: float(v) for k, v in trainer.callback_metrics.items() if not k.endswith("_step")})
 
 
-def fit(runtime, kind, callbacks=(), ckpt_path=None, workers=0, interval="epoch", **options):
+def fit(runtime, kind, callbacks=(), ckpt_path=None, workers=0, interval="epoch", dropout=0.2, **options):
     (module, data), history = task(kind, workers), History()
-    module.interval = interval
+    module.interval, module.net.dropout.p = interval, dropout
     if ckpt_path:
         torch.manual_seed(1)
     saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
@@ -168,7 +168,7 @@ def test_a_checkpoint_from_any_hook(tmp_path, runtime, options):
     "runtime, kind",
     [
         ("static", "graph"),
-        ("emulator", "graph"),
+        pytest.param("emulator", "graph", marks=slow),
         *(("eager", kind) for kind in ("lazy", "stream", "node", "link")),
         *(pytest.param(runtime, kind, marks=slow) for runtime in ("static", "emulator") for kind in ("node", "link")),
     ],
@@ -197,7 +197,11 @@ def until_killed(runtime, kind, folder):
 
 @pytest.mark.parametrize(
     "runtime, kind",
-    [("static", "lazy"), ("eager", "node"), ("eager", "link"), pytest.param("eager", "graph", marks=slow)],
+    [
+        ("eager", "lazy"),
+        ("eager", "node"),
+        *(pytest.param(*case, marks=slow) for case in (("static", "lazy"), ("eager", "link"), ("eager", "graph"))),
+    ],
 )
 def test_a_killed_process_with_prefetching_workers(tmp_path, runtime, kind):
     process = start(until_killed, runtime, kind, tmp_path)
@@ -211,7 +215,9 @@ def resumed_in_both(folder):
     saving = saving_in(folder, ["on_train_batch_end"], batches=[0])
     unbroken = fit("static", "lazy", [saving], **options)
     assert_resumes(unbroken, fit("static", "lazy", [], saving.paths[0], **options))
-    stock = DDPStrategy(find_unused_parameters=True)
+    # Eager dropout draws for real rows only, and so otherwise than a traced step.
+    options["dropout"], saving = 0.0, saving_in(folder / "without dropout", ["on_train_batch_end"], batches=[0])
+    unbroken, stock = fit("static", "lazy", [saving], **options), DDPStrategy(find_unused_parameters=True)
     assert_resumes(unbroken, fit("eager", "lazy", [], saving.paths[0], strategy=stock, **options))
 
 

@@ -15,7 +15,7 @@ from torch_geometric.nn import global_add_pool
 
 from padlight import IPUAccelerator, IPUStrategy, PaddedDataModule, StaticStrategy
 
-from support import Module, close, graphs, trainer
+from support import EMULATOR_IF_SLOW, Module, close, graphs, trainer
 
 needs_inductor = pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")
 
@@ -98,7 +98,7 @@ def test_clipping_and_gradient_hooks_work_as_in_eager(runtime):
     close(fit(module, runtime), fit(eager, "eager"))
 
 
-@pytest.mark.parametrize("runtime", ["static", "emulator"])
+@pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW[1:])
 def test_an_lstm_trains_as_in_eager(runtime):
     class Recurrent(nn.LSTM):
         def forward(self, batch):

@@ -16,8 +16,8 @@ def refuse_settings(trainer: Trainer, module: Any) -> None:
         return
     if synchronises_batch_norm(trainer):
         raise NotImplementedError(
-            "sync_batchnorm=True would take statistics over padding rows. Leave it out: each process then normalises "
-            "by its own real rows."
+            "sync_batchnorm=True cannot be traced, and would count rows of a process that has no batch left. Leave it "
+            "out: each process then normalises by its own real rows."
         )
     if has_sparse_gradients(module):
         raise NotImplementedError("Several processes cannot weight sparse gradients. Give embeddings sparse=False.")
