@@ -345,7 +345,7 @@ def _computed_atom(atom: Atom) -> Tensor:
         state = lowering()
         if not atom.operands:
             return state.leaves[atom.name]()
-        is_fractional = atom.name == "floordiv" or not all(part.is_integer for part in (atom, *atom.operands))
+        is_fractional = atom.name == "floordiv" or not (atom.is_integer and all(x.is_integer for x in atom.operands))
         dtype = torch.float64 if is_fractional else torch.long
         parts = [
             part.to(dtype) if isinstance(part, Tensor) else torch.full((), part, dtype=dtype, device=state.device)
@@ -394,5 +394,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Number, f"__r{_name}__", _arithmetic(_name, reflected=True))
 for _name in ("floor", "ceil", "trunc", "round", "abs"):
     setattr(Number, f"__{_name}__", _arithmetic(_name))
-for _name, _how in dict(eq=("eq",), ne=("eq", 0, 1), lt=("lt",), le=("le",), gt=("lt", 1), ge=("le", 1)).items():
-    setattr(Number, f"__{_name}__", _comparison(*_how))  # type: ignore[arg-type]
+for _name in ("eq", "lt", "le"):
+    setattr(Number, f"__{_name}__", _comparison(_name))
+Number.__ne__ = _comparison("eq", negated=True)  # type: ignore[method-assign]
+Number.__gt__, Number.__ge__ = (_comparison(name, reflected=True) for name in ("lt", "le"))  # type: ignore[operator]

@@ -21,7 +21,10 @@ from padlight.lowering.tensor import Padded, map_arguments, slots_of, wrapped
 from padlight.lowering.writes import write
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
-_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in "add sub mul truediv floordiv mod pow and or xor".split()}
+_AUGMENTED = {
+    f"__i{name}__": f"__{name}__"
+    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
+}
 _AUGMENTED["__idiv__"] = "__truediv__"
 _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _REWRITE = "Write it with other operators, or compute it in a dataset transform"
@@ -76,7 +79,7 @@ class Lowerer(TorchFunctionMode):
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    """``tensor.data = data``. What was computed from the old values keeps them, so the write waits for the step's end."""
+    """``tensor.data = data``. Earlier results keep the old values, so the write waits for the step's end."""
     new = wrapped(data)
     if new.ndim != tensor.dim() or new.dtype != tensor.dtype:
         refuse("it gives a tensor's data another shape or dtype", "Do that in a hook, such as on_train_batch_start")
@@ -141,7 +144,8 @@ def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any])
 
 def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
     """A function that has no rule runs as it is, provided that it meets no padding."""
-    name, given = name_of_function(func), []
+    name = name_of_function(func)
+    given: List[Any] = []
     map_arguments(given.append, (args, kwargs))
     for value in given:
         if isinstance(value, Number) or (isinstance(value, Padded) and value.padded_axes):

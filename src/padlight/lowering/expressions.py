@@ -77,7 +77,7 @@ class Expression:
         return Expression({a: self.terms.get(a, 0) + sign * other.terms.get(a, 0) for a in atoms})
 
     def times(self, other: "Expression") -> "Expression":
-        terms: Dict[Tuple[Atom, ...], int] = {}
+        terms: Dict[Tuple[Atom, ...], Any] = {}
         for atoms, factor in self.terms.items():
             for others, second in other.terms.items():
                 joined = tuple(sorted(atoms + others, key=operator.attrgetter("serial")))

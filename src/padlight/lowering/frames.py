@@ -8,8 +8,16 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable, Iterator, Optional
 
-_LIBRARIES = ("torch", "torch_geometric", "lightning", "lightning_utilities", "torchmetrics", "numpy", "padlight")
-_LIBRARIES += ("poptorch",)
+_LIBRARIES = (
+    "torch",
+    "torch_geometric",
+    "lightning",
+    "lightning_utilities",
+    "torchmetrics",
+    "numpy",
+    "padlight",
+    "poptorch",
+)
 _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
 
 

@@ -24,8 +24,10 @@ def real_entries(dims: Sequence[Size], axes: Optional[Sequence[int]] = None) -> 
     padded = [a for a, size in enumerate(dims) if isinstance(size, Number) and (axes is None or a in axes)]
 
     def make() -> Tensor:
-        mask = along(positions(dims[padded[0]]) < tensor_of(dims[padded[0]]), padded[0], len(dims))
-        return mask & real_entries(dims, padded[1:]) if padded[1:] else mask
+        size, others = dims[padded[0]], real_entries(dims, padded[1:])
+        flags = lowering().memo(("real", key_of(size)), lambda: positions(size) < tensor_of(size))
+        mask = along(flags, padded[0], len(dims))
+        return mask if others is None else mask & others
 
     key = ("mask", *((len(dims) - axis, key_of(dims[axis])) for axis in padded))
     return lowering().memo(key, make) if padded else None

@@ -102,4 +102,5 @@ def is_shadow(scope: Any, value: Any) -> bool:
     """Whether ``scope`` is the globals of a file, and ``value`` a stand-in there."""
     if not isinstance(scope, dict) or "__builtins__" not in scope:
         return False
-    return any(value is shadow for group in (IMPORTABLE, *SHADOWS.values()) for shadow in group.values())
+    shadows = (*IMPORTABLE.values(), *(shadow for group in SHADOWS.values() for shadow in group.values()))
+    return any(value is shadow for shadow in shadows)

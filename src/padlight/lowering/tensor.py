@@ -10,7 +10,7 @@ from padlight import compat
 from padlight.batching.memory import machine_memory
 from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
-from padlight.lowering.state import LOWERING, lowering, refuse
+from padlight.lowering.state import LOWERING, Lowering, lowering, refuse
 from padlight.lowering.texts import stand_in
 
 Dims = Tuple[Size, ...]
@@ -75,6 +75,7 @@ class Padded(Tensor):
     """
 
     dims: Dims
+    owner: Lowering
     is_learned = wants_cpu = False
     is_dense = True
     origin: Optional[Tensor] = None
@@ -187,7 +188,7 @@ class Padded(Tensor):
         return self.owner.mode.finished(self)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         refuse(
             f"{func} is reached by compiled code, such as TorchScript or an extension, that cannot be followed",
             "Use the plain Python version",

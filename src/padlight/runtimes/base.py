@@ -12,6 +12,7 @@ from padlight.runtimes.compile import compile_graph
 from padlight.tracing.graphs import inputs_of, written_in
 from padlight.tracing.prune import prune
 from padlight.tracing.recording import Subject, dividing_by, loss_of
+from padlight.tracing.spare_masks import drop_spare_masks
 from padlight.tracing.trace import Settings, Trace, Values, broken
 from padlight.tracing.traces import Traces
 from padlight.tracing.trees import TraceError
@@ -119,7 +120,8 @@ class Runtime:
             warnings.warn(f"{stage.traces.miss}. Such batches run eagerly, which is slower.", stacklevel=2)
         with torch.set_grad_enabled(differentiate), dividing_by(factors):
             result = subject.eagerly(batch)
-            loss, gradients = loss_of(result) if differentiate else None, []
+            loss = loss_of(result) if differentiate else None
+            gradients: Gradients = []
             if loss is not None:
                 weights = [weight for weight in subject.model.parameters() if weight.requires_grad]
                 found = torch.autograd.grad(loss if factors is None else loss * factors[0], weights, allow_unused=True)
@@ -137,6 +139,7 @@ class Runtime:
         key = trace.identity, bool(trace.checks), *(slot.identity for slot in trace.trained)
         if key not in stage.prepared:
             prune(trace.graph.graph)
+            drop_spare_masks(trace.graph)
             trace.graph.recompile()
             changed = written_in(trace.graph)
             written = [

@@ -10,9 +10,10 @@ from torch.fx import GraphModule
 from padlight import compat
 from padlight.batching.progress import stopwatch
 from padlight.runtimes.agreement import agrees
-from padlight.tracing.graphs import is_random
+from padlight.tracing.graphs import is_random, is_view
 
 aten = torch.ops.aten
+_INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two)
 
 
 def compile_graph(
@@ -22,6 +23,7 @@ def compile_graph(
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
             _scatter_instead_of_index_add(graph)
+            _store_indices(graph)
             draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
             compiled = compat.compile_with_inductor(graph, [torch.empty_like(tensor) for tensor in inputs], draws)
         except Exception as error:
@@ -51,4 +53,22 @@ def _scatter_instead_of_index_add(module: GraphModule) -> None:
                     column = graph.call_function(aten.reshape.default, (index, [-1] + [1] * (rows.dim() - 1)))
                     spread = graph.call_function(aten.expand.default, (column, list(rows.shape)))
                 node.target, node.args = aten.scatter_add.default, (base, 0, spread, source)
+    module.recompile()
+
+
+def _store_indices(module: GraphModule) -> None:
+    """Inductor would compute an index again in each loop that uses it. It has to store what gets explicit strides."""
+    graph, stored = module.graph, set()
+    for node in list(graph.nodes):
+        if node.target not in _INDEXED or not node.meta["val"].is_floating_point():
+            continue
+        index = node.args[2]
+        while is_view(index):
+            index = index.all_input_nodes[0]
+        value = index.meta.get("val")
+        if index.op == "call_function" and index not in stored and isinstance(value, Tensor) and value.is_contiguous():
+            with graph.inserting_after(index):
+                copy = graph.call_function(aten.as_strided.default, (index, list(value.shape), list(value.stride())))
+            index.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+            stored.add(index)
     module.recompile()

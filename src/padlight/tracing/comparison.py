@@ -90,7 +90,7 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
     for name in {**expected, **found}:
         difference = _difference(expected.get(name), found.get(name), scale)
         # A replaced layer keeps other notes on itself than the stock one.
-        if difference and (name in expected and name in found or not name.startswith(_ASSIGNED)):
+        if difference and ((name in expected and name in found) or not name.startswith(_ASSIGNED)):
             line = definition_of(subject.model.forward) if type(subject.model) is not torch.nn.Module else None
             return Verdict(
                 Finding(f"Tracing changes {name}: {difference},", type(subject.model).__name__, line, _REMEDY)

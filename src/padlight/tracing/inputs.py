@@ -68,10 +68,10 @@ def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
     """For the running lowering. ``counts`` has the symbol of each axis."""
-    tensors, names = iter(inputs.tensors), iter(name for name, _ in inputs.leaves)
+    tensors, names = inputs.tensors[::-1], [name for name, _ in reversed(inputs.leaves)]
 
     def symbolic(leaf: Any) -> Any:
-        name, slots = next(names), next(tensors) if isinstance(leaf, Tensor) else None
+        name, slots = names.pop(), tensors.pop() if isinstance(leaf, Tensor) else None
         if name in inputs.fields:
             return field_of(inputs.fields[name], slots, counts)
         if slots is not None:

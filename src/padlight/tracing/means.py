@@ -24,9 +24,37 @@ REMEDY = (
     "micro-batch's loss by its real graphs or seeds."
 )
 
-_COPIES = "clone detach to float double half type type_as view reshape flatten squeeze unsqueeze contiguous".split()
-_ADDITIONS = "add sub rsub radd iadd isub neg stack cat".split()
-_OTHER_REDUCTIONS = "max min amax amin std var logsumexp norm linalg_norm linalg_vector_norm prod median".split()
+_COPIES = [
+    "clone",
+    "detach",
+    "to",
+    "float",
+    "double",
+    "half",
+    "type",
+    "type_as",
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "contiguous",
+]
+_ADDITIONS = ["add", "sub", "rsub", "radd", "iadd", "isub", "neg", "stack", "cat"]
+_OTHER_REDUCTIONS = [
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "std",
+    "var",
+    "logsumexp",
+    "norm",
+    "linalg_norm",
+    "linalg_vector_norm",
+    "prod",
+    "median",
+]
 _DRAWS = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel", "poisson")
 _EPSILON = 1e-5
 
@@ -154,7 +182,7 @@ class Means(TorchFunctionMode):
         elif name in ("clamp", "clamp_min") and terms[0].kind == "sum" and "max" not in kwargs and len(args) < 3:
             return _Term("sum", exact=first)  # A floor only keeps a micro-batch without labels from dividing by zero.
         elif name in (*_ADDITIONS, "sum", "mean", "getitem") and len({term.kind for term in terms}) == 1:
-            # A constant in a sum would count once for each micro-batch. One that only guards a division does not matter.
+            # A constant in a sum would count once for each micro-batch. One that only guards a division is harmless.
             is_shifted = name in _ADDITIONS[:6] and any(_is_shift(x, self._term(x)) for x in (first, second))
             if not any(map(_varies, args)) and not (terms[0].kind == "sum" and is_shifted):
                 return _Term(terms[0].kind, tuple(count for term in terms for count in term.counts))

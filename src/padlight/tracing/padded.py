@@ -31,12 +31,12 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
     """
     masks = ("graph_mask", "node_mask") if isinstance(batch, HeteroData) else ("graph_mask", "node_mask", "edge_mask")
     padding = padding_of(batch)
-    if padding is None and all(any(hasattr(s, m) for s in getattr(batch, "stores", [batch])) for m in masks):
-        if LOWERING.get() is None and not batch.graph_mask.all():
-            raise ValueError(
-                "This batch has padding masks, but is not the object that padlight made. Change a padded batch in "
-                "place, or change a batch.clone(), instead of building a new one from its fields."
-            )
+    is_rebuilt = padding is None and all(any(hasattr(s, m) for s in getattr(batch, "stores", [batch])) for m in masks)
+    if is_rebuilt and LOWERING.get() is None and not batch.graph_mask.all():
+        raise ValueError(
+            "This batch has padding masks, but is not the object that padlight made. Change a padded batch in "
+            "place, or change a batch.clone(), instead of building a new one from its fields."
+        )
     cut_in_place(batch)
     with ExitStack() as stack:
         if padding is not None and padding.present and padding.counts is None:

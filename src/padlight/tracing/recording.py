@@ -229,9 +229,9 @@ def without_a_trace(model: torch.nn.Module, spared: Collection[int] = ()) -> Ite
     The containers whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
-    with _watched(Subject(model, print), StandIns(Habits(), None, copies), spared) as (record, effects):
-        with on_each_call(record.watcher.notice):
-            yield effects
+    watched = _watched(Subject(model, print), StandIns(Habits(), None, copies), spared)
+    with watched as (record, effects), on_each_call(record.watcher.notice):
+        yield effects
 
 
 class Copies:

@@ -83,7 +83,7 @@ class Habits:
 
 
 class Unread:
-    """Takes appends and assignments by key, and has them made on the host. Any other use shows that the contents do matter."""
+    """Has appends and assignments by key made on the host. Any other use shows that the contents do matter."""
 
     def __init__(self, read: Read, habits: Habits) -> None:
         vars(self).update(_read=read, _habits=habits)
@@ -114,7 +114,23 @@ class Unread:
     __class__ = property(lambda self: type(self._read.value))  # type: ignore[assignment]
 
 
-for _name in "len iter getitem delitem bool contains eq add radd mul call setattr reversed repr hash".split():
+for _name in [
+    "len",
+    "iter",
+    "getitem",
+    "delitem",
+    "bool",
+    "contains",
+    "eq",
+    "add",
+    "radd",
+    "mul",
+    "call",
+    "setattr",
+    "reversed",
+    "repr",
+    "hash",
+]:
     setattr(Unread, f"__{_name}__", Unread._needed)
 
 

@@ -79,11 +79,8 @@ class Trace:
     def arguments(self, inputs: Inputs, values: Values, factors: Optional[Tensor] = None) -> List[Tensor]:
         numbers = [values[name] for name in self.record.numbers]
         vector = torch.tensor(numbers + [0] * (number_slots(inputs) - len(numbers)), dtype=self.settings.dtype)
-        return [
-            *inputs.tensors,
-            vector.to(device_of(self.model, inputs), non_blocking=True),
-            *[factors] * (factors is not None),
-        ]  # type: ignore[list-item]
+        vector = vector.to(device_of(self.model, inputs), non_blocking=True)
+        return [*inputs.tensors, vector, *([] if factors is None else [factors])]
 
     def read(self, outputs: Sequence[Tensor], values: Values) -> None:
         """Add the numbers that a replay has computed. This waits for the device."""

@@ -36,9 +36,24 @@ _ALL = "*"
 _MANY = 256
 _STATELESS = "math cmath itertools functools operator typing copy collections contextlib warnings logging re json abc"
 # Their state is the tracer's own, or does not decide what a step computes.
-_UNWATCHED = ("padlight.lowering", "padlight.tracing", "padlight.runtimes", "padlight.batching", "padlight.patching")
-_UNWATCHED += ("padlight.compat", "torch._", "torch.fx", "torch.overrides", "torch.utils._", "torch.autograd", "numpy")
-_UNWATCHED += ("torch.amp", "torch_geometric.inspector", "lightning.pytorch.plugins", "lightning.fabric.plugins")
+_UNWATCHED = (
+    "padlight.lowering",
+    "padlight.tracing",
+    "padlight.runtimes",
+    "padlight.batching",
+    "padlight.patching",
+    "padlight.compat",
+    "torch._",
+    "torch.fx",
+    "torch.overrides",
+    "torch.utils._",
+    "torch.autograd",
+    "numpy",
+    "torch.amp",
+    "torch_geometric.inspector",
+    "lightning.pytorch.plugins",
+    "lightning.fabric.plugins",
+)
 
 
 class Read(NamedTuple):
@@ -339,7 +354,8 @@ def same_contents(container: Any, before: Any) -> bool:
 
 def set_contents(container: Any, contents: Any) -> None:
     if isinstance(container, WHOLES) and not isinstance(container, set):
-        container[... if isinstance(container, np.ndarray) else slice(None)] = contents
+        everything: Any = ... if isinstance(container, np.ndarray) else slice(None)
+        container[everything] = contents
     elif isinstance(container, dict):
         # Others are not emptied first, as another thread may be reading. A size that is a key has no hash by now.
         if not all(type(key) is str for key in container):

@@ -12,7 +12,7 @@ from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, like
 
 
-def _groups(batch: Tensor, batch_size: Any) -> Tuple[Tensor, Tensor]:
+def _groups(batch: Any, batch_size: Any) -> Tuple[Tensor, Tensor]:
     """Each graph's number of rows, and its first row."""
     counts = batch.new_zeros(batch.max().item() + 1 if batch_size is None else batch_size)
     counts = counts.scatter_add(0, batch, torch.ones_like(batch))
@@ -31,9 +31,9 @@ def _to_dense_batch(
     if not isinstance(batch, Padded) or not is_sorted(batch):
         return stock(x, batch, fill_value, max_num_nodes, batch_size)
     counts, starts = _groups(batch, batch_size)
-    width = counts.max().item() if max_num_nodes is None else max_num_nodes
+    width: Any = counts.max().item() if max_num_nodes is None else max_num_nodes
     columns = torch.arange(width, device=x.device)
-    mask = columns < counts[:, None]
+    mask: Any = columns < counts[:, None]
     rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(min=0)]
     fill = torch.as_tensor(fill_value, device=x.device, dtype=x.dtype)
     if max_num_nodes is None:
@@ -60,7 +60,7 @@ def _to_dense_adj(
     if not isinstance(batch, Padded):
         return stock(edge_index, batch, edge_attr, max_num_nodes, batch_size)
     counts, starts = _groups(batch, batch_size)
-    width = counts.max().item() if max_num_nodes is None else max_num_nodes
+    width: Any = counts.max().item() if max_num_nodes is None else max_num_nodes
     row, column = (torch.arange(batch.size(0), device=batch.device) - starts[batch])[edge_index].clamp(min=0)
     values = torch.ones(row.size(0), device=row.device) if edge_attr is None else edge_attr
     fits = (row < width) & (column < width)

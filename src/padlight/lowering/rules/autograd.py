@@ -93,7 +93,8 @@ def apply_function(kind: Any, *args: Any) -> Any:
     """``kind.apply(*args)``, for a custom ``autograd.Function``."""
     if kind is torch.utils.checkpoint.CheckpointFunction:
         return checkpoint(args[0], *args[2:])
-    state, ours, made = lowering(), _Context(), []
+    state, ours = lowering(), _Context()
+    made: List[Any] = []
 
     def forward(ctx: Any, *slots: Any) -> Any:
         ours.needs_input_grad = ctx.needs_input_grad  # type: ignore[attr-defined]
@@ -128,7 +129,7 @@ def apply_function(kind: Any, *args: Any) -> Any:
 def _sum_to_size(func: Any, input: Padded, size: Sequence[Any]) -> Any:
     with lowering().mode:
         lead = input.ndim - len(size)
-        x = input.sum(list(range(lead))) if lead else input
+        x: Any = input.sum(list(range(lead))) if lead else input
         axes = [axis for axis, (mine, own) in enumerate(zip(x.dims, size)) if type(own) is int and own == 1]
         return (x.sum(axes, True) if axes else x).expand(size)
 

@@ -58,7 +58,7 @@ def _detach_in_place(func: Any, input: Padded) -> Padded:
 
 @rule("data")
 def _data(func: Any, input: Padded, *value: Padded) -> Any:
-    return write(input, *value, differentiable=False) if value else _detach(func, input)
+    return write(input, value[0], differentiable=False) if value else _detach(func, input)
 
 
 @rule("cpu")

@@ -89,8 +89,8 @@ def _draw_in_place(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padde
 @rule("bernoulli poisson normal")
 def _with_parameters(func: Any, *given: Any, **options: Any) -> Padded:
     if "size" in options or isinstance(given[-1], (list, tuple)):
-        dims = sizes_in([options.pop("size")] if "size" in options else given[2:])
-        return _drawn(dims, lambda shape: func(*map(constant, given[:2]), size=shape, **options))
+        sizes = sizes_in([options.pop("size")] if "size" in options else given[2:])
+        return _drawn(sizes, lambda shape: func(*map(constant, given[:2]), size=shape, **options))
     dims = broadcast_dims(*(x.dims for x in (*given, *options.values()) if isinstance(x, Padded)))
 
     def draw(shape: Sequence[int]) -> Tensor:

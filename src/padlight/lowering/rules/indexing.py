@@ -76,7 +76,7 @@ class _Rows(NamedTuple):
 
     x: Padded
     axis: int
-    index: Padded
+    places: Padded
     order: List[int]
     dims: Sequence[Any]  # Of the tensor in that order, before flattening.
 

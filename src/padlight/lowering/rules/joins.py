@@ -30,7 +30,8 @@ def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
     facts = Facts((min(lows), max(highs)), repeats)
     if not any(isinstance(x.dims[axis], Number) for x in parts[:-1]):
         return Padded(resized(slots, axis, capacity(total)), dims, facts, all(x.zeroed for x in parts))
-    index, end = positions(total), 0
+    index = positions(total)
+    end: Any = 0
     for size in (x.dims[axis] for x in parts[:-1]):
         end += size
         if isinstance(size, Number):

@@ -36,8 +36,9 @@ def arguments_of(func: Any, *args: Any, **kwargs: Any) -> Dict[str, Any]:
 def terms_of(func: Any, named: Dict[str, Any]) -> Tuple[Any, Any]:
     """A loss without its reduction, and what the mean divides the sum of that by."""
     values = func(**{**named, "reduction": "none"})
-    target, weight = named.get("target"), named.get("weight")
-    if func in _BY_CLASS and not target.is_floating_point():  # type: ignore[union-attr]
+    target: Any = named.get("target")
+    weight = named.get("weight")
+    if func in _BY_CLASS and not target.is_floating_point():
         counted = target != named["ignore_index"]
         return values, (counted if weight is None else weight[torch.where(counted, target, 0)] * counted).sum()
     if weight is not None and func in (F.mse_loss, F.l1_loss):

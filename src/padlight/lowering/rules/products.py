@@ -133,7 +133,7 @@ def _dist(func: Any, input: Padded, other: Padded, p: float = 2) -> Any:
 
 @rule("pdist")
 @composite
-def _pdist(func: Any, input: Padded, p: float = 2) -> Any:
+def _pdist(func: Any, input: Any, p: float = 2) -> Any:
     first, second = torch.triu_indices(input.dims[0], input.dims[0], 1)
     return (input[first] - input[second]).norm(p, -1)
 

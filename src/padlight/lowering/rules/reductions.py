@@ -126,7 +126,7 @@ def _extreme(
 @composite
 def _aminmax(func: Any, input: Padded, dim: Any = None, keepdim: bool = False) -> Any:
     axes = axes_of(dim, input.ndim)
-    return torch.return_types.aminmax([input.amin(axes, keepdim), input.amax(axes, keepdim)])
+    return torch.return_types.aminmax((input.amin(axes, keepdim), input.amax(axes, keepdim)))
 
 
 @rule("linalg_vector_norm")

@@ -1,4 +1,4 @@
-"""The table of rules. A rule takes the stock function, then that function's arguments with each tensor as ``Padded``."""
+"""The table of rules. A rule takes the stock function, then its arguments with each tensor as ``Padded``."""
 
 import functools
 import math
@@ -17,8 +17,10 @@ RULES: Dict[Any, Rule] = {}  # By a builtin's name, or by one of torch's Python 
 # Functions whose result has a size or value that depends on their input's values, even if that has no padding. Each
 # test gets the arguments after the first, flattened, and the keywords.
 MAKES_SIZES: Dict[str, Callable[[List[Any], Dict[str, Any]], bool]] = {
-    **dict.fromkeys("nonzero argwhere masked_select masked_scatter masked_scatter_ item".split(), lambda *_: True),
-    **dict.fromkeys("unique unique_consecutive bincount tolist numpy".split(), lambda *_: True),
+    **dict.fromkeys(
+        ["nonzero", "argwhere", "masked_select", "masked_scatter", "masked_scatter_", "item"], lambda *_: True
+    ),
+    **dict.fromkeys(["unique", "unique_consecutive", "bincount", "tolist", "numpy"], lambda *_: True),
     **dict.fromkeys(("__getitem__", "__setitem__"), lambda rest, _: any(is_mask(value) for value in rest)),
     "where": lambda rest, _: not rest,
     "repeat_interleave": lambda rest, _: not rest or isinstance(rest[0], Tensor),

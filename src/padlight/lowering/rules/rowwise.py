@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from padlight.lowering.counts import apply, capacity
+from padlight.lowering.counts import apply, capacity, product
 from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, positions, resized, sealed, static
 from padlight.lowering.rules.registry import axis_of, rule
 from padlight.lowering.rules.slices import with_size
@@ -71,7 +71,10 @@ def _convolution(
 ) -> Padded:
     """Zeros in the padding are what torch pads the real entries with."""
     count = weight.ndim - 2
-    x = fitted(input, with_size(input, input.ndim - count - 1, agreed(input.dims[-count - 1], weight.dims[1] * groups)))
+    x = fitted(
+        input,
+        with_size(input, input.ndim - count - 1, agreed(input.dims[-count - 1], product([weight.dims[1], groups]))),
+    )
     slots = func(filled(x), weight.slots, slots_of(bias), stride, padding, dilation, groups)
     settings = (each if isinstance(each, (list, tuple)) else [each] for each in (stride, padding, dilation))
     dims = [*x.dims[: -count - 1], weight.dims[0]]

@@ -105,7 +105,7 @@ def _index_reduce(func: Any, input: Padded, dim: int, index: Padded, source: Pad
 
 @rule("bincount")
 @composite
-def _bincount(func: Any, input: Padded, weights: Optional[Padded] = None, minlength: Any = 0) -> Any:
+def _bincount(func: Any, input: Padded, weights: Any = None, minlength: Any = 0) -> Any:
     size = apply("max", RULES["max"](torch.max, input, empty=-1).item() + 1, scalar(minlength))
     weights = torch.ones_like(input, dtype=torch.long) if weights is None else weights
     weights = weights if weights.dtype in (torch.float32, torch.long) else weights.double()

@@ -58,7 +58,7 @@ def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bo
     firsts = order[is_first]
     results = [x.reshape(-1)[firsts] if dim is None else x.index_select(dim, firsts)]
     groups = is_first.cumsum(0) - 1
-    inverse = torch.zeros_like(groups).scatter(0, order, groups).view(x.shape if dim is None else -1)
+    inverse: Any = torch.zeros_like(groups).scatter(0, order, groups).view(x.shape if dim is None else -1)
     last = firsts.dims[0] - 1
     results += [like(inverse, inverse.slots, facts=Facts((0, capacity(last + 1) - 1), largest=last))] * return_inverse
     results += [torch.zeros_like(firsts).scatter_add(0, groups, torch.ones_like(groups))] * return_counts

@@ -78,7 +78,8 @@ def _topk(func: Any, input: Padded, k: Any, dim: int = -1, largest: bool = True,
 @composite
 def _kthvalue(func: Any, input: Padded, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     found = [each.narrow(dim, k - 1, 1) for each in input.sort(dim=dim, stable=True)]
-    return torch.return_types.kthvalue([each if keepdim else each.squeeze(dim) for each in found])
+    values, indices = (each if keepdim else each.squeeze(dim) for each in found)
+    return torch.return_types.kthvalue((values, indices))
 
 
 @rule("median")
@@ -93,7 +94,7 @@ def _median(func: Any, input: Padded, dim: Optional[int] = None, keepdim: bool =
     values, indices = input.kthvalue((input.dims[dim] + 1) // 2, dim, keepdim)
     if input.dtype.is_floating_point:
         values = torch.where(input.isnan().any(dim, keepdim), math.nan, values)
-    return torch.return_types.median([values, indices])
+    return torch.return_types.median((values, indices))
 
 
 @rule("quantile")
@@ -103,7 +104,7 @@ def _quantile(
 ) -> Any:
     if interpolation != "linear" or (keepdim and dim is None):
         no_rule("This form of quantile")
-    ranked = (input.reshape(-1) if dim is None else input.movedim(dim, 0)).sort(0)[0]
+    ranked: Any = (input.reshape(-1) if dim is None else input.movedim(dim, 0)).sort(0)[0]
     place = torch.as_tensor(q, dtype=input.dtype, device=input.device) * apply("max", ranked.dims[0] - 1, 0)
     share = (place - place.floor()).view(-1, *[1] * (ranked.ndim - 1))
     below, above = (ranked.index_select(0, end.long().view(-1)) for end in (place.floor(), place.ceil()))

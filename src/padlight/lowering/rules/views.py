@@ -15,7 +15,7 @@ def _runs(dims: Sequence[Size]) -> List[Size]:
     """Each padded size times the fixed ones after it. Shapes with the same runs have real entries in the same slots."""
     runs: List[Size] = [1]
     for size in dims:
-        runs[-1:] = [runs[-1], size] if isinstance(size, Number) else [runs[-1] * size]
+        runs[-1:] = [runs[-1], size] if isinstance(size, Number) else [product([runs[-1], size])]
     return runs
 
 
