@@ -69,7 +69,7 @@ class Repadder:
                 self.revisions += key not in self.changed
                 self.changed.add(key)
                 result.fields[key] = self._padded(key, value, cut and cut.extent, indices.get(key), result)
-        for key, field in result.fields.items():
+        for field in result.fields.values():
             if field.indices is not None and field.indices.end is not None:
                 axis = field.extents[0].axis
                 used = np.flatnonzero(padding.rows_per_graph(axis))

@@ -70,18 +70,24 @@ def _zero_padding(entries: Entries, mask: Optional[Tensor], level: str, store: A
                 f"{level}_masker was called outside a step, so it has no batch to take the mask from. Pass "
                 f"mask=batch.{level}_mask, or call it under `with padlight.padded(model, batch):`."
             )
-        level_mask(state.batch, level, store)
+        real = level_mask(state.batch, level, store)
+        if type(real) is Tensor:  # In a trace, comparing sizes would add a guard.
+            _check_rows(entries, real, level)
         return entries  # A step sees real rows only.
     if mask.dtype != torch.bool or mask.dim() != 1:
         raise ValueError(f"{level}_masker needs a boolean vector as mask, got {mask.dtype} {list(mask.shape)}.")
 
     def zero(entry: Tensor) -> Tensor:
-        if not isinstance(entry, Tensor) or entry.shape[:1] != mask.shape:
-            found = f"shape {list(entry.shape)}" if isinstance(entry, Tensor) else f"a {type(entry).__name__}"
-            raise ValueError(f"{level}_masker got {found}, but needs tensors with {len(mask)} rows, one per {level}.")
+        _check_rows(entry, mask, level)
         return torch.where(expand_rows(mask, entry), entry, entry.new_zeros(()))
 
     return tuple(map(zero, entries)) if isinstance(entries, (tuple, list)) else zero(entries)
+
+
+def _check_rows(entry: Any, mask: Tensor, level: str) -> None:
+    if not isinstance(entry, Tensor) or entry.shape[:1] != mask.shape:
+        found = f"shape {list(entry.shape)}" if isinstance(entry, Tensor) else f"a {type(entry).__name__}"
+        raise ValueError(f"{level}_masker got {found}, but needs tensors with {len(mask)} rows, one per {level}.")
 
 
 class LayerMasker:

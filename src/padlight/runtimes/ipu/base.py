@@ -62,6 +62,7 @@ class IPURuntime(ABC):
         self.weights.fetch()
         self.fetch_optimizer_state()
 
+    @abstractmethod
     def drop(self, stage: Stage) -> None:
         """Free a program that another has replaced."""
 

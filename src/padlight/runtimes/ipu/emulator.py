@@ -61,6 +61,9 @@ class Emulator(IPURuntime):
     def fetch_optimizer_state(self) -> None:
         """The twin keeps it there."""
 
+    def drop(self, stage: Stage) -> None:
+        """It compiles nothing."""
+
     def _replay(self, stage: Stage, slot: MicroBatch, replica: int, scale: float) -> Sequence[Tensor]:
         # Each replica has buffers of its own, and the first one's are those that come back.
         state = [w.copy.clone() if replica and w in stage.written else w.copy for w in stage.weights]

@@ -52,7 +52,8 @@ class Placement(TorchFunctionMode):
             )
         if name in ("data", "detach") and len(args) == 1 and not self._is_literal(args[0]):
             # To PopTorch, `data` is the tensor itself with its gradient, and `detach` a copy that takes no writes.
-            is_buffer = id(args[0]) in self.owners and not args[0].requires_grad
+            is_weight = id(args[0]) in self.owners or any(args[0] is held for held in self.held.values())
+            is_buffer = is_weight and not args[0].requires_grad
             return self._place(args[0]) if is_buffer else self._place(args[0]).detach()
         tensors: List[Tensor] = []
         _map_arguments(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, (args, kwargs))
@@ -66,7 +67,7 @@ class Placement(TorchFunctionMode):
         return self._place(result) if isinstance(result, Tensor) and not self._is_literal(result) else result
 
     def _is_literal(self, tensor: Tensor) -> bool:
-        """A count such as the number of graphs, which has to stay where Python can read it."""
+        """An integer such as ``torch.tensor(3)``, which has to stay where Python can read it."""
         is_count = tensor.dim() == 0 and tensor.dtype == torch.int64
         return is_count and tensor.device != self.device and id(tensor) not in {**self.owners, **self.moved}
 
@@ -108,7 +109,7 @@ def _map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
 
 def _as_torch_means_it(name: str, args: Sequence[Any], kwargs: Dict[str, Any]) -> Tuple[Sequence[Any], Dict[str, Any]]:
     """Spell out what torch implies, and PopTorch would leave out without an error."""
-    if not torch.is_grad_enabled() and name != "requires_grad":
+    if not torch.is_grad_enabled() and name not in ("requires_grad", "is_leaf", "grad_fn"):
         # PopTorch lets gradients through everything but `detach`.
         kept = int(changes_first_argument(name))
         rest, kwargs = _map_arguments(_without_gradient, (tuple(args[kept:]), kwargs))

@@ -1,6 +1,8 @@
 """Watching a rehearsal of the step for what PopTorch refuses, or would get wrong without a word."""
 
-from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence
+import functools
+import traceback
+from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from padlight import compat
 from padlight.lowering.dispatch import changes_first_argument, name_of_function
 from padlight.lowering.rules.autograd import Recomputed, autograd_nodes
+from padlight.lowering.state import current_frames
 from padlight.lowering.tensor import Padded
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import overflows, too_large
@@ -142,12 +145,15 @@ class OperatorScreen(compat.OperatorMode):
         is_computed = isinstance(result, Tensor) and not func.is_view and name != "clone" and "empty" not in name
         if self.strict and is_computed and result.dtype in self.narrowed:
             dtype = self.narrowed[result.dtype]
-            on_host(_check_flag, overflows(result, dtype), name, dtype, blame())
+            # `blame` reads files, which is too slow to do for each operator.
+            stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in current_frames()]
+            on_host(functools.partial(_check_flag, name, dtype, stack), overflows(result, dtype))
         return result
 
 
-def _check_flag(overflowed: Tensor, name: str, dtype: torch.dtype, where: str) -> None:
+def _check_flag(name: str, dtype: torch.dtype, stack: Sequence[Tuple[str, int, str]], overflowed: Tensor) -> None:
     if overflowed:
+        where = blame([traceback.FrameSummary(*frame) for frame in stack])
         raise too_large(f"The operator {name} gives a 64-bit value", dtype, f" It is called at\n{where}")
 
 

@@ -100,8 +100,9 @@ class Rehearsals:
         buffers = [tensor for tensor in aliases.state if not tensor.requires_grad]
         aliases.check([*buffers, *map(slots_of, tensors_in(result))])
         if order != sorted(order) or set(order) != set(range(len(pipeline) + 1)):
+            called = [pipeline[number - 1] for number in order[1:]]
             raise TraceError(
-                f"The pipeline is {list(pipeline)}, but the step calls {[pipeline[number - 1] for number in order[1:]]}. "
+                f"The pipeline is {list(pipeline)}, but the step calls {called}. "
                 "Name submodules that each step calls, in the order of their calls."
             )
         loss = loss_of(result)
@@ -149,7 +150,7 @@ class Stage:
         return (self.geometry.per_update if self.training else self.geometry.per_call) > 1
 
     def takes(self, trace: Trace) -> bool:
-        """Whether the program is that of ``trace``. A plain tensor may have moved to another slot, which is followed."""
+        """Whether the program is that of ``trace``. A plain tensor that has moved to another slot is followed."""
         pairs = [(w, slot) for w, slot in zip(self.weights, trace.slots) if w.slot.identity != slot.identity]
         if trace.identity != self.trace.identity or any(w.host.requires_grad or w in self.written for w, _ in pairs):
             return False
@@ -203,8 +204,8 @@ class Stage:
                 raise TraceError(f"{weight.name!r} {problem}")
         for label in self.trace.fed_back() if self.training and self.geometry.per_call > 1 else ():
             raise TraceError(
-                f"The step changes {label} and also computes with it or branches on it, but all micro-batches of a call "
-                "start from the same Python state. Keep it in a buffer, or use one micro-batch for each call."
+                f"The step changes {label} and also computes with it or branches on it, but all micro-batches of a "
+                "call start from the same Python state. Keep it in a buffer, or use one micro-batch for each call."
             )
 
     def trained(self, optimizer: torch.optim.Optimizer) -> List[Weight]:
