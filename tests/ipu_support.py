@@ -3,6 +3,7 @@
 import copy
 
 import lightning as L
+import pytest
 import torch
 import torchmetrics
 from torch import nn
@@ -13,6 +14,8 @@ from torch_geometric.nn import GCNConv, SAGEConv, global_add_pool
 import padlight
 
 from support import Module, close, graph_loss, graphs, sgd, trainer
+
+REAL = pytest.param("poptorch", marks=pytest.mark.poptorch)
 
 
 class Ipu:
@@ -39,6 +42,16 @@ class Ipu:
         losses = train_stock(calls.updates, net, data, loss_fn, optimizer(net.parameters()), **options)
         self.close(module.net.state_dict(), net.state_dict())
         self.close(torch.stack(calls.losses), losses.view(len(calls.losses), -1).mean(1))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_on(runtime):
+    """For a test with the ``ipu`` fixture, to which ``runtime`` adds little."""
+    runtimes = [slow(name) if name == runtime else name for name in ("emulator", "double")]
+    return pytest.mark.parametrize("ipu", [*runtimes, REAL], indirect=True)
 
 
 def in_dtype(data, dtype):
@@ -93,10 +106,7 @@ def hand_written(loss_of):
 UNSHAREABLE = {
     "ends in 'sqrt'": lambda m, output, batch: m.masked_loss(batch, output).sqrt(),
     "ends in 'sum'": lambda m, output, batch: m.masker.graph_masker(output["y"]).sum(),
-    "ends in 'mean'": lambda m, output, batch: (
-        m.masker.node_masker(output["node_class"]).sum(0) / batch.node_mask.sum()
-    ).mean(),
-    "in 'mean'": lambda m, output, batch: (m.masker.graph_masker(output["y"]) / batch.graph_mask.float().mean()).mean(),
+    "ends in 'max'": lambda m, output, batch: output["y"].max(),
     "ends in 'div'": lambda m, output, batch: (
         (m.masker.node_masker(output["node_class"]).sum(0) / batch.node_mask.sum()).sum() / batch.graph_mask.sum()
     ),

@@ -1,7 +1,7 @@
 """A test double of the calls that padlight makes to PopTorch. It is no IPU, and knows nothing of operator support.
 
-"Compiling" runs the model once on the meta device, where a host read or a CPU tensor fails. Each call then runs its
-Python again on private weights, for each micro-batch.
+"Compiling" runs the model once on the meta device, where a host read or a CPU tensor fails. It then records the
+operators of a run on the CPU, which each call replays on private weights, for each micro-batch.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ from collections import Counter
 import torch
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
 
 hardware = 16
 calls, executors, parsers, scopes = Counter(), [], {}, []
@@ -167,6 +169,46 @@ class _Quirks(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
+class _Tape(TorchDispatchMode):
+    """A tensor that is neither given nor computed is a constant. Holding each one keeps its id its own."""
+
+    def __init__(self, given):
+        super().__init__()
+        self.given, self.known = given, set(map(id, given))
+        self.steps, self.constants = [], []
+
+    def note(self, tensors):
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in self.known:
+                self.known.add(id(tensor))
+                self.constants.append((tensor, tensor.detach().clone()))
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.note(tree_flatten((args, kwargs))[0])
+        result = func(*args, **(kwargs or {}))
+        made = tree_flatten(result)[0]
+        self.known.update(map(id, made))
+        if func.namespace == "aten":
+            self.steps.append((func, args, kwargs or {}, made))
+        return result
+
+    def replay(self, given, wanted):
+        self.note(wanted)
+        values = {id(tensor): value.clone() for tensor, value in self.constants}
+        values.update(zip(map(id, self.given), given))
+
+        def current(value):
+            if isinstance(value, (list, tuple)):
+                return list(map(current, value))
+            return values[id(value)] if isinstance(value, torch.Tensor) else value
+
+        with torch.enable_grad():
+            for func, args, kwargs, made in self.steps:
+                result = func(*current(args), **{key: current(value) for key, value in kwargs.items()})
+                values.update(zip(map(id, made), result if isinstance(result, (list, tuple)) else [result]))
+        return current(wanted)
+
+
 class Executor:
     def __init__(self, model, options=None, optimizer=None):
         self.model, self.options, self.optimizer = model, options or Options(), optimizer
@@ -192,6 +234,7 @@ class Executor:
         self.inputs = _flatten(args)
         self.args = _rebuild(args, iter(tensor.chunk(self.count)[0].to("meta") for tensor in self.inputs))
         self.structure = self._run(meta, _flatten(self.args))
+        self._record({name: value.detach().clone().requires_grad_(value.requires_grad) for name, value in host.items()})
         self.weights = {
             name: torch.zeros_like(value, requires_grad=value.requires_grad) for name, value in host.items()
         }
@@ -265,11 +308,19 @@ class Executor:
             own = slot % self.options.replication_factor == 0
             weights = {name: w if own or w.requires_grad else w.clone() for name, w in self.weights.items()}
             inputs = [tensor.chunk(self.count)[slot].clone() for tensor in _flatten(args)]
-            results.append([self._narrow(output) for output in _flatten(self._run(weights, inputs))])
+            found = self.tape.replay([*weights.values(), *inputs], self.outputs + self.marked)
+            results.append([self._narrow(output) for output in found[: len(self.outputs)]])
             if self.optimizer is not None:
-                self._train(ends_update=(slot + 1) % self.per_update == 0)
+                self._train(*found[len(self.outputs) :], ends_update=(slot + 1) % self.per_update == 0)
         outputs = [c[0] if len(c) == 1 else torch.cat([torch.atleast_1d(t) for t in c]) for c in zip(*results)]
         return _rebuild(self.structure, iter(outputs))
+
+    def _record(self, weights):
+        inputs = [tensor.chunk(self.count)[0].clone() for tensor in self.inputs]
+        self.tape = _Tape([*weights.values(), *inputs])
+        with torch.random.fork_rng([]), self.tape:
+            self.outputs = _flatten(self._run(weights, inputs))
+        self.marked = list(_marked)
 
     def _run(self, weights, inputs):
         _marked.clear()
@@ -278,8 +329,7 @@ class Executor:
         with torch.enable_grad(), _Quirks():
             return functional_call(self.model, weights, args)
 
-    def _train(self, ends_update):
-        (loss,) = _marked
+    def _train(self, loss, ends_update):
         with torch.enable_grad():
             (loss if self.options.Training.reduction is ReductionType.Sum else loss / self.per_update).backward()
         if ends_update:

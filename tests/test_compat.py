@@ -9,21 +9,22 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Batch, Data, HeteroData
 from torchmetrics import SumMetric
 
-from padlight import compat
+from padlight import Budget, compat, pad
+from padlight.patching import replaced
 from padlight.training import lightning_private
+
+from support import graphs, trainer
 
 
 @pytest.mark.parametrize(
     "step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x * x.tolist()[0], lambda x: x.numpy()]
 )
-@pytest.mark.parametrize("run", [compat.trace_with_fake_tensors, compat.run_with_fake_tensors])
-def test_tracing_refuses_to_read_values(run, step):
+def test_tracing_refuses_to_read_values(step):
     with pytest.raises(RuntimeError) as refusal:
-        run(lambda x: [step(x)], [torch.ones(3)])
+        compat.trace_with_fake_tensors(lambda x: [step(x)], [torch.ones(3)])
     assert compat.needs_values(refusal.value) and not compat.needs_values(RuntimeError("another"))
 
 
@@ -33,7 +34,9 @@ def test_a_module_reads_its_tensors_and_children_from_where_we_look():
     parameters["weight"], buffers["running_mean"], attributes["eps"] = 1, 2, 3
     assert (norm.weight, norm.running_mean, norm.eps) == (1, 2, 3)
     stack = nn.Sequential(norm)
-    assert getattr(stack, compat.fast_name(stack, "0")) == {"0": norm}
+    assert compat.children_of(stack) == {"0": norm}
+    compat.children_of(stack)["0"] = 4
+    assert stack[0] == 4
 
 
 def test_a_heterogeneous_batch_can_be_told_its_number_of_graphs():
@@ -51,7 +54,7 @@ def test_hooks_are_noticed():
 
 
 def test_a_recurrent_layer_caches_its_weights_under_these_names():
-    assert set(compat.SCRATCH_ATTRIBUTES[nn.RNNBase]) <= set(vars(nn.GRU(1, 1)))
+    assert set(compat.SCRATCH_ATTRIBUTES) <= set(vars(nn.GRU(1, 1)))
 
 
 def test_pyg_cuts_graphs_out_by_our_boundaries():
@@ -65,7 +68,32 @@ def test_a_batch_can_take_over_the_boundaries_of_another():
     stock, batch = Batch.from_data_list([Data(x=torch.ones(2)), Data(x=torch.zeros(1))]), compat.empty_batch(Data)
     batch.x = stock.x
     compat.copy_graph_boundaries(stock, batch)
-    assert batch.get_example(1).x.tolist() == [0]
+    assert batch.get_example(1).x.tolist() == [0] and batch.num_graphs == 2
+
+
+@pytest.mark.parametrize("kind", [Data, HeteroData])
+def test_a_batch_can_become_another(kind):
+    def batch_of(count):
+        fields = {"x": torch.ones(2, 1)}
+        return Batch.from_data_list([Data(**fields) if kind is Data else HeteroData(paper=fields)] * count)
+
+    batch = batch_of(3)
+    batch.old = 1
+    compat.become(batch, batch_of(2))
+    assert (batch.num_graphs, batch.num_nodes, batch.get_example(1).num_nodes) == (2, 4, 2) and "old" not in batch
+    assert all(store._parent() is batch for store in batch.stores)
+
+
+def test_a_batch_can_pass_for_one_graph():
+    class Own(Data):
+        pass
+
+    batch = Batch.from_data_list([Own(x=torch.ones(2))] * 3)
+    graph = compat.as_single_graph(batch)
+    graph.batch_size = 5
+    assert type(graph) is Own and graph.x is batch.x and (graph.batch_size, batch.batch_size) == (5, 3)
+    compat.become(batch, graph)
+    assert type(batch) is Own and batch.batch_size == 5
 
 
 def test_a_metric_keeps_its_step_value_where_we_erase_it():
@@ -82,20 +110,6 @@ def test_autocast_shows_its_dtype():
     assert compat.autocast_dtypes() == {}
 
 
-def test_a_checkpoint_can_be_made_to_repeat_its_whole_function():
-    ends = []
-
-    def function(x):
-        x = x.sin()
-        ends.append(None)
-        return x
-
-    with compat.whole_checkpoints():
-        y = checkpoint(function, torch.ones((), requires_grad=True), use_reentrant=False)
-    y.backward()
-    assert len(ends) == 2
-
-
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="only CUDA graphs use it")
 def test_many_tensors_are_copied_in_one_call():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.long)]
@@ -104,10 +118,35 @@ def test_many_tensors_are_copied_in_one_call():
 
 
 def test_lightning_keeps_these_where_we_look():
-    module, trainer = L.LightningModule(), L.Trainer(detect_anomaly=True, logger=False)
+    module, run = L.LightningModule(), L.Trainer(detect_anomaly=True, logger=False)
     assert lightning_private.attached_trainer(module) is None
-    module.trainer = trainer
-    assert lightning_private.attached_trainer(module) is trainer and lightning_private.detects_anomalies(trainer)
+    module.trainer = run
+    assert lightning_private.attached_trainer(module) is run and lightning_private.detects_anomalies(run)
+
+
+@pytest.mark.parametrize("owner", ["module", "datamodule"])
+def test_each_loop_lets_us_cut_a_batch_before_the_first_hook(owner):
+    def note(batch, dataloader_idx):
+        seen.append(batch.num_graphs)
+        return batch
+
+    def loader():
+        return torch.utils.data.DataLoader([graphs(3)], batch_size=None, collate_fn=lambda x: pad(x, Budget(50, 90, 8)))
+
+    class Cutting(lightning_private.CuttingBeforeHooks, L.LightningModule):
+        training_step = validation_step = test_step = predict_step = lambda self, batch: None
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1)
+
+    class Loaders(L.LightningDataModule):
+        train_dataloader = val_dataloader = test_dataloader = predict_dataloader = lambda self: loader()
+
+    seen, run = [], trainer(max_epochs=1, num_sanity_val_steps=0)
+    (Cutting if owner == "module" else Loaders).on_before_batch_transfer = lambda self, *args: note(*args)
+    for stage in (run.fit, run.test, run.predict):
+        stage(Cutting(), datamodule=Loaders())
+    assert seen == [3] * 4
 
 
 def test_a_trainer_can_be_taken_out_of_inference_mode():
@@ -115,10 +154,10 @@ def test_a_trainer_can_be_taken_out_of_inference_mode():
         def predict_step(self, batch):
             return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
-    trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
-    assert trainer.predict(Noting(), torch.utils.data.DataLoader([0])) == [(True, False)]
-    lightning_private.evaluate_under_no_grad(trainer)
-    assert trainer.predict(Noting(), torch.utils.data.DataLoader([0])) == [(False, False)]
+    run = trainer()
+    assert run.predict(Noting(), torch.utils.data.DataLoader([0])) == [(True, False)]
+    lightning_private.evaluate_under_no_grad(run)
+    assert run.predict(Noting(), torch.utils.data.DataLoader([0])) == [(False, False)]
 
 
 def test_a_metric_computes_from_a_loaded_state_without_a_warning(recwarn):
@@ -184,6 +223,82 @@ def test_a_custom_function_is_found_behind_its_node():
     x = torch.ones(1, requires_grad=True)
     assert compat.custom_function_of(Same.apply(x).grad_fn) is Same
     assert compat.custom_function_of(x.neg().grad_fn) is None
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 5 * gradient
+
+
+class WithSetup(Doubling):
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+@pytest.mark.parametrize("kind", [Doubling, WithSetup])
+def test_a_custom_function_can_be_intercepted_and_then_applied(kind):
+    def apply(found, x):
+        return found, compat.stock_apply(found, x)
+
+    x, looked_up_early = torch.ones((), requires_grad=True), kind.apply
+    with replaced(compat.FUNCTION_BASE, "apply", classmethod(apply)):
+        found, y = looked_up_early(x)
+    assert found is kind and y == 2 and torch.autograd.grad(y, x) == (5,)
+    assert compat.has_setup_context(kind) == (kind is WithSetup)
+
+
+def test_batch_norms_share_a_forward_and_check_their_own_input():
+    with replaced(compat.BATCH_NORM, "forward", lambda layer, x: "ours"):
+        assert {kind(2)(None) for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)} == {"ours"}
+    compat.check_input_of_batch_norm(nn.BatchNorm1d(2), torch.ones(1, 2))
+    with pytest.raises(ValueError, match="expected 4D input"):
+        compat.check_input_of_batch_norm(nn.BatchNorm2d(2), torch.ones(1, 2))
+
+
+def test_a_tensor_counts_its_writes():
+    x = torch.ones(3)
+    before = compat.version_of(x)
+    assert x.sum() == 3 and compat.version_of(x) == before
+    x[:1].zero_()
+    assert compat.version_of(x) != before
+    with torch.inference_mode():
+        assert compat.version_of(torch.ones(3)) is None and compat.version_of(3) is None
+
+
+def test_a_subclass_can_do_without_storage():
+    class Hollow(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise LookupError(func)
+
+    x = compat.tensor_without_storage(Hollow, torch.ones((), dtype=torch.int8).expand(2**30, 2**20))
+    assert (type(x), x.shape, x.dtype) == (Hollow, (2**30, 2**20), torch.int8)
+    with pytest.raises(LookupError, match="neg"):
+        x.neg()
+
+
+def test_only_an_early_torch_lets_slicing_pass_function_modes_by():
+    class Answering(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, *args, **kwargs):
+            seen.append(func.__name__)
+            return x
+
+    x, seen = torch.ones(2), []
+    with Answering():
+        x[:1]
+    assert ("__getitem__" not in seen) == compat.HAS_EARLY_SYMBOLS
 
 
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")

@@ -2,11 +2,12 @@ import pickle
 
 import pytest
 import torch
+from torch_geometric.utils import to_dense_batch
 
-from padlight import Budget, create_dataloader, pad
+from padlight import Budget, TraceError, create_dataloader, pad
 from padlight.batching.notes import padding_of
 
-from support import Lazy, Module, Stream, graph, graphs, trainer
+from support import Lazy, Module, Stream, close, graph, graphs, trainer
 
 
 def maxima(data):
@@ -15,8 +16,8 @@ def maxima(data):
 
 
 def bounds(batch):
-    padding = padding_of(pickle.loads(pickle.dumps(batch)))
-    return padding.widths["node"], padding.widths["edge"], padding.max_degree
+    found = padding_of(pickle.loads(pickle.dumps(batch))).bounds
+    return found.widths["node"], found.widths["edge"], found.max_degree
 
 
 @pytest.mark.parametrize("wrap", [list, Lazy])
@@ -38,38 +39,25 @@ def test_a_graph_that_is_rewired_later_widens_its_batch():
     assert [bounds(batch) for batch in loader] == [maxima(data)]
 
 
-def test_a_probe_has_other_widths_and_avoids_sizes():
-    data = graphs(3)
-    batch = pad(data, Budget(60, 130, 6))
-    plain, heavy = probe_batches(batch)
-    assert bounds(plain) == maxima(data) and bounds(heavy) == tuple(value + 2 for value in maxima(data))
-    for size in (heavy.num_nodes, heavy.num_edges, heavy.num_graphs, heavy.num_nodes + heavy.num_edges):
-        other = probe_batches(batch, avoid={size})[1]
-        assert size not in (other.num_nodes, other.num_edges, other.num_graphs, other.num_nodes + other.num_edges)
-
-
-class Width(Module):
-    check, reads = "off", True
+class Dense(Module):
+    reads = True
 
     def predict_step(self, batch):
-        return batch.y * 0 + (padding_of(batch).widths["node"] if self.reads else 0)
+        return to_dense_batch(batch.x, batch.batch)[0] if self.reads else batch.x
 
 
 def growing():
-    return [batch for n in (3, 9, 5) for batch in create_dataloader([graph(n, 7)] * 2, **GROWING)]
-
-
-GROWING = {"budget": Budget(30, 40, 4), "levels": {"y": "graph"}}
-
-
-def predict(runtime, module):
-    return [int(output.max()) for output in trainer(runtime).predict(module, iter(growing()))]
+    options = {"budget": Budget(30, 40, 4), "levels": {"y": "graph"}}
+    return [batch for n in (3, 9, 5) for batch in create_dataloader([graph(n, 7)] * 2, **options)]
 
 
 def test_a_trace_never_serves_wider_graphs_than_it_was_made_for():
-    module = Width(torch.nn.Identity())
-    assert predict("static", module) == [3, 9, 9]
-    with pytest.raises(RuntimeError, match="at most 3 node rows in a graph, but this batch may have 9"):
-        predict("emulator", module)
+    def predict(runtime):
+        return trainer(runtime).predict(module, iter(growing()))
+
+    module, expected = Dense(torch.nn.Linear(1, 1)), [torch.stack([graph(n, 7).x] * 2) for n in (3, 9, 5)]
+    close(predict("static"), expected, 0)
+    with pytest.raises(TraceError, match="may have larger graphs or degrees than the step was traced for"):
+        predict("emulator")
     module.reads = False
-    assert predict("emulator", module) == [0, 0, 0]
+    close(predict("emulator"), [x.flatten(0, 1) for x in expected], 0)

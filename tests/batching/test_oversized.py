@@ -69,7 +69,7 @@ def test_only_oversized_graphs_change_and_each_is_counted_once(mode, done, wrap,
         assert_same(part, first_nodes(whole, part.num_nodes) if part.number in LARGE else whole)
     for batch in loader:
         padding = padding_of(batch)
-        assert padding.rows_per_graph("node").max() <= padding.widths["node"] < batch.num_nodes
+        assert padding.rows_per_graph("node").max() <= padding.bounds.widths["node"] < batch.num_nodes
         assert budget or padding.room is Room.EVERY_GRAPH
     assert all(map(torch.equal, (g.edge_index for g in data), (g.edge_index for g in with_outliers())))
 

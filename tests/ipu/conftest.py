@@ -5,9 +5,7 @@ import pytest
 from padlight.runtimes.ipu import sdk
 
 import poptorch_double
-from ipu_support import Ipu
-
-REAL = pytest.param("poptorch", marks=pytest.mark.poptorch)
+from ipu_support import REAL, Ipu
 
 
 @pytest.fixture

@@ -95,5 +95,7 @@ def test_half_precision_sends_half_and_scales_in_the_optimizer(double, strategy,
     fit(strategy, precision="16-true", max_steps=1)
     executor = double.executors[0]
     assert executor.optimizer.loss_scaling == expected
-    assert {tensor.dtype for tensor in executor.inputs[1:] if tensor.is_floating_point()} == {torch.float16}
+    _, *fields, counts = executor.inputs
+    assert {tensor.dtype for tensor in fields if tensor.is_floating_point()} == {torch.float16}
+    assert counts.dtype == torch.float32  # Half precision cannot count past 2,048.
     assert {parameter.dtype for parameter in executor.model.parameters()} == {torch.float16}

@@ -1,4 +1,4 @@
-"""padlight's own masks, losses and adapted layers use only operators that PopTorch 3.4 has a handler for."""
+"""padlight's own rules and losses use only operators that PopTorch 3.4 has a handler for."""
 
 import torch
 from torch import nn
@@ -14,9 +14,10 @@ from support import Module, Net, graphs, trainer
 # Checked against the `registerHandler` calls in PopTorch's popart_canonicalization, under the names it gives them.
 HANDLED = """
     __and__ abs add addmm all amax any arange binary_cross_entropy_with_logits bitwise_and bitwise_not cat clamp clone
-    copy detach div eq exp expand gather gt index index_put index_select isnan le leaky_relu log_softmax masked_fill max
-    mean mm mse_loss mul ne neg new_ones new_zeros nll_loss_forward ones_like pow reciprocal repeat rsqrt rsub
-    scatter_add scatter_reduce select slice smooth_l1_loss squeeze sub sum t tanh unbind unsqueeze view where zeros ones
+    copy cumsum detach div eq exp expand gather ge gt index index_put index_select isnan le leaky_relu log_softmax lt
+    masked_fill max mean mm mse_loss mul ne neg new_ones new_zeros nll_loss_forward ones ones_like permute pow
+    reciprocal repeat rsqrt rsub scatter scatter_add scatter_reduce select slice smooth_l1_loss squeeze sub sum t tanh
+    unbind unsqueeze view where zeros
 """
 # The dispatcher turns these into constants, copies and casts before any handler is needed.
 BUILT_IN = "alias empty fill full lift_fresh lift_fresh_copy new_empty new_full scalar_tensor to_copy unsafe_view"
@@ -58,5 +59,5 @@ def test_our_step_uses_handled_operators_only(monkeypatch):
     }
     data = PaddedDataModule(train, batch_size=4, levels={"train_mask": "node_index"})
     trainer("emulator", max_steps=1, accumulate_grad_batches=2).fit(Module(Attending(), targets), data)
-    assert {"where", "rsqrt", "smooth_l1_loss", "amax"} < seen
+    assert {"where", "rsqrt", "smooth_l1_loss", "scatter_reduce"} < seen
     assert seen - {*HANDLED.split(), *BUILT_IN.split(), *ON_THE_HOST.split()} == set()

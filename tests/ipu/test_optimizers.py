@@ -12,7 +12,7 @@ from torch import optim
 
 from padlight import PaddedDataModule
 
-from ipu_support import Calls, Ipu, train_stock
+from ipu_support import Calls, Ipu, slow, slow_on, train_stock
 from support import Module, Net, graph_loss, trainer
 
 
@@ -86,7 +86,8 @@ def fit(ipu, run, **options):
     return module.state_dict()
 
 
-@pytest.mark.parametrize("saved", ["during the fit", "after it"])
+@pytest.mark.parametrize("saved", ["during the fit", slow("after it")])
+@slow_on("emulator")
 def test_a_resumed_fit_equals_the_unbroken_one(ipu, saved, tmp_path):
     saver = ModelCheckpoint(tmp_path, "during the fit")
     first = ipu.trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True)
@@ -98,6 +99,7 @@ def test_a_resumed_fit_equals_the_unbroken_one(ipu, saved, tmp_path):
     ipu.close(resumed, fit(ipu, ipu.trainer(max_epochs=3)))
 
 
+@slow_on("emulator")
 def test_a_checkpoint_loads_with_torch_alone(ipu, tmp_path):
     state = fit(ipu, ipu.trainer(max_epochs=1, callbacks=[ModelCheckpoint(tmp_path, "a")], enable_checkpointing=True))
     script = """
@@ -111,7 +113,7 @@ print(state["net.conv.bias"].tolist())
     assert found.stdout.decode().strip() == str(state["net.conv.bias"].tolist())
 
 
-@pytest.mark.parametrize("to_ipu", [True, False])
+@pytest.mark.parametrize("to_ipu", [True, slow(False)])
 def test_a_checkpoint_moves_with_its_optimizer_state_or_says_what_is_lost(ipu, to_ipu, tmp_path):
     makers = [trainer, ipu.trainer] if to_ipu else [ipu.trainer, trainer]
     first, path = makers[0](max_epochs=1), tmp_path / "first.ckpt"

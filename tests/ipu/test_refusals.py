@@ -1,5 +1,6 @@
 """What PopTorch refuses, or would get wrong, is refused with the user's line."""
 
+import copy
 import inspect
 import re
 
@@ -16,8 +17,8 @@ from torch_geometric.nn import global_add_pool
 
 from padlight import IPUStrategy, PaddedDataModule, TraceError, create_dataloader
 
-from ipu_support import Ipu, Plain, in_dtype
-from support import Module, graphs
+from ipu_support import Calls, Ipu, Plain, hand_written, in_dtype, slow_on
+from support import Module, graph_loss, graphs
 
 
 class Reversed(torch.autograd.Function):
@@ -56,30 +57,25 @@ def line_of(function):
     return re.escape(f"test_refusals.py:{function.__code__.co_firstlineno}:")
 
 
+ONES, FIRST = torch.ones(3), torch.tensor([0])
+# Rules rewrite some of these on a batch's tensors. Here `w` is computed from a weight alone, so none applies.
 ON_BOTH = {
-    "needs the values": lambda h, b: h * h.sum().item(),
-    "not static": lambda h, b: h[b.node_mask],
-    "on the host": lambda h, b: h.cpu(),
-    "tensor on the host": lambda h, b: h.to("cpu"),
-    "(reads a|values of a) tensor": lambda h, b: torch.tensor(h.tolist()),
-    r"calls grad\(\)": lambda h, b: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
-    "register_hook": lambda h, b: h.register_hook(torch.neg) and h,
-    "accumulate=True": lambda h, b: h.index_put((b.batch,), h, accumulate=True),
-    "rounding_mode": lambda h, b: h.div(2.0, rounding_mode="floor"),
-    "changes a tensor in place": lambda h, b: (b.x.view(-1).mul_(2), b.x)[1],
-    "tensor in place": lambda h, b: (b.x[:2], b.x.add_(1))[0],
-    "a tensor in place": lambda h, b: (b.x[:2], torch.neg(torch.ones_like(b.x), out=b.x))[0],
-    "tensor under no_grad": lambda h, b: torch.no_grad()(lambda: torch.neg(h.detach(), out=h))(),
-    "a tensor under no_grad": lambda h, b: torch.no_grad()(lambda: F.relu(h, inplace=True))(),
-    "under no_grad": lambda h, b: torch.no_grad()(lambda: h.clamp_(0, 1))(),
+    "only after the step": lambda h, w: torch.tensor(h.tolist()),
+    r"calls grad\(\)": lambda h, w: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
+    "register_hook": lambda h, w: h.register_hook(torch.neg) and h,
+    "accumulate=True": lambda h, w: w.index_put((FIRST,), w[:1], accumulate=True),
+    "rounding_mode": lambda h, w: h.div(2.0, rounding_mode="floor"),
+    "changes a tensor in place": lambda h, w: (w.view(1, 3).mul_(2), w)[1],
+    "tensor in place": lambda h, w: (w[:2], w.add_(1))[0],
+    "a tensor in place": lambda h, w: (lambda x: (x[:2], torch.neg(ONES, out=x))[0])(w.detach() + 1),
+    "tensor under no_grad": lambda h, w: torch.no_grad()(lambda: torch.neg(w.detach(), out=w))(),
+    "a tensor under no_grad": lambda h, w: torch.no_grad()(lambda: F.relu(w, inplace=True))(),
+    "under no_grad": lambda h, w: torch.no_grad()(lambda: w.clamp_(0, 1))(),
 }
 ON_THE_EMULATOR = {
-    "index_add": lambda h, b: h.index_add(0, b.batch, h),
+    "index_add": lambda h, b: torch.ones(3).index_add(0, FIRST, ONES[:1]),
     "nan_to_num": lambda h, b: h.nan_to_num(),
     "huber_loss": lambda h, b: F.huber_loss(h, h.detach()),
-    "repeat_interleave": lambda h, b: h.repeat_interleave(b.node_mask.long(), 0, output_size=len(h)),
-    "unique": lambda h, b: b.batch.unique(),
-    "masked_select": lambda h, b: h.masked_select(h > 0),
     "linalg_": lambda h, b: torch.linalg.eigh(h.T @ h)[0],
     "class weights": lambda h, b: F.cross_entropy(h, b.node_class, torch.ones(3)),
     "label smoothing": lambda h, b: F.cross_entropy(h, b.node_class, label_smoothing=0.1),
@@ -89,9 +85,11 @@ ON_THE_EMULATOR = {
 
 
 @pytest.mark.parametrize("message", ON_BOTH)
+@slow_on("double")
 def test_every_runtime_refuses(ipu, message):
+    module = WithTerm(lambda h, batch: ON_BOTH[message](h, 2 * module.net.node_head.bias))
     with pytest.raises(TraceError, match=f"(?s){message}.*{line_of(ON_BOTH[message])}"):
-        ipu.trainer().fit(WithTerm(ON_BOTH[message]), data())
+        ipu.trainer().fit(module, data())
 
 
 @pytest.mark.parametrize("message", ON_THE_EMULATOR)
@@ -100,18 +98,33 @@ def test_the_emulator_refuses(emulator, message):
         emulator.trainer().fit(WithTerm(ON_THE_EMULATOR[message]), data())
 
 
-def test_operators_that_resemble_refused_ones_run(ipu):
-    if ipu.name == "double" and torch.__version__ < "2.1":
-        pytest.skip("one_hot does not run on this torch's meta device")
+# PopTorch lacks each of these or gets it wrong, unless a rule rewrites it.
+REWRITTEN = [
+    lambda h, b: h * h.mean().item(),
+    lambda h, b: h[b.node_class > 0],
+    lambda h, b: h.masked_select(h > 0),
+    lambda h, b: h.cpu() + h.to("cpu") + h.to(b.x.device),
+    lambda h, b: h.index_put((b.batch,), h, accumulate=True),
+    lambda h, b: h.index_add(0, b.batch, h),
+    lambda h, b: h.repeat_interleave(torch.ones_like(b.batch), 0, output_size=len(h)),
+    lambda h, b: h[b.batch.unique()],
+    lambda h, b: (h.view(-1).mul_(2), h)[1],
+    lambda h, b: (h[:2], h.add_(1))[0],
+    lambda h, b: torch.no_grad()(lambda: h.clamp_(0, 1))() * 2,
+    lambda h, b: h.norm(dim=1) + (h * F.one_hot(b.node_class, 3)).sum(1),
+]
 
-    def term(h, batch):
-        one_hot = F.one_hot(batch.node_class, 3)
-        return h.to(batch.x.device).norm(dim=1) + (h.index_put((batch.batch,), h) * one_hot).sum(1)
 
-    module = WithTerm(term)
-    before = module.net.head.bias.item()
-    ipu.trainer(max_epochs=1).fit(module, data())
-    assert 0 < abs(module.net.head.bias.item() - before) < 1
+def test_what_a_rule_rewrites_equals_stock(ipu):
+    def loss(output, batch):
+        terms = [term(output["node_class"].clone(), batch).sin().sum() for term in REWRITTEN]
+        return graph_loss(output, batch) + 0.01 * sum(terms)
+
+    train, calls = ipu.graphs(10), Calls()
+    module = ipu.module(kind=hand_written(lambda module, output, batch: loss(output, batch)))
+    stock = copy.deepcopy(module.net)
+    ipu.trainer(callbacks=[calls]).fit(module, PaddedDataModule(train, batch_size=5))
+    ipu.assert_stock_agrees(calls, module, stock, train, loss)
 
 
 def test_dropout_outside_training_is_refused(ipu):
@@ -154,6 +167,7 @@ def test_a_recurrent_layer_that_poptorch_lacks_is_refused(emulator, options):
         emulator.trainer().fit(module, data())
 
 
+@slow_on("double")
 def test_a_custom_backward_is_refused(ipu):
     line = inspect.getsourcelines(Reversed.backward)[1]
     with pytest.raises(TraceError, match=rf"(?s)Reversed, whose backward.*test_refusals\.py:{line}"):
@@ -187,11 +201,12 @@ def test_a_changed_shape_is_refused_with_the_field_and_its_first_reader(ipu):
         ipu.trainer().fit(ipu.module(Pooling(4, 1)), GraphLoader(ipu.graphs(15), batch_size=10))
 
 
-def test_a_changed_attribute_is_refused(ipu):
-    module = WithTerm(lambda h, batch: h * module.scale)
-    module.scale = 1.0
-    run = ipu.trainer(callbacks=[LambdaCallback(on_train_epoch_end=lambda *_: setattr(module, "scale", 2.0))])
-    with pytest.raises(TraceError, match=r"'scale' of WithTerm changed from 1\.0 to 2\.0.*Make it a buffer"):
+@slow_on("double")
+def test_a_branch_that_changes_is_refused(ipu):
+    module = WithTerm(lambda h, batch: h.sin() if module.curved else h)
+    module.curved = False
+    run = ipu.trainer(callbacks=[LambdaCallback(on_train_epoch_end=lambda *_: setattr(module, "curved", True))])
+    with pytest.raises(TraceError, match=r"curved changed from False to True.*an IPU compiles a step once"):
         run.fit(module, data())
 
 

@@ -14,7 +14,7 @@ from torch_geometric.data import Batch
 
 from padlight import PaddedDataModule, Target, TraceError, compat, unpad
 
-from ipu_support import KINDS, Annotator, Calls, Ipu, Plain, assert_annotated, in_dtype
+from ipu_support import KINDS, Annotator, Calls, Ipu, Plain, assert_annotated, in_dtype, slow_on
 from support import Module, close, graphs, trainer
 
 
@@ -58,6 +58,7 @@ def test_pyg_objects_come_back_whole_off_the_ipu_too(runtime, kind):
     assert_round_trip(trainer(runtime, max_epochs=1), kind)
 
 
+@slow_on("double")
 def test_a_padded_batch_with_an_index_mask_trains_and_comes_back(ipu):
     class Returning(Module):
         def validation_step(self, batch):
@@ -115,6 +116,7 @@ class Logging(Module):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
+@slow_on("double")
 def test_logs_and_metrics_inside_a_step_cover_each_real_graph_once(ipu):
     train, module = ipu.graphs(26), ipu.module(kind=Logging)
     run = ipu.trainer({"device_iterations": 2}, devices=2)

@@ -1,10 +1,12 @@
 """Conformance: an update from replicas and accumulation equals that of one stock batch with the same graphs."""
 
 import copy
+import itertools
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -12,11 +14,23 @@ from torch_geometric.data import Batch
 
 from padlight import Budget, PaddedDataModule, TraceError, collect
 
-from ipu_support import UNSHAREABLE, Calls, by_micro_batch, hand_written, two_losses, two_targets, with_missing_labels
-from support import Net, close, sgd, trainer
+from ipu_support import (
+    UNSHAREABLE,
+    Calls,
+    by_micro_batch,
+    hand_written,
+    slow,
+    slow_on,
+    two_losses,
+    two_targets,
+    with_missing_labels,
+)
+from support import Net, close, graph_loss, sgd, trainer
 
 
-@pytest.mark.parametrize("devices, accumulation, iterations", [(1, 1, 1), (2, 1, 1), (1, 3, 1), (1, 1, 4), (2, 2, 3)])
+@pytest.mark.parametrize(
+    "devices, accumulation, iterations", [slow(1, 1, 1), slow(2, 1, 1), slow(1, 3, 1), slow(1, 1, 4), (2, 2, 3)]
+)
 def test_every_stage_equals_stock_and_sees_each_graph_once(ipu, devices, accumulation, iterations):
     train, held_out = with_missing_labels(ipu.graphs(52)), with_missing_labels(ipu.graphs(19, seed=1))
     data = PaddedDataModule(train, held_out, held_out, held_out, batch_size=4)
@@ -44,7 +58,7 @@ def test_every_stage_equals_stock_and_sees_each_graph_once(ipu, devices, accumul
     assert predictions.index["y"].tolist() == list(range(19))
 
 
-@pytest.mark.parametrize("devices, accumulation", [(1, 1), (1, 3), (2, 2)])
+@pytest.mark.parametrize("devices, accumulation", [slow(1, 1), slow(1, 3), (2, 2)])
 def test_batch_norm_counts_real_micro_batches_only(ipu, devices, accumulation):
     train, module, calls = ipu.graphs(40), ipu.module(Net()), Calls()
     stock = copy.deepcopy(module.net)
@@ -54,6 +68,7 @@ def test_batch_norm_counts_real_micro_batches_only(ipu, devices, accumulation):
     ipu.assert_stock_agrees(calls, module, stock, train, forward=by_micro_batch(devices))
 
 
+@slow_on("double")
 def test_a_hand_written_mean_and_a_penalty_are_shared_out(ipu):
     def penalty(net):
         return 0.1 * net.head.weight.pow(2).sum()
@@ -61,10 +76,12 @@ def test_a_hand_written_mean_and_a_penalty_are_shared_out(ipu):
     def ours(module, output, batch):
         errors = F.cross_entropy(output["node_class"], batch.node_class, reduction="none")
         count = batch.node_mask.sum().clamp(min=1).to(errors.dtype)
-        return 2 * (module.masker.node_masker(errors).sum() / count).mean() + penalty(module.net)
+        by_class = output["node_class"].pow(2).sum(0) / batch.node_mask.sum()
+        return 2 * (module.masker.node_masker(errors).sum() / count).mean() + by_class.mean() + penalty(module.net)
 
     def stocks(output, batch):
-        return 2 * F.cross_entropy(output["node_class"], batch.node_class) + penalty(stock)
+        scores = output["node_class"]
+        return 2 * F.cross_entropy(scores, batch.node_class) + scores.pow(2).mean() + penalty(stock)
 
     train, module, calls = ipu.graphs(20), ipu.module(kind=hand_written(ours)), Calls()
     stock = copy.deepcopy(module.net)
@@ -72,6 +89,7 @@ def test_a_hand_written_mean_and_a_penalty_are_shared_out(ipu):
     ipu.assert_stock_agrees(calls, module, stock, train, stocks)
 
 
+@slow_on("double")
 def test_torchs_own_mean_with_ignored_labels_is_shared_out(ipu):
     def loss(output, batch, real):
         labels = batch.node_class.masked_fill(~real | (batch.node_class == 2), -100)
@@ -82,6 +100,30 @@ def test_torchs_own_mean_with_ignored_labels_is_shared_out(ipu):
     stock = copy.deepcopy(module.net)
     ipu.trainer(devices=2, callbacks=[calls]).fit(module, PaddedDataModule(train, batch_size=4))
     ipu.assert_stock_agrees(calls, module, stock, train, lambda output, batch: loss(output, batch, batch.batch >= 0))
+
+
+def test_a_number_that_changes_is_followed_and_the_optimizer_keeps_its_state(ipu):
+    train, calls = ipu.graphs(10), Calls()
+    module = ipu.module(kind=hand_written(lambda module, output, batch: module.scale * graph_loss(output, batch)))
+    stock, module.scale = copy.deepcopy(module.net), 1.0
+    halve = LambdaCallback(on_train_batch_end=lambda *_: setattr(module, "scale", module.scale / 2))
+    ipu.trainer(callbacks=[calls, halve]).fit(module, PaddedDataModule(train, batch_size=5))
+    scales = (0.5**step for step in itertools.count())
+    ipu.assert_stock_agrees(calls, module, stock, train, lambda *args: next(scales) * graph_loss(*args))
+
+
+@slow_on("double")
+def test_validation_data_without_a_validation_step_does_not_stop_a_fit(ipu):
+    class Untargeted(hand_written(lambda module, output, batch: graph_loss(output, batch))):
+        def configure_targets(self):
+            return None
+
+    train, module, calls = ipu.graphs(10), ipu.module(kind=Untargeted), Calls()
+    stock, run = copy.deepcopy(module.net), ipu.trainer(callbacks=[calls], num_sanity_val_steps=2)
+    with pytest.warns(UserWarning, match="no configure_targets or validation_step"):
+        run.fit(module, PaddedDataModule(train, train, batch_size=5))
+    assert run.current_epoch == 2
+    ipu.assert_stock_agrees(calls, module, stock, train)
 
 
 def test_plain_tensors_of_one_shape_need_no_mixin(ipu):
@@ -119,6 +161,7 @@ def test_too_few_graphs_for_the_updates_of_a_call_are_refused(emulator):
         emulator.trainer({"device_iterations": 4}).fit(emulator.module(), data)
 
 
+@slow_on("emulator")
 def test_a_pipeline_gives_the_same_updates_and_predictions(ipu):
     train, module, calls = ipu.graphs(40), ipu.module(Net()), Calls()
     stock, data = copy.deepcopy(module.net), PaddedDataModule(train, pred_dataset=train, batch_size=8)

@@ -13,7 +13,7 @@ from torch_geometric.nn import global_add_pool
 
 from padlight import PaddedDataModule, TraceError, collect
 
-from ipu_support import Plain
+from ipu_support import Plain, slow_on
 from support import Module, Net, trainer
 
 
@@ -28,6 +28,7 @@ def both(ipu, action, make=None, **options):
     return results
 
 
+@slow_on("emulator")
 def test_fit_then_test_then_fit_again(ipu):
     def action(make_trainer, module, data):
         run = make_trainer(max_epochs=1, num_sanity_val_steps=2)
@@ -54,6 +55,7 @@ READS = [
 ]
 
 
+@slow_on("emulator")
 def test_a_hook_reads_current_values(ipu):
     def action(make_trainer, module, data):
         seen = []
@@ -106,6 +108,7 @@ def test_edits_on_the_host_reach_the_device(ipu):
     ipu.close(*both(ipu, action, lambda: ipu.module(kind=Stateful)))
 
 
+@slow_on("emulator")
 def test_a_buffer_that_a_step_writes_counts_each_graph_once(ipu):
     module, train = ipu.module(kind=Stateful), ipu.graphs(20)
     run = ipu.trainer({"device_iterations": 2}, accumulate_grad_batches=3, max_epochs=1, limit_val_batches=1)
@@ -119,6 +122,7 @@ def test_replicas_may_not_write_to_buffers(emulator):
         emulator.trainer(devices=2).fit(emulator.module(kind=Stateful), PaddedDataModule(emulator.graphs(9)))
 
 
+@slow_on("emulator")
 def test_an_edit_through_an_outdated_view_is_not_lost_in_silence(ipu):
     module = ipu.module()
     view = module.net.head.weight.data
@@ -127,6 +131,7 @@ def test_an_edit_through_an_outdated_view_is_not_lost_in_silence(ipu):
         run.fit(module, PaddedDataModule(ipu.graphs(20), batch_size=5))
 
 
+@slow_on("double")
 def test_a_hook_may_change_a_batch_that_was_evaluated_ahead(ipu):
     def change(run, module, batch, batch_idx, *args):
         if batch_idx == 1:
@@ -185,6 +190,7 @@ def test_what_torch_implies_holds_on_the_ipu(ipu):
     ipu.close(*both(ipu, action, lambda: ipu.module(Idioms())))
 
 
+@slow_on("emulator")
 def test_tied_lazy_and_frozen_parameters(ipu):
     def action(make_trainer, module, data):
         make_trainer(limit_val_batches=0).fit(module, data)
@@ -193,6 +199,7 @@ def test_tied_lazy_and_frozen_parameters(ipu):
     ipu.close(*both(ipu, action, lambda: ipu.module(Awkward())))
 
 
+@slow_on("double")
 def test_the_learning_rate_finder_sees_the_losses_of_a_cpu(ipu, tmp_path):
     def action(make_trainer, module, data):
         module.lr = 0.1
@@ -202,6 +209,7 @@ def test_the_learning_rate_finder_sees_the_losses_of_a_cpu(ipu, tmp_path):
     ipu.close(*both(ipu, action))
 
 
+@slow_on("emulator")
 def test_the_module_is_whole_after_an_interruption(ipu):
     def fail(run, *args):
         if run.global_step == 3:

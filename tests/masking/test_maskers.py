@@ -20,9 +20,10 @@ def test_padding_rows_become_zero_even_if_nan(batch, level):
     values = batch[FIELDS[level]].masked_fill(~mask[:, None], float("nan"))
     expected = values.nan_to_num(0)
     assert torch.equal(method(values, mask), expected)
-    with padded(nn.Identity(), batch):
-        floats, flags = method((values, torch.ones_like(mask)))
+    floats, flags = method((values, torch.ones_like(mask)), mask)
     assert torch.equal(floats, expected) and torch.equal(flags, mask)
+    with padded(nn.Identity(), batch):
+        assert torch.equal(method((batch[FIELDS[level]],))[0], values[mask])
     assert getattr(NoMasker(), f"{level}_masker")(values, mask) is values
 
 
@@ -34,6 +35,12 @@ def test_without_a_mask_it_needs_a_running_step(batch):
 def test_rows_of_another_level_are_refused(batch):
     with pytest.raises(ValueError, match=r"\[50, 4\].*8 rows"):
         PaddingMasker().graph_masker(batch.x, batch.graph_mask)
+
+
+def test_rows_from_before_the_batch_was_cut_are_refused(batch):
+    with_padding = batch.y
+    with padded(nn.Identity(), batch), pytest.raises(ValueError, match=r"\[8, 1\].*4 rows"):
+        PaddingMasker().graph_masker(with_padding)
 
 
 def test_masker_is_abstract():
@@ -49,5 +56,5 @@ def test_a_masked_layer_sees_zeros_on_padding(batch, kind, level):
     layer = wrap(lambda a, b: (a - 3 * b).sum())
     torch.testing.assert_close(layer(values, values, mask=mask), -2 * values[mask].sum())
     with padded(nn.Identity(), batch):
-        torch.testing.assert_close(layer(values, values), -2 * values[mask].sum())
+        torch.testing.assert_close(layer(*[batch[FIELDS[level]]] * 2), -2 * values[mask].sum())
     assert len(list(wrap(nn.Linear(2, 2)).parameters())) == 2

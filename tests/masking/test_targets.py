@@ -80,25 +80,23 @@ def loss_of(target, batch, output):
 @pytest.mark.parametrize("name", CASES)
 def test_the_loss_and_its_gradient_are_the_stock_ones(name):
     loss, labels, width, stock = CASES[name]
-    output = torch.randn(11, width, dtype=torch.float64)
-    output[7:] = NAN
-    output.requires_grad_()
-    found, expected = loss_of(Target("y", "graph", loss), batch_of(labels), output), stock(output[:7], labels)
+    output = torch.randn(7, width, dtype=torch.float64, requires_grad=True)
+    found, expected = loss_of(Target("y", "graph", loss), batch_of(labels), output), stock(output, labels)
     close(found, expected)
     close(torch.autograd.grad(found, output), torch.autograd.grad(expected, output))
 
 
 def test_no_labels_give_zero_loss_and_zero_gradient():
-    output = torch.randn(11, 3, dtype=torch.float64, requires_grad=True)
+    output = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
     loss = loss_of(Target("y", "graph", F.mse_loss), batch_of(REALS * NAN), output)
     assert loss == 0 and not torch.autograd.grad(loss, output)[0].any()
 
 
-@pytest.mark.parametrize("shape", [(11, 3), (33,), (33, 1)])
+@pytest.mark.parametrize("shape", [(7, 3), (21,), (21, 1)])
 def test_several_labels_per_graph_that_pyg_concatenates(shape):
     batch = pad([Data(x=torch.ones(2 + i, 1), y=row) for i, row in enumerate(REALS)], Budget(50, 3, 11))
     output = torch.randn(shape, dtype=torch.float64)
-    close(loss_of(Target("y", "graph", F.mse_loss), batch, output), F.mse_loss(output.view(11, 3)[:7], REALS))
+    close(loss_of(Target("y", "graph", F.mse_loss), batch, output), F.mse_loss(output.view(7, 3), REALS))
 
 
 @pytest.mark.parametrize("form", ["boolean", "integer flags", "indices"])
@@ -107,13 +105,14 @@ def test_a_further_mask_picks_the_rows(form):
     flags = [torch.arange(part.num_nodes) % 3 == 2 for part in data]
     for part, picked in zip(data, flags):
         part.train_mask = {"boolean": picked, "integer flags": picked.long(), "indices": picked.nonzero()[:, 0]}[form]
-    output, picked = torch.randn(70, 3, dtype=torch.float64), torch.cat(flags)
+    picked = torch.cat(flags)
+    output = torch.randn(len(picked), 3, dtype=torch.float64)
     target = Target("node_class", "node", F.cross_entropy, mask={"train": "train_mask"})
-    expected = F.cross_entropy(output[: len(picked)][picked], Batch.from_data_list(data).node_class[picked])
+    expected = F.cross_entropy(output[picked], Batch.from_data_list(data).node_class[picked])
     close(loss_of(target, pad(data, Budget(70, 150, 9)), output), expected)
     if form == "indices":
         with pytest.raises(ValueError, match="does not shift"):
-            loss_of(target, Batch.from_data_list(data), output[: len(picked)])
+            loss_of(target, Batch.from_data_list(data), output)
 
 
 def test_an_assigned_masker_sees_outputs_and_labels_before_the_loss():
@@ -123,21 +122,21 @@ def test_an_assigned_masker_sees_outputs_and_labels_before_the_loss():
 
         node_masker = edge_masker = graph_masker
 
-    module, output = Module(), torch.randn(11, 3, dtype=torch.float64)
+    module, output = Module(), torch.randn(7, 3, dtype=torch.float64)
     module.masker = Halving()
-    close(module.masked_loss(batch_of(REALS), output), F.mse_loss(output[:7], REALS) / 4)
+    close(module.masked_loss(batch_of(REALS), output), F.mse_loss(output, REALS) / 4)
 
 
 @pytest.mark.parametrize(
     "target, shape, message",
     [
-        (Target("y", "graph", F.mse_loss), (11, 1), r"\[11, 1\].*\[11, 3\].*nothing is broadcast"),
-        (Target("y", "graph", F.mse_loss), (50, 3), "11 graph rows.*one row for each graph"),
+        (Target("y", "graph", F.mse_loss), (7, 1), r"\[7, 1\].*\[7, 3\].*nothing is broadcast"),
+        (Target("y", "graph", F.mse_loss), (11, 3), "7 graph rows.*one row for each graph"),
         (Target("y", "node", F.mse_loss), (50, 3), "'y' is graph-level"),
-        (Target("z", "graph", F.mse_loss), (11, 3), "needs the tensor field 'z'"),
-        (Target("y", "graph", lambda p, y: (p - y).mean()), (11, 3), "one value for each entry"),
-        (Target("y", "graph", F.mse_loss, output="out"), (11, 3), "output='out'"),
-        (Target("y", "graph", F.mse_loss, mask={"val": "m"}), (11, 3), "Add one for 'train'"),
+        (Target("z", "graph", F.mse_loss), (7, 3), "needs the tensor field 'z'"),
+        (Target("y", "graph", lambda p, y: (p - y).mean()), (7, 3), "one value for each entry"),
+        (Target("y", "graph", F.mse_loss, output="out"), (7, 3), "output='out'"),
+        (Target("y", "graph", F.mse_loss, mask={"val": "m"}), (7, 3), "Add one for 'train'"),
     ],
 )
 def test_a_target_that_does_not_fit_is_refused(target, shape, message):

@@ -191,8 +191,12 @@ def test_a_failed_capture_is_named(monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(RecordedGraphs, "capture", fail)
+    module, data = Configured(adam, decay), PaddedDataModule(DATA, DATA, batch_size=6)
+    with pytest.warns(UserWarning, match="runs eagerly.*cannot be captured"):
+        found = trainer("static", strategy=OnRecordedGraphs()).validate(module, data, verbose=False)
+    close(found, trainer().validate(module, data, verbose=False), FLOAT32)
     with pytest.raises(TraceError, match="cannot be captured"):
-        trainer("static", strategy=OnRecordedGraphs()).fit(Configured(adam, decay), PaddedDataModule(DATA, DATA))
+        trainer("static", strategy=OnRecordedGraphs(), limit_val_batches=0).fit(module, data)
 
 
 @pytest.mark.cuda
