@@ -12,11 +12,11 @@ from torch import nn
 from torch_geometric.data import Batch, Data, HeteroData
 from torchmetrics import SumMetric
 
-from padlight import Budget, compat, pad
+from padlight import Budget, PaddedDataModule, compat, pad
 from padlight.patching import replaced
 from padlight.training import lightning_private
 
-from support import graphs, trainer
+from support import Module, graphs, trainer
 
 
 @pytest.mark.parametrize(
@@ -212,6 +212,11 @@ def test_a_function_mode_can_be_shown_indexing():
     with compat.indexing_seen_by_modes([weight, index]), Answering():
         found = weight[1], other[index]
     assert found == ("seen", "seen") and (type(weight), type(index)) == (nn.Parameter, torch.Tensor)
+
+
+def test_a_trace_does_not_make_tensors_pass_for_sequences():
+    trainer("static", max_steps=1).fit(Module(), PaddedDataModule(graphs(6)))
+    assert torch.tensor([torch.tensor(1), torch.tensor(2)]).tolist() == [1, 2]
 
 
 def test_a_custom_function_is_found_behind_its_node():

@@ -14,8 +14,8 @@ from support import Net
 IPU = Ipu("double")
 
 
-def fit(strategy=None, **options):
-    train, module = IPU.graphs(40), IPU.module(Net())
+def fit(strategy=None, net=None, **options):
+    train, module = IPU.graphs(40), IPU.module(net)
     run = IPU.trainer(strategy, **options)
     run.fit(module, PaddedDataModule(train, train, batch_size=4))
     return run, module
@@ -81,7 +81,7 @@ def test_seeding_the_device_leaves_the_hosts_generator_alone(double):
 
 def test_a_pipeline_starts_a_block_on_each_ipu(double):
     stages = ["net.node_norm", "net.graph_head", "net.edge_head"]
-    _, module = fit({"pipeline": stages}, accumulate_grad_batches=7, max_epochs=1)
+    _, module = fit({"pipeline": stages}, Net(), accumulate_grad_batches=7, max_epochs=1)
     assert double.scopes == [0, 1, 2, 3]
     assert [executor.options.device_iterations for executor in double.executors] == [1, 4]
     double.scopes.clear()

@@ -45,6 +45,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@slow_on("emulator")
 def test_each_optimizer_steps_as_torchs(ipu, name):
     train, module, calls = ipu.graphs(20), ipu.module(kind=optimized_by(OPTIMIZERS[name])), Calls()
     stock = copy.deepcopy(module.net)
@@ -52,6 +53,7 @@ def test_each_optimizer_steps_as_torchs(ipu, name):
     ipu.assert_stock_agrees(calls, module, stock, train, optimizer=OPTIMIZERS[name])
 
 
+@slow_on("double")
 def test_a_scheduler_and_norm_clipping_reach_the_device(ipu):
     def cycle(optimizer):
         return optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=8)  # It changes the betas too.
@@ -114,6 +116,7 @@ print(state["net.conv.bias"].tolist())
 
 
 @pytest.mark.parametrize("to_ipu", [True, slow(False)])
+@slow_on("emulator")
 def test_a_checkpoint_moves_with_its_optimizer_state_or_says_what_is_lost(ipu, to_ipu, tmp_path):
     makers = [trainer, ipu.trainer] if to_ipu else [ipu.trainer, trainer]
     first, path = makers[0](max_epochs=1), tmp_path / "first.ckpt"
@@ -128,6 +131,7 @@ def test_a_checkpoint_moves_with_its_optimizer_state_or_says_what_is_lost(ipu, t
     ipu.close(moved, fit(ipu, trainer(callbacks=[forget])))
 
 
+@pytest.mark.slow
 def test_the_emulator_says_that_it_cannot_read_poptorchs_state(through_poptorch, tmp_path):
     first = through_poptorch.trainer(max_epochs=1)
     fit(through_poptorch, first)

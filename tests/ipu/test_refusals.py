@@ -175,6 +175,7 @@ def test_a_custom_backward_is_refused(ipu):
 
 
 @pytest.mark.parametrize("value", [torch.tensor([2**31]), torch.tensor([-1e39], dtype=torch.float64)])
+@slow_on("double")
 def test_an_input_beyond_32_bits_is_refused(ipu, value):
     def term(h, batch):
         return batch.stamp.float()

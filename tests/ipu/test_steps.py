@@ -129,6 +129,7 @@ def test_logs_and_metrics_inside_a_step_cover_each_real_graph_once(ipu):
     close(run.callback_metrics["accuracy"], (output["node_class"].argmax(1) == whole.node_class).float().mean(), 1e-6)
 
 
+@slow_on("emulator")
 def test_dropout_differs_between_calls_and_follows_the_seed(ipu):
     class Dropping(Module):
         check = "off"
@@ -172,6 +173,7 @@ def skip_without_half(ipu):
         pytest.skip("this torch has no half precision on the CPU")
 
 
+@slow_on("double")
 def test_half_precision_stays_near_float32(ipu):
     skip_without_half(ipu)
     train, module = in_dtype(graphs(40), torch.float32), Module(Plain(), dtype=torch.float32)
@@ -214,6 +216,7 @@ def test_a_cast_to_float32_in_half_precision_is_named(emulator):
         emulator.trainer(precision="16-true").fit(Module(Casting(1, 1)), PaddedDataModule(graphs(8)))
 
 
+@pytest.mark.slow
 def test_a_half_precision_fit_resumes_exactly(emulator, tmp_path):
     class WithAdam(Module):
         def configure_optimizers(self):

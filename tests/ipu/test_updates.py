@@ -59,6 +59,7 @@ def test_every_stage_equals_stock_and_sees_each_graph_once(ipu, devices, accumul
 
 
 @pytest.mark.parametrize("devices, accumulation", [slow(1, 1), slow(1, 3), (2, 2)])
+@slow_on("double")
 def test_batch_norm_counts_real_micro_batches_only(ipu, devices, accumulation):
     train, module, calls = ipu.graphs(40), ipu.module(Net()), Calls()
     stock = copy.deepcopy(module.net)
@@ -161,7 +162,7 @@ def test_too_few_graphs_for_the_updates_of_a_call_are_refused(emulator):
         emulator.trainer({"device_iterations": 4}).fit(emulator.module(), data)
 
 
-@slow_on("emulator")
+@pytest.mark.slow
 def test_a_pipeline_gives_the_same_updates_and_predictions(ipu):
     train, module, calls = ipu.graphs(40), ipu.module(Net()), Calls()
     stock, data = copy.deepcopy(module.net), PaddedDataModule(train, pred_dataset=train, batch_size=8)

@@ -28,7 +28,7 @@ def both(ipu, action, make=None, **options):
     return results
 
 
-@slow_on("emulator")
+@pytest.mark.slow
 def test_fit_then_test_then_fit_again(ipu):
     def action(make_trainer, module, data):
         run = make_trainer(max_epochs=1, num_sanity_val_steps=2)
@@ -85,6 +85,7 @@ class Stateful(Module):
         return self.net(batch)
 
 
+@slow_on("emulator")
 def test_edits_on_the_host_reach_the_device(ipu):
     def edit(run, module, *args):
         edits = [
@@ -183,6 +184,7 @@ class Idioms(Plain):
         return {"y": half * (output["y"] + teacher + output["y"].data) * self.rows[1] + 0.1 * pooled * self.average[0]}
 
 
+@slow_on("emulator")
 def test_what_torch_implies_holds_on_the_ipu(ipu):
     def action(make_trainer, module, data):
         make_trainer(num_sanity_val_steps=0).fit(module, data)
@@ -199,7 +201,7 @@ def test_tied_lazy_and_frozen_parameters(ipu):
     ipu.close(*both(ipu, action, lambda: ipu.module(Awkward())))
 
 
-@slow_on("double")
+@pytest.mark.slow
 def test_the_learning_rate_finder_sees_the_losses_of_a_cpu(ipu, tmp_path):
     def action(make_trainer, module, data):
         module.lr = 0.1
@@ -231,6 +233,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
+@slow_on("emulator")
 def test_a_buffer_comes_back_whichever_argument_it_is_written_through(ipu, name):
     if name == "foreach" and not ipu.emulated and torch.__version__ < "2.1":
         pytest.skip("torch 2.0 has foreach operators for the CPU and CUDA only")

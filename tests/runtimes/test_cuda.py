@@ -126,9 +126,9 @@ class DoubleGradients(Callback):
 @pytest.mark.parametrize(
     "options",
     [
-        {"gradient_clip_val": 0.05},
+        pytest.param({"gradient_clip_val": 0.05}, marks=pytest.mark.slow),
         {"callbacks": [LambdaCallback(on_train_epoch_end=start_clipping)]},
-        {"callbacks": [DoubleGradients()]},
+        pytest.param({"callbacks": [DoubleGradients()]}, marks=pytest.mark.slow),
         {"callbacks": [LambdaCallback(on_before_optimizer_step=double_gradients)]},
         {"callbacks": [LambdaCallback(on_train_epoch_end=move_weights)]},
         {"callbacks": [LambdaCallback(on_train_epoch_end=reload_optimizer)]},
@@ -217,7 +217,7 @@ def test_a_resumed_run_equals_the_unbroken_one(fit, tmp_path):
     close(resumed.state_dict(), expected, FLOAT32)
 
 
-@pytest.mark.parametrize("recipe", ["Adam", "RMSprop"])
+@pytest.mark.parametrize("recipe", ["Adam", pytest.param("RMSprop", marks=pytest.mark.slow)])
 def test_several_updates_in_a_call_equal_single_ones(fit, recipe):
     def constant(optimizer):
         return torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
