@@ -652,9 +652,8 @@ NOT_ON_IPU = {
     "GCN, jk=lstm",
     "GroupAddRev",
     "HeteroJumpingKnowledge",
+    "LSTMAggregation, bidirectional",
     "SetTransformerAggregation",
-    "SumAggregation, by ptr",
-    "`index_add_` over edges",
 }
 
 NOT_RUN = {

@@ -164,12 +164,17 @@ def indexing_seen_by_modes(tensors: Sequence[Tensor]) -> Iterator[None]:
     """In torch 2.0, ``x[i]`` passes function modes by unless ``x`` or ``i`` is of a subclass."""
     classes = [type(tensor) for tensor in tensors]
     try:
-        for tensor, own in zip(tensors, classes):
-            tensor.__class__ = _plain_subclass(own)
+        for tensor in tensors:
+            show_indexing_to_modes(tensor)
         yield
     finally:
         for tensor, own in zip(tensors, classes):
             tensor.__class__ = own
+
+
+def show_indexing_to_modes(tensor: Tensor) -> None:
+    """For good. Replacing ``Tensor.__getitem__`` instead would make Python take every tensor for a sequence."""
+    tensor.__class__ = _plain_subclass(type(tensor))
 
 
 @functools.lru_cache(maxsize=None)

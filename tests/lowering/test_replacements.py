@@ -47,6 +47,10 @@ USES = {
     "add_remaining_self_loops": without_a_node_count(utils.add_remaining_self_loops),
     "gcn_norm": without_a_node_count(lambda edges: gnn.conv.gcn_conv.gcn_norm(edges, dtype=torch.float64)),
     "get_laplacian": without_a_node_count(lambda edges: utils.get_laplacian(edges, None, "sym", torch.float64)),
+    "weights cut to a count": (
+        lambda: nn.Embedding(99, 4),
+        lambda f, b: f.weight[: len(b.x)] * f.weight.exp()[: len(b.x)] * b.x,
+    ),
     "edge weights of zero": (lambda: nn.ModuleList([gnn.GCNConv(4, 3), nn.Linear(3, 1)]), gated),
     "Cheb with a mean": (lambda: gnn.ChebConv(4, 3, 2, aggr="mean"), lambda f, b: f(b.x, b.edge_index)),
     "a subclass that leaves sizes out": (lambda: OwnLSTM(4, 3), lambda f, b: f(b.x, b.batch)),
@@ -117,3 +121,4 @@ def test_all_is_stock_again_after_a_refusal():
     stock = current()
     assert not padlight.check(gnn.GPSConv(4, None).double(), graphs(6), call).static
     assert current() == stock
+    assert torch.tensor([torch.ones(()), torch.ones(())]).tolist() == [1, 1]

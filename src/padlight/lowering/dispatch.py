@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from padlight import compat
 from padlight.lowering import rules  # noqa: F401
 from padlight.lowering.counts import Number, key_of, settle
 from padlight.lowering.frames import on_each_call
@@ -63,7 +64,10 @@ class Lowerer(TorchFunctionMode):
         state.touched.update(map(id, given))
         makes_size = name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs)
         if not makes_size and not any(isinstance(value, (Padded, Number)) for value in given):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if compat.HAS_EARLY_SYMBOLS and type(result) is Tensor and not any(result is value for value in given):
+                compat.show_indexing_to_modes(result)
+            return result
         rule = RULES.get(func) or (None if _is_composite(func) else RULES.get(name))
         if rule is None and not changes_first_argument(name) and _has_body(func):
             with self:

@@ -43,8 +43,15 @@ def is_library(module_name: Optional[str]) -> bool:
 @contextmanager
 def on_each_call(notice: Optional[Callable[[FrameType], Any]]) -> Iterator[None]:
     """Call ``notice`` before a Python function starts. A debugger gets its place back afterwards."""
+
+    def before(frame: FrameType, event: str, argument: Any) -> None:
+        assert notice is not None
+        notice(frame)
+        if frame.f_code.co_freevars:
+            frame.f_locals  # noqa: B018  Python 3.8 writes its last reading of the cells back, over any stand-in.
+
     earlier = sys.gettrace()
-    sys.settrace(notice and (lambda frame, event, argument: notice(frame) and None))  # type: ignore[misc]
+    sys.settrace(None if notice is None else before)
     try:
         yield
     finally:

@@ -43,7 +43,8 @@ def write(x: Padded, new: Padded, differentiable: bool = True) -> None:
     slots = new.slots.to(x.device, x.dtype)
     differentiable = differentiable and torch.is_grad_enabled()
     if x.origin is not None:
-        (x.origin if differentiable else x.origin.detach()).copy_(slots if differentiable else slots.detach())
+        target = x.origin if differentiable or not x.origin.requires_grad else x.origin.detach()
+        target.copy_(slots if differentiable else slots.detach())
         x.bind(x.origin, Facts(), False)
     elif x.view_of is not None:
         base = x.view_of.base

@@ -28,7 +28,7 @@ from padlight.patching import assigned, replaced
 from padlight.tracing.effects import Effect, Pending, on_host, recording
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
-from padlight.tracing.isolation import Slot
+from padlight.tracing.isolation import Slot, find_slots
 from padlight.tracing.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
 from padlight.tracing.templates import Collector
 from padlight.tracing.trees import map_leaves
@@ -186,7 +186,9 @@ def record_step(
         arguments = [numbers.symbol(name, value) for name, value in subject.arguments.items()]
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
-        with resumed(state), dividing_by(factors), replaced(Metric, "__init__", _new_metric), without_files():
+        with _indexing_seen(subject.model, state), resumed(state), dividing_by(factors), replaced(
+            Metric, "__init__", _new_metric
+        ), without_files():
             result = (subject.screen or subject.step)(batch, *arguments)
         if host_generator_states() != generators:
             refuse(
@@ -202,6 +204,11 @@ def record_step(
         _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
         record.numbers, record.lifted = numbers.sent, numbers.lifted
     return record
+
+
+def _indexing_seen(model: torch.nn.Module, state: Lowering) -> ContextManager[None]:
+    is_needed = compat.HAS_EARLY_SYMBOLS and state.has_values
+    return compat.indexing_seen_by_modes([group[0].get() for group in find_slots(model)] if is_needed else [])
 
 
 def record_eagerly(subject: Subject, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:

@@ -37,7 +37,7 @@ def _to_dense_batch(
     rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(min=0)]
     fill = torch.as_tensor(fill_value, device=x.device, dtype=x.dtype)
     if max_num_nodes is None:
-        places = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]
+        places: Any = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]
         facts = Facts((0, mask.slots.numel() - 1), 1)
         lowering().memos["true entries", mask.token] = like(places, places.slots, facts=facts)
     return torch.where(mask.view(*mask.shape, *[1] * (x.dim() - 1)), rows, fill), mask

@@ -56,7 +56,6 @@ if compat.HAS_EARLY_SYMBOLS:
         "roll",
         "multinomial",
         "repeat_interleave",
-        "__getitem__",
         "__setitem__",
     ):
         replacing(Tensor, _name)(_past_the_parser)
