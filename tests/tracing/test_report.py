@@ -204,7 +204,7 @@ class Scored(Module):
     def training_step(self, batch, batch_idx):
         output = self(batch)
         self.update_metric(self.mae, output["y"], batch.y)
-        self.log("noise", torch.rand((), generator=self.generator) if self.masked else random.random())
+        self.log("noise", torch.rand(()) if self.masked else torch.rand((), generator=self.generator) + random.random())
         return self.masked_loss(batch, output) if self.masked else F.mse_loss(output["y"], batch.y)
 
 

@@ -91,8 +91,9 @@ class CuttingBeforeHooks:
     """Lightning hands each batch to this method before any hook, of the datamodule or the module, gets it."""
 
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        cut = MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
-        return super()._on_before_batch_transfer(cut, dataloader_idx)  # type: ignore[misc]
+        if not getattr(self.trainer.strategy, "cuts_on_device", False):  # type: ignore[attr-defined]
+            batch = MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
+        return super()._on_before_batch_transfer(batch, dataloader_idx)  # type: ignore[misc]
 
 
 def before_transfer(module: LightningModule, batch: Any) -> Any:

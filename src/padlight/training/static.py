@@ -1,5 +1,6 @@
 """``strategy="static"``."""
 
+import copy
 import functools
 from contextlib import contextmanager
 from typing import Any, Callable, Hashable, Iterator, List, Optional, Tuple
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from padlight.batching.groups import Geometry, MicroBatches, ShortEndLoader
 from padlight.batching.notes import padding_of
-from padlight.batching.real_rows import moved_together
+from padlight.batching.real_rows import is_padded, moved_together, real_rows
 from padlight.patching import replaced
 from padlight.runtimes.base import Runtime
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
@@ -71,12 +72,20 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         is_grouped = self._module.trainer.training and self.device_iterations > 1
         return ShortEndLoader(dataloader, Geometry(self.device_iterations)) if is_grouped else dataloader
 
+    @property
+    def cuts_on_device(self) -> bool:
+        """With no hook to see a batch on the host, it is cut to its real rows only once it has been moved."""
+        return isinstance(self._runtime, CudaRuntime) and self._transfer_is_plain
+
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
         members = batch if isinstance(batch, MicroBatches) else [batch]
+        runtime: Any = self._runtime
         moved, is_cut = list(members), device is None and getattr(padding_of(members[0]), "source", None) is not None
-        if is_cut and isinstance(self._runtime, CudaRuntime):
+        if device is None and self.cuts_on_device and is_padded(members[0]):
+            moved, is_cut = list(map(real_rows, runtime.transfer(list(map(copy.copy, members))))), True
+        elif is_cut and isinstance(runtime, CudaRuntime):
             # The padded tensors go to the device, so that the step need not pad the real rows again.
-            moved = moved_together(members, self._runtime.transfer, self.root_device)
+            moved = moved_together(members, runtime.transfer, self.root_device)
         if not (is_cut and self._transfer_is_plain):
             move = super().batch_to_device
             moved = [move(member, device, dataloader_idx) for member in moved]
