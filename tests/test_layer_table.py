@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 
 import padlight
@@ -117,7 +118,7 @@ def stock_results(net, data):
 
 
 def static_results(net, data, budget):
-    steps, loaders = Steps(), padlight.PaddedDataModule(data, budget=budget, shuffle=False, levels=ALL_LEVELS)
+    steps, loaders = Steps(), DataLoader([padlight.pad(data, budget, levels=ALL_LEVELS)], batch_size=None)
     module = Harness(net)
     module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=0)
     trainer("static", max_epochs=1, callbacks=steps).fit(module, loaders)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import aggr
 
-from padlight.lowering.counts import apply, capacity
+from padlight.lowering.counts import apply, assume, capacity
 from padlight.lowering.replacements.dense import is_sorted
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.tensor import Padded
@@ -57,7 +57,8 @@ def _fold_pairs(
     x = layer.lin(x).relu() if layer.project else x
     dense, _ = layer.to_dense_batch(x, index, ptr, dim_size, dim, max_num_elements=max_num_elements)
     width = dense.size(1)
-    dense = _with_columns(dense, capacity(width), 0)
+    # Without any pair, stock's cell gets no gradient, which an optimizer tells from one of zero.
+    dense = _with_columns(dense, capacity(width) if assume("lt", 1, width) else 1, 0)
     while dense.size(1) > 1:
         pairs = dense.size(1) // 2
         left, right = (dense[:, start : 2 * pairs : 2] for start in (0, 1))
