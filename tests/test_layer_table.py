@@ -15,6 +15,7 @@ from layer_table import (
     NOT_ON_IPU,
     NOT_RUN,
     PAGE,
+    SECTIONS,
     STATIC,
     Wrapped,
     class_of,
@@ -89,7 +90,12 @@ def report_on(case):
     return padlight.check(Harness(build(case)), case.data(), levels=levels)
 
 
-@pytest.mark.parametrize("name", CASES)
+def slow_if_a_variant_of_a_local_layer(name):
+    is_slow = "," in name and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
+    return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("name", list(map(slow_if_a_variant_of_a_local_layer, CASES)))
 def test_a_case_is_static_or_refused_by_name_as_the_table_says(name):
     case = CASES[name]
     if case.outcome == STATIC:

@@ -259,7 +259,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "lstm")) for name in CASES])
 def test_a_rule_gives_what_stock_gives(name):
     assert assert_lowers_exactly(CASES[name])[1] >= 2
 

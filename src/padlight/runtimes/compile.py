@@ -1,16 +1,16 @@
 """Compiling a traced graph with Inductor."""
 
 import warnings
-from typing import Callable, List, Sequence
+from typing import Callable, Dict, List, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.batching.progress import stopwatch
 from padlight.runtimes.agreement import agrees
-from padlight.tracing.graphs import is_random, is_view
+from padlight.tracing.graphs import is_random, is_view, name_of, written_in
 
 aten = torch.ops.aten
 _INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two)
@@ -22,6 +22,7 @@ def compile_graph(
     """``graph`` compiled, or as it is if that fails or changes its results. The arguments are as in ``agrees``."""
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
+            _share_indices(graph)
             _scatter_instead_of_index_add(graph)
             _store_indices(graph)
             draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
@@ -39,6 +40,28 @@ def compile_graph(
         stacklevel=2,
     )
     return graph.forward
+
+
+def _share_indices(module: GraphModule) -> None:
+    """Each layer may derive the same indices and masks, as by adding self-loops. Once is enough."""
+
+    def is_returned(node: Node) -> bool:
+        return any(user.op == "output" or (is_view(user) and is_returned(user)) for user in node.users)
+
+    changed = written_in(module)
+    first: Dict[str, Node] = {}
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and is_view(node) and node.all_input_nodes[0] in changed:
+            changed.add(node)
+        value = node.meta.get("val")
+        if node.op != "call_function" or not isinstance(value, Tensor) or value.is_floating_point():
+            continue
+        is_pure = changed.isdisjoint([node, *node.all_input_nodes]) and "empty" not in name_of(node.target)
+        if is_pure and not is_random(node.target, node.args, node.kwargs) and not is_returned(node):
+            same = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if same is not node:
+                node.replace_all_uses_with(same)
+                module.graph.erase_node(node)
 
 
 def _scatter_instead_of_index_add(module: GraphModule) -> None:
