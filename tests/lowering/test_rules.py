@@ -11,8 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import utils
 
 from padlight import TraceError
+from padlight.batching.real_rows import real_rows
+from padlight.runtimes.base import Runtime
+from padlight.tracing.recording import Subject
 
-from lowering_support import SIZES, assert_lowers_exactly
+from lowering_support import SIZES, Program, assert_lowers_exactly, graphs_of, hostile
 
 
 def changed(x, change):
@@ -276,6 +279,17 @@ def test_a_branch_on_a_count_or_on_the_batch_is_traced_again():
     assert assert_lowers_exactly(lambda h, b, w: h if len(h) > 5 else -h)[0] == 2
     assert assert_lowers_exactly(lambda h, b, w: h if (b.node_class == 2).sum() > 1 else -h)[0] == 2
     assert assert_lowers_exactly(lambda h, b, w: h.squeeze().mean(0))[0] == 2
+
+
+def test_a_branch_that_the_counts_settle_needs_no_value_from_the_device():
+    def step(h, b, w):
+        rows = torch.cat([h[b.node_class > 0], h[b.edge_index[0]]])
+        return rows if rows.numel() else h
+
+    assert assert_lowers_exactly(step)[1] == len(SIZES)
+    program, runtime = Program(step), Runtime(compile=False)
+    runtime.run("step", Subject(program, program), real_rows(hostile(graphs_of(SIZES[0]))), True)
+    assert not runtime.stages["step"].traces.known[0].checks
 
 
 def test_rows_of_equal_graphs_are_viewed_by_graph():

@@ -224,11 +224,28 @@ def _settled(name: str, first: Any, second: Any) -> Optional[bool]:
     return True if high < 0 or (high == 0 and not is_strict) else False if low > 0 or (low == 0 and is_strict) else None
 
 
+def _exceeds_on_host(first: Any, second: Any) -> bool:
+    """Whether the host's numbers alone show that ``first`` is larger. A computed guard would wait for the device."""
+    larger, smaller = expression_of(first), expression_of(second)
+    if not (larger.is_integer and smaller.is_integer and lowering().is_guarded):
+        return False
+    difference = larger.plus(smaller, -1)
+    known = Expression({atoms: n for atoms, n in difference.terms.items() if Expression({atoms: n}).on_host})
+    rest = difference.plus(known, -1)
+    if not rest.leaves or not known.leaves or rest.span[0] < 0:
+        return False
+    return hint(number_of(known)) > 0 and decide("lt", 0, number_of(known))
+
+
 def decide(name: str, first: Any, second: Any) -> bool:
     """A comparison as it comes out in this batch, with a guard if it may not in another."""
     outcome = _settled(name, first, second)
     if outcome is not None:
         return outcome
+    if _exceeds_on_host(first, second):
+        return False
+    if _exceeds_on_host(second, first):
+        return name != "eq"
     condition = apply(name, first, second)
     if not isinstance(condition, Number):
         return bool(condition)
