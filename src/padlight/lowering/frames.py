@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Callable, Iterator, Optional
+from typing import Any, Callable, Iterable, Iterator, Optional, Tuple
 
 _LIBRARIES = (
     "torch",
@@ -38,6 +38,12 @@ def is_library(module_name: Optional[str]) -> bool:
     """As against the user's code, or that of a package that padlight knows nothing of."""
     name = module_name or "__main__"
     return name.partition(".")[0] in _LIBRARIES or is_standard(name)
+
+
+def is_called_by_user(frames: Iterable[Tuple[FrameType, int]]) -> bool:
+    """Whether the first of ``frames``, from the inside out, that does not come with Python is the user's."""
+    modules = (frame.f_globals.get("__name__") or "__main__" for frame, _ in frames)
+    return not is_library(next((name for name in modules if not is_standard(name)), "padlight"))
 
 
 @contextmanager

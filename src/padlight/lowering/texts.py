@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, NamedTuple
 
-from padlight.lowering.frames import is_library, is_standard
+from padlight.lowering.frames import is_called_by_user
 from padlight.lowering.state import LOWERING, Frames, current_frames
 
 
@@ -18,8 +18,7 @@ def stand_in(value: Callable[[], Any], render: Callable[[Any], str], outline: st
     if state is None:
         return outline
     frames = current_frames()  # The last three are padlight's own.
-    modules = (frame.f_globals.get("__name__") or "__main__" for frame, _ in frames[-4::-1])
-    if is_library(next((name for name in modules if not is_standard(name)), "padlight")):
+    if not is_called_by_user(frames[-4::-1]):
         return outline
     text = f"<{outline}, text {len(state.texts)}>"
     state.texts[text] = Text(value(), render, frames)

@@ -37,13 +37,6 @@ def outputs_of(module: GraphModule) -> List[Node]:
     return list(next(iter(reversed(module.graph.nodes))).args[0])
 
 
-def source_of(node: Any) -> Node:
-    """The node that ``node`` is a plain copy of."""
-    while name_of(node.target) in _COPIES:
-        node = node.args[0]
-    return node
-
-
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])

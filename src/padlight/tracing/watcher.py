@@ -22,7 +22,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.lowering.counts import pin
-from padlight.lowering.frames import is_library, is_standard
+from padlight.lowering.frames import is_called_by_user, is_library, is_standard
 from padlight.lowering.shadows import is_shadow
 from padlight.tracing.isolation import ABSENT, Attributes, Slot
 from padlight.tracing.trees import map_leaves
@@ -117,7 +117,7 @@ class Watcher:
 
     def notice(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or "__main__"
-        if code is _READ_ENVIRONMENT and _is_called_by_user(frame):
+        if code is _READ_ENVIRONMENT and is_called_by_user(traceback.walk_stack(frame)):
             name = frame.f_locals["key"]
             self._read(Slot(os.environ, name), f"os.environ[{name!r}]", frozenset(), True, or_absent=True)
         if module.startswith(_UNWATCHED) or is_standard(module):
@@ -288,11 +288,6 @@ class Watcher:
 
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _WRAPPERS = (types.MethodType, types.FunctionType, staticmethod, classmethod, property, functools.partial)
-
-
-def _is_called_by_user(frame: types.FrameType) -> bool:
-    modules = (outer.f_globals.get("__name__") or "__main__" for outer, _ in traceback.walk_stack(frame))
-    return not is_library(next((name for name in modules if not is_standard(name)), "padlight"))
 
 
 def _holders_of(value: Any) -> List[Dict[str, Any]]:
