@@ -36,7 +36,7 @@ from example_table import (
     small_graphs,
     with_mixin,
 )
-from support import Module, close, graphs, trainer
+from support import Module, close, count_traces, graphs, trainer
 
 traced_runtimes = pytest.mark.parametrize("runtime", ["static", "emulator"])
 pytestmark = pytest.mark.filterwarnings("error:(?s).*(runs|run) eagerly, which is slower")
@@ -489,3 +489,18 @@ def test_batches_of_changing_shape_are_refused():
     )
     with pytest.raises(TraceError, match=r"traced for batch\.\w+ \[\d+, \d+\].*PaddedDataModule"):
         trainer("static").fit(module, DataLoader(graphs(15), batch_size=5))
+
+
+def test_an_import_inside_a_step_is_not_taken_for_its_state(tmp_path, monkeypatch):
+    (tmp_path / "late_helpers.py").write_text("import sys\n\nSCALE = 2.0 * bool(sys.path)\n", "utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Importing(Module):
+        def forward(self, batch):
+            from late_helpers import SCALE
+
+            return {"y": self.net(batch)["y"] * SCALE}
+
+    made = count_traces(monkeypatch)
+    trainer("static").fit(Importing(), PaddedDataModule(graphs(12), batch_size=4))
+    assert len(made) == 1

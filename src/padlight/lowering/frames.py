@@ -48,13 +48,29 @@ def is_called_by_user(frames: Iterable[Tuple[FrameType, int]]) -> bool:
 
 @contextmanager
 def on_each_call(notice: Optional[Callable[[FrameType], Any]]) -> Iterator[None]:
-    """Call ``notice`` before a Python function starts. A debugger gets its place back afterwards."""
+    """Call ``notice`` before a Python function starts. A debugger gets its place back afterwards.
 
-    def before(frame: FrameType, event: str, argument: Any) -> None:
+    An import runs once in any case, so it is no part of the step.
+    """
+    is_importing = False
+
+    def before(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal is_importing
         assert notice is not None
+        if is_importing:
+            return None
+        if frame.f_globals.get("__name__") == "importlib._bootstrap":
+            is_importing = True
+            return until_imported
         notice(frame)
         if frame.f_code.co_freevars:
             frame.f_locals  # noqa: B018  Python 3.8 writes its last reading of the cells back, over any stand-in.
+        return None
+
+    def until_imported(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal is_importing
+        is_importing = event != "return"
+        return until_imported
 
     earlier = sys.gettrace()
     sys.settrace(None if notice is None else before)

@@ -1,0 +1,65 @@
+"""The rewrites before compiling change no result."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from padlight.runtimes.indexing import rewrite_indexing
+from padlight.tracing.spare_masks import drop_spare_masks
+
+
+def scatter(source, index):
+    spread = index.view(-1, *[1] * (source.dim() - 1)).expand_as(source)
+    return source.new_zeros(6, *source.shape[1:]).scatter_add(0, spread, source)
+
+
+def layers(x, edge_index):
+    for _ in range(2):
+        row, col = edge_index.clamp(min=0)
+        x = scatter(x[row], col) + x.index_add(0, row, x[col])
+    return [x, scatter(x[row][:, 0], col)]
+
+
+def with_an_index_that_changes(x, edge_index):
+    index = edge_index[0].clone()
+    first = scatter(x[edge_index[1]], index)
+    return [first, scatter(x[edge_index[1]], index.add_(1).remainder_(6))]
+
+
+def by_entry(x, edge_index):
+    index = edge_index.t()[:6, :, None].expand(6, 2, 2)
+    return [x.scatter_add(0, index, x), x.scatter_add(0, index, 2 * x)]
+
+
+def inputs():
+    return torch.randn(6, 2, 2), torch.randint(5, (2, 20))
+
+
+@pytest.mark.parametrize(("step", "sorts"), [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0)])
+def test_sums_by_one_index_share_one_sort(step, sorts):
+    graph = make_fx(step, tracing_mode="fake")(*inputs())
+    rewrite_indexing(graph)
+    given = inputs()
+    torch.testing.assert_close(graph(*given), step(*given))
+    assert sum(getattr(node.target, "__name__", "") == "_segments" for node in graph.graph.nodes) == sorts
+
+
+@pytest.mark.parametrize("row", [-1, 6])
+def test_a_row_out_of_range_is_still_an_error(row):
+    graph = make_fx(lambda x, i: [scatter(x, i), scatter(-x, i)])(torch.randn(2, 3), torch.tensor([0, 1]))
+    rewrite_indexing(graph)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        graph(torch.randn(2, 3), torch.tensor([0, row]))
+
+
+@pytest.mark.parametrize(("between", "masks"), [(torch.tanh, 1), (lambda x: x + x.sum(0), 2)])
+def test_a_mask_is_dropped_only_if_no_padding_row_gets_past_the_next(between, masks):
+    def step(x, real):
+        return [torch.where(real.view(-1, 1), between(torch.where(real.view(-1, 1), x, 0)), 0).sum(0)]
+
+    given = torch.tensor([[1.0, 2.0], [3.0, 4.0], [torch.nan, torch.inf]]), torch.tensor([True, True, False])
+    graph = make_fx(step)(*given)
+    drop_spare_masks(graph)
+    graph.recompile()
+    assert graph.code.count("aten.where") == masks
+    torch.testing.assert_close(graph(*given), step(*given))
