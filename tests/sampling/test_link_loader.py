@@ -27,7 +27,12 @@ def links_of(batches):
 @pytest.mark.parametrize("options", [{}, {"loader": "full"}, slow({"budget": Budget(30, 60, 2)})])
 def test_negatives_are_no_links_new_in_each_epoch_and_fixed_in_evaluation(options):
     data, labels = large_graph(30, 200), torch.arange(50) % 3 + 1
-    splits = {"input_val_edges": PAIRS.flip(0), "input_pred_edges": PAIRS, "input_pred_labels": labels}
+    splits = {
+        "input_val_edges": PAIRS,
+        "input_val_labels": labels,
+        "input_pred_edges": PAIRS,
+        "input_pred_labels": labels,
+    }
     sampling = {"neg_sampling": {"mode": "binary", "amount": 1.5}, "num_neighbors": [2, 1], "batch_size": 16}
     module = PaddedLinkDataModule(data, PAIRS, labels, **splits, **sampling, **options)
     train, val = module.train_dataloader(), module.val_dataloader()

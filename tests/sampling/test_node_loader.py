@@ -45,6 +45,34 @@ def test_fields_of_every_kind_keep_their_rows(loader):
         assert torch.equal(batch.batch_id, batch.n_id % 7)  # PyG's batching would shift it, by its name.
 
 
+@pytest.mark.parametrize("loader", ["neighbor", "full"])
+def test_no_tensor_is_dropped_for_its_name_or_size(loader):
+    rows = {"class_index": torch.arange(120) + 500, "mass_index": torch.rand(120)}
+    whole = {"u": torch.randn(2, 5), "face": torch.randint(120, (3, 9))}
+    data = changed(road_index=torch.arange(400) % 7, edge_label=torch.rand(400), few_index=torch.arange(2) * 4)
+    options = {"loader": loader, "num_neighbors": [2], "levels": {"face": "graph"}}
+    served = PaddedNodeDataModule(data.update({**rows, **whole}), "few_index", **options).train_dataloader()
+    ((real,),) = map(padlight.unpad, served)
+    assert all(torch.equal(real[key], values[real.n_id]) for key, values in rows.items())
+    assert all(torch.equal(real[key], data[key][real.e_id]) for key in ("road_index", "edge_label"))
+    assert all(torch.equal(real[key], values) for key, values in whole.items())
+    # Released checkpoints hold a digest without these fields.
+    plain = changed(face=data.face)
+    assert served.digest() == PaddedNodeDataModule(plain, [0, 4], **options).train_dataloader().digest()
+    assert len(served.contents()) == 5
+
+
+def test_no_tensor_of_a_typed_graph_is_dropped():
+    data = typed_graph()
+    data.u, data["user"].u, data["user"].group_index = torch.rand(3), torch.rand(2, 2), torch.rand(60, 2)
+    ((real,),) = map(padlight.unpad, PaddedNodeDataModule(data, num_neighbors=[2]).train_dataloader())
+    assert torch.equal(real["user"].group_index, data["user"].group_index[real["user"].n_id])
+    assert torch.equal(real.u, data.u) and torch.equal(real["user"].u, data["user"].u)
+    data["user", "to", "item"].road_index = torch.arange(130)
+    with pytest.raises(ValueError, match="Rename it"):
+        PaddedNodeDataModule(data, loader="full").setup()
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", [{}, {"replace": True}, {"weight_attr": "weight"}, {"loader": "full"}])
 def test_a_graph_on_a_gpu_is_sampled_there(options):
@@ -292,6 +320,9 @@ def changed(**fields):
         ({"data": [large_graph(), large_graph()]}, "holds 2 graphs"),
         ({"data": changed(edge_index=torch.tensor([[0], [500]]))}, "edge_index has the node 500"),
         ({"data": changed(edge_attr=torch.ones(3))}, "needs 400 rows"),
+        ({"data": changed(other_edge_index=torch.zeros(2, 400).long())}, "exclude_keys=.'other_edge_index'"),
+        ({"data": changed(mass_index=torch.ones(120, 1))}, "Rename it"),
+        ({"data": changed(face=torch.zeros(3, 5).long())}, "takes it for node ids"),
         ({"data": changed(n_id=torch.arange(120) + 1)}, "needs for itself"),
         ({"data": large_graph(50, 50)}, "node-level or edge-level"),
         ({"data": typed_graph(), "input_train_nodes": ("film", [0])}, "node types are"),

@@ -208,14 +208,16 @@ def link_losses(data):
 @pytest.mark.parametrize("runtime, loader", cases(("static", "neighbor")))
 def test_links_train_as_in_stock_and_all_neighbours_give_the_full_graphs_results(runtime, loader):
     data, module, batches = large_graph(), link_module(), Batches()
-    stock, asked, labels = copy.deepcopy(module.net), PAIRS.flip(0)[:, :23], (torch.arange(23) % 2).double()
+    stock, asked, labels = copy.deepcopy(module.net), (PAIRS[:, :23] + 1) % 120, (torch.arange(23) % 2).double()
+    data.edge_index[:, :5] = asked[:, :5].flip(0)
+    is_scored = (data.edge_index.sort(0)[0][:, :, None] == asked.sort(0)[0][:, None]).all(0).any(1)
     splits = {"input_val_edges": asked, "input_val_labels": labels, "input_pred_edges": asked}
     served = PaddedLinkDataModule(data, PAIRS, neg_sampling_ratio=1.5, loader=loader, **splits, **ALL)
     run = trainer(runtime, callbacks=[batches])
     run.fit(module, served)
 
     assert_stock_trains_alike(module.net, stock, batches.calls, link_losses(data))
-    expected = stock.eval()(data.clone().update({"edge_label_index": asked})).detach()
+    expected = stock.eval()(data.edge_subgraph(~is_scored).update({"edge_label_index": asked})).detach()
     close(module.metric_results["val_loss"], F.binary_cross_entropy_with_logits(expected, labels))
     found = padlight.collect(run.predict(module, served))
     assert found.index.tolist() == list(range(23))

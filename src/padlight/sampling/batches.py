@@ -88,8 +88,8 @@ class Batcher:
 
     def _pad(self, seeds: Seeds, step: Step, axis: str) -> Batch:
         if isinstance(seeds, LinkSeeds):
-            labels = seeds.labels_at(step.items[:, 0])
-            given = {"edge_label_index": step.rows, "input_id": step.items[:, 0], "edge_label": labels}
+            labels, places = seeds.labels_at(step.items[:, 0]), seeds.input_ids_at(step.items[:, 0])
+            given = {"edge_label_index": step.rows, "input_id": places, "edge_label": labels}
         else:
             given = {**_seed_fields(seeds, step, step.load["node", seeds.kind])}
         added = {axis_name(self.graph, key, seeds.kind): rows for key, rows in given.items() if rows is not None}

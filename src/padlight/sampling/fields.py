@@ -1,6 +1,7 @@
 """Which fields of the large graph a batch carries, and reading a sample's rows of them."""
 
-from typing import Any, Collection, Mapping, NamedTuple, Optional
+from functools import cached_property
+from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch_geometric import Index
 from torch_geometric.data import HeteroData
 from torch_geometric.utils import is_sparse
 
+from padlight.batching.digest import digest_of
 from padlight.batching.levels import FIXED_LEVELS
 from padlight.batching.names import as_name, fields_of, meant_by, typed
 from padlight.sampling.graph import Graph, describe
@@ -16,9 +18,9 @@ from padlight.sampling.stores import Stored, whole
 
 _IDS = {"node": "n_id", "edge": "e_id"}
 _ADDED = ("seed_mask", "input_id", "node_mask", "edge_mask", "graph_mask", "link_mask", "batch", "ptr")
-# Labels of the links that RandomLinkSplit sets aside. They may be as many as the edges by chance.
-_OF_LINKS = ("edge_label", "pos_edge_label", "neg_edge_label")
-_INDICES = ("face", "train_idx", "val_idx", "valid_idx", "test_idx", "pred_idx")
+# What RandomLinkSplit sets aside. The labels may be as many as the edges by chance.
+OF_LINKS = tuple(f"{sign}edge_label{end}" for sign in ("", "pos_", "neg_") for end in ("", "_index"))
+_OF_NODES = tuple(f"{split}_{end}" for split in ("train", "val", "valid", "test", "pred") for end in ("idx", "index"))
 
 
 class _Field(NamedTuple):
@@ -29,9 +31,17 @@ class _Field(NamedTuple):
 
 
 class Fields:
-    """The tensors and arrays with a row for each node or edge, and those that ``levels`` calls graph-level."""
+    """The tensors and arrays with a row for each node or edge, and the other tensors as graph-level.
 
-    def __init__(self, graph: Graph, levels: Optional[Mapping[Any, str]], exclude_keys: Collection[Any]) -> None:
+    ``inputs`` are fields, or their names, from which seeds or labels are read.
+
+    Attributes:
+        uncopied: The values of which nothing is made at set-up: those left out, and those that a step reads rows of.
+    """
+
+    def __init__(
+        self, graph: Graph, levels: Optional[Mapping[Any, str]], exclude_keys: Collection[Any], inputs: Sequence[Any]
+    ) -> None:
         if isinstance(exclude_keys, str):
             raise TypeError(f"exclude_keys takes a list of field names. Pass [{exclude_keys!r}].")
         self.graph, self.declared = graph, {as_name(key): level for key, level in (levels or {}).items()}
@@ -42,35 +52,62 @@ class Fields:
                     f"levels gives {key!r} the level {level!r}. The fields are {names}, and the "
                     "levels 'node', 'edge' and 'graph'."
                 )
-        self.fields = []
+        self.fields: List[_Field] = []
+        self.uncopied: List[Any] = []
         by_level: Any = [("node", graph.node_stores), ("edge", graph.edge_stores)]
         for store in graph.data.stores:
             kinds = {level: kind for level, stores in by_level for kind, held in stores.items() if held is store}
             for key, values in store.items():
                 own = next(iter(kinds.values()), None) if graph.is_hetero else None
                 declared = self.declared.get(typed(own, key), self.declared.get(key))
-                found = None if excluded & {key, typed(own, key)} else self._level(kinds, key, values, declared)
+                is_input = any(each is values or (isinstance(each, str) and each == key) for each in inputs)
+                is_excluded = bool(excluded & {key, typed(own, key)})
+                is_of_split = key in _OF_NODES or (is_input and (is_indices(key) or key in OF_LINKS))
+                found = None
+                if not is_excluded and key not in ("edge_index", "num_nodes") and (declared or not is_of_split):
+                    found = self._level(kinds, key, values, declared, is_input)
                 if found is not None:
                     self.fields.append(_Field(kinds.get(found, own), key, found, values))
+                is_read = is_input or is_of_split or key.endswith("_mask") or key == "edge_index"
+                if not is_read and found != "graph":
+                    self.uncopied.append(values)
 
-    def _level(self, kinds: Mapping[str, Any], key: str, values: Any, declared: Optional[str]) -> Optional[str]:
+    def in_digest(self, field: _Field) -> bool:
+        """Whether a loader's digest covers it. More would make the data of released checkpoints look changed."""
+        is_declared = field.key in self.declared or typed(field.kind, field.key) in self.declared
+        return is_declared or not (field.level == "graph" or is_indices(field.key) or field.key in OF_LINKS)
+
+    @cached_property
+    def other_digests(self) -> Dict[str, str]:
+        """Of each field that it does not cover."""
+        others = [field for field in self.fields if not self.in_digest(field)]
+        return {str(typed(field.kind, field.key)): digest_of([field.values]) for field in others}
+
+    def _level(
+        self, kinds: Mapping[str, Any], key: str, values: Any, declared: Optional[str], is_input: bool
+    ) -> Optional[str]:
         if declared == "graph" and key not in _ADDED:
             return declared
-        is_indices = "index" in key or key in _INDICES  # They count in the whole graph.
-        if not declared and (is_indices or key in _OF_LINKS or not kinds):
-            return None
         sizes = {"node": self.graph.num_nodes.get(kinds.get("node", ""))}
-        sizes["edge"] = self.graph.edge_index[kinds["edge"]].size(1) if "edge" in kinds else None
+        sizes["edge"] = self.graph.num_edges[kinds["edge"]] if "edge" in kinds else None
         name = f"{self.graph.name(next(iter(kinds.values()), None))}.{key}"
         is_array = isinstance(values, (Tensor, Stored)) or (
             isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
         )
         fitting = [level for level in kinds if is_array and values.shape[:1] == (sizes[level],)]
-        named = declared or FIXED_LEVELS.get(key) or next((level for level, ids in _IDS.items() if key == ids), None)
-        if named is not None and (declared or named in kinds) and (named not in fitting or is_indices):
+        # PyG joins such a field along its last dimension, and takes one of an edge type for pairs of nodes.
+        has_rows = bool(fitting) and ("edge" not in kinds if self.graph.is_hetero else len(values.shape) == 1)
+        if is_indices(key) and not has_rows:
             raise ValueError(
-                f"{name} is {describe(values)}, but as a field of level {named!r} it needs {sizes[named]} rows, and "
-                f"a name that does not mark indices. Mend it, or leave it out with exclude_keys=[{key!r}]."
+                f"{name} is {describe(values)}. By its name, PyG takes it for node ids, which a sample numbers anew. "
+                f"Rename it if it has a row for each node or edge, keep it whole with levels={{{key!r}: 'graph'}}, or "
+                f"leave it out with exclude_keys=[{key!r}]."
+            )
+        named = declared or FIXED_LEVELS.get(key) or next((level for level, ids in _IDS.items() if key == ids), None)
+        if named is not None and (declared or named in kinds) and named not in fitting:
+            raise ValueError(
+                f"{name} is {describe(values)}, but as a field of level {named!r} it needs {sizes[named]} rows. "
+                f"Mend it, or leave it out with exclude_keys=[{key!r}]."
             )
         level = next((level for level in (named, key.split("_")[0]) if level in fitting), None)
         if level is None and len(fitting) > 1:
@@ -90,9 +127,16 @@ class Fields:
                 f"{name} has a name that a sampled batch needs for itself. Rename the field, or leave it out with "
                 f"exclude_keys=[{key!r}]."
             )
+        if level is None and isinstance(values, Tensor) and values.numel() and not is_input and key not in _ADDED:
+            level = "graph"
         if level and is_sparse(values):
             raise TypeError(f"{name} is sparse, and cannot be padded. Make it dense, or pass exclude_keys=[{key!r}].")
         return level
+
+
+def is_indices(key: str) -> bool:
+    """Whether PyG takes a field of this name for node ids."""
+    return "index" in key or key == "face"
 
 
 def store_in(data: Any, kind: Any) -> Any:

@@ -1,6 +1,7 @@
 """One large graph as node types and edge types. A homogeneous graph has one of each."""
 
-from typing import Any, Dict, NamedTuple, Optional, Tuple
+import copy
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 import torch
@@ -24,16 +25,34 @@ class Sample(NamedTuple):
 
 
 class Graph:
-    """A checked view of ``data``, which is a ``Data``, a ``HeteroData``, a dataset of one of them, or two stores."""
+    """A checked view of ``data``, a ``Data`` or ``HeteroData``.
+
+    Attributes:
+        num_edges: By type, the edges of ``data``.
+        kept: For a type whose ``edge_index`` here lacks some of those, the id in ``data`` of each edge that it has.
+    """
 
     def __init__(self, data: Any) -> None:
-        self.data = data = _only_graph(data)
+        self.data = data
         self.is_hetero = isinstance(data, HeteroData)
         self.node_stores: Dict[str, Any] = dict(data.node_items()) if self.is_hetero else {NODE: data.stores[0]}
         self.edge_stores: Dict[EdgeType, Any] = dict(data.edge_items()) if self.is_hetero else {EDGE: data.stores[0]}
         self.num_nodes = {kind: self._count_nodes(kind) for kind in self.node_stores}
         self.edge_index = {kind: self._edges(kind) for kind in self.edge_stores}
         self.device = next((edges.device for edges in self.edge_index.values()), torch.device("cpu"))
+        self.num_edges = {kind: edges.size(1) for kind, edges in self.edge_index.items()}
+        self.kept: Dict[EdgeType, Tensor] = {}
+
+    def keeping(self, kept: Mapping[EdgeType, Tensor]) -> "Graph":
+        """A view with only these edges of their types. No field is copied."""
+        graph = copy.copy(self)
+        graph.kept = {kind: ids.to(self.device) for kind, ids in kept.items()}
+        graph.edge_index = {**self.edge_index, **{k: self.edge_index[k][:, ids] for k, ids in graph.kept.items()}}
+        return graph
+
+    def of_kept(self, kind: EdgeType, edges: Tensor) -> Tensor:
+        """The ids in ``data`` of these places in ``edge_index``."""
+        return self.kept[kind][edges] if kind in self.kept else edges
 
     def name(self, kind: Any) -> str:
         """For messages."""
@@ -68,10 +87,8 @@ class Graph:
             raise ValueError(f"weight_attr={key!r} is not a field of the edges. They have {sorted(self.data.keys())}.")
         if key is None or key not in self.edge_stores[kind]:
             return None
-        weight, count = (
-            torch.as_tensor(whole(self.edge_stores[kind][key]), device=self.device),
-            self.edge_index[kind].size(1),
-        )
+        weight = torch.as_tensor(whole(self.edge_stores[kind][key]), device=self.device)
+        count = self.num_edges[kind]
         if weight.shape not in ((count,), (count, 1)):
             raise ValueError(
                 f"{self.name(kind)}.{key} has shape {list(weight.shape)}, but weight_attr needs one number for each "
@@ -82,7 +99,7 @@ class Graph:
                 f"{self.name(kind)}.{key} runs from {float(weight.min())} to {float(weight.max())}, but weight_attr "
                 "needs finite weights that are not negative."
             )
-        return weight.detach().reshape(count)
+        return weight.detach().reshape(count)[self.kept.get(kind, slice(None))]
 
     def _count_nodes(self, kind: str) -> int:
         count = self.node_stores[kind].num_nodes
@@ -117,7 +134,8 @@ def describe(value: Any) -> str:
     return "missing" if value is None else f"a {type(value).__name__}"
 
 
-def _only_graph(data: Any) -> Any:
+def only_graph(data: Any) -> Any:
+    """The graph itself, that of a dataset of one, or that of two stores."""
     if isinstance(data, (Data, HeteroData)):
         return data
     if is_pair_of_stores(data):

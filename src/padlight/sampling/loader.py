@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Dict, Iterator, List, Optional
+from typing import Callable, Dict, Iterator, List, Optional
 
 import torch
 from torch_geometric.data import Batch
@@ -14,20 +14,42 @@ from padlight.batching.passes import PlannedLoader
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
 from padlight.sampling.seeds import LinkSeeds, Seeds
+from padlight.sampling.snapshot import Snapshot
 from padlight.sampling.steps import TAIL, Dealer, Step, draw, key_of
 
 _STEPS_MEASURED = 32
 
 
 class SampledLoader(PlannedLoader):
-    """Serves a split's seeds. The batches depend on ``seed`` and the epoch only."""
+    """Serves a split's seeds. The batches depend on ``seed`` and the epoch only.
+
+    Attributes:
+        snapshot: Of the graph that the batches are made from.
+        renew: Makes this split's loader for the graph as it is now.
+    """
 
     device = torch.device("cpu")
+    snapshot: Snapshot
+    renew: Callable[[], "SampledLoader"]
+    _FROM_GRAPH = ("batcher", "seeds", "budget", "dealer", "snapshot", "shares", "key", "items", "most", "_plan")
 
     def __init__(self, batcher: Batcher, seeds: Seeds, seed: int) -> None:
         super().__init__(seed)
         self.batcher, self.seeds, self.budget = batcher, seeds, batcher.budget
         self.dealer = Dealer(batcher.sampler, seeds, batcher.capacity)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # Lightning keeps a loader, and its length, from epoch to epoch.
+        if not self.snapshot.is_current():
+            fresh = self.renew()
+            if fresh.num_steps() != self.num_steps():
+                raise RuntimeError(
+                    f"The graph has been edited, and {self.seeds.name} now takes {fresh.num_steps()} steps for this "
+                    f"loader's {self.num_steps()}. Ask the datamodule for a new loader: in a fit, edit the graph at "
+                    "the end of an epoch, with Trainer(reload_dataloaders_every_n_epochs=1)."
+                )
+            vars(self).update({name: value for name, value in vars(fresh).items() if name in self._FROM_GRAPH})
+        yield from super().__iter__()
 
     def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[Step]:
         raise NotImplementedError
@@ -36,10 +58,14 @@ class SampledLoader(PlannedLoader):
         return (self.batcher(self.seeds, step, self.device) for step in self.steps(epoch, first, stride))
 
     def digest(self) -> str:
-        fields = sorted(self.batcher.fields.fields, key=lambda field: (str(field.kind), field.key))
+        fields = filter(self.batcher.fields.in_digest, self.batcher.fields.fields)
+        values = [field.values for field in sorted(fields, key=lambda field: (str(field.kind), field.key))]
         seeds = self.seeds
         given = (seeds.pairs, seeds.labels) if isinstance(seeds, LinkSeeds) else (seeds.ids,)
-        return digest_of([*given, *self.batcher.graph.edge_index.values(), *(field.values for field in fields)])
+        return digest_of([*given, *self.batcher.graph.edge_index.values(), *values])
+
+    def contents(self) -> Dict[str, str]:
+        return dict(self.batcher.fields.other_digests)
 
     def fill(self) -> Dict[str, float]:
         """The share of node, edge and link slots that is real, in the first steps of the first epoch."""

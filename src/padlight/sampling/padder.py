@@ -43,8 +43,10 @@ class Padder:
         data, levels = _specimen(fields, axis, added)
         table = tabulate([data], "the sample", blanks=types_of(budget))
         layout = settle_layout([table], levels, ())
-        # PyG takes a name such as `batch_id` for a numbering that goes on in the next graph. Here it is a feature.
-        plain = {key: replace(field, points=()) for key, field in layout.fields.items() if "batch" in base(key)}
+        # PyG takes a name such as `batch_id` or `class_index` for a numbering that goes on in the next graph. Here it
+        # is a feature.
+        own = {axis_name(fields.graph, field.key, field.kind) for field in fields.fields}
+        plain = {key: replace(field, points=()) for key, field in layout.fields.items() if key in own}
         layout = replace(layout, fields={**layout.fields, **plain})
         self.gatherer, self.sizes = Gatherer(table, layout), axis_sizes(budget, layout)
 
@@ -64,13 +66,14 @@ class Padder:
 
     def _values(self, sample: Sample) -> Iterator[Tuple[str, Any]]:
         graph = self.fields.graph
-        ids = {"node": _on_cpu(sample.nodes), "edge": _on_cpu(sample.edges)}
+        edges = {kind: graph.of_kept(kind, places) for kind, places in sample.edges.items()}
+        ids = {"node": _on_cpu(sample.nodes), "edge": _on_cpu(edges)}
         for key, part in (("n_id", ids["node"]), ("e_id", ids["edge"]), ("edge_index", _on_cpu(sample.edge_index))):
             yield from ((axis_name(graph, key, kind), tensor) for kind, tensor in part.items())
-        for kind, key, level, values in self.fields.fields:
+        for kind, key, level, _ in self.fields.fields:
             if level in ids:
+                rows, values = ids[level][kind], store_in(graph.data, kind)[key]  # It may have been replaced.
                 # A store or a file is asked for the real rows only.
-                rows = ids[level][kind]
                 read = _Unread if isinstance(values, Tensor) and len(rows) else read_rows
                 yield axis_name(graph, key, kind), read(values, rows)
 

@@ -63,6 +63,7 @@ class LinkSeeds(NamedTuple):
     labels: Optional[Tensor]
     negatives: Optional[Negatives] = None
     ratio: float = 0.0
+    input_ids: Optional[Tensor] = None  # If links were left out: the place of each that stays, then the input's length.
 
     @property
     def given(self) -> int:
@@ -90,6 +91,16 @@ class LinkSeeds(NamedTuple):
     def describe(self, item: Tensor) -> str:
         negative = " a negative for" if item[0] >= self.given else ""
         return f"The neighbourhood of the link {item[1:].tolist()} of{negative} {self.name}"
+
+    def keeping(self, kept: Tensor) -> "LinkSeeds":
+        labels = None if self.labels is None else self.labels[kept]
+        input_ids = torch.cat([kept, torch.tensor([self.given])])
+        return self._replace(pairs=self.pairs[:, kept], labels=labels, input_ids=input_ids)
+
+    def input_ids_at(self, places: Tensor) -> Tensor:
+        if self.input_ids is None:
+            return places
+        return self.input_ids[places.clamp(max=self.given)] + (places - self.given).clamp(min=0)
 
     def labels_at(self, places: Tensor) -> Optional[Tensor]:
         if self.labels is None:

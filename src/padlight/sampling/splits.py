@@ -1,36 +1,80 @@
 """Reading each split's seeds from the arguments that PyG's datamodules take."""
 
-from typing import Any, Dict, Tuple
+import copy
+from typing import Any, Dict, NamedTuple, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 
+from padlight.sampling.fields import store_in
 from padlight.sampling.graph import EDGE, NODE, Graph, describe, is_pairs
+from padlight.sampling.held_out import hidden_pairs, is_among
 from padlight.sampling.negatives import Negatives
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.stores import whole
 
 _SPELLINGS = {"val": ("val", "valid")}
+_SCORED = ("val", "test")
 
 
-def node_splits(graph: Graph, inputs: Dict[str, Any]) -> Dict[str, Seeds]:
-    """By split. One that is not given is looked for in the fields; training and prediction else take all nodes."""
-    splits: Dict[str, Seeds] = {}
-    for split, value in inputs.items():
+class Splits(NamedTuple):
+    graph: Graph  # What messages pass over.
+    seeds: Dict[str, Seeds]
+    refusals: Dict[str, str]  # Why a split cannot be served. The other stages may never need it.
+
+
+def node_splits(graph: Graph, inputs: Dict[str, Any]) -> Splits:
+    """A split that is not given is looked for in the fields. Training else takes the nodes that are not scored."""
+    splits: Dict[str, NodeSeeds] = {}
+    standing = dict.fromkeys(inputs, 0)  # An argument says more about what is meant than a field, and that than none.
+    for split, given in inputs.items():
         name = f"input_{split}_nodes"
-        value = _field_of_split(graph, split, name) if value is None else value
+        value = _field_of_split(graph, split, name) if given is None else given
         if value is not None:
-            splits[split] = _node_seeds(graph, value, name)
+            splits[split], standing[split] = _node_seeds(graph, value, name), 1 if given is None else 2
     kind = next((seeds.kind for seeds in splits.values()), None if graph.is_hetero else NODE)
     if kind is None:
         raise ValueError(
             f"There are no seeds. Pass input_train_nodes=(node_type, seeds), with one of {list(graph.num_nodes)}."
         )
-    assert isinstance(kind, str)
     everything = torch.arange(graph.num_nodes[kind])
-    return {**{split: NodeSeeds(f"input_{split}_nodes", kind, everything) for split in ("train", "pred")}, **splits}
+    splits = {**{split: NodeSeeds(f"input_{split}_nodes", kind, everything) for split in ("train", "pred")}, **splits}
+    train, refusals = splits.pop("train"), {}
+    scored = {split: splits[split].ids for split in _SCORED if split in splits and splits[split].kind == train.kind}
+    ids = train.ids
+    for split in (split for split in scored if standing[split] > standing["train"]):
+        ids = ids[~torch.isin(ids, scored[split])]
+    for split, others in scored.items():
+        shared, are_peers = others[torch.isin(others, ids)], standing[split] == standing["train"]
+        if len(shared) and not (are_peers and len(shared) == len(others) == len(train.ids)):
+            first, second = (f"input_{s}_nodes" if standing[s] == 2 else _origin(graph, s) for s in ("train", split))
+            refusals[split] = (
+                f"{len(shared)} of the {len(others)} nodes of {second}, such as {int(shared[0])}, are also in {first}, "
+                f"so they would be scored after being trained on. Pass input_train_nodes and input_{split}_nodes that "
+                "share no node."
+            )
+            if are_peers:
+                raise ValueError(refusals[split])
+    if standing["train"] == 1 and len(ids) < len(train.ids):
+        graph = _with_train_mask(graph, train.kind, ids)
+    return Splits(
+        graph, {**splits, "train": NodeSeeds(train.name, train.kind, ids)} if len(ids) else {**splits}, refusals
+    )
+
+
+def _with_train_mask(graph: Graph, kind: str, ids: Tensor) -> Graph:
+    """A step may pick its rows by ``batch.train_mask``, which must then lack the scored nodes too."""
+    if "train_mask" not in graph.node_stores[kind]:
+        return graph
+    data = copy.copy(graph.data)
+    store_in(data, kind).train_mask = torch.zeros(graph.num_nodes[kind], dtype=torch.bool).index_fill(0, ids, True)
+    return Graph(data)
+
+
+def _origin(graph: Graph, split: str) -> str:
+    return f"the field {_field_of_split(graph, split, '')!r}"
 
 
 def _field_of_split(graph: Graph, split: str, name: str) -> Any:
@@ -74,8 +118,8 @@ def _node_seeds(graph: Graph, value: Any, name: str) -> NodeSeeds:
     return NodeSeeds(name, kind, ids.long())
 
 
-def link_splits(graph: Graph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) -> Dict[str, Seeds]:
-    """By split, from each one's edges and labels. All but prediction get ``ratio`` negatives for each link."""
+def link_splits(graph: Graph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) -> Splits:
+    """From each split's edges and labels. All but prediction get ``ratio`` negatives for each link."""
     splits: Dict[str, LinkSeeds] = {}
     for split, (edges, labels) in inputs.items():
         if edges is not None or (split == "train" and not graph.is_hetero):
@@ -86,15 +130,53 @@ def link_splits(graph: Graph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) 
         raise ValueError(
             f"There are no links. Pass input_train_edges=(edge_type, pairs), with one of {list(graph.edge_index)}."
         )
-    for split, seeds in splits.items() if ratio else ():
-        if split == "pred" or _has_own_negatives(seeds, split):
+    seen = _hold_out(graph, splits, is_train_given=inputs["train"][0] is not None)
+    given, refusals = {split: seeds for split, seeds in splits.items() if split != "pred"}, {}
+    for split, seeds in given.items() if ratio else ():
+        if _has_own_negatives(seeds, split):
             continue
+        peers = [other for other in given.values() if other.kind == seeds.kind]
+        if seeds.labels is None and any(
+            o.labels is not None and ((o.labels != 0) & (o.labels != 1)).any() for o in peers
+        ):
+            refusals[split] = (
+                f"{seeds.name} has no labels, so its links would all get the label 1, but another split has other "
+                f"labels than 0 and 1. Pass input_{split}_labels."
+            )
         # Training must not know the links of evaluation, not even by avoiding them.
-        known = ("train",) if split == "train" else ("train", "val", "test")
-        pairs = [other.pairs for name, other in splits.items() if name in known and other.kind == seeds.kind]
+        negatives = Negatives(seen, seeds.kind, [seeds.pairs])
+        if split != "train":
+            pairs = [other.pairs for other in peers]
+            # An undirected split lists each link in one direction only.
+            reverses = [each.flip(0) for each in pairs if seeds.kind[0] == seeds.kind[2]]
+            negatives = Negatives(graph, seeds.kind, pairs + reverses)
         labels = torch.ones(seeds.given) if seeds.labels is None else seeds.labels
-        splits[split] = seeds._replace(labels=labels, negatives=Negatives(graph, seeds.kind, pairs), ratio=ratio)
-    return dict(splits)
+        splits[split] = seeds._replace(labels=labels, negatives=negatives, ratio=ratio)
+    return Splits(seen, dict(splits), refusals)
+
+
+def _hold_out(graph: Graph, splits: Dict[str, LinkSeeds], is_train_given: bool) -> Graph:
+    """Take the validation and test links out of ``splits["train"]``, and return the graph without them."""
+    train, scored = splits.get("train"), [splits[split] for split in _SCORED if split in splits]
+    if train is not None and is_train_given:  # The very same links twice ask for the score on the training links.
+        scored = [seeds for seeds in scored if seeds.kind != train.kind or not torch.equal(seeds.pairs, train.pairs)]
+    hidden, kept, names = hidden_pairs(graph, scored, splits), {}, " or ".join(seeds.name for seeds in scored)
+    for kind, pairs in hidden.items():
+        stays = ~is_among(graph, kind, graph.edge_index[kind], pairs)
+        if not stays.all():
+            kept[kind] = stays.nonzero()[:, 0]
+    if kept and not any(len(kept.get(kind, edges[0])) for kind, edges in graph.edge_index.items()):
+        raise ValueError(
+            f"Every edge of data is among {names}, and messages may not pass over a link that is scored. Score a part "
+            "of the edges, or pass them as input_pred_edges."
+        )
+    if train is not None and train.kind in hidden:
+        stays = ~is_among(graph, train.kind, train.pairs, hidden[train.kind])
+        if not stays.any():
+            raise ValueError(f"Every link of {train.name}, or its reverse, is among {names}. Pass others to train on.")
+        if not stays.all():
+            splits["train"] = train.keeping(stays.nonzero()[:, 0])
+    return graph.keeping(kept)
 
 
 def _has_own_negatives(seeds: LinkSeeds, split: str) -> bool:

@@ -1,16 +1,15 @@
 """The datamodule whose seeds are links."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 import torch
 from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import coalesce
 
-from padlight.batching.randomness import seeded
+from padlight.sampling.fields import OF_LINKS
 from padlight.sampling.graph import Graph
 from padlight.sampling.negatives import negative_ratio
-from padlight.sampling.seeds import Seeds
-from padlight.sampling.splits import link_splits
+from padlight.sampling.splits import Splits, link_splits
 from padlight.training.data_base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
@@ -18,7 +17,8 @@ from padlight.training.sampled import OneGraph, SampledDataModule
 class PaddedLinkDataModule(SampledDataModule):
     """Serves pairs of nodes of one large graph, as ``edge_label_index``, ``edge_label`` and ``link_mask``.
 
-    Messages pass over the edges of ``data``. Leave the links to be predicted out of them, or the model sees the answer.
+    Validation and test links, and their reverses, are left out of the training links and of the edges that messages
+    pass over.
 
     Args:
         data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
@@ -61,7 +61,6 @@ class PaddedLinkDataModule(SampledDataModule):
         self.input_pred_edges, self.input_pred_labels = input_pred_edges, input_pred_labels
         self.neg_sampling_ratio = negative_ratio(neg_sampling, neg_sampling_ratio)
         self.graph_sampler, self.link_split = link_sampler, link_split
-        self._drawn: Dict[str, Tuple[Any, Any]] = {}  # The links and labels from link_split.
 
     def _argument_of(self, split: str) -> str:
         return f"input_{split}_edges"
@@ -69,26 +68,37 @@ class PaddedLinkDataModule(SampledDataModule):
     def _inputs(self) -> Dict[str, Tuple[Any, Any]]:
         return {s: (getattr(self, f"input_{s}_edges"), getattr(self, f"input_{s}_labels")) for s in SPLITS}
 
-    def _read_graph(self) -> Graph:
-        graph, self._drawn = super()._read_graph(), {}
+    def _input_fields(self) -> List[Any]:
+        return [*super()._input_fields(), *OF_LINKS]
+
+    def _read_splits(self, graph: Graph) -> Splits:
+        graph, drawn = self._draw_links(graph)
+        splits = link_splits(graph, {**self._inputs(), **drawn}, self.neg_sampling_ratio)
+        if splits.graph.kept and self.graph_sampler is not None:
+            raise ValueError(
+                "Some validation or test links, or their reverses, are edges of data, and link_sampler would pass "
+                "messages over them. Remove them from data and from the sampler's graph, or use num_neighbors instead."
+            )
+        return splits
+
+    def _draw_links(self, graph: Graph) -> Tuple[Graph, Dict[str, Tuple[Any, Any]]]:
+        """The graph that ``link_split`` leaves, and the links and labels of each split."""
+        drawn: Dict[str, Tuple[Any, Any]] = {}
         if self.link_split is None:
-            return graph
+            return graph, drawn
         if any(part is not None for split in SPLITS[:3] for part in self._inputs()[split]):
             raise ValueError("Got link_split as well as links to train, validate or test on. Pass one or the other.")
         kind, key = _split_type(self.link_split, graph), self.link_split.key
-        with seeded(self.seed or 0):
+        with self._drawing():
             parts = self.link_split(graph.data)
         for split, part in zip(SPLITS, parts):
             store = part if kind is None else part[kind]
             pairs, labels = store.pop(f"{key}_index"), store.pop(key)
             if pairs.numel():
-                self._drawn[split] = pairs if kind is None else (kind, pairs), labels
-        if self.input_pred_edges is None and "test" in self._drawn:
-            self._drawn["pred"] = self._drawn["test"]
-        return Graph(parts[0])
-
-    def _read_seeds(self, graph: Graph) -> Dict[str, Seeds]:
-        return link_splits(graph, {**self._inputs(), **self._drawn}, self.neg_sampling_ratio)
+                drawn[split] = pairs if kind is None else (kind, pairs), labels
+        if self.input_pred_edges is None and "test" in drawn:
+            drawn["pred"] = drawn["test"]
+        return Graph(parts[0]), drawn
 
 
 def _split_type(link_split: RandomLinkSplit, graph: Graph) -> Any:

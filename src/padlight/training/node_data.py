@@ -1,12 +1,11 @@
 """The datamodule whose seeds are nodes."""
 
-from typing import Any, Dict, Optional
+from typing import Any, Optional
 
 from padlight.sampling.clusters import Clusters
 from padlight.sampling.graph import Graph
 from padlight.sampling.samplers import Sampler
-from padlight.sampling.seeds import Seeds
-from padlight.sampling.splits import node_splits
+from padlight.sampling.splits import Splits, node_splits
 from padlight.training.data_base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
@@ -18,8 +17,9 @@ class PaddedNodeDataModule(SampledDataModule):
         data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
         input_train_nodes: Node ids, a boolean mask, or the name of a field with either; for ``HeteroData``,
             ``(node_type, seeds)`` or a node type. By default the field ``train_mask``, ``train_idx`` or
-            ``train_index``, else all nodes.
-        input_val_nodes: Likewise. Without it and such a field, there is no validation.
+            ``train_index`` without the validation and test nodes that are given, else all nodes that are neither.
+        input_val_nodes: Likewise. Without it and such a field, there is no validation. An overlap with the training
+            nodes is refused, unless the very same nodes are given for both.
         input_test_nodes: Likewise.
         input_pred_nodes: Likewise. Without it and such a field, all nodes are predicted.
         node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
@@ -56,5 +56,5 @@ class PaddedNodeDataModule(SampledDataModule):
     def _argument_of(self, split: str) -> str:
         return f"input_{split}_nodes"
 
-    def _read_seeds(self, graph: Graph) -> Dict[str, Seeds]:
+    def _read_splits(self, graph: Graph) -> Splits:
         return node_splits(graph, {split: getattr(self, self._argument_of(split)) for split in SPLITS})

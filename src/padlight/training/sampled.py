@@ -1,34 +1,48 @@
 """What the datamodules of one large graph share."""
 
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple, Union
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union
 
 import torch
 from torch.utils.data import Dataset
 from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import Budget, positive_int
+from padlight.batching.digest import digest_of
 from padlight.batching.loader import LOADER_OPTIONS
+from padlight.batching.randomness import (
+    generator_states,
+    host_generator_states,
+    keeping_generators,
+    seeded,
+    set_generator_states,
+)
 from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
 from padlight.masking.maskers import Masker
 from padlight.sampling.batches import Batcher, budget_for, capacity_of, with_link_sizes
 from padlight.sampling.fields import Fields
-from padlight.sampling.graph import Graph
+from padlight.sampling.graph import Graph, only_graph
 from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
-from padlight.sampling.seeds import Seeds
+from padlight.sampling.seeds import NodeSeeds, Seeds
 from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity, plan_epoch
+from padlight.sampling.snapshot import Snapshot
+from padlight.sampling.splits import Splits
 from padlight.sampling.steps import Dealer, key_of
 from padlight.training.announcing import budget_line
 from padlight.training.data_base import SPLITS, PaddedDataBase
+from padlight.training.trained_split import TrainedSplit
 
 OneGraph = Union[Dataset, Data, HeteroData, Sequence[Any]]
 _NEIGHBOR = ("neighbor", "link_neighbor")
 _EVALUATION_OPTIONS = ("loader", "batch_size", "budget", "num_neighbors", "replace")
 _SHAPING = (
-    *("data", "levels", "exclude_keys", "graph_sampler", "weight_attr", "sample_direction", "shuffle"),
+    *("data", "levels", "exclude_keys", "graph_sampler", "weight_attr", "sample_direction", "shuffle", "split_seed"),
     *("neg_sampling_ratio", "partitions", "num_parts", "link_split", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
 )
+_NAMING = ("weight_attr", "partitions")
 # Arguments of PyG's loaders that are taken with these values only, which ask for what padlight does anyway.
 _AS_USUAL = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
 
@@ -48,7 +62,8 @@ class SampledDataModule(PaddedDataBase):
         eval_loader_kwargs: Another ``loader``, ``num_neighbors``, ``replace``, ``batch_size`` or ``budget`` for
             the stages other than training.
         shuffle: Whether the training seeds are dealt anew in each epoch.
-        seed: Seeds the shuffle and all draws. If None, ``seed_everything``'s seed.
+        seed: Seeds the shuffle, all draws and a random split. If None, the split uses 0 and the others
+            ``seed_everything``'s seed.
         masker: The masker that modules get as ``self.masker``.
         levels: ``"node"``, ``"edge"`` or ``"graph"`` for a field whose size does not settle it.
         exclude_keys: Fields to leave out.
@@ -58,6 +73,8 @@ class SampledDataModule(PaddedDataBase):
     Attributes:
         eval_budget: After ``setup``, the sizes outside training. They are ``budget`` without ``eval_loader_kwargs``.
         fill: After ``setup``, the share of real rows in the first batches, by level.
+        split_seed: Seeds a dataset's transform and ``link_split``. It starts as ``seed``, or 0.
+        split_is_drawn: After ``setup``, whether either of them drew random numbers.
     """
 
     graph_sampler: Any = None
@@ -91,16 +108,100 @@ class SampledDataModule(PaddedDataBase):
         self.loader_options = loader_options
         self.eval_budget: Optional[Budget] = None
         self.fill: Dict[str, float] = {}
+        self.split_seed: int = self.seed or 0
+        self.split_is_drawn = False
+        self._drawn_from: Optional[Dict[str, Any]] = None  # Instead of the seed, for a run that began in format 1.
         self._check_options()
         self._prepared_for: Dict[str, Any] = {}
         self._chosen: Optional[Budget] = None
         self._evaluation: Dict[Tuple[str, int], SampledLoader] = {}
 
-    def _read_graph(self) -> Graph:
-        return Graph(self.data)
+    def _read_data(self) -> Any:
+        """The graph. A dataset's transform may draw its split, which must not depend on what was drawn before."""
+        if self._drawn_from is not None:
+            with keeping_generators():
+                set_generator_states(self._drawn_from)
+                return only_graph(self.data)
+        self._found_generators = generator_states()
+        with self._drawing():
+            return only_graph(self.data)
 
-    def _read_seeds(self, graph: Graph) -> Dict[str, Seeds]:
+    def _split_state(self) -> Dict[str, Any]:
+        seeds = self._seeds["train"]
+        return {
+            "seed": self.split_seed,
+            "generators": self._drawn_from,
+            "is_drawn": self.split_is_drawn,
+            "graph": self._digest_of_edges(),
+            "seeds": {split: _digest_of_seeds(each) for split, each in self._seeds.items()},
+            "trained": (seeds.kind, seeds.ids) if isinstance(seeds, NodeSeeds) else None,
+        }
+
+    def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
+        state = trained.state
+        if "digest" in state:
+            is_same = not self.split_is_drawn or self._find_split_of_format_1(state["digest"])
+        elif "seeds" in state:
+            if self.split_is_drawn or self._drawn_from is not None:
+                self._redraw(state["seed"], state["generators"])
+            is_same = split not in self._seeds or self._cannot_leak(state, split, trained.is_from_checkpoint)
+        else:
+            is_same = True
+        if not is_same and not is_fitting and split in ("val", "test"):
+            raise ValueError(
+                f"The graph or its split is not the one that the model was trained on, so {self._argument_of(split)} "
+                "could hold what was trained on. Use the fit's data and split, or pass others that it has not seen."
+            )
+
+    def _cannot_leak(self, state: Dict[str, Any], split: str, is_from_checkpoint: bool) -> bool:
+        seeds, is_same_graph = self._seeds[split], state["graph"] == self._digest_of_edges()
+        if is_same_graph and _digest_of_seeds(seeds) == state["seeds"].get(split):
+            return True
+        if is_same_graph and isinstance(seeds, NodeSeeds) and state["trained"] is not None:
+            kind, ids = state["trained"]
+            return kind != seeds.kind or not torch.isin(seeds.ids, ids.cpu()).any()
+        return not (state["is_drawn"] and self.split_is_drawn and is_from_checkpoint)
+
+    def _find_split_of_format_1(self, digest: str) -> bool:
+        """There, a transform drew from the global generators as set-up found them."""
+        for generators in (self._drawn_from, self._found_generators):
+            self._redraw(self.split_seed, generators)
+            if self._has("train") and self._make_loader("train", 0).digest() == digest:
+                return True
+        self._redraw(self.split_seed, None)
+        return False
+
+    def _redraw(self, seed: int, generators: Optional[Dict[str, Any]]) -> None:
+        if seed != self.split_seed or generators is not self._drawn_from:
+            self.split_seed, self._drawn_from, self._prepared_for = seed, generators, {}
+            self._prepare()
+
+    def _digest_of_edges(self) -> str:
+        return digest_of(next(iter(self._batchers.values())).graph.edge_index.values())
+
+    @contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """Draws inside depend on ``split_seed`` alone, leave no trace outside, and set ``split_is_drawn``."""
+        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+
+        def states() -> Any:
+            of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+            return host_generator_states(), [state.tolist() for state in of_torch]
+
+        with torch.random.fork_rng(gpus), seeded(self.split_seed):
+            if gpus:
+                torch.cuda.manual_seed_all(self.split_seed)
+            before = states()
+            yield
+            self.split_is_drawn |= states() != before
+
+    def _read_splits(self, graph: Graph) -> Splits:
         raise NotImplementedError
+
+    def _input_fields(self) -> List[Any]:
+        """The arguments that may be fields of the graph, or their names."""
+        given = [value for name, value in self._arguments().items() if name.startswith("input_") or name in _NAMING]
+        return [value[1] if isinstance(value, (tuple, list)) and len(value) == 2 else value for value in given]
 
     def _has(self, split: str) -> bool:
         return split in self._splits
@@ -122,14 +223,21 @@ class SampledDataModule(PaddedDataBase):
 
     def _prepare(self) -> None:
         known = self._prepared_for
-        if known and all(known.get(name) is value for name, value in self._arguments().items()):
+        is_same = known and all(known.get(name) is value for name, value in self._arguments().items())
+        if is_same and self._snapshot.is_current():
             return
+        self._prepared_for, self.split_is_drawn = {}, self._drawn_from is not None
         # The sampler writes to its index, which it could not do later if that was made in inference mode.
         with torch.inference_mode(False):
-            graph = self._read_graph()
-            found = self._read_seeds(graph)
-            fields = Fields(graph, self.levels, self.exclude_keys or ())
+            data = self._read_data()
+            graph, found, self._refusals = self._read_splits(Graph(data))
+            self._seeds: Dict[str, Seeds] = found
+            fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields())
             self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})
+        is_padded_once = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
+        copied = {id(field.values) for field in fields.fields if is_padded_once}
+        uncopied = [values for values in fields.uncopied if id(values) not in copied]
+        self._snapshot: Snapshot = Snapshot([data, *self._arguments().values()], uncopied)
         self._evaluation, self._prepared_for = {}, self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
         self._announce(budget_line(self.budget, self.fill))
@@ -197,7 +305,10 @@ class SampledDataModule(PaddedDataBase):
         return self._evaluation[split, seed]
 
     def _loader(self, split: str, seed: int) -> SampledLoader:
+        if split in self._refusals:
+            raise ValueError(self._refusals[split])
         loader = self._make_loader(split, seed)
+        loader.snapshot, loader.renew = self._snapshot, partial(self._served, split)
         loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)
         loader.pin_memory = pinned and torch.cuda.is_available()
@@ -214,3 +325,7 @@ def _batcher(
     capacity = capacity_of(sampler, budget, links)
     check_budget(sampler, splits, capacity)
     return Batcher(fields, sampler, with_link_sizes(fields.graph, budget, capacity), capacity)
+
+
+def _digest_of_seeds(seeds: Seeds) -> str:
+    return digest_of([seeds.kind, seeds.ids if isinstance(seeds, NodeSeeds) else seeds.pairs])

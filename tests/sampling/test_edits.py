@@ -1,0 +1,108 @@
+"""A graph that is edited is served as it now is."""
+
+import lightning as L
+import pytest
+import torch
+
+import padlight
+from padlight import PaddedLinkDataModule, PaddedNodeDataModule
+
+from sampling_support import Batches, Encoder, combinations, large_graph, node_module, slow, subgraph_of
+from support import close, trainer
+
+ALL = {"num_neighbors": [-1, -1], "batch_size": 60}
+
+
+def fewer_edges(data):
+    data.edge_index, data.edge_attr = data.edge_index[:, ::2], data.edge_attr[::2]
+
+
+def more_edges(data):
+    data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], 1)
+    data.edge_attr = data.edge_attr.repeat(2, 1)
+
+
+EDITS = {
+    "features": lambda data: data.x.neg_(),
+    "through numpy": lambda data: data.x.numpy().sort(0),
+    "new features": lambda data: data.update({"x": data.x + 1}),
+    "new field": lambda data: data.update({"pos": data.x + 1}),
+    "edges": lambda data: data.edge_index.copy_(data.edge_index.flip(0)),
+    "fewer edges": fewer_edges,
+    "split": lambda data: data.train_mask[:8].fill_(False),
+}
+
+
+@pytest.mark.parametrize("loader", ["neighbor", "full"])
+def test_a_loader_that_is_kept_follows_edits(loader):
+    data = large_graph()
+    options = {"loader": loader, "num_neighbors": [2], "batch_size": 60}
+    served = PaddedNodeDataModule([data], **options).train_dataloader()
+    list(served)
+    for epoch, edit in enumerate(EDITS.values(), 1):
+        edit(data)
+        fresh = PaddedNodeDataModule(data.clone(), **options).train_dataloader()
+        fresh.sampler.set_epoch(epoch)
+        close([batch.to_dict() for batch in served], [batch.to_dict() for batch in fresh])
+
+
+def test_a_graph_that_is_not_edited_is_indexed_once():
+    module = PaddedNodeDataModule(large_graph(), list(range(0, 120, 4)), **ALL)
+    loader = module.val_dataloader()
+    module.data.x += 1
+    assert module.val_dataloader() is loader
+
+
+def test_edited_seeds_and_labels_are_followed():
+    pairs, labels = torch.tensor([[0, 1], [2, 3]]), torch.zeros(2)
+    module = PaddedLinkDataModule(large_graph(), pairs, labels, loader="full")
+    module.setup()
+    pairs += 1
+    labels += 1
+    (batch,) = module.train_dataloader()
+    assert torch.equal(batch.edge_label_index[:, batch.link_mask].sort()[0], pairs) and batch.edge_label[:2].all()
+
+
+@pytest.mark.parametrize("loader", [slow("neighbor"), "full"])
+def test_a_later_stage_sees_an_edit(loader):
+    data, module, run = large_graph(), node_module(Encoder(norm=False)), trainer()
+    served = PaddedNodeDataModule(data, loader=loader, **ALL)
+    run.predict(module, served)
+    data.x.neg_(), more_edges(data)
+    close(padlight.collect(run.predict(module, served)).output, module.net(data).detach())
+
+
+class Editing(L.Callback):
+    def __init__(self, edit):
+        self.edit = edit
+
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch == 0:
+            self.edit(trainer.datamodule.data)
+
+
+@pytest.mark.parametrize(
+    "runtime, loader", combinations(["eager", "static"], ["neighbor", "full"], quick=[("eager", "full")])
+)
+def test_a_later_epoch_sees_an_edit(runtime, loader):
+    data, module, batches = large_graph(), node_module(), Batches()
+    run = trainer(runtime, callbacks=[batches, Editing(more_edges)])
+    run.fit(module, PaddedNodeDataModule(data, loader=loader, **ALL))
+    (last,) = batches.calls[-1]
+    assert last.e_id[last.edge_mask].max() >= 400
+    assert torch.equal(last.edge_index[:, last.edge_mask], subgraph_of(data, last).edge_index)
+    expected = torch.nn.functional.cross_entropy(module.net.eval()(data)[data.val_mask], data.y[data.val_mask])
+    close(module.metric_results["val_loss"], expected.detach())
+
+
+def test_an_edit_that_changes_the_number_of_steps_needs_a_new_loader():
+    def fit(**options):
+        run = trainer(
+            callbacks=[Editing(lambda data: data.train_mask[60:].fill_(False))], limit_val_batches=0, **options
+        )
+        run.fit(node_module(), PaddedNodeDataModule(large_graph(), num_neighbors=[1], batch_size=30))
+        return run.global_step
+
+    with pytest.raises(RuntimeError, match="reload_dataloaders_every_n_epochs=1"):
+        fit()
+    assert fit(reload_dataloaders_every_n_epochs=1) == 3
