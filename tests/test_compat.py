@@ -8,8 +8,9 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import nn
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torchmetrics import SumMetric
 
 from padlight import Budget, PaddedDataModule, compat, pad
@@ -331,3 +332,20 @@ def test_compiled_code_is_cached_but_not_across_constants():
     hits = counters["inductor"]["fxgraph_cache_hit"]
     assert compiled(1.0) == [12] * 3 and counters["inductor"]["fxgraph_cache_hit"] == hits + 1
     assert compiled(2.0) == [13] * 3
+
+
+def test_pyg_keeps_fields_and_stores_where_changes_are_looked_for():
+    data, dataset = Data(x=torch.ones(1)), InMemoryDataset()
+    assert data.stores[0]._mapping == {"x": data.x} and any(data.stores[0] is held for held in vars(data).values())
+    assert {"transform", "_indices", "_data", "slices", "_data_list"} <= vars(dataset).keys()
+
+
+def test_lightning_counts_batches_and_finds_a_writers_indices_where_we_look():
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, module, prediction, batch_indices, *args):
+            (loader,) = lightning_private.running_loaders(trainer)
+            seen.append((batch_indices, len(loader), lightning_private.counted_and_due(trainer, 0)))
+
+    seen, data = [], PaddedDataModule(pred_dataset=graphs(3), budget=Budget(50, 99, 2))
+    trainer(callbacks=[Writer()], limit_predict_batches=2).predict(Module(), data)
+    assert seen == [([0], 3, (2, 2)), ([1], 3, (2, 2))]

@@ -1,7 +1,7 @@
 """A short text that tells whether data has changed."""
 
 import hashlib
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -22,9 +22,35 @@ def digest_of(parts: Iterable[Any]) -> str:
             if stride > 1 or not isinstance(part, (Tensor, np.ndarray)):
                 chosen = torch.arange(0, part.shape[0], max(stride, 1))
                 rows = part[chosen.numpy() if isinstance(part, np.ndarray) else chosen]
-            if isinstance(rows, Tensor):
-                rows = rows.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            found.update(np.ascontiguousarray(rows).data)
+            found.update(bytes_of(rows) if isinstance(rows, Tensor) else np.ascontiguousarray(rows).data)
         else:
             found.update(repr(part).encode())
     return found.hexdigest()[:16]
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    # With fewer than two entries, it counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def hash_each(values: Any, rows: np.ndarray, form: str) -> np.ndarray:
+    """A number for each graph, from all of its ``rows`` of a tensor, or from its item of a list."""
+    parts: Iterable[Any]
+    if isinstance(values, Tensor):
+        data = bytes_of(values)
+        ends = (rows.cumsum() * (len(data) // max(len(values), 1))).tolist()
+        parts = (data[start:end] for start, end in zip([0, *ends], ends))
+    else:
+        parts = (repr(_plain(value)).encode() for value in values)
+    salt = hashlib.blake2b(form.encode(), digest_size=16).digest()
+    return np.frombuffer(b"".join(hashlib.blake2b(part, digest_size=8, salt=salt).digest() for part in parts), "<u8")
+
+
+def _plain(value: Any) -> Any:
+    """With a ``repr`` that is whole, and the same in every process. That of an unknown object may hold its address."""
+    if isinstance(value, (np.ndarray, np.generic, Tensor)):
+        value = value.tolist()
+    if isinstance(value, (list, tuple, Mapping)):
+        return [_plain(item) for item in (value.items() if isinstance(value, Mapping) else value)]
+    return value if isinstance(value, (str, bytes, int, float)) else type(value).__name__

@@ -1,8 +1,9 @@
 """Iterating over a source in padded batches."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
-from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from padlight.batching.bounds import Bounds
 from padlight.batching.budget import Budget
 from padlight.batching.digest import digest_of
 from padlight.batching.gather import Gatherer
+from padlight.batching.notes import known_padding
 from padlight.batching.oversized import Oversized, exceeding, trimmed_sizes
 from padlight.batching.padding import axis_sizes
 from padlight.batching.passes import PlannedLoader
@@ -20,10 +22,11 @@ from padlight.batching.plan import ShuffledPlan, pack_in_order
 from padlight.batching.randomness import seeded
 from padlight.batching.room import Room, leave_room
 from padlight.batching.sizing import check_batches_fit, check_every_graph_fits
-from padlight.batching.sources import Source, is_in_memory
+from padlight.batching.sources import Source
 from padlight.batching.table import Table
 from padlight.batching.trimming import trim
 
+_MOST_NAMED = 10
 LOADER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -45,42 +48,73 @@ def check_loader_options(options: Mapping[str, Any]) -> Dict[str, Any]:
     return {name: value for name, value in options.items() if name in LOADER_OPTIONS}
 
 
+class Serving(NamedTuple):
+    """The graphs of a source, or those at ``ids``, and how they are batched."""
+
+    source: Source
+    ids: Optional[np.ndarray]
+    budget: Budget
+    batch_size: Optional[int]
+    chosen: bool  # Whether the budget was chosen from the data, and so with room for padding.
+
+
 class PaddedLoader(PlannedLoader):
-    """Serves the graphs of a source, or those at ``ids``."""
+    """Serves a dataset as it is at the start of each pass.
+
+    Attributes:
+        empty_graphs: The sorted dataset indices of the served graphs that have no nodes. A stream's come as they pass.
+        has_new_length: Whether a change of the data has ever changed the number of steps.
+    """
+
+    is_reused = False  # Whether one loader may serve several calls of a Trainer, which asks for its length first.
 
     def __init__(
         self,
-        source: Source,
-        budget: Budget,
-        batch_size: Optional[int] = None,
+        serve: Callable[[Optional[Budget]], Serving],
         shuffle: bool = False,
         seed: Optional[int] = 0,
-        ids: Optional[np.ndarray] = None,
-        chosen: bool = False,
         oversized: Optional[Oversized] = None,
+        is_scored: bool = False,
         **options: Any,
     ) -> None:
-        """``chosen`` says that the budget was chosen from the data, and so with room for padding.
+        """``serve`` reads the data, at first and after each change. It gets the budget so far.
 
-        ``oversized`` is None in a loader that is known not to train.
+        ``oversized`` is None in a loader that is known not to train. One that ``is_scored`` refuses empty graphs.
         """
         super().__init__(seed)
-        self.source, self.budget, self.batch_size = source, budget, batch_size
+        self.serve, self.shuffle, self.is_scored = serve, shuffle, is_scored
         self.oversized, self.may_train = oversized or Oversized(), oversized is not None
-        self.sizes = axis_sizes(budget, source.layout)
+        self.pin_memory = options.pop("pin_memory", False) and torch.cuda.is_available()
+        self.options, self.has_new_length, self._is_passing = options, False, False
+        self._steps: Optional[int] = None
+        self._plan()
+
+    def _follow(self, quickly: bool) -> None:
+        stamp, steps = self.source.stamp, self._steps
+        if not self._is_planned or not (stamp.same_outline() if quickly else stamp.holds()):
+            self._plan()
+            self.has_new_length |= steps != self._steps
+
+    def _plan(self) -> None:
+        self._is_planned = False  # Until the end, so that a refusal is repeated.
+        source, ids, self.budget, batch_size, chosen = self.serve(self.budget)
+        self.source, self.batch_size, options = source, batch_size, dict(self.options)
+        self.sizes = axis_sizes(self.budget, source.layout)
         check_batches_fit(source, self.sizes)
         self.limits = trimmed_sizes(source.needs(), self.sizes, chosen) if self.oversized.mode == "trim" else None
         self.ids = source.table.ids if ids is None else ids
+        # The whole source counts: to drop a test graph after the fit would change the split.
+        self._report_empty(source.empty)
+        self.empty_graphs: List[int] = np.intersect1d(self.ids, source.empty).astype(int).tolist()
         table, counts, degrees = self._admit()
         is_whole = ids is None and len(self.ids) == len(table)
         self.dataset = source.dataset if is_whole else Subset(source.dataset, self.ids.tolist())
         self.bounds = Bounds.of_graphs(counts, degrees) if source.sizes_known else Bounds.of_sizes(self.sizes)
         served = {axis: rows[self.ids] for axis, rows in counts.items()}
         self.room, loads, capacity = leave_room(source.needs(), served, source.axes(), self.sizes, chosen)
-        self.shuffled = ShuffledPlan(loads, capacity, batch_size) if shuffle else None
-        self.ordered = [] if shuffle else pack_in_order(loads, capacity, batch_size)
-        self.pin_memory = options.pop("pin_memory", False) and torch.cuda.is_available()
-        self.gather = Gatherer(table, source.layout) if is_in_memory(source.dataset) else None
+        self.shuffled = ShuffledPlan(loads, capacity, batch_size) if self.shuffle else None
+        self.ordered = [] if self.shuffle else pack_in_order(loads, capacity, batch_size)
+        self.gather = Gatherer(table, source.layout) if source.stamp.in_memory else None
         self.runs_transforms = self.gather is None
         self.orders: List[_Order] = []  # What the workers are to read in this pass.
         self.workers: Any = None
@@ -91,6 +125,52 @@ class PaddedLoader(PlannedLoader):
             # Without a generator of its own, it would draw from torch's, and so move the model's dropout.
             options["generator"] = torch.Generator()
             self.workers = DataLoader(reader, batch_size=None, sampler=self.orders, collate_fn=_unchanged, **options)
+        self._steps, self._is_planned = len(self.shuffled or self.ordered) if source.sizes_known else None, True
+
+    def __len__(self) -> int:
+        self._follow(quickly=self._is_passing or not self.is_reused)
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._follow(quickly=False)
+        self._is_passing = True
+        try:
+            yield from super().__iter__()
+        finally:
+            self._is_passing = False
+
+    def set_scored(self, is_scored: bool) -> None:
+        """For a loader that was made without knowing its stage."""
+        if is_scored:
+            self._report_empty(self.empty_graphs if self.source.is_stream else self.source.empty, refuse=True)
+        self.is_scored = is_scored
+
+    def _report_empty(self, ids: Sequence[int], refuse: Optional[bool] = None) -> None:
+        if not ids:
+            return
+        named = ", ".join(map(str, ids[:_MOST_NAMED])) + (f", ... ({len(ids):,} in all)" * (len(ids) > _MOST_NAMED))
+        found = f"Graph {named} of {self.source.table.name} has no nodes, as when PyG cannot read a SMILES."
+        if self.is_scored if refuse is None else refuse:
+            raise ValueError(
+                f"{found} Training, validation and testing need a node in every graph. Mend the data, or filter it: "
+                "[graph for graph in dataset if graph.num_nodes]."
+            )
+        warnings.warn(f"{found} A prediction for it means nothing. The loader's empty_graphs lists all.", stacklevel=2)
+
+    def _noting_empty(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """For graphs that are read anew, and so may differ from those at set-up."""
+        source = self.source
+        if source.is_stream:
+            self.empty_graphs = []
+        for batch in batches:
+            padding: Any = known_padding(batch)
+            found, known = set(padding.ids[source.lacks_nodes(padding.counts)].tolist()), set(self.empty_graphs)
+            if found or known:
+                self.empty_graphs = sorted(known.difference(padding.ids.tolist()) | found)
+            # An augmentation may empty a graph now and then, as it may in PyG.
+            if source.sizes_known or source.is_stream or not self.is_scored:
+                self._report_empty(sorted(found if self.is_scored else found.difference(known, source.empty)))
+            yield batch
 
     @property
     def num_oversized(self) -> int:
@@ -109,7 +189,7 @@ class PaddedLoader(PlannedLoader):
             self.oversized.add(self.ids, over[self.ids])
             if self.limits is None:
                 self.ids = self.ids[~over[self.ids]]
-            elif is_in_memory(source.dataset):
+            elif source.stamp.in_memory:
                 table = trim(table, source.layout, own, self.limits) if len(own) else table
             else:
                 for index in own.tolist():  # So that a refusal comes before the first update.
@@ -141,9 +221,12 @@ class PaddedLoader(PlannedLoader):
 
     def digest(self) -> str:
         # A stream, or a transform that draws sizes, shows other graphs at each set-up.
-        graphs = self.source.table.digest() if self.source.sizes_known else None
+        graphs = self.source.digest if self.source.sizes_known else None
         trimmed = [self.limits] if self.limits and self.source.sizes_known and self.num_oversized else []
         return digest_of([graphs, None if isinstance(self.source.dataset, IterableDataset) else self.ids, *trimmed])
+
+    def contents(self) -> Dict[str, str]:
+        return self.source.contents()
 
     def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
         plan = self.shuffled(self.plan_seed(), epoch) if self.shuffled else self.ordered
@@ -153,7 +236,9 @@ class PaddedLoader(PlannedLoader):
             yield from self.gather.in_turn(steps, self.sizes, self.bounds, self.room)
             return
         self.orders[:] = [_Order(self.ids[plan[step]], (entropy, step)) for step in picked]
-        yield from self.workers if self.source.sizes_known else self._pack_on_arrival(first, entropy)
+        yield from self._noting_empty(
+            self.workers if self.source.sizes_known else self._pack_on_arrival(first, entropy)
+        )
 
     def _pack_on_arrival(self, skipped: int, entropy: int) -> Iterator[Batch]:
         with seeded(entropy):
@@ -165,6 +250,11 @@ class PaddedLoader(PlannedLoader):
             with seeded(entropy, turn):
                 fresh = list(itertools.islice(arrivals, 4 * (self.sizes["graph"] - 1)))
             waiting += fresh
+            if not waiting and turn == 1:
+                raise ValueError(
+                    f"{self.source.table.name} had graphs at set-up, but yields none now. Let its __iter__ start from "
+                    "the first graph each time."
+                )
             if not waiting:
                 self.oversized.report(self.source.table.name, self.sizes)
                 return

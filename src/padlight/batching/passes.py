@@ -122,6 +122,10 @@ class PlannedLoader:
         """Changes with the samples, but not with how they are batched."""
         raise NotImplementedError
 
+    def contents(self) -> Dict[str, str]:
+        """A digest of each field's values, where they are known and repeat. Compare two on their common keys."""
+        return {}
+
     def sharing(self) -> Ranks:
         return self.ranks or Ranks.of_process_group()
 

@@ -1,5 +1,6 @@
 """Progress bars that appear only once a job has proved long, and leave nothing behind."""
 
+import sys
 import threading
 from contextlib import contextmanager
 from typing import Any, Iterator, Optional
@@ -9,8 +10,21 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 DELAY = 2.0  # Seconds.
 
 
+class _OneLine:
+    """Takes a bar's place in a log, which would keep every redraw."""
+
+    def __init__(self, label: str) -> None:
+        self.line = f"{label} ...\n"
+
+    def write(self, text: str) -> None:
+        if text.strip() and self.line:
+            print(self.line, end="", file=sys.stderr, flush=True)
+            self.line = ""
+
+
 def progress_bar(label: str, total: Optional[int], shown: bool, **options: Any) -> tqdm:
-    return tqdm(desc=label, total=total, disable=not shown, delay=DELAY, leave=False, **options)
+    file = sys.stderr if getattr(sys.stderr, "isatty", bool)() else _OneLine(label)
+    return tqdm(desc=label, total=total, disable=not shown, delay=DELAY, leave=False, file=file, **options)
 
 
 @contextmanager

@@ -10,7 +10,8 @@ import numpy as np
 from padlight.batching.budget import Budget, overflow_error, positive_int
 from padlight.batching.memory import check_memory, row_bytes
 from padlight.batching.oversized import exceeding
-from padlight.batching.plan import tight_packing
+from padlight.batching.plan import ShuffledPlan, tight_packing
+from padlight.batching.room import Room, leave_room
 from padlight.batching.sources import Source
 from padlight.batching.table import Table
 
@@ -74,6 +75,26 @@ def choose_budget(
     for axis, least in wanted.items():
         settle(axis, least)
     return Budget.from_sizes(sizes, main.source.table.blanks)
+
+
+def kept_if_it_fits(earlier: Optional[Budget], fresh: Budget, parts: Sequence[Part], batch_size: int) -> Budget:
+    """Other sizes would have the step compiled again, so the ``earlier`` ones stay while they serve as well."""
+    if earlier is None or earlier.sizes.keys() != fresh.sizes.keys():
+        return fresh
+    if earlier == fresh:
+        return earlier
+    if any(size > 2 * fresh.sizes[axis] for axis, size in earlier.sizes.items()):
+        return fresh
+    for number, (source, ids, trains) in enumerate(parts):
+        counts = source.counts_at(ids[~exceeding(source.counts_at(ids), fresh.sizes)])
+        room, loads, capacity = leave_room(source.needs(), counts, source.axes(), earlier.sizes, True)
+        if room is not Room.EVERY_GRAPH or not len(loads):
+            return fresh
+        # More steps change what training does, but only slow an evaluation.
+        most = math.ceil(len(loads) / batch_size) * (1 if trains else 1.5)
+        if number == 0 and len(ShuffledPlan(loads, capacity, batch_size)) > most:
+            return fresh
+    return earlier
 
 
 def _usual_step(counts: Mapping[str, np.ndarray], batch_size: int) -> Dict[str, float]:

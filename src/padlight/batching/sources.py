@@ -1,25 +1,32 @@
 """Reading datasets once at set-up: whole if they are in memory, otherwise for their sizes alone."""
 
 import copy
+import hashlib
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
+from functools import cached_property
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from torch_geometric.data import Dataset, InMemoryDataset
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.absent import Blanks
+from padlight.batching.changes import Stamp
 from padlight.batching.layout import Layout, count_rows
 from padlight.batching.levels import settle_layout
+from padlight.batching.names import base
 from padlight.batching.progress import progress_bar
+from padlight.batching.randomness import seeded
 from padlight.batching.room import Needs
 from padlight.batching.table import Table, join_measurements
 from padlight.batching.tabulating import tabulate
 
 _CHUNK = 256
 _STREAM_SAMPLE = 4 * _CHUNK
+_DRAWS = 32  # A graph that a random transform leaves empty this many times is taken to be empty.
 
 
 @dataclass
@@ -29,7 +36,60 @@ class Source:
     layout: Layout
     counts: Dict[str, np.ndarray]
     exclude_keys: Tuple[str, ...]
-    sizes_known: bool  # False for a stream, and for a transform that draws new sizes on every read.
+    stamp: Stamp
+    sizes_known: bool = True  # False for a stream, and for a transform that draws new sizes on every read.
+    drawn: Tuple[str, ...] = ()  # The fields that differ between two reads of a graph.
+
+    @cached_property
+    def hashes(self) -> Dict[str, np.ndarray]:
+        """The table's, of the fields that repeat. A stream has none, as only its start has been read."""
+        return {} if self.is_stream else {k: found for k, found in self.table.hashes().items() if k not in self.drawn}
+
+    def contents(self) -> Dict[str, str]:
+        """A digest of every value of each field that repeats, as it was at set-up."""
+        return {str(key): hashlib.sha256(found.tobytes()).hexdigest()[:16] for key, found in self.hashes.items()}
+
+    @cached_property
+    def digest(self) -> str:
+        return self.table.digest()
+
+    def is_current(self, thorough: bool = False) -> bool:
+        """Whether the dataset is as it was read. To be ``thorough``, some graphs of a lazy one are read again."""
+        if not self.stamp.holds(thorough):
+            return False
+        if not thorough or self.stamp.in_memory or self.is_stream:
+            return True
+        ids = sorted({*_spread(len(self.table)).tolist(), *self.empty[:_CHUNK]})
+        graphs = self.read_again(ids)
+        try:
+            return not self.differing(self.tabulate(graphs, ids))
+        except ValueError:  # It has other fields.
+            return False
+
+    def read_again(self, ids: Sequence[int], draw: int = 0) -> List[Any]:
+        with seeded(0, 1 + draw):
+            return [self.dataset[index] for index in ids]
+
+    def differing(self, again: Table) -> Tuple[str, ...]:
+        found = again.hashes()
+        return tuple(key for key, held in self.hashes.items() if not np.array_equal(held[again.ids], found[key]))
+
+    def lacks_nodes(self, counts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """For each graph, whether it is empty. A second node set counts, and so does any type."""
+        return (np.sum([rows for axis, rows in counts.items() if axis != "graph"], 0) == 0) & self._has_node_set
+
+    @cached_property
+    def _has_node_set(self) -> bool:
+        levels = {base(field.level) for field in self.layout.fields.values()}
+        return self.table.has_nodes and bool(self.table.num_nodes.any() or levels & {"node", "edge"})
+
+    @cached_property
+    def empty(self) -> List[int]:
+        """The graphs without nodes, but not those that an augmentation happened to empty."""
+        found: List[int] = np.flatnonzero(self.lacks_nodes(self.counts)).tolist()
+        for draw in range(0 if self.sizes_known or self.is_stream else _DRAWS):
+            found = [index for index, graph in zip(found, self.read_again(found, draw)) if not graph.num_nodes]
+        return found
 
     def tabulate(self, graphs: Sequence[Any], ids: Sequence[int]) -> Table:
         table = tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms, self.table.blanks)
@@ -42,9 +102,13 @@ class Source:
         return replace(table, blanks=self.table.blanks)
 
     @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
     def goes_on(self) -> bool:
         """Whether it is a stream with more graphs than the table shows."""
-        return isinstance(self.dataset, IterableDataset) and len(self.table) == _STREAM_SAMPLE
+        return self.is_stream and len(self.table) == _STREAM_SAMPLE
 
     def axes(self) -> List[str]:
         """In the order that plans use: graphs first."""
@@ -65,13 +129,21 @@ def open_sources(
     num_workers: int = 0,
     blanks: Optional[Blanks] = None,
     progress: bool = False,
+    current: Optional[Mapping[str, Source]] = None,
 ) -> List[Source]:
-    """Read and check the named datasets, and settle one layout for them all. Each gets the types of all."""
+    """Read and check the named datasets, and settle one layout for them all. Each gets the types of all.
+
+    Those that have a ``current`` source are not read again.
+    """
     for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
         if isinstance(keys, str):
             raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
     excluded = tuple(exclude_keys or ())
-    parts = [_read(dataset, name, excluded, num_workers, progress) for name, dataset in datasets.items()]
+    current = {name: source for name, source in (current or {}).items() if source.exclude_keys == excluded}
+    parts = [
+        [current[name].table] if name in current else _read(dataset, name, excluded, num_workers, progress)
+        for name, dataset in datasets.items()
+    ]
     if len({part.blanks is None for chunks in parts for part in chunks}) > 1:
         raise TypeError(f"There are both Data and HeteroData in {' and '.join(datasets)}. Use one of the two.")
     types = {**(blanks or {}), **_types_in(itertools.chain(*parts))}
@@ -82,10 +154,11 @@ def open_sources(
         tables.append(chunks[0] if is_in_memory(dataset) else join_measurements(chunks))
     shared = settle_layout(tables, levels or {}, follow_batch or ())
     sources = []
-    for dataset, table in zip(datasets.values(), tables):
+    for (name, dataset), table in zip(datasets.items(), tables):
         layout = shared.restricted_to(table)
-        known = is_in_memory(dataset) or _sizes_repeat(dataset, table, excluded)
-        sources.append(Source(dataset, table, layout, count_rows(table, layout), excluded, known))
+        stamp = current[name].stamp if name in current else Stamp(dataset, is_in_memory(dataset))
+        source = Source(dataset, table, layout, count_rows(table, layout), excluded, stamp)
+        sources.append(source if stamp.in_memory else _with_what_repeats(source))
     return sources
 
 
@@ -119,14 +192,17 @@ def _read(
         return progress_bar(f"Scanning {name}", total, progress, unit=" graphs", **options)
 
     if isinstance(dataset, IterableDataset):
+        held = [value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Iterator)]
         items = iter(dataset)
-        if any(items is held for held in getattr(dataset, "__dict__", {}).values()):
-            raise TypeError(
-                f"The __iter__ of {name} returns an iterator that it holds, so training would miss the graphs that "
-                "set-up reads. Let __iter__ start from the first graph each time."
-            )
         graphs = list(scanning(None, iterable=itertools.islice(items, _STREAM_SAMPLE)))
-        return [tabulate(graphs, name, None, exclude_keys, None, blanks)]
+        table = tabulate(graphs, name, None, exclude_keys, None, blanks)
+        is_held = any(items is value for value in getattr(dataset, "__dict__", {}).values())
+        if is_held or (held and _reads_on(dataset, held, table, exclude_keys)):
+            raise TypeError(
+                f"The __iter__ of {name} goes on with an iterator that it holds, so training would miss the graphs "
+                "that set-up reads. Let __iter__ start from the first graph each time."
+            )
+        return [table]
     if isinstance(dataset, (BaseData, str, Mapping)) or not hasattr(dataset, "__getitem__"):
         raise TypeError(
             f"Got a {type(dataset).__name__} as {name}. Pass a PyG or torch dataset, or a list of Data objects."
@@ -138,15 +214,17 @@ def _read(
         return [tabulate(graphs, name, None, exclude_keys, None, blanks)]
     with scanning(len(dataset)) as bar:
         graphs = []
-        for index in range(min(len(dataset), _CHUNK)):
-            graphs.append(dataset[index])
-            bar.update()
-        tables = [tabulate(graphs, name, None, exclude_keys, None, blanks)]
+        with seeded(0):
+            for index in range(min(len(dataset), _CHUNK)):
+                graphs.append(dataset[index])
+                bar.update()
+        tables = [tabulate(graphs, name, None, exclude_keys, None, blanks).measurements()]
         rest: Iterable[Table] = DataLoader(
-            _Measure(dataset, tables[0].measurements(), exclude_keys),  # type: ignore[arg-type]
+            _Measure(dataset, tables[0], exclude_keys),  # type: ignore[arg-type]
             batch_size=None,
             sampler=range(_CHUNK, len(dataset), _CHUNK),
             num_workers=num_workers if len(dataset) > _CHUNK else 0,
+            generator=torch.Generator(),
         )
         for table in rest:
             tables.append(table)
@@ -162,15 +240,32 @@ class _Measure:
 
     def __getitem__(self, start: int) -> Table:
         ids = range(start, min(start + _CHUNK, len(self.dataset)))
-        graphs = [self.dataset[index] for index in ids]
+        with seeded(start):  # So that a rare augmentation hits the same graphs at every set-up.
+            graphs = [self.dataset[index] for index in ids]
         return tabulate(
             graphs, self.first.name, ids, self.exclude_keys, self.first.forms, self.first.blanks
         ).measurements()
 
 
-def _sizes_repeat(dataset: Any, table: Table, exclude_keys: Tuple[str, ...]) -> bool:
-    if isinstance(dataset, IterableDataset):
+def _reads_on(stream: Any, held: List[Any], start: Table, exclude_keys: Tuple[str, ...]) -> bool:
+    """Whether a stream keeps one of the iterators that it ``held``, and begins with another graph the second time."""
+    first = list(itertools.islice(stream, 1))
+    if not any(value is each for value in vars(stream).values() for each in held):
         return False
-    ids = np.linspace(0, len(table) - 1, min(_CHUNK, 4 * len(table))).astype(int).tolist()
-    again = tabulate([dataset[index] for index in ids], table.name, ids, exclude_keys, table.forms, table.blanks)
-    return all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())
+    if not first:
+        return True
+    before, again = start.hashes(), tabulate(first, start.name, None, exclude_keys, start.forms, start.blanks).hashes()
+    return any(before[key][0] != again[key][0] for key in before)
+
+
+def _spread(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(_CHUNK, 4 * count)).astype(int)
+
+
+def _with_what_repeats(source: Source) -> Source:
+    if source.is_stream:
+        return replace(source, sizes_known=False)
+    table, ids = source.table, _spread(len(source.table)).tolist()
+    again = tabulate(source.read_again(ids), table.name, ids, source.exclude_keys, table.forms, table.blanks)
+    known = all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())
+    return replace(source, sizes_known=known, drawn=source.differing(again))

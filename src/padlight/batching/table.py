@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from padlight.batching.absent import Blanks
-from padlight.batching.digest import digest_of
-from padlight.batching.names import store_of
+from padlight.batching.digest import digest_of, hash_each
+from padlight.batching.names import store_of, typed
 
 TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
 
@@ -56,6 +56,7 @@ class Table:
     degrees: np.ndarray  # Each graph's highest in- or out-degree in `edge_index`.
     blanks: Optional[Blanks] = None  # The types of heterogeneous graphs, whose `num_nodes` is then the sum.
     typed_nodes: Dict[str, np.ndarray] = field(default_factory=dict)  # By the axis of each node type.
+    hashed: Optional[Dict[str, np.ndarray]] = None  # What `hashes` gave, in a table that has dropped its values.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,9 +83,17 @@ class Table:
         columns = [self.columns[key] for key in sorted(self.columns, key=str)]
         return digest_of([*(c.rows for c in columns), *(c.values for c in columns if isinstance(c.values, Tensor))])
 
+    def hashes(self) -> Dict[str, np.ndarray]:
+        """For each field and node count, a number for each graph that changes with any of its values."""
+        if self.hashed is not None:
+            return self.hashed
+        counts = {typed(store_of(axis), "num_nodes"): rows.astype(np.uint64) for axis, rows in self.nodes.items()}
+        return {**counts, **{key: hash_each(c.values, c.rows, f"{key} {c.form}") for key, c in self.columns.items()}}
+
     def measurements(self) -> "Table":
         """The table without its values."""
-        return replace(self, columns={key: replace(column, values=None) for key, column in self.columns.items()})
+        columns = {key: replace(column, values=None) for key, column in self.columns.items()}
+        return replace(self, columns=columns, hashed=self.hashes())
 
 
 def join_measurements(tables: Sequence[Table]) -> Table:
@@ -97,8 +106,11 @@ def join_measurements(tables: Sequence[Table]) -> Table:
         columns[key] = Column(first.form, rows, steps, low, high, None)
     ids = np.concatenate([table.ids for table in tables])
     num_nodes, degrees = (np.concatenate([getattr(t, name) for t in tables]) for name in ("num_nodes", "degrees"))
-    typed = {axis: np.concatenate([table.typed_nodes[axis] for table in tables]) for axis in tables[0].typed_nodes}
-    return replace(tables[0], ids=ids, num_nodes=num_nodes, columns=columns, degrees=degrees, typed_nodes=typed)
+    nodes = {axis: np.concatenate([table.typed_nodes[axis] for table in tables]) for axis in tables[0].typed_nodes}
+    parts_hashed = [table.hashes() for table in tables]
+    hashed = {key: np.concatenate([part[key] for part in parts_hashed]) for key in parts_hashed[0]}
+    joined = replace(tables[0], ids=ids, num_nodes=num_nodes, columns=columns, degrees=degrees)
+    return replace(joined, typed_nodes=nodes, hashed=hashed)
 
 
 def form_error(graph: str, key: str, found: Form, expected: Form) -> ValueError:

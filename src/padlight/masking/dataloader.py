@@ -1,16 +1,17 @@
 """Padded batches with their masker, for loops without Lightning."""
 
+import functools
 from typing import Any, Dict, Mapping, Optional, Union
 
 import torch
 from torch_geometric.loader import DataLoader
 
-from padlight.batching.budget import LEVELS, level_sizes, types_of
+from padlight.batching.budget import LEVELS, Budget, level_sizes, types_of
 from padlight.batching.groups import CombinedLoader, Geometry
-from padlight.batching.loader import PaddedLoader, check_loader_options
+from padlight.batching.loader import PaddedLoader, Serving, check_loader_options
 from padlight.batching.oversized import Oversized, exceeding
 from padlight.batching.passes import Ranks
-from padlight.batching.sizing import Part, choose_budget
+from padlight.batching.sizing import Part, choose_budget, kept_if_it_fits
 from padlight.batching.sources import open_sources
 from padlight.masking.maskers import NoMasker, PaddingMasker
 
@@ -70,23 +71,34 @@ def create_dataloader(
     fields = {name: kwargs.pop(name, None) for name in ("levels", "follow_batch", "exclude_keys")}
     loader_options = check_loader_options(kwargs)
 
-    (source,) = open_sources(
-        {"the dataset": dataset}, **fields, num_workers=kwargs.get("num_workers", 0), blanks=types_of(budget)
-    )
-    whole = Part(source, source.table.ids)
-    if budget is not None:
-        batch_size = None
-    elif batch_size is None and fixed:
-        budget = choose_budget([whole], _graphs_in(whole, fixed), fixed, oversized.allowed)
-    else:
-        batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-        budget = choose_budget([whole], batch_size, fixed, oversized.allowed)
-    chosen = batch_size is not None and not fixed
-    loader = PaddedLoader(source, budget, batch_size, shuffle, seed, None, chosen, oversized, **loader_options)
+    reading = {**fields, "num_workers": kwargs.get("num_workers", 0)}
+    serve = functools.partial(_serving, dataset, reading, budget, batch_size, fixed, oversized.allowed)
+    loader = PaddedLoader(serve, shuffle, seed, oversized, is_scored=shuffle, **loader_options)
     loader.masker, loader.ranks = PaddingMasker(), None if distributed else Ranks()
+    loader.is_reused = True
     if seed is None and shuffle:
         loader.default_seed = int(torch.randint(2**31, ()))
     return CombinedLoader(loader, geometry) if geometry.per_call > 1 else loader
+
+
+def _serving(
+    dataset: Any,
+    reading: Dict[str, Any],
+    given: Optional[Budget],
+    batch_size: Optional[int],
+    fixed: Dict[str, int],
+    lenient: bool,
+    earlier: Optional[Budget],
+) -> Serving:
+    (source,) = open_sources({"the dataset": dataset}, **reading, blanks=types_of(given))
+    if given is not None:
+        return Serving(source, None, given, None, False)
+    whole = Part(source, source.table.ids)
+    if batch_size is None and not fixed:
+        batch_size = DEFAULT_BATCH_SIZE
+    graphs = _graphs_in(whole, fixed) if batch_size is None else batch_size
+    budget = kept_if_it_fits(earlier, choose_budget([whole], graphs, fixed, lenient), [whole], graphs)
+    return Serving(source, None, budget, batch_size, not fixed)
 
 
 def _graphs_in(part: Part, fixed: Mapping[str, int]) -> int:

@@ -1,17 +1,24 @@
 """Every use of a private interface of Lightning, and every difference between its supported versions."""
 
 import functools
+import pickle
 from contextlib import nullcontext
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import lightning
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from padlight.batching.groups import MicroBatches
+from padlight.batching.notes import padding_of
 from padlight.batching.real_rows import real_rows
 from padlight.patching import replaced
+from padlight.training.predictions import batch_indices
 
 _LOG_OPTIONS = (
     "name",
@@ -101,6 +108,34 @@ def before_transfer(module: LightningModule, batch: Any) -> Any:
     return module._on_before_batch_transfer(batch)
 
 
+def tell_writers_the_indices(trainer: Trainer) -> None:
+    """Lightning gets a ``BasePredictionWriter``'s indices from a batch sampler. A padded batch has its own."""
+    vars(trainer.predict_loop)["_predict_step"] = functools.partial(_predict_step, trainer.predict_loop)
+
+
+def _predict_step(loop: Any, batch: Any, batch_idx: int, *args: Any) -> None:
+    is_ours = getattr(padding_of(batch), "ids", None) is not None
+    with (
+        replaced(loop, "_get_batch_indices", lambda _: {batch_idx: batch_indices(batch)}) if is_ours else nullcontext()
+    ):
+        type(loop)._predict_step(loop, batch, batch_idx, *args)
+
+
+def running_loaders(trainer: Trainer) -> List[Any]:
+    loop: Any = trainer._active_loop
+    return list(loop._combined_loader.flattened)
+
+
+def counted_and_due(trainer: Trainer, number: int) -> Tuple[float, float]:
+    """The batches that Lightning will take from one of those, as it counted at loading, and as it would count now."""
+    loop: Any = trainer._active_loop
+    stage: Any = trainer.state.stage
+    counted = loop._combined_loader.limits if trainer.training else loop.max_batches
+    length = sized_len(running_loaders(trainer)[number])
+    limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
+    return counted[number], _parse_num_batches(stage, float("inf") if length is None else length, limit)
+
+
 def epoch_logs(trainer: Trainer) -> List[Dict[str, Any]]:
     """What ``self.log`` has gathered from the training epoch's batches, as plain values and tensors."""
     found = []
@@ -182,3 +217,29 @@ def step_plateau_schedulers(trainer: Trainer, epoch: int) -> None:
     counters = trainer.fit_loop.epoch_progress.current
     with replaced(counters, "processed", epoch), replaced(counters, "completed", epoch):
         trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+class IgnoringStoredHyperparameters:
+    """For a ``LightningCLI``, which would import and build whatever classes a checkpoint's hyperparameters name."""
+
+    def _parse_ckpt_path(self) -> None:
+        """The command compares them with its own config instead."""
+
+
+def return_from_spawned_processes(names: Sequence[str]) -> None:
+    """Have the module in the main process get these attributes from the first process that it launched."""
+    launcher: Any = _MultiProcessingLauncher
+    send, receive = launcher.get_extra_results, launcher.update_main_process_results
+
+    @functools.wraps(send)
+    def get_extra_results(self: Any, trainer: Trainer) -> Dict[str, Any]:
+        own = {name: value for name, value in vars(trainer.lightning_module).items() if name in names}
+        # As bytes, since a tensor in a queue needs its process to stay alive.
+        return {**send(self, trainer), "padlight": pickle.dumps(move_data_to_device(own, "cpu"))}
+
+    @functools.wraps(receive)
+    def update_main_process_results(self: Any, trainer: Trainer, extra: Dict[str, Any]) -> None:
+        receive(self, trainer, extra)
+        vars(trainer.lightning_module).update(pickle.loads(extra["padlight"]))
+
+    launcher.get_extra_results, launcher.update_main_process_results = get_extra_results, update_main_process_results

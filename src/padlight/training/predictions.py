@@ -1,6 +1,6 @@
 """Predictions, with the graph or seed behind each row."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -115,12 +115,23 @@ def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
     return _Rows(leaf, [str(level)] if level in axes and padding.seeds else axes, level, what)
 
 
-def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
+def batch_indices(batch: Any) -> List[int]:
+    """The dataset index of each real graph. For one large graph, the ``index`` of each row of a prediction."""
+    padding: Any = padding_of(batch)
+    return (padding.ids if padding.seeds is None else _seeds_of(batch, padding.seeds)[-1]).tolist()
+
+
+def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's place in the input, the rows that are seeds, what sorts those by place, and their ids so sorted."""
     fields, store = fields_of(batch), store_of(axis)
     places = fields[typed(store, "input_id")]
     rows = (places >= 0).nonzero()[:, 0]
     order = places[rows].argsort()
-    ids = (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows[order]].cpu()
+    return places, rows, order, (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows[order]].cpu()
+
+
+def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
+    places, rows, order, ids = _seeds_of(batch, axis)
 
     def real(leaf: Any) -> Any:
         if not isinstance(leaf, _Rows):

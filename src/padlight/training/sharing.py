@@ -9,7 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from padlight.batching.groups import planned
+from padlight.batching.loader import PaddedLoader
 from padlight.batching.passes import Ranks
+from padlight.training.lightning_private import counted_and_due, running_loaders
 
 
 def ranks_of(trainer: Trainer) -> Ranks:
@@ -21,6 +23,8 @@ def allow_for_empty_processes(metric: Any) -> None:
     for part in metric.modules() if Ranks.of_process_group().size > 1 else ():
         if isinstance(part, Metric) and part.dist_sync_fn is None:
             part.dist_sync_fn = _gather_state
+            if hasattr(part, "_TORCH_GREATER_EQUAL_2_1"):  # Else a process with an empty list would not take part.
+                vars(part)["_TORCH_GREATER_EQUAL_2_1"] = True
 
 
 def _gather_state(state: Tensor, group: Any = None) -> List[Tensor]:
@@ -49,11 +53,34 @@ def require_one_plan(trainer: Trainer, loaders: Any) -> None:
             )
         if ranks.size > 1:
             own = {"data": loader.digest(), "budget": loader.budget, "seed": loader.plan_seed(), "length": len(loader)}
-            differing = {name for other in ranks.gather(own) for name in own if other[name] != own[name]}
+            contents = loader.contents()
+            others = ranks.gather((own, contents))
+            differing = {name for other, _ in others for name in own if other[name] != own[name]}
+            if any(contents.get(key, found) != found for _, other in others for key, found in other.items()):
+                differing.add("data")
             if differing:
                 raise ValueError(
                     f"The processes' loaders differ in their {' and '.join(sorted(differing))}. Give every process the "
                     "same whole data, split and seed: a padded loader shares the samples out by itself."
+                )
+
+
+def require_sound_pass(trainer: Trainer, number: int) -> None:
+    """At the first batch of loader ``number``, whose data may have changed since the last pass."""
+    for place, served in enumerate(running_loaders(trainer)):
+        loader = planned(served)
+        if not isinstance(loader, PaddedLoader) or not (trainer.training or place == number):
+            continue
+        loader.set_scored(not trainer.predicting)
+        require_one_plan(trainer, served)
+        if loader.has_new_length and not trainer.sanity_checking:
+            counted, due = counted_and_due(trainer, place)
+            if counted != due:
+                raise ValueError(
+                    f"{loader.source.table.name} has changed, and now makes {due} batches where the Trainer has "
+                    f"counted {counted}, so epochs would end in the wrong place. Pass "
+                    "Trainer(reload_dataloaders_every_n_epochs=1), and change the data before it reloads: in "
+                    "on_train_epoch_end, not at an epoch's start."
                 )
 
 

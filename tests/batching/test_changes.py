@@ -1,0 +1,340 @@
+"""Data that grows or is edited after set-up."""
+
+import copy
+import functools
+import pickle
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import ConcatDataset, Subset
+from torch_geometric.data import Batch, HeteroData, InMemoryDataset
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import global_add_pool
+
+from padlight import PaddedDataModule, collect, create_dataloader, unpad
+
+from support import RUNTIMES, Lazy, Module, Stream, close, count_traces, graph, graphs, trainer
+
+
+class Stored(InMemoryDataset):
+    def __init__(self, data, transform=None):
+        super().__init__(transform=transform)
+        self.data, self.slices = self.collate(data)
+
+
+class Epochs(L.Callback):
+    """Keeps each epoch's labels by graph number, and calls ``change`` between epochs."""
+
+    def __init__(self, change):
+        self.change, self.seen = change, []
+
+    def on_train_epoch_start(self, *args):
+        self.seen.append({})
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.seen[-1].update(zip(batch.number.tolist(), batch.y.flatten().tolist()))
+
+    def on_train_epoch_end(self, *args):
+        self.change()
+
+
+def alike(count):
+    return [graph(4 + index % 2, 9, index) for index in range(count)]
+
+
+def numbers(loader):
+    return [number for batch in loader for number in batch.number[batch.graph_mask].tolist()]
+
+
+def assert_serves(loader, dataset):
+    found = Batch.from_data_list([part for batch in loader for part in unpad(batch)])
+    expected = Batch.from_data_list([dataset[index] for index in range(len(dataset))])
+    assert found.name == expected.name
+    close(*({key: value for key, value in each if key != "name"} for each in (found, expected)), 0)
+
+
+def doubled(data):
+    data.y = data.y * 2
+    return data
+
+
+def in_inference_mode(data):
+    with torch.inference_mode():
+        return [each.clone() for each in data]
+
+
+def set_every_label(data):
+    for each in data:
+        each.y.numpy()[:] = 3
+
+
+def sliced(data):
+    return Stored(data)[2:]
+
+
+EDITS = {
+    "grown": (list, lambda data: data.extend(graphs(9, seed=1))),
+    "shrunk": (list, lambda data: data.pop(3)),
+    "reordered": (list, list.reverse),
+    "item replaced": (list, lambda data: data.__setitem__(5, graph(17, 30, 5))),
+    "field assigned": (list, lambda data: doubled(data[5])),
+    "field renamed": (list, lambda data: [each.update({"title": each.pop("number")}) for each in data]),
+    "text assigned": (tuple, lambda data: setattr(data[5], "name", "other")),
+    "tensor written": (list, lambda data: data[5].x[0].zero_()),
+    "written through numpy": (list, set_every_label),
+    "inference tensor": (in_inference_mode, torch.inference_mode()(lambda data: data[5].y.zero_())),
+    "store assigned": (Stored, lambda data: doubled(data._data)),
+    "store written": (sliced, lambda data: data[3].y.zero_()),
+    "store's text": (Stored, lambda data: data._data.name.__setitem__(4, "other")),
+    "transform set": (Stored, lambda data: setattr(data, "transform", doubled)),
+    "subset's graph": (lambda data: Subset(data, [1, 5, 7]), lambda data: doubled(data[1])),
+    "subset's indices": (lambda data: Subset(data, [1, 5, 7]), lambda data: data.indices.__setitem__(0, 9)),
+    "subset's array": (lambda data: Subset(data, torch.arange(6).numpy()), lambda data: data.indices.fill(3)),
+    "concatenated": (
+        lambda data: ConcatDataset([data[:4], Subset(data, range(4, 12))]),
+        lambda data: data[6].y.zero_(),
+    ),
+    "lazy grown": (Lazy, lambda data: data.data.extend(graphs(9, seed=1))),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_pass_serves_the_data_as_it_is(edit):
+    wrap, change = EDITS[edit]
+    dataset = wrap(graphs(12))
+    module = PaddedDataModule(pred_dataset=dataset, batch_size=6)
+    loaders = [create_dataloader(dataset, batch_size=6), module.predict_dataloader()]
+    change(dataset)
+    for loader in (*loaders, module.predict_dataloader()):
+        assert_serves(loader, dataset)
+
+
+def test_a_type_of_a_heterogeneous_graph_is_followed():
+    data = [HeteroData(a={"x": torch.ones(2 + index, 1)}) for index in range(4)]
+    loader = create_dataloader(data)
+    data[1]["a"].x = torch.zeros(3, 1)
+    assert next(iter(loader))["a"].x[:14].sum() == 11
+    data[2]["b"].x = torch.ones(2, 1)
+    assert next(iter(loader))["b"].node_mask.sum() == 2
+
+
+def test_set_up_finds_a_write_that_no_version_counts():
+    data = graphs(60)
+    module = PaddedDataModule(pred_dataset=data)
+    module.setup("predict")
+    data[31].y.data.zero_()
+    module.setup("predict")
+    assert_serves(module.predict_dataloader(), data)
+
+
+def test_only_what_has_changed_is_read_again():
+    train, val = list(Stored(graphs(8))), Stored(graphs(8))
+    module = PaddedDataModule(train, val)
+    loader, table = module.train_dataloader(), module.val_dataloader().source.table
+    source = loader.source
+    val[0], list(loader), module.setup("fit")
+    assert loader.source is source is module.train_dataloader().source
+    doubled(train[0])
+    assert module.val_dataloader().source.table is table
+
+
+def test_a_copied_loader_follows_its_own_data():
+    for loader in (create_dataloader(graphs(8)), PaddedDataModule(graphs(8), shuffle=False).train_dataloader()):
+        loader = pickle.loads(pickle.dumps(loader))
+        doubled(loader.dataset[3])
+        assert_serves(loader, loader.dataset)
+
+
+@pytest.mark.parametrize(
+    "kind", [*(r if r == "eager" else pytest.param(r, marks=pytest.mark.slow) for r in RUNTIMES), "loader"]
+)
+def test_a_growing_pool_gives_the_epochs_of_stock(kind, monkeypatch):
+    def epochs(runtime, serve):
+        data = alike(40)
+        pool = data[:16]
+        watch = Epochs(lambda: (pool.extend(data[len(pool) : len(pool) + 8]), doubled(pool[3])))
+        run = trainer(runtime, max_epochs=3, reload_dataloaders_every_n_epochs=1, callbacks=[watch])
+        run.fit(Module(), serve(pool))
+        assert run.global_step == 2 + 3 + 4
+        return watch.seen
+
+    traces = count_traces(monkeypatch)
+    if kind == "loader":
+        found = epochs("eager", lambda pool: create_dataloader(pool, batch_size=8, shuffle=True))
+    else:
+        found = epochs(kind, lambda pool: PaddedDataModule(pool, batch_size=8))
+    assert list(map(len, found)) == [16, 24, 32] and len(traces) <= 1
+    assert found == epochs("eager", lambda pool: DataLoader(pool, batch_size=8))
+
+
+def test_without_reloading_edits_are_followed_and_another_length_is_refused():
+    pool = alike(16)
+    watch = Epochs(lambda: pool[3].y.fill_(7))
+    trainer(callbacks=[watch]).fit(Module(), PaddedDataModule(pool, batch_size=8))
+    assert watch.seen[0][3] != 7 and watch.seen[1][3] == 7
+    for name in ("train_dataset", "val_dataset"):
+        module = PaddedDataModule(alike(16), alike(16), batch_size=8)
+        watch = Epochs(functools.partial(getattr(module, name).extend, alike(8)))
+        with pytest.raises(ValueError, match=f"{name} has changed.* 3 batches .* counted 2.*reload_dataloaders"):
+            trainer(callbacks=[watch]).fit(Module(), module)
+
+
+@pytest.mark.parametrize("serve", [lambda pool: PaddedDataModule(dataset=pool, batch_size=4), create_dataloader])
+def test_a_second_prediction_covers_the_data_as_it_is(serve):
+    data, module, run = graphs(37), Module().eval(), trainer()
+    pool = data[:10]
+    served = serve(pool)
+    for change in (list, lambda: pool.extend(data[10:]), lambda: pool.pop(0), lambda: doubled(pool[2]).x.zero_()):
+        change()
+        close(collect(run.predict(module, served)).output["y"], module(Batch.from_data_list(pool))["y"])
+
+
+def test_the_budget_stays_while_it_fits():
+    pool = alike(16)
+    module = PaddedDataModule(pool, batch_size=8)
+    budget = module.train_dataloader().budget
+    pool.append(graph(3, 4, 16))
+    assert module.train_dataloader().budget is budget != PaddedDataModule(pool, batch_size=8).train_dataloader().budget
+    pool.extend(graph(9, 20, index) for index in range(17, 32))
+    loader = module.train_dataloader()
+    assert len(loader) == 4 and loader.budget.num_nodes > budget.num_nodes
+
+
+@pytest.mark.slow
+def test_a_pool_that_outgrows_its_budget_is_traced_again_or_refused_on_an_ipu():
+    def fit(runtime):
+        pool = alike(16)
+        watch = Epochs(lambda: pool.extend(graph(9, 20, index) for index in range(16, 24)))
+        run = trainer(runtime, reload_dataloaders_every_n_epochs=1, callbacks=[watch])
+        run.fit(Module(), PaddedDataModule(pool, batch_size=8))
+        return list(map(len, watch.seen))
+
+    assert fit("static") == [16, 24]
+    with pytest.raises(ValueError, match="Pass a budget that suits the whole fit"):
+        fit("emulator")
+
+
+def test_a_refused_edit_is_refused_at_each_pass():
+    data = graphs(8)
+    loader = create_dataloader(data, num_nodes=40)
+    data[3] = graph(50, 3, 3)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="Graph 3 of the dataset has 50 nodes"):
+            list(loader)
+
+
+def split_of(module):
+    return [set(numbers(get())) for get in (module.train_dataloader, module.val_dataloader, module.test_dataloader)]
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, Lazy])
+def test_graphs_keep_their_split_as_the_dataset_grows(wrap):
+    data = graphs(40)
+    pool = data[:20]
+    module = PaddedDataModule(dataset=wrap(pool))
+    first = split_of(module)
+    assert first[0] == set(torch.randperm(20, generator=torch.Generator().manual_seed(0))[:16].tolist())
+    pool.extend(data[20:30])
+    list(map(doubled, pool))
+    second = split_of(module)
+    module.dataset = wrap(data)
+    third = split_of(module)
+    assert all(a < b < c for a, b, c in zip(first, second, third)) and list(map(len, third)) == [32, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.dataset.pop(0),
+        lambda module: module.dataset.reverse(),
+        lambda module: (module.dataset.insert(0, graph(3, 3, 99)), list(map(doubled, module.dataset))),
+        lambda module: setattr(module, "dataset", copy.deepcopy(module.dataset[1:])),
+    ],
+)
+def test_graphs_that_change_places_in_a_split_dataset_are_refused(change):
+    module = PaddedDataModule(dataset=graphs(20))
+    module.setup("fit")
+    change(module)
+    for get in (module.train_dataloader, module.test_dataloader):
+        with pytest.raises(ValueError, match="changed places since it was split"):
+            get()
+    assert_serves(module.predict_dataloader(), module.dataset)
+
+
+def test_contents_are_the_same_in_memory_and_lazily_and_name_what_changed():
+    data = graphs(260, largest=3)
+    before = create_dataloader(data).contents()
+    assert before.keys() == {*data[0].keys(), "num_nodes"}
+    assert before == create_dataloader(Lazy(data), num_workers=1).contents()
+    doubled(data[258]).name = "other"
+    after = create_dataloader(Lazy(data)).contents()
+    assert {key for key in before if before[key] != after[key]} == {"y", "name"}
+    assert create_dataloader(Stream(data[:5])).contents() == {}
+
+
+def test_contents_leave_out_what_is_drawn_and_do_not_depend_on_chance():
+    def augment(data):
+        data.x = data.x + torch.rand(())
+        return doubled(data) if torch.rand(()) < 0.02 else data
+
+    found = []
+    for seed in (0, 1):
+        state = torch.manual_seed(seed).get_state()
+        found.append(create_dataloader(Stored(graphs(10), augment)).contents())
+        assert torch.equal(torch.get_rng_state(), state)
+    assert found[0] == found[1] and "x" not in found[0] and "edge_attr" in found[0]
+
+
+def test_contents_cover_every_row_and_a_lazy_edit(monkeypatch):
+    monkeypatch.setattr("padlight.batching.digest._MOST_ENTRIES", 16)
+    data = graphs(10)
+    modules = PaddedDataModule(data), PaddedDataModule(Lazy(data))
+    before = [module.train_dataloader().contents() for module in modules]
+    data[0].x[1, 0] += 1
+    for module, contents in zip(modules, before):
+        module.setup("fit")
+        assert module.train_dataloader().contents()["x"] != contents["x"]
+
+
+class Relabelling(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.datamodule.train_dataset[3].y.fill_(trainer.global_rank)
+
+
+class Pooling(nn.Module):
+    def forward(self, batch):
+        return global_add_pool(batch.x, batch.batch)
+
+
+class ByRank(Lazy):
+    def __getitem__(self, index):
+        return self.data[index].clone().update({"y": torch.full((1, 1), float(torch.distributed.get_rank())).double()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap, callbacks", [(list, [Relabelling()]), (ByRank, [])])
+def test_processes_whose_values_differ_are_refused(wrap, callbacks):
+    with pytest.raises(Exception, match="loaders differ in their data"):
+        trainer(devices=2, strategy="ddp_fork", callbacks=callbacks).fit(
+            Module(nn.Sequential(Pooling(), nn.Linear(4, 1))), PaddedDataModule(wrap(alike(8)), batch_size=4)
+        )
+
+
+class Continuing(Stream):
+    def __iter__(self):
+        yield from self.data
+
+
+class Draining(Stream):
+    def __iter__(self):
+        while self.data:
+            yield self.data.pop()
+
+
+def test_a_stream_that_does_not_start_again_is_refused():
+    with pytest.raises(TypeError, match="an iterator that it holds"):
+        create_dataloader(Continuing(iter(graphs(5))))
+    with pytest.raises(ValueError, match="yields none now"):
+        list(create_dataloader(Draining(graphs(5))))
