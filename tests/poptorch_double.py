@@ -164,6 +164,26 @@ class _Quirks(TorchFunctionMode):
             return args[0].detach().clone()
         if name in ("div", "__truediv__") and not any(torch.as_tensor(value).is_floating_point() for value in args):
             return torch.div(*args, rounding_mode="trunc")
+        if name.strip("_") in ("floordiv", "floor_divide") and not args[0].is_floating_point():
+            return torch.div(*args, rounding_mode="trunc")
+        if name == "div" and (kwargs or {}).get("rounding_mode"):
+            return torch.div(*args)
+        if name == "gelu":
+            return func(args[0], approximate="tanh")
+        if name == "log_sigmoid":
+            return args[0].sigmoid().log()
+        if name in ("trunc", "frac"):
+            whole = args[0].int().to(args[0].dtype)
+            return whole if name == "trunc" else args[0] - whole
+        if name in ("round", "rsub"):
+            return func(*args)
+        if name == "var_mean":
+            variance, mean = func(*args, **(kwargs or {}))
+            return variance, mean.squeeze()
+        if name == "arange" and len(args) == 3 and str((kwargs or {}).get("device")) == "meta":
+            assert all(type(bound) is int for bound in args) and (args[1] - args[0]) % args[2] == 0
+        if name in ("triu", "tril", "sqrt"):
+            assert not args[0].is_meta or (name == "sqrt" and args[0].is_floating_point())
         assert name != "copy_" or args[0].shape == args[1].shape
         with torch.enable_grad() if "grad" not in name else contextlib.nullcontext():
             return func(*args, **(kwargs or {}))
@@ -219,7 +239,19 @@ class Executor:
         assert optimizer is not None or self.options.Training.gradient_accumulation == 1
         assert self.options.output_mode is OutputMode.All or self.count == 1
         assert not self.options.broadcast_buffers or self.options.replication_factor == 1
+        self.cached_rng = [getattr(self.options, "random_seed", 0)]
         executors.append(self)
+
+    @property
+    def rng_state(self):
+        """The seed, and after a call the generator's state. The device's draws leave the host's generator alone."""
+        assert self.isCompiled()
+        return self.cached_rng
+
+    @rng_state.setter
+    def rng_state(self, state):
+        assert self.isCompiled() and {type(number) for number in state} == {int}
+        self.cached_rng = state.copy()
 
     def isCompiled(self):
         return self.weights is not None
@@ -303,6 +335,14 @@ class Executor:
             self.compile(*args)
         assert self.attached and [t.shape for t in _flatten(args)] == [t.shape for t in self.inputs]
         calls["call"] += 1
+        seed, *state = self.cached_rng
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(torch.ByteTensor(state) if state else torch.Generator().manual_seed(seed).get_state())
+            result = self._execute(args)
+            self.cached_rng = [seed, *torch.get_rng_state().tolist()]
+        return result
+
+    def _execute(self, args):
         results = []
         for slot in range(self.count):
             own = slot % self.options.replication_factor == 0

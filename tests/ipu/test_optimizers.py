@@ -81,9 +81,9 @@ def test_clipping_that_poptorch_would_apply_to_something_else_is_named(ipu, name
 Resumable = optimized_by(adam, lambda optimizer: optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
 
 
-def fit(ipu, run, **options):
+def fit(ipu, run, kind=Resumable, **options):
     torch.manual_seed(0)
-    module, train = ipu.module(Net(), kind=Resumable), ipu.graphs(24)
+    module, train = ipu.module(Net(), kind=kind), ipu.graphs(24)
     run.fit(module, PaddedDataModule(train, train, batch_size=8), **options)
     return module.state_dict()
 
@@ -95,9 +95,7 @@ def test_a_resumed_fit_equals_the_unbroken_one(ipu, saved, tmp_path):
     first = ipu.trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True)
     fit(ipu, first)
     first.save_checkpoint(tmp_path / "after it.ckpt")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The optimizer's state")
-        resumed = fit(ipu, ipu.trainer(max_epochs=3), ckpt_path=tmp_path / f"{saved}.ckpt")
+    resumed = fit(ipu, ipu.trainer(max_epochs=3), ckpt_path=tmp_path / f"{saved}.ckpt")
     ipu.close(resumed, fit(ipu, ipu.trainer(max_epochs=3)))
 
 
@@ -117,7 +115,7 @@ print(state["net.conv.bias"].tolist())
 
 @pytest.mark.parametrize("to_ipu", [True, slow(False)])
 @slow_on("emulator")
-def test_a_checkpoint_moves_with_its_optimizer_state_or_says_what_is_lost(ipu, to_ipu, tmp_path):
+def test_a_checkpoint_moves_with_its_optimizer_state_or_is_refused(ipu, to_ipu, tmp_path):
     makers = [trainer, ipu.trainer] if to_ipu else [ipu.trainer, trainer]
     first, path = makers[0](max_epochs=1), tmp_path / "first.ckpt"
     fit(ipu, first)
@@ -125,10 +123,47 @@ def test_a_checkpoint_moves_with_its_optimizer_state_or_says_what_is_lost(ipu, t
     if ipu.emulated:
         ipu.close(fit(ipu, makers[1](), ckpt_path=path), fit(ipu, trainer()))
         return
-    with pytest.warns(UserWarning, match="moment estimates and step count start anew"):
-        moved = fit(ipu, makers[1](), ckpt_path=path)
-    forget = LambdaCallback(on_train_epoch_start=lambda run, _: run.optimizers[0].state.clear())
-    ipu.close(moved, fit(ipu, trainer(callbacks=[forget])))
+    with pytest.raises(ValueError, match=r"moment estimates would be lost.*load_from_checkpoint"):
+        fit(ipu, makers[1](), ckpt_path=path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to_ipu", [True, False])
+def test_sgd_without_momentum_has_no_state_to_lose(through_poptorch, to_ipu, tmp_path):
+    ipu, path, kind = through_poptorch, tmp_path / "first.ckpt", optimized_by(lambda p: optim.SGD(p, lr=0.01))
+    makers = [trainer, ipu.trainer] if to_ipu else [ipu.trainer, trainer]
+    first = makers[0](max_epochs=1)
+    fit(ipu, first, kind)
+    first.save_checkpoint(path)
+    ipu.close(fit(ipu, makers[1](), kind, ckpt_path=path), fit(ipu, trainer(), kind))
+
+
+class Dropping(Resumable):
+    def forward(self, batch):
+        batch.x = torch.nn.functional.dropout(batch.x, 0.5, self.training)
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("steps", [2, slow(3), slow(5)])
+def test_dropout_goes_on_with_the_draws_of_the_unbroken_fit(through_poptorch, steps, tmp_path):
+    ipu, path = through_poptorch, tmp_path / f"step={steps}.ckpt"
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=steps)
+    unbroken = fit(ipu, ipu.trainer(callbacks=[saver], enable_checkpointing=True, limit_val_batches=0), Dropping)
+    ipu.close(fit(ipu, ipu.trainer(limit_val_batches=0), Dropping, ckpt_path=path), unbroken)
+    assert torch.load(path, weights_only=torch.__version__ >= "2.1")["padlight"]["processes"][0]["ipu"]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_without_the_executors_random_state_resumes(through_poptorch, tmp_path):
+    ipu, path = through_poptorch, tmp_path / "older.ckpt"
+    first, second = ipu.trainer(max_epochs=1), ipu.trainer()
+    fit(ipu, first, Dropping)
+    first.save_checkpoint(path)
+    checkpoint = torch.load(path)
+    del checkpoint["padlight"]["processes"][0]["ipu"]
+    torch.save(checkpoint, path)
+    fit(ipu, second, Dropping, ckpt_path=path)
+    assert second.current_epoch == 2
 
 
 @pytest.mark.slow
@@ -136,7 +171,7 @@ def test_the_emulator_says_that_it_cannot_read_poptorchs_state(through_poptorch,
     first = through_poptorch.trainer(max_epochs=1)
     fit(through_poptorch, first)
     first.save_checkpoint(tmp_path / "first.ckpt")
-    with pytest.warns(UserWarning, match="saved by PopTorch, and the emulator cannot"):
+    with pytest.raises(ValueError, match="saved by PopTorch, and the emulator cannot"):
         fit(through_poptorch, Ipu("emulator").trainer(), ckpt_path=tmp_path / "first.ckpt")
 
 

@@ -124,12 +124,18 @@ def test_replicas_may_not_write_to_buffers(emulator):
 
 
 @slow_on("emulator")
-def test_an_edit_through_an_outdated_view_is_not_lost_in_silence(ipu):
-    module = ipu.module()
-    view = module.net.head.weight.data
-    run = ipu.trainer(callbacks=[LambdaCallback(on_train_batch_end=lambda *_: view.mul_(0.5))])
-    with pytest.raises(TraceError, match=r"'net\.head\.weight' was changed through a view"):
-        run.fit(module, PaddedDataModule(ipu.graphs(20), batch_size=5))
+def test_a_view_that_was_kept_shows_and_takes_current_values(ipu):
+    def action(make_trainer, module, data):
+        view, state, seen = module.net.head.weight.data, module.state_dict(), []
+
+        def use(*_):
+            seen.append(state["net.conv.bias"].clone())
+            view.mul_(0.5)
+
+        make_trainer(callbacks=[LambdaCallback(on_train_batch_end=use)], limit_val_batches=0).fit(module, data)
+        return seen
+
+    ipu.close(*both(ipu, action, ipu.module))
 
 
 @slow_on("double")

@@ -319,3 +319,13 @@ def test_in_the_static_step_frozen_parameters_cost_nothing_and_unused_ones_do_no
     # Forward: the convolution, the graph head, and the edge head as far as its BatchNorm, which has buffers to move.
     # Backward: the head's weight and input, and the convolution's weight unless it is frozen.
     assert counts == {False: 3 + 3, True: 3 + 2}
+
+
+def test_kept_tensors_outlast_changes_to_parameters_inputs_and_the_result():
+    net, x = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh()), torch.randn(5, 3, requires_grad=True)
+    expected = torch.autograd.grad(net(x).sum(), [x, net[0].weight])
+    backward = backward_graph(net, (x,), grads_required=[0, "0.weight"])
+    output, kept = backward.forward(x)
+    for tensor in (x, net[0].weight, output):
+        tensor.data.zero_()
+    torch.testing.assert_close(backward.graph(*kept, torch.ones_like(output)), expected)

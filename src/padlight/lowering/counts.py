@@ -362,7 +362,7 @@ def _computed_atom(atom: Atom) -> Tensor:
         state = lowering()
         if not atom.operands:
             return state.leaves[atom.name]()
-        is_fractional = atom.name == "floordiv" or not (atom.is_integer and all(x.is_integer for x in atom.operands))
+        is_fractional = not (atom.is_integer and all(x.is_integer for x in atom.operands))
         dtype = torch.float64 if is_fractional else torch.long
         parts = [
             part.to(dtype) if isinstance(part, Tensor) else torch.full((), part, dtype=dtype, device=state.device)
@@ -376,7 +376,7 @@ def _computed_atom(atom: Atom) -> Tensor:
 
 _ON_DEVICE: Dict[str, Callable[..., Tensor]] = {
     "truediv": torch.div,
-    "floordiv": lambda a, b: (a / b).floor(),  # PopTorch ignores a rounding mode.
+    "floordiv": lambda a, b: a // (b + (b == 0)),  # A replay whose guards fail may get here with a zero.
     "mod": torch.remainder,
     "float": lambda a: a,
     "max": torch.maximum,

@@ -80,10 +80,7 @@ class BackwardGraph:
             guard_inputs(graph, [f"the gradient of {c.name}" if c.kind == "gradient" else c.name for c in inputs])
 
     def forward(self, *inputs: Any) -> Tuple[Any, Tuple[Tensor, ...]]:
-        """The function's result on ``inputs``, and the forward tensors that ``graph`` takes first.
-
-        Those are not copies: run ``graph`` before changing a parameter, an input or the result in place.
-        """
+        """The function's result on ``inputs``, and the forward tensors that ``graph`` takes first."""
         trace = self._trace
         for change in trace.guards.changes():
             raise TraceError(f"{change.text} after tracing. Call backward_graph again.")
@@ -100,7 +97,10 @@ class BackwardGraph:
         if guard is not None:
             raise TraceError(f"{describe(guard)}. Call backward_graph again.")
         batch = next((arg for arg in given.batch if isinstance(arg, Batch)), None)
-        return trace.finish(batch, outputs, values), outputs[self._results :]
+        # The caller may change these in place, as an optimizer does, before running the graph.
+        shared = {x.untyped_storage().data_ptr() for x in (*trace.state(), *tensors, *outputs[: self._results])}
+        kept = tuple(x.clone() if x.untyped_storage().data_ptr() in shared else x for x in outputs[self._results :])
+        return trace.finish(batch, outputs, values), kept
 
 
 def backward_graph(

@@ -17,6 +17,7 @@ from padlight.lowering.batch import field_of
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.replacements.batch_norm import eager_batch_norm
+from padlight.lowering.spelling import Spelled
 from padlight.lowering.state import LOWERING, Hints, Lowering, resumed
 from padlight.masking.running import running
 from padlight.patching import replaced
@@ -67,7 +68,7 @@ def _masked_in_place(batch: Any) -> Iterator[None]:
     padding, fields = known_padding(batch), fields_of(batch)
     given, state = dict(fields.items()), Lowering(Hints(), batch.graph_mask.device)
     state.is_guarded = state.stock_ties = False
-    with lowered(state):
+    with Spelled(), lowered(state):
         masks = {axis: given[suffixed(axis, "mask")] for axis in padding.layout.masked_axes}
         counts = {a: host_number(a, (2, len(m)), True, functools.partial(_count, m)) for a, m in masks.items()}
         indices = indices_of(padding)

@@ -205,6 +205,13 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"]):
             load_state(optimizer, state)
 
+    def _generators(self) -> Dict[str, Any]:
+        return {} if self._runtime is None else self._runtime.generators()
+
+    def _load_generators(self, saved: Dict[str, Any]) -> None:
+        assert self._runtime is not None
+        self._runtime.load_generators(saved)
+
     def teardown(self) -> None:
         runtime, self._runtime = self._runtime, None
         self._waiting.clear()

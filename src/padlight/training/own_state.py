@@ -12,21 +12,25 @@ from torchmetrics import Metric
 from padlight import compat
 from padlight.batching.randomness import generator_states, set_generator_states
 from padlight.tracing.trees import map_leaves
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.lightning_private import epoch_logs, load_epoch_logs
 
 
-def generators(trainer: Trainer) -> Dict[str, Any]:
+def generators(trainer: Any) -> Dict[str, Any]:
     device = trainer.strategy.root_device
     return {
         "generators": generator_states(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "ipu": trainer.strategy._generators() if isinstance(trainer.accelerator, IPUAccelerator) else {},
     }
 
 
-def load_generators(trainer: Trainer, own: Dict[str, Any]) -> None:
+def load_generators(trainer: Any, own: Dict[str, Any]) -> None:
     set_generator_states(own["generators"])
     if own["cuda"] is not None and trainer.strategy.root_device.type == "cuda":
         torch.cuda.set_rng_state(own["cuda"], trainer.strategy.root_device)
+    if isinstance(trainer.accelerator, IPUAccelerator):
+        trainer.strategy._load_generators(own.get("ipu", {}))  # Older checkpoints have none.
 
 
 def gradients(trainer: Trainer) -> Dict[str, Tensor]:

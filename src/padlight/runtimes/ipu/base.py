@@ -58,6 +58,14 @@ class IPURuntime(ABC):
     def fetch_optimizer_state(self) -> None:
         """Bring the optimizer's state to the host, for a checkpoint."""
 
+    def generators(self) -> Dict[str, Any]:
+        """The state of the device's own random generators, as plain values and tensors."""
+        return {}
+
+    @abstractmethod
+    def load_generators(self, saved: Dict[str, Any]) -> None:
+        """Go on from what ``generators`` gave, on whichever runtime."""
+
     def release(self) -> None:
         self.weights.fetch()
         self.fetch_optimizer_state()
@@ -135,7 +143,9 @@ class IPURuntime(ABC):
         self.last = stage
         # The executors and their state outlive the stage in which they were first needed.
         with torch.inference_mode(False), torch.no_grad():
-            return self.execute(stage, slots, upload)
+            results = self.execute(stage, slots, upload)
+        self.weights.fetch_for_views()
+        return results
 
 
 def _filled(real: List[MicroBatch], size: int) -> List[MicroBatch]:

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from typing import Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,14 @@ from torch import Tensor
 from padlight import compat
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
 from padlight.runtimes.ipu.narrowing import check_fits
-from padlight.runtimes.ipu.optimizers import Update, forget_state, is_poptorchs, warn_of_lost_state
+from padlight.runtimes.ipu.optimizers import (
+    Update,
+    forget_state,
+    has_memory,
+    is_poptorchs,
+    refuse_lost_state,
+    saved_state,
+)
 from padlight.runtimes.ipu.settings import Settings
 from padlight.runtimes.ipu.stage import Stage
 from padlight.runtimes.ipu.weights import Weight
@@ -61,6 +68,9 @@ class Emulator(IPURuntime):
     def fetch_optimizer_state(self) -> None:
         """The twin keeps it there."""
 
+    def load_generators(self, saved: Dict[str, Any]) -> None:
+        """It draws from the host's."""
+
     def drop(self, stage: Stage) -> None:
         """It compiles nothing."""
 
@@ -96,8 +106,9 @@ class _Twin:
     def __init__(self, update: Update, weights: List[Weight]) -> None:
         if is_poptorchs(update.optimizer):
             update.refuse("The emulator takes the optimizers of torch.optim, not those of poptorch.optim")
-        if forget_state(update.optimizer):
-            warn_of_lost_state("PopTorch", "the emulator")
+        if saved_state(update.optimizer) and has_memory(update.optimizer.param_groups):
+            refuse_lost_state("PopTorch", "the emulator")
+        forget_state(update.optimizer)
         self.update, self.weights = update, weights
         # An IPU keeps the state of a half-precision weight in float32 too.
         self.wide = [w.copy.to(torch.promote_types(w.copy.dtype, torch.float32), copy=True) for w in weights]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
-from padlight.runtimes.ipu.narrowing import NARROW, check_fits
+from padlight.runtimes.ipu.narrowing import NARROW, Wraps, check_fits
 from padlight.runtimes.ipu.optimizers import PopTorchTwin
-from padlight.runtimes.ipu.sdk import check_devices, load_poptorch
+from padlight.runtimes.ipu.sdk import check_devices, is_simulated, load_poptorch
 from padlight.runtimes.ipu.settings import Settings
 from padlight.runtimes.ipu.stage import Stage
 from padlight.runtimes.ipu.weights import Weight
@@ -22,6 +22,9 @@ _EXACT_IN_FLOAT32 = 2**24
 class _Program(NamedTuple):
     executor: Any
     changed: List[Weight]  # By each call.
+    wraps: Wraps
+    name: str  # Of its stage, the same in every run.
+    layout: str  # Of its IPUs, on which the size of its random state depends.
 
 
 class PopTorchRuntime(IPURuntime):
@@ -34,6 +37,7 @@ class PopTorchRuntime(IPURuntime):
         self.poptorch = load_poptorch()
         self.programs: Dict[Stage, _Program] = {}
         self.attached: Any = None
+        self.draws: Dict[str, Any] = {}  # By name, the random states that wait for an executor.
         self.twin: Optional[PopTorchTwin] = None
         self._options(training)  # So that missing IPUs are noticed before anything runs.
         for name, parameter in model.named_parameters():
@@ -62,17 +66,23 @@ class PopTorchRuntime(IPURuntime):
         inputs = stacked(stage, slots)
         if stage not in self.programs:
             self.programs[stage] = self._program(stage)
-        executor, changed = self.programs[stage]
+        program = self.programs[stage]
+        executor = program.executor
         if executor is not self.attached:
             self._attach(executor, inputs, stage.training)
         elif upload:
             executor.copyWeightsToDevice()
+        if program.name in self.draws:
+            saved = self.draws.pop(program.name)
+            state = saved["state"].tolist() if saved["layout"] == program.layout else []
+            executor.rng_state = [saved["seed"], *state]
         if stage.training:
             assert self.twin is not None
             self.twin.follow()
             executor.setOptimizer(self.twin.optimizer)
-        outputs = executor(*inputs)[:-1]
-        self.weights.outdate(changed, executor.copyWeightsToHost)
+        *outputs, flags = executor(*inputs)[: len(stage.returned) + 1]
+        program.wraps.check(flags)
+        self.weights.outdate(program.changed, executor.copyWeightsToHost)
         # An output that is a constant comes back once, not for each slot.
         return [
             [output[position % len(output)] for output in outputs]
@@ -84,8 +94,22 @@ class PopTorchRuntime(IPURuntime):
         if self.twin is not None:
             self.twin.save_state()
 
+    def generators(self) -> Dict[str, Any]:
+        found = {}
+        for program in self.programs.values():
+            if program.executor.isCompiled():
+                seed, *state = program.executor.rng_state
+                found[program.name] = {"seed": seed, "state": torch.tensor(state).long(), "layout": program.layout}
+        return {**found, **self.draws}
+
+    def load_generators(self, saved: Dict[str, Any]) -> None:
+        self.draws = dict(saved)
+
     def drop(self, stage: Stage) -> None:
         if stage in self.programs:
+            name = self.programs[stage].name
+            # The next program goes on from here, instead of repeating the draws from its seed.
+            self.draws.update({key: state for key, state in self.generators().items() if key == name})
             self.weights.fetch()
             self.fetch_optimizer_state()
             executor = self.programs.pop(stage).executor
@@ -103,14 +127,18 @@ class PopTorchRuntime(IPURuntime):
         if self.settings.report_dir:
             name = f"{'training' if stage.training else 'inference'}_{len(self.programs)}"
             options.enableProfiling(os.path.join(self.settings.report_dir, name))
+        key = next(str(key) for key, rehearsals in self.stages.items() if rehearsals.stage is stage)
+        layout = f"{self.settings.ipus(stage.training)} {'simulated' if is_simulated(options) else 'real'}"
         if not stage.training:
-            return _Program(self.poptorch.inferenceModel(Wrapper(self.poptorch, stage, []), options), stage.written)
+            wrapper = Wrapper(self.poptorch, stage, [])
+            return _Program(self.poptorch.inferenceModel(wrapper, options), stage.written, wrapper.wraps, key, layout)
         assert self.update is not None
         trained = stage.trained(self.update.optimizer)
         wrapper = Wrapper(self.poptorch, stage, trained)
         groups = self.update.groups_over(trained, [getattr(wrapper, wrapper.names[weight]) for weight in trained])
         self.twin = PopTorchTwin(self.poptorch, self.update, groups, self.settings.loss_scaling)
-        return _Program(self.poptorch.trainingModel(wrapper, options, self.twin.optimizer), trained + stage.written)
+        executor = self.poptorch.trainingModel(wrapper, options, self.twin.optimizer)
+        return _Program(executor, trained + stage.written, wrapper.wraps, key, layout)
 
     def _attach(self, executor: Any, inputs: List[Tensor], training: bool) -> None:
         """Compiling and attaching both upload the weights."""
@@ -119,7 +147,8 @@ class PopTorchRuntime(IPURuntime):
             self.attached.detachFromDevice()
             self.attached = None
         if not executor.isCompiled():
-            with torch.enable_grad():
+            # A resumed fit compiles at another step, so that must not move the host's generator.
+            with torch.enable_grad(), torch.random.fork_rng(devices=[]):
                 executor.compile(*inputs)
         if not executor.isAttachedToDevice():
             executor.attachToDevice()

@@ -1,7 +1,6 @@
 """The user's optimizer stays on the host, for schedulers and checkpoints. A twin of it makes the updates."""
 
 import inspect
-import warnings
 from typing import Any, Dict, List, Mapping, MutableMapping, NoReturn, Optional, Sequence
 from weakref import WeakKeyDictionary
 
@@ -105,9 +104,8 @@ class PopTorchTwin:
         for name in set(_CONSTANT).intersection(self.names):
             self.optimizer.variable_attrs.markAsConstant(name)
 
-        if self.source.state:
-            warn_of_lost_state("torch", "PopTorch")
-            self.source.state.clear()
+        if any(value is not None for state in self.source.state.values() for value in state.values()):
+            refuse_lost_state("torch", "PopTorch")
         if saved_state(self.source):
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), **saved_state(self.source)})
         self.follow()
@@ -129,7 +127,17 @@ class PopTorchTwin:
         return {name: plain(group[name]) for name in self.names}
 
 
+def has_memory(groups: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether an update depends on earlier gradients, as with all but SGD without momentum."""
+    return any("nesterov" not in group or group["momentum"] for group in groups)
+
+
 def has_device_state(state: Mapping[str, Any]) -> bool:
+    """Whether a saved optimizer needs what only PopTorch can read."""
+    return _is_from_device(state) and has_memory(state["param_groups"])
+
+
+def _is_from_device(state: Mapping[str, Any]) -> bool:
     return all(state.get(key) is not None for key in _DEVICE_KEYS)
 
 
@@ -137,12 +145,12 @@ def saved_state(optimizer: Optimizer) -> Dict[str, Any]:
     return _device_states.get(optimizer, {})
 
 
-def forget_state(optimizer: Optimizer) -> bool:
-    return bool(_device_states.pop(optimizer, None))
+def forget_state(optimizer: Optimizer) -> None:
+    _device_states.pop(optimizer, None)
 
 
 def load_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Restore from a checkpoint of any runtime. What the runtime cannot read, it warns of when it starts."""
+    """Restore from a checkpoint of any runtime. What the runtime cannot read, it refuses when it starts."""
     optimizer.load_state_dict({**state, **dict.fromkeys(_DEVICE_KEYS)})
     _keep_device_state(optimizer, state)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -154,13 +162,16 @@ def load_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
 
 def _keep_device_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     forget_state(optimizer)
-    if has_device_state(state):
+    if _is_from_device(state):
         _device_states[optimizer] = {key: state[key] for key in _DEVICE_KEYS}
 
 
-def warn_of_lost_state(written_by: str, read_by: str) -> None:
-    warnings.warn(
-        f"The optimizer's state was saved by {written_by}, and {read_by} cannot read it. Its momentum, moment "
-        "estimates and step count start anew. Weights, learning rates, schedulers and the epoch are restored.",
-        stacklevel=2,
+def refuse_lost_state(written_by: str, read_by: str) -> NoReturn:
+    raise ValueError(
+        f"The optimizer's state was saved by {written_by}, and {read_by} cannot read it, so its momentum and moment "
+        f"estimates would be lost. Resume on {written_by}. To train these weights further with a new optimizer, load "
+        "them with load_from_checkpoint and fit without ckpt_path."
     )
+
+
+warn_of_lost_state = refuse_lost_state

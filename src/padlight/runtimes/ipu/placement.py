@@ -7,12 +7,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from padlight.lowering.dispatch import changes_first_argument, name_of_function
+from padlight.lowering.spelling import spelled
+from padlight.runtimes.ipu.narrowing import Wraps
 from padlight.runtimes.ipu.weights import Weight
 from padlight.tracing.blame import blame
 from padlight.tracing.trees import TraceError
 
 _OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-_DIVISIONS = ("div", "divide", "true_divide", "__truediv__", "__rtruediv__", "__rdiv__", "reciprocal")
+# On the CPU they would draw once, and be compiled in.
+_DRAWS = ("rand", "randn", "randint", "randperm", "normal")
 
 
 class Placement(TorchFunctionMode):
@@ -32,6 +35,7 @@ class Placement(TorchFunctionMode):
         self.unstored: Dict[Weight, Tensor] = {}
         self.moved: Dict[int, Tuple[Tensor, Tensor]] = {}  # The originals are held so that their ids stay theirs.
         self.losses: List[Tensor] = []
+        self.wraps = Wraps()
         self.starts_block = False
 
     def store(self) -> None:
@@ -57,10 +61,14 @@ class Placement(TorchFunctionMode):
             return self._place(args[0]) if is_buffer else self._place(args[0]).detach()
         tensors: List[Tensor] = []
         _map_arguments(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, (args, kwargs))
-        if not tensors or not all(map(self._is_literal, tensors)):
-            kwargs = {**kwargs, "device": self.device} if kwargs.get("device") else kwargs
+        if tensors and all(map(self._is_literal, tensors)):
+            result = func(*args, **kwargs)
+        else:
+            if kwargs.get("device") or (name in _DRAWS and not tensors):
+                kwargs = {**kwargs, "device": self.device}
             args, kwargs = _as_torch_means_it(name, *_map_arguments(self._place, (args, kwargs)))
-        result = func(*args, **kwargs)
+            self.wraps.note(func, args, kwargs)
+            result = spelled(func, args, kwargs)
         if name.endswith("_loss") or name in _OTHER_LOSSES:
             self.losses.append(result)
         # What a factory such as torch.eye made on the CPU may be filled with random numbers next.
@@ -115,8 +123,6 @@ def _as_torch_means_it(name: str, args: Sequence[Any], kwargs: Dict[str, Any]) -
         rest, kwargs = _map_arguments(_without_gradient, (tuple(args[kept:]), kwargs))
         args = (*args[:kept], *rest)
     tensors = [value for value in args if isinstance(value, Tensor)]
-    if name in _DIVISIONS and not any(tensor.is_floating_point() for tensor in tensors):
-        args = [value.to(torch.get_default_dtype()) if isinstance(value, Tensor) else value for value in args]
     if name == "copy_" and len(tensors) == 2 and args[0].shape != args[1].shape:
         args = (args[0], args[1].expand_as(args[0]), *args[2:])
     return args, kwargs

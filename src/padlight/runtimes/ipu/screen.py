@@ -1,8 +1,7 @@
 """Watching a rehearsal of the step for what PopTorch refuses, or would get wrong without a word."""
 
 import functools
-import traceback
-from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -12,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from padlight import compat
 from padlight.lowering.dispatch import changes_first_argument, name_of_function
 from padlight.lowering.rules.autograd import Recomputed, autograd_nodes
-from padlight.lowering.state import current_frames
 from padlight.lowering.tensor import Padded
 from padlight.runtimes.ipu.aliases import Aliases
-from padlight.runtimes.ipu.narrowing import overflows, too_large
+from padlight.runtimes.ipu.narrowing import check_flag, current_stack, overflows
 from padlight.tracing.blame import blame, definition_of
 from padlight.tracing.effects import on_host
 from padlight.tracing.graphs import name_of
@@ -33,15 +31,21 @@ UNSUPPORTED = {
     "repeat_interleave": "Use index_select with an index that is part of the batch, such as batch.batch.",
     "searchsorted": "Use bucketize.",
     "lerp": "Write it as start + weight * (end - start).",
-    "tril": "Multiply by a mask that is a buffer.",
+    "logical_xor": "Use a != b.",
+    "xlogy": "Use torch.where(x == 0, 0, x * y.log()).",
     **dict.fromkeys(("masked_select", "masked_scatter", "nonzero"), "Keep all rows, and use torch.where."),
 }
 _WITHOUT_A_WAY_ROUND = (
     "unique unique2 unique_dim unique_consecutive cummax cummin logcumsumexp kthvalue mode histc multinomial poisson "
     "lgamma digamma polygamma erfinv i0 sinc hypot logaddexp logit renorm take put isin trace segment_reduce "
-    "grid_sampler_2d grid_sampler_3d multi_margin_loss multilabel_margin_loss_forward"
+    "grid_sampler_2d grid_sampler_3d multi_margin_loss multilabel_margin_loss_forward aminmax exp2 fmax fmin "
+    "copysign heaviside gcd lcm nextafter signbit isposinf isneginf bitwise_left_shift bitwise_right_shift nanmedian"
 )
 UNSUPPORTED.update(dict.fromkeys(_WITHOUT_A_WAY_ROUND.split(), ""))
+_UNSUPPORTED_OPTIONS = {
+    **dict.fromkeys(("embedding", "embedding_bag", "embedding_bag_forward_only"), ("sparse", "scale_grad_by_freq")),
+    "upsample_bilinear2d": ("align_corners",),
+}
 _UNSUPPORTED_FAMILIES = ("linalg_", "special_", "fft_", "sparse_")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")
 _SUPPORTED_KIN = ("linalg_cross", "linalg_vector_norm")
@@ -81,6 +85,11 @@ class FunctionScreen(TorchFunctionMode):
             _refuse(
                 f"calls {func.__name__} with class weights or label smoothing, which PopTorch does not support",
                 "Put the loss in a Target, which computes both in another way.",
+            )
+        if self.strict and func is F.embedding_bag and (args[0].dim() == 1 or kwargs.get("padding_idx") is not None):
+            _refuse(
+                "calls embedding_bag with offsets or a padding_idx, but PopTorch has bags of a constant size only",
+                "Pass a matrix of indices, or use an Embedding and torch_geometric.utils.scatter.",
             )
         if self.strict and func in RECURRENT and len(args) == 9:
             has_bias, layers, dropout, _, bidirectional = args[3:8]
@@ -132,8 +141,12 @@ class OperatorScreen(compat.OperatorMode):
                 self.first_uses[field] = blame()
         if name in ("index_put", "index_put_impl") and named["accumulate"]:
             _refuse("calls index_put with accumulate=True, which PopTorch ignores", "Use scatter_add.")
-        if named.get("rounding_mode"):
-            _refuse("divides with a rounding_mode, which PopTorch ignores", "Use (a / b).floor() or (a / b).trunc().")
+        if named.get("divisor_override"):
+            _refuse("pools with a divisor_override, which PopTorch ignores", "Multiply the result instead.")
+        if name in ("norm", "linalg_vector_norm") and named.get("p", named.get("ord")) == 0:
+            _refuse("takes a norm of order 0, which PopTorch gets wrong", "Use (x != 0).sum().")
+        for option in filter(named.get, _UNSUPPORTED_OPTIONS.get(name, ()) if self.strict else ()):
+            _refuse(f"calls {name} with {option}=True, which PopTorch does not support", "Leave that option out.")
         if name in _PRODUCTS and {torch.float16, torch.float32} <= {tensor.dtype for tensor in tensors}:
             _refuse("multiplies float32 by float16", "In half precision, cast with .to(self.dtype), not .float().")
         is_missing = name in UNSUPPORTED or (name.startswith(_UNSUPPORTED_FAMILIES) and name not in _SUPPORTED_KIN)
@@ -145,16 +158,8 @@ class OperatorScreen(compat.OperatorMode):
         is_computed = isinstance(result, Tensor) and not func.is_view and name != "clone" and "empty" not in name
         if self.strict and is_computed and result.dtype in self.narrowed:
             dtype = self.narrowed[result.dtype]
-            # `blame` reads files, which is too slow to do for each operator.
-            stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in current_frames()]
-            on_host(functools.partial(_check_flag, name, dtype, stack), overflows(result, dtype))
+            on_host(functools.partial(check_flag, name, dtype, current_stack()), overflows(result, dtype))
         return result
-
-
-def _check_flag(name: str, dtype: torch.dtype, stack: Sequence[Tuple[str, int, str]], overflowed: Tensor) -> None:
-    if overflowed:
-        where = blame([traceback.FrameSummary(*frame) for frame in stack])
-        raise too_large(f"The operator {name} gives a 64-bit value", dtype, f" It is called at\n{where}")
 
 
 def refuse_custom_gradients(loss: Optional[Tensor]) -> None:

@@ -26,10 +26,13 @@ def load_poptorch() -> Any:
         ) from error
 
 
-def check_devices(poptorch: Any, options: Any, ipus: int) -> None:
+def is_simulated(options: Any) -> bool:
     from_environment = any(os.environ.get(name) == "1" for name in _SIMULATOR_VARIABLES)
-    is_simulated = options.use_model if options.exists("use_model") else from_environment
-    if is_simulated or poptorch.ipuHardwareIsAvailable(ipus):
+    return bool(options.use_model) if options.exists("use_model") else from_environment
+
+
+def check_devices(poptorch: Any, options: Any, ipus: int) -> None:
+    if is_simulated(options) or poptorch.ipuHardwareIsAvailable(ipus):
         return
     if poptorch.ipuHardwareIsAvailable(1):
         raise RuntimeError(

@@ -5,11 +5,11 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tupl
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from padlight import compat
 from padlight.lowering.dispatch import name_of_function
 from padlight.tracing.isolation import Slot
-from padlight.tracing.trees import TraceError
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.
 _PROPERTIES = ("shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_cuda", "is_sparse", "grad")
@@ -47,6 +47,7 @@ class Weights:
         self.convert = convert
         self.known: Dict[Tuple[int, str], Weight] = {}
         self.outdated: List[Weight] = []
+        self.is_viewed = False  # Whether an outdated weight can be read without its subclass noticing.
         self.download: Callable[[], None] = lambda: None
         self.classes: Dict[type, type] = {}
 
@@ -65,28 +66,28 @@ class Weights:
         self.download = download
         for weight in changed:
             if weight.own_class is None:
+                self.is_viewed = self.is_viewed or _has_views(weight.host)
                 weight.own_class = type(weight.host)
                 weight.host.__class__ = self._fetching(weight.own_class)
                 self.outdated.append(weight)
 
+    def fetch_for_views(self) -> None:
+        """A view that someone has kept, as in a ``state_dict()``, must not show old values."""
+        if self.is_viewed:
+            self.fetch()
+
     def fetch(self) -> None:
         """Bring the user's tensors up to date."""
-        outdated, self.outdated = self.outdated, []
+        outdated, self.outdated, self.is_viewed = self.outdated, [], False
         for weight in outdated:
             weight.host.__class__, weight.own_class = weight.own_class, None  # type: ignore[assignment]
         if not outdated:
             return
-        lost = [weight.name for weight in outdated if not same_values(_values(weight.host), weight.seen)]
         self.download()
         with torch.inference_mode(False):
             for weight in outdated:
                 weight.host.data.copy_(weight.copy)
                 weight.seen = _values(weight.host).clone()
-        if lost:
-            raise TraceError(
-                f"{lost[0]!r} was changed through a view taken before the last step, such as a kept .data or "
-                "state_dict(), while its current values were on the device. Take the view anew after each step."
-            )
 
     def take_edits(self) -> bool:
         """Bring the copies up to date with what was changed on the host. True if they then need uploading."""
@@ -121,6 +122,16 @@ def _subclass_that_calls(fetch: Callable[[], None], own_class: Any) -> type:
             return self.__reduce_ex__(protocol)
 
     return OnDevice
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """Torch 2.0 cannot count the users of a storage, so the tensor lets go of it, to see whether it lives on."""
+    place, watched = (tensor.storage_offset(), tensor.shape, tensor.stride()), StorageWeakRef(tensor.untyped_storage())
+    tensor.data = tensor.detach().clone()
+    storage = torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
+    if storage is not None:
+        tensor.data = tensor.new_empty(0).set_(storage, *place)
+    return storage is not None
 
 
 def _values(tensor: Tensor) -> Tensor:

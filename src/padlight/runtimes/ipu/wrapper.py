@@ -12,6 +12,7 @@ from padlight.lowering.frames import on_each_call
 from padlight.lowering.state import Lowering
 from padlight.patching import replaced
 from padlight.runtimes.ipu.base import MicroBatch
+from padlight.runtimes.ipu.narrowing import Wraps
 from padlight.runtimes.ipu.placement import Placement
 from padlight.runtimes.ipu.stage import Stage, stage_starts
 from padlight.runtimes.ipu.weights import Weight
@@ -31,6 +32,7 @@ class Wrapper(torch.nn.Module):
     def __init__(self, poptorch: Any, stage: Stage, trained: Sequence[Weight]) -> None:
         super().__init__()
         self.poptorch, self.stage = poptorch, stage
+        self.wraps = Wraps()
         self.names = {weight: "model__" + weight.name.replace(".", "__") for weight in stage.weights}
         self.names = {weight: name for weight, name in self.names.items() if weight.copy.numel()}
         for weight, name in self.names.items():
@@ -79,9 +81,12 @@ class Wrapper(torch.nn.Module):
                     )
                 outputs = [recorded.outputs[index].unsqueeze(0) for index in stage.returned]
             placement.store()
+            # Executors run a shallow copy of this module.
+            self.wraps.calls[:] = placement.wraps.calls
+            # The last flag is never set. It keeps this an output, which an executor needs one of.
+            outputs.append(torch.stack([*placement.wraps.flags, controls[0, 0] < 0]).unsqueeze(0))
             if not stage.training:
-                # An executor needs an output, even if the step only writes to buffers.
-                return (*outputs, controls.clone())
+                return tuple(outputs)
             objective: Any = recorded.objective
             # Each of torch's losses marks itself as the one to train on, unless it feeds a later mark.
             for mark in placement.losses:
