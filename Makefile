@@ -16,7 +16,7 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/padlight fit --config examples/quickstart.yaml
-	$(BIN)/padlight test --config examples/quickstart.yaml --ckpt_path runs/quickstart/best.ckpt
+	$(BIN)/padlight test --ckpt_path runs/quickstart/best.ckpt
 
 test: $(READY)
 	$(PARALLEL) $(BIN)/pytest --numprocesses 2

@@ -69,7 +69,7 @@ def test_imports_point_to_earlier_stages_only(stage):
 
 def test_each_folder_has_its_place_in_the_order():
     folders = {path.parent.name for path in SOURCE.glob("*/__init__.py")}
-    assert folders - {"cli"} == set(STAGES)
+    assert folders - {"cli", "configs"} == set(STAGES)
 
 
 def test_import_leaves_layers_stock_and_lightnings_messages_in_place_and_loads_no_optional_package():

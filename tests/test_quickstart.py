@@ -45,7 +45,12 @@ def test_a_short_uncompiled_quickstart_learns_and_its_saved_config_reruns(padlig
     options = ["--trainer.max_epochs=12", "--model.lr_scheduler.T_max=12"]
     uncompiled = ["--trainer.strategy=padlight.StaticStrategy", "--trainer.strategy.compile=false"]
     assert rmse_after(padlight_command, capsys, *options, *uncompiled) < 0.9
-    padlight_command("validate", "--config", "runs/quickstart/lightning_logs/version_0/config.yaml")
+    padlight_command(
+        "validate",
+        "--config",
+        "runs/quickstart/lightning_logs/version_0/config.yaml",
+        "--ckpt_path=runs/quickstart/best.ckpt",
+    )
     assert "val_rmse" in capsys.readouterr().out
 
 

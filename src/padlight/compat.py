@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch_geometric.data import Batch
 
@@ -276,3 +277,13 @@ def copy_graph_boundaries(source: Batch, target: Batch) -> None:
 def forget_step_value(metric: Any) -> None:
     """Lightning would log a metric's latest step value again."""
     metric._forward_cache = None
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Torch 2.0 cannot count the users of a storage, so the tensor lets go of it, to see whether it lives on."""
+    place, watched = (tensor.storage_offset(), tensor.shape, tensor.stride()), StorageWeakRef(tensor.untyped_storage())
+    tensor.data = tensor.detach().clone()
+    storage = torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
+    if storage is not None:
+        tensor.data = tensor.new_empty(0).set_(storage, *place)
+    return storage is not None

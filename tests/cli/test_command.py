@@ -7,18 +7,18 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.tuner import Tuner
 from torch_geometric.data import Batch
 from torch_geometric.datasets import FakeDataset, FakeHeteroDataset
 from torch_geometric.nn import GCN, GraphSAGE, global_add_pool, global_max_pool, to_hetero
 from torch_geometric.transforms import RandomLinkSplit
 
 import padlight
-from padlight.cli import main
+from padlight.cli import PadlightCLI, main
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-FAKE = {"class_path": "torch_geometric.datasets.FakeDataset"}
-SMALL = {"avg_num_nodes": 60, "avg_degree": 4, "num_channels": 7}
-MANY = {**SMALL, "num_graphs": 20, "avg_num_nodes": 6, "num_channels": 12, "num_classes": 2}
+from cli_support import MANY, SMALL, refusal, run, small
+from support import trainer
+
 NAMES = ["=1+1", "plain, é", "'quoted"]
 
 
@@ -33,39 +33,14 @@ def named_graphs():
     return [graph.update({"name": NAMES[i % 3]}) for i, graph in enumerate(FakeDataset(**MANY))]
 
 
-@pytest.fixture(autouse=True)
-def _in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["padlight"])
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0")  # So that the command's own values are undone.
-
-
-def small(name):
-    """An example on data that needs no download, run eagerly for one epoch."""
-    config = yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text("utf-8"))
-    config["trainer"].update(max_epochs=1, strategy="auto")
-    if name == "graphs":
-        config["data"]["dataset"] = {**FAKE, "init_args": MANY}
-    elif name == "heterogeneous":
-        config["data"]["dataset"]["init_args"]["num_graphs"] = 20
-    else:
-        split = {"class_path": "torch_geometric.transforms.RandomNodeSplit", "init_args": {"num_val": 9, "num_test": 9}}
-        config["data"]["init_args"]["data"] = {**FAKE, "init_args": {**SMALL, "num_classes": 7, "transform": split}}
-    return config
-
-
-def run(subcommand, config, *options):
-    Path("run.yaml").write_text(yaml.safe_dump(config), "utf-8-sig")
-    main([subcommand, "--config", "run.yaml", *options])
-
-
 @pytest.mark.parametrize("name", ["graphs", "heterogeneous", "nodes", "links"])
-def test_each_example_fits_and_its_saved_config_predicts(name):
+def test_each_example_fits_and_predicts_with_its_saved_config_or_its_checkpoint_alone(name):
     run("fit", small(name))
     saved = f"runs/{name}/lightning_logs/version_0/config.yaml"
     main(["predict", "--config", saved, "--ckpt_path", f"runs/{name}/best.ckpt", "--output", "out.pt"])
+    main(["predict", "--ckpt_path", f"runs/{name}/best.ckpt", "--output", "alone.pt"])
     found = torch.load("out.pt")
+    torch.testing.assert_close(torch.load("alone.pt"), found)
     assert found["index"].tolist() == list(range(len(found["output"]))) and found["output"].isfinite().all()
     assert ("source" in found) == (name == "links")
 
@@ -180,3 +155,47 @@ def test_pools_by_type_are_concatenated_in_their_order():
     data = padlight.PaddedDataModule(pred_dataset=graphs, batch_size=3)
     found = padlight.collect(L.Trainer(accelerator="cpu", logger=False).predict(task, data)).output
     torch.testing.assert_close(found, torch.cat(expected, 1))
+
+
+def built(*options):
+    Path("run.yaml").write_text(yaml.safe_dump(small("graphs")), "utf-8")
+    return PadlightCLI(run=False, args=["--config", "run.yaml", *options])
+
+
+@pytest.mark.parametrize(("name", "accelerator"), [("StaticStrategy", "cpu"), ("IPUStrategy", "ipu")])
+def test_a_strategy_needs_no_sub_option(name, accelerator):
+    cli = built("--trainer.strategy", f"padlight.{name}", "--trainer.accelerator", accelerator)
+    assert type(cli.trainer.strategy) is getattr(padlight, name)
+
+
+def test_null_is_none_for_an_argument_that_also_takes_text():
+    assert all(isinstance(norm, torch.nn.Identity) for norm in built("--model.model.norm", "null").model.model.norms)
+
+
+def test_the_error_of_a_dataset_in_the_working_folder_shows_its_type_and_line(capsys):
+    code = "from torch.utils.data import Dataset\n\nclass Mine(Dataset):\n    def __init__(self):\n        {}['logs']\n"
+    Path("own_data.py").write_text(code, "utf-8")
+    config = small("graphs")
+    config["data"]["dataset"] = {"class_path": "own_data.Mine"}
+    message = refusal(capsys, run, "fit", config)
+    assert "KeyError: 'logs'" in message and "own_data.py, line 5: {}['logs']" in message
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_config_in_another_encoding_is_named(encoding, capsys):
+    Path("mine.yaml").write_text("# caf\xe9\nseed_everything: 1\n", encoding)
+    assert "mine.yaml is not UTF-8" in refusal(capsys, main, ["fit", "--config", "mine.yaml"])
+
+
+def test_the_learning_rate_finder_sets_the_rate_of_a_graph_task():
+    target = padlight.Target("y", "graph", torch.nn.CrossEntropyLoss())
+    task = padlight.GraphTask(GCN(12, 4, 1, 2), target, pool="mean")
+    data = padlight.PaddedDataModule(FakeDataset(**MANY), batch_size=10)
+    runner = trainer(max_epochs=None, max_steps=1)
+    suggested = (
+        Tuner(runner)
+        .lr_find(task, data, num_training=25, min_lr=1e-5, max_lr=0.1, early_stop_threshold=None)
+        .suggestion()
+    )
+    runner.fit(task, data)
+    assert runner.optimizers[0].param_groups[0]["lr"] == suggested != 1e-3

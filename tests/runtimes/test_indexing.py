@@ -31,11 +31,24 @@ def by_entry(x, edge_index):
     return [x.scatter_add(0, index, x), x.scatter_add(0, index, 2 * x)]
 
 
+def masked(x, edge_index):
+    real = edge_index[0] > 0
+    rows = (x[edge_index[0]] / edge_index[0].view(-1, 1, 1)).view(-1, 4)  # Infinite where they are masked.
+    return [scatter(torch.where(real.view(-1, 1), rows * n, n // 3).view(-1, 2, 2), edge_index[1]) for n in (1, 2, 3)]
+
+
+def extremes(x, edge_index):
+    index = edge_index[1].view(-1, 1, 1).expand(-1, 2, 2)
+    return [x.scatter_reduce(0, index, x[edge_index[0]], kind, include_self=False) for kind in ("amax", "amin")]
+
+
 def inputs():
     return torch.randn(6, 2, 2), torch.randint(5, (2, 20))
 
 
-@pytest.mark.parametrize(("step", "sorts"), [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0)])
+@pytest.mark.parametrize(
+    ("step", "sorts"), [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0), (masked, 1), (extremes, 0)]
+)
 def test_sums_by_one_index_share_one_sort(step, sorts):
     graph = make_fx(step, tracing_mode="fake")(*inputs())
     rewrite_indexing(graph)

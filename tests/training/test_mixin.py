@@ -235,3 +235,20 @@ def test_a_checkpoint_loads_without_padlight(tmp_path):
     run.save_checkpoint(tmp_path / "a.ckpt")
     script = "import sys, torch; torch.load(sys.argv[1], weights_only=True); assert 'padlight' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, tmp_path / "a.ckpt"], check=True)
+
+
+@pytest.mark.parametrize("runtime", ["eager", "static", pytest.param("emulator", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("views", [0, 1, 2])
+def test_train_loss_has_what_training_loss_adds(runtime, views):
+    class Penalised(Module):
+        def training_loss(self, batch):
+            penalty = self.net.node_head.weight.square().sum()
+            return sum((Module.training_loss(self, batch) for _ in range(views)), penalty)
+
+    seen = []
+    note = L.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda run, module, outputs, batch, index: seen.append((outputs["loss"], batch.num_graphs))
+    )
+    run = trainer(runtime, max_epochs=1, callbacks=[note])
+    run.fit(Penalised(), PaddedDataModule(graphs(10), batch_size=4))
+    close(run.lightning_module.metric_results["train_loss"], sum(loss * count for loss, count in seen) / 10)

@@ -33,7 +33,6 @@ from sampling_support import (
 )
 from support import Module, close, graph_loss, graphs, sgd, trainer
 
-GATHERS_EMPTY_LISTS = torch.__version__ >= "2.1"  # A limit of torchmetrics.
 on_both = pytest.mark.parametrize("runtime", ["eager", "static"])
 
 
@@ -138,9 +137,8 @@ class HandWritten(Module):
     def validation_step(self, batch):
         self.update_metric(self.mae, self(batch)["y"], batch.y)
         self.log_dict({"loss": self.loss(batch), "mae": self.mae})
-        if GATHERS_EMPTY_LISTS:
-            self.update_metric(self.auroc, self(batch)["node_class"], batch.node_class, "node")
-            self.log("auroc", self.auroc)
+        self.update_metric(self.auroc, self(batch)["node_class"], batch.node_class, "node")
+        self.log("auroc", self.auroc)
 
 
 def hand_written_steps(runtime):
@@ -158,11 +156,8 @@ def hand_written_steps(runtime):
         errors = (stock(whole)["y"] - whole.y).detach()
         assert float(run.callback_metrics["loss"]) == pytest.approx(errors.square().mean().item())
         assert float(run.callback_metrics["mae"]) == pytest.approx(errors.abs().mean().item())
-        if GATHERS_EMPTY_LISTS:
-            auroc = torchmetrics.functional.auroc(
-                stock(whole)["node_class"], whole.node_class, "multiclass", num_classes=3
-            )
-            assert float(run.callback_metrics["auroc"]) == pytest.approx(auroc.item())
+        auroc = torchmetrics.functional.auroc(stock(whole)["node_class"], whole.node_class, "multiclass", num_classes=3)
+        assert float(run.callback_metrics["auroc"]) == pytest.approx(auroc.item())
 
 
 @on_both

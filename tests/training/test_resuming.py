@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
@@ -19,7 +19,7 @@ from padlight import Budget, PaddedDataModule, PaddedLinkDataModule, PaddedNodeD
 from ipu_support import Plain
 from process_support import in_two_processes, start
 from sampling_support import Encoder, Scorer, large_graph
-from support import Module, close, graphs, sgd, trainer
+from support import Lazy, Module, close, graphs, sgd, trainer
 
 FORMAT_1 = Path(__file__).parent / "checkpoints" / "format_1.ckpt"
 slow = pytest.mark.slow
@@ -285,11 +285,33 @@ def test_a_fit_that_was_asked_to_terminate_goes_on(tmp_path, hook, options):
     assert_resumes(fit("eager", "graph", **options), resumed)
 
 
-def test_a_checkpoint_from_inside_a_step_resumes_with_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    ("runtime", "hook", "options"),
+    [
+        ("eager", "on_after_backward", {}),
+        ("eager", "on_after_backward", {"accumulate_grad_batches": 2}),
+        ("static", "on_before_optimizer_step", {}),
+    ],
+    ids=str,
+)
+def test_a_step_that_an_exception_ended_counts_once(tmp_path, runtime, hook, options):
     with pytest.raises(ZeroDivisionError):
-        fit("eager", "graph", [Interrupted("on_after_backward", lambda: 1 / 0), OnExceptionCheckpoint(tmp_path)])
-    with pytest.warns(UserWarning, match="inside a step"):
-        assert fit("eager", "graph", ckpt_path=tmp_path / "on_exception.ckpt")[1] == 15
+        fit(runtime, "graph", [Interrupted(hook, lambda: 1 / 0), OnExceptionCheckpoint(tmp_path)], **options)
+    resumed = fit(runtime, "graph", ckpt_path=tmp_path / "on_exception.ckpt", **options)
+    assert_resumes(fit(runtime, "graph", **options), resumed)
+
+
+def test_a_checkpoint_from_inside_a_step_that_cannot_be_undone_is_refused(tmp_path):
+    save = LambdaCallback(on_after_backward=lambda run, _: run.save_checkpoint(tmp_path / "torn.ckpt"))
+    plain_fit("eager", callbacks=[save], max_steps=2)
+    with pytest.raises(ValueError, match="inside a step"):
+        plain_fit("eager", tmp_path / "torn.ckpt")
+
+
+def test_a_lazy_dataset_with_other_labels_is_refused(tmp_path):
+    plain_fit("eager", train=Lazy(graphs(20)), max_steps=2)[1].save_checkpoint(tmp_path / "cut.ckpt")
+    with pytest.raises(ValueError, match="training data has changed"):
+        plain_fit("eager", tmp_path / "cut.ckpt", Lazy([graph.update({"y": -graph.y}) for graph in graphs(20)]))
 
 
 class Saved(Module):

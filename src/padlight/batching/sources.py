@@ -45,9 +45,11 @@ class Source:
         """The table's, of the fields that repeat. A stream has none, as only its start has been read."""
         return {} if self.is_stream else {k: found for k, found in self.table.hashes().items() if k not in self.drawn}
 
-    def contents(self) -> Dict[str, str]:
-        """A digest of every value of each field that repeats, as it was at set-up."""
-        return {str(key): hashlib.sha256(found.tobytes()).hexdigest()[:16] for key, found in self.hashes.items()}
+    def contents(self, count: Optional[int] = None) -> Dict[str, str]:
+        """A digest of every value of each field that repeats, as it was at set-up, in the first ``count`` graphs."""
+        return {
+            str(key): hashlib.sha256(found[:count].tobytes()).hexdigest()[:16] for key, found in self.hashes.items()
+        }
 
     @cached_property
     def digest(self) -> str:

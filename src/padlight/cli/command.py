@@ -1,31 +1,34 @@
 """The subcommands, and what they take."""
 
+import json
 import os
 import sys
-import warnings
-import zipfile
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Set
 
-import torch
-from jsonargparse.typing import register_type
+import yaml
+from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from torch_geometric.data import Dataset
 
 from padlight.cli.inspection import inspect_run
 from padlight.cli.messages import fail, short_help
-from padlight.cli.writing import check_fields, check_request, write_predictions
-from padlight.training.lightning_private import subcommand_parser
+from padlight.cli.runs import RunFiles, SaveConfigBeside
+from padlight.cli.stored import (
+    EVALUATIONS,
+    OWN_CONFIG,
+    dataset_roots,
+    names_a_file,
+    open_checkpoint,
+    read_stored,
+    require_its_model,
+)
+from padlight.cli.writing import check_fields, check_request, refuse_to_replace, write_predictions
+from padlight.configs.building import building
+from padlight.configs.trust import is_trusted
+from padlight.training.lightning_private import IgnoringStoredHyperparameters, subcommand_parser
 from padlight.training.predictions import collect
-
-
-def _tensor(values: Any) -> torch.Tensor:
-    if not isinstance(values, list):
-        raise ValueError(f"Got {values!r} for a tensor. Write a list of numbers, such as [1, 3].")
-    return torch.tensor(values, dtype=torch.get_default_dtype())
-
-
-register_type(torch.Tensor, serializer=torch.Tensor.tolist, deserializer=_tensor, fail_already_registered=False)
 
 
 class _Trainer(Trainer):
@@ -40,27 +43,18 @@ class _Trainer(Trainer):
         """
 
 
-class _SaveBeside(SaveConfigCallback):
-    """Never overwrites: without a logger, the log folder may hold the user's own config.yaml."""
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder, number = Path(trainer.log_dir or "."), 0
-        while (folder / self.config_filename).exists():
-            number += 1
-            self.config_filename = f"config-{number}.yaml"
-        super().setup(trainer, pl_module, stage)
-
-
-class PadlightCLI(LightningCLI):
+class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
     """A ``LightningCLI`` whose ``model`` and ``data`` default to ``GraphTask`` and ``PaddedDataModule``."""
 
     def __init__(self, **options: Any) -> None:
         defaults: Dict[str, Any] = {
             "trainer_class": _Trainer,
             "auto_configure_optimizers": False,
-            "save_config_callback": _SaveBeside,
-            "seed_everything_default": 0,  # A random one would let a transform split otherwise in `test` than in `fit`.
+            "save_config_callback": SaveConfigBeside,
+            "seed_everything_default": 0,  # With a random one, a dataset that is drawn would differ in each command.
         }
+        self.words = sys.argv[1:] if options.get("args") is None else options["args"]
+        self.stored, self.model_first = read_stored(self.words if isinstance(self.words, list) else [])
         super().__init__(**{**defaults, **options})
 
     @staticmethod
@@ -74,52 +68,100 @@ class PadlightCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(self.trainer_class, "trainer")
         parser.set_defaults({f"trainer.{k}": v for k, v in self.trainer_defaults.items() if k != "callbacks"})
-        for key, base, default in (
-            ("model", LightningModule, "padlight.GraphTask"),
+        # The data is built first, so that what it draws does not depend on the model's size.
+        sections = [
             ("data", LightningDataModule, "padlight.PaddedDataModule"),
-        ):
+            ("model", LightningModule, "padlight.GraphTask"),
+        ]
+        for key, base, default in sections[::-1] if self.model_first else sections:
             about = f"The arguments of {default}, or a class_path with init_args. List them: --{key}.help {default}"
             parser.add_subclass_arguments(base, key, fail_untyped=False, default={"class_path": default}, help=about)
 
-    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
-        super().setup_parser(*args, **kwargs)
+    def setup_parser(self, add_subcommands: bool, *args: Any, **kwargs: Any) -> None:
+        super().setup_parser(add_subcommands, *args, **kwargs)
+        if not add_subcommands:
+            return
         predict, inspect = subcommand_parser(self, "predict"), subcommand_parser(self, "inspect")
         predict.add_argument("--output", type=str, required=True, help="The file to write: .csv or .pt.")
         about = "Fields of the data to write beside the predictions. By default, each graph's text fields."
         predict.add_argument("--fields", type=Optional[List[str]], help=about)
         inspect.add_argument("--plot", type=Optional[str], help="A picture to draw: .png, .svg or .pdf.")
+        for parser in (predict, inspect):
+            parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         with short_help():
-            super().parse_arguments(parser, args)
-        subcommand = self.config["subcommand"]
-        path = str(self.config[subcommand].get("ckpt_path") or "")
-        is_local = path not in ("", "best", "last", "hpc") and "://" not in path and not path.startswith("registry")
-        if is_local and subcommand != "inspect" and not zipfile.is_zipfile(os.path.expanduser(path)):
-            problem = "is not a checkpoint" if os.path.exists(path) else "does not exist"
-            raise ValueError(f"--ckpt_path {path} {problem}. Pass a .ckpt file that a fit has written.")
-        if not path and subcommand in ("validate", "test", "predict"):
-            warnings.warn(f"There is no --ckpt_path, so {subcommand} runs an untrained model.", stacklevel=2)
+            if self.stored:
+                self.config = parser.parse_args([self.words[0], "--config", json.dumps(self.stored), *self.words[1:]])
+            else:
+                super().parse_arguments(parser, args)
+        subcommand = self.config.get("subcommand")
+        self.options = self.config[subcommand] if subcommand else self.config
+        for name in _given_as_null(self.words if isinstance(self.words, list) else []):
+            _set_to_none(self.options, name.split("."))
+        if subcommand in EVALUATIONS and not self.options.get("ckpt_path"):
+            raise ValueError(f"Without --ckpt_path, {subcommand} would run random weights. Pass a fit's checkpoint.")
+        if subcommand == "predict":
+            check_request(Path(self.options["output"]), self.options["overwrite"])
+        if subcommand == "inspect" and self.options["plot"] and not self.options["overwrite"]:
+            refuse_to_replace([Path(self.options["plot"])])
+
+    def instantiate_classes(self) -> None:
+        parser = subcommand_parser(self, self.subcommand) if self.subcommand else self.parser
+        plain = yaml.safe_load(parser.dump(self.options, skip_none=False, skip_link_targets=False, format="yaml"))
+        config = {key: plain[key] for key in ("seed_everything", "model", "data")}
+        config.update(precision=plain["trainer"].get("precision"), model_first=self.model_first)
+        path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
+        if names_a_file(path) and self.subcommand != "inspect":
+            require_its_model(open_checkpoint(path, weights_only), config["model"])
+        with building(self.parser, self._remedy_if_stored):
+            super().instantiate_classes()
+        files = RunFiles(config, path if self.subcommand in EVALUATIONS else None, weights_only)
+        self.trainer.callbacks.append(files)  # type: ignore[attr-defined]
+
+    def _remedy_if_stored(self, kind: type, arguments: Dict[str, Any]) -> Optional[str]:
+        if issubclass(kind, Dataset) and arguments.get("root") not in dataset_roots(self.stored.get("data")):
+            return None
+        return OWN_CONFIG if any(is_trusted(key, kind) for key in self.stored.keys() & {"model", "data"}) else None
 
     def predict(self, **kwargs: Any) -> None:
-        path, fields = Path(self.config["predict"]["output"]), self.config["predict"]["fields"]
-        check_request(path)
+        path, fields = Path(self.options["output"]), self.options["fields"]
         if fields:
             self.datamodule.prepare_data()
             self.datamodule.setup("predict")
             check_fields(self.datamodule.predict_dataloader(), fields)
         batches: Any = self.trainer.predict(**kwargs, return_predictions=True)
         if self.trainer.is_global_zero:
-            for written in write_predictions(path, collect(batches), self.trainer.predict_dataloaders, fields):
+            loader, overwrite = self.trainer.predict_dataloaders, self.options["overwrite"]
+            for written in write_predictions(path, collect(batches), loader, fields, overwrite):
                 print(f"Wrote {written}")
 
     def inspect(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
-        if not inspect_run(self.trainer, model, datamodule, self.config["inspect"]["plot"]):
+        if not inspect_run(self.trainer, model, datamodule, self.options["plot"]):
             sys.exit(1)
+
+
+def _given_as_null(words: List[str]) -> List[str]:
+    pairs = (word.split("=", 1) if "=" in word else (word, after) for word, after in zip(words, [*words[1:], ""]))
+    last = {name[2:]: value for name, value in pairs if name.startswith("--")}
+    return [name for name, value in last.items() if value == "null"]
+
+
+def _set_to_none(config: Any, keys: List[str]) -> None:
+    """Inside a class, the parser hands null on as the text "None", which an argument that takes text then keeps."""
+    if not isinstance(config, (Namespace, dict)):
+        return
+    config = config if keys[0] in config else config.get("init_args") or {}
+    if keys[1:]:
+        _set_to_none(config.get(keys[0]), keys[1:])
+    elif config.get(keys[0]) in ("None", "null"):
+        config[keys[0]] = None
 
 
 def main(args: Optional[Sequence[str]] = None) -> None:
     """Train, validate, test, run or inspect a PyG model from a YAML config."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For a class_path into the working folder.
     try:
         about = {"prog": "padlight", "description": main.__doc__}
         PadlightCLI(args=None if args is None else list(args), parser_kwargs=about)

@@ -2,12 +2,18 @@
 
 import io
 import logging
+import os
 import re
 import sys
 import textwrap
+import traceback
 from argparse import ArgumentError
 from contextlib import contextmanager, redirect_stdout
+from linecache import getline
+from types import FrameType
 from typing import Iterator, NoReturn
+
+from padlight.lowering.frames import is_library
 
 _MOST_LINES = 16
 # With a union type, the parser also says why the value is none of the alternatives that were not meant.
@@ -45,7 +51,20 @@ def fail(error: Exception) -> NoReturn:
         lines = [*(textwrap.shorten(line, 200) for line in lines), "Use the config that the checkpoint's fit saved."]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
+    own = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_the_users(frame)]
+    if own:
+        frame, line = own[-1]
+        lines += [f"  at {frame.f_code.co_filename}, line {line}: {getline(frame.f_code.co_filename, line).strip()}"]
     kind = "" if is_usage else f"{type(error).__name__}: "
     hint = "See --help for the options." if is_usage else "Set PADLIGHT_TRACEBACK=1 to see where this was raised."
     print(f"padlight: error: {kind}" + "\n".join([*lines, hint]), file=sys.stderr)
     sys.exit(2 if is_usage else 1)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__") or ""
+    return (
+        not is_library(name)
+        and not name.startswith(("jsonargparse", "fsspec"))
+        and os.path.isfile(frame.f_code.co_filename)
+    )

@@ -1,6 +1,7 @@
 """Predictions as files."""
 
 import csv
+import glob
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
@@ -19,29 +20,52 @@ Columns = Dict[str, Any]  # Tensors and lists, with equally many rows.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
-def check_request(path: Path) -> None:
+def check_request(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in (".csv", ".pt") or path.is_dir():
         raise ValueError(f"Got --output {path}. Name a file that ends in .csv or .pt.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not overwrite:
+        refuse_to_replace([path, *path.parent.glob(f"{glob.escape(path.stem)}.output*{path.suffix}")])
+
+
+def refuse_to_replace(paths: Sequence[Path]) -> None:
+    for path in filter(Path.exists, paths):
+        raise FileExistsError(f"{path} exists. Name another file, or pass --overwrite to replace it.")
 
 
 def check_fields(loader: Any, fields: Sequence[str]) -> None:
     _identities(planned(loader), torch.tensor([0]), fields)
 
 
-def write_predictions(path: Path, found: Predictions, loader: Any, fields: Optional[Sequence[str]]) -> List[Path]:
+def write_predictions(
+    path: Path, found: Predictions, loader: Any, fields: Optional[Sequence[str]], overwrite: bool
+) -> List[Path]:
     """One file, or one for each output if their rows differ."""
     outputs = _flattened("output", *found)
     first = outputs[0][2]
     is_one = len(outputs) == 1 or all(i is not None and first is not None and i.equal(first) for *_, i in outputs)
-    written = []
+    written, empty = [], torch.as_tensor(getattr(planned(loader), "empty_graphs", ()), dtype=torch.long)
+    check_request(path, overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
     for group in [outputs] if is_one else [[output] for output in outputs]:
         ids, extra = _identities(planned(loader), group[0][2], fields)
-        columns = {**ids, **{name: values for name, values, _ in group}}
+        if len(empty) and group[0][2] is None:
+            raise ValueError(
+                f"The graphs {empty.tolist()} have no nodes, and their rows cannot be found in the output of a "
+                "hand-written predict_step. Leave them out of the dataset."
+            )
+        blank = torch.isin(group[0][2], empty) if len(empty) else None
+        columns = {**ids, **{name: _without_numbers(values, blank) for name, values, _ in group}}
         columns.update({f"field_{key}" if key in columns else key: values for key, values in extra.items()})
         written.append(path if is_one else path.with_name(f"{path.stem}.{group[0][0]}{path.suffix}"))
         (torch.save if path.suffix.lower() == ".pt" else _save_csv)(columns, written[-1])
     return written
+
+
+def _without_numbers(values: Any, rows: Optional[Tensor]) -> Any:
+    if rows is None or not isinstance(values, Tensor):
+        return values
+    values = values.clone() if values.is_floating_point() else values.double()
+    return values.index_fill_(0, rows.nonzero()[:, 0], torch.nan)
 
 
 def _flattened(name: str, output: Any, index: Any) -> List[Tuple[str, Any, Optional[Tensor]]]:
@@ -90,7 +114,7 @@ def _save_csv(columns: Columns, path: Path) -> None:
     for name, values in columns.items():
         if isinstance(values, Tensor):
             values = values.float() if values.dtype == torch.bfloat16 else values
-            parts = list(values.reshape(len(values), -1).numpy().T)
+            parts = [[v if v == v else None for v in part] for part in values.reshape(len(values), -1).numpy().T]
         else:
             parts = [[value if isinstance(value, (int, float)) else _as_text(str(value)) for value in values]]
         header += [name] if len(parts) == 1 else [f"{name}_{number}" for number in range(len(parts))]

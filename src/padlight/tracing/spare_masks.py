@@ -24,7 +24,7 @@ def drop_spare_masks(module: GraphModule) -> None:
             _rows_that_matter(node, user, matter) for user in node.users if not reads_shape_only(name_of(user.target))
         }
         matter[node] = flags.pop() if len(flags) == 1 and node not in changed else None
-        if matter[node] is not None and matter[node] is _mask_of(node) and matter[node] not in changed:
+        if matter[node] is not None and matter[node] is mask_of(node) and matter[node] not in changed:
             source: Any = node.args[1]
             if _form(source) == _form(node) and source not in changed:
                 matter.pop(node)
@@ -37,7 +37,7 @@ def _form(node: Any) -> Any:
     return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) and value.dim() else None
 
 
-def _mask_of(node: Node) -> Optional[Node]:
+def mask_of(node: Node) -> Optional[Node]:
     """Of a ``where`` that picks whole rows."""
     mask: Any = node.args[0] if node.target is aten.where.self else None
     shape = _form(mask) and _form(mask)[0]
@@ -55,8 +55,8 @@ def _rows_that_matter(node: Node, user: Node, matter: Dict[Node, Optional[Node]]
     places = [place for place, argument in enumerate(user.args) if argument is node]
     if not dtype.is_floating_point or given[0] != made[0] or given[0] == 1 or node in user.kwargs.values():
         return None
-    if places == [1] and len(given) == len(made) and _mask_of(user) is not None:
-        return _mask_of(user)
+    if places == [1] and len(given) == len(made) and mask_of(user) is not None:
+        return mask_of(user)
     if user.target is aten.sum.dim_IntList:
         is_rowwise = bool(user.args[1]) and all(dim % len(given) for dim in user.args[1])  # type: ignore[operator,union-attr]
     elif user.target in _ROWS_OF_A_PRODUCT:

@@ -1,21 +1,21 @@
 """What a checkpoint needs beyond Lightning's own state, for a resumed fit to go on as the unbroken one would."""
 
 import copy
-import warnings
 from typing import Any, Dict, List, Optional, Tuple
 
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import Tensor
 
 from padlight.batching.groups import CallLoader, planned
 from padlight.batching.passes import PlannedLoader
+from padlight.checkpoints import NEW_FIT, add_to_entry, differing, entry_of, require_known_format
 from padlight.training import lightning_private as loops
 from padlight.training import own_state
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.sharing import ranks_of
 
-KEY, FORMAT = "padlight", 1
 # What Lightning has still to do for the batches that are finished.
 NOTHING, VALIDATION, STEP_PLATEAU, EPOCH_PLATEAU = "nothing", "validation", "step plateau", "epoch plateau"
-_NEW_FIT = "To train these weights further, load them with load_from_checkpoint and fit without ckpt_path."
 
 
 class Bookmark:
@@ -34,7 +34,7 @@ class Bookmark:
         self.at_end: Optional[Dict[str, Any]] = None
         self.tallies: Optional[Dict[str, Any]] = None  # From before a validation or an epoch's end changed them.
         self.plateau_steps: List[Any] = []  # When the work of `pending` fell due.
-        self._digest: Tuple[Any, str] = None, ""
+        self.before_step: Optional[Tuple[Dict[str, Any], Dict[str, Any]]] = None
 
     def start_epoch(self, trainer: Any) -> None:
         self._move(trainer, trainer.current_epoch, 0, NOTHING)
@@ -45,9 +45,26 @@ class Bookmark:
         if self.place is not None and loader is not None and loader.current is not None:
             self.place.update(entropy=loader.current.entropy, opening=loader.opening)
 
-    def start_step(self) -> None:
-        if self.place is not None:
-            self.place["is_torn"] = True
+    def start_step(self, trainer: Any) -> None:
+        if self.place is None or self.place["is_torn"]:
+            return
+        self.before_step = None
+        if (
+            _saves_on_exception(trainer)
+            and trainer.world_size == 1
+            and not isinstance(trainer.accelerator, IPUAccelerator)
+        ):
+            self.before_step = copy.deepcopy(_changed_by_a_step(trainer)), copy.deepcopy(self._own(trainer, self.place))
+        self.place["is_torn"] = True
+
+    def undo_step(self, checkpoint: Dict[str, Any], alone: bool) -> None:
+        """Make a ``checkpoint`` from inside a step the one from before it, if that has been kept."""
+        state = entry_of(checkpoint)
+        if state["place"]["is_torn"] and self.before_step is not None and not alone:
+            stock, own = self.before_step
+            checkpoint.update({key: value for key, value in stock.items() if key in checkpoint})
+            processes = [{**state["processes"][0], **own}]
+            add_to_entry(checkpoint, place={**state["place"], "is_torn": False}, processes=processes)
 
     def end_batch(self, trainer: Any, batch_idx: int) -> None:
         if self.place is not None:
@@ -93,9 +110,9 @@ class Bookmark:
             place["pending"] = NOTHING
         logged = {name: value.cpu() for name, value in trainer.callback_metrics.items() if isinstance(value, Tensor)}
         return {
-            "format": FORMAT,
             "place": place,
-            "data": self._digest_of(loader),
+            "data": loader.digest(),
+            "contents": loader.contents(),
             "seed": loader.plan_seed(),
             "plan": _plan(trainer, loader),
             "logged": logged,
@@ -103,13 +120,14 @@ class Bookmark:
         }
 
     def load(self, checkpoint: Dict[str, Any]) -> None:
-        state = checkpoint.get(KEY)
-        if state is not None and state["format"] > FORMAT:
+        require_known_format(checkpoint)
+        state = entry_of(checkpoint)
+        if "place" in state and state["place"]["is_torn"]:
             raise ValueError(
-                f"The checkpoint has padlight's format {state['format']}, but this version reads up to {FORMAT}. "
-                f"Upgrade padlight. {_NEW_FIT}"
+                "The checkpoint was taken inside a step, or by one of several processes, so a fit that went on from it "
+                f"would count part of a step twice. Resume from an earlier checkpoint. {NEW_FIT}"
             )
-        if state is not None:
+        if "place" in state:
             self.loaded, self.original = state, {**checkpoint, "loops": copy.deepcopy(checkpoint["loops"])}
             loops.rewind_to_epoch(checkpoint, state["place"]["epoch"])
 
@@ -125,12 +143,6 @@ class Bookmark:
             self._require_same_run(trainer, loader, state)
             assert loader is not None
             loader.seed = state["seed"]
-        if place["is_torn"]:
-            warnings.warn(
-                "The checkpoint was taken inside a step, or by one of several processes, as on an exception. The "
-                "step is repeated, and part of it may count twice, so the fit can differ from an unbroken one.",
-                stacklevel=2,
-            )
         trainer.callback_metrics.update(state["logged"])
         if place["pending"] == EPOCH_PLATEAU:
             loops.step_plateau_schedulers(trainer, place["epoch"] - 1)
@@ -180,16 +192,15 @@ class Bookmark:
             "tallies": (self.tallies or own_state.tallies(trainer)) if place["batches"] else None,
         }
 
-    def _digest_of(self, loader: PlannedLoader) -> str:
-        if self._digest[0] is not loader:
-            self._digest = loader, loader.digest()
-        return self._digest[1]
-
     def _require_same_run(self, trainer: Any, loader: Optional[PlannedLoader], state: Dict[str, Any]) -> None:
-        if loader is None or self._digest_of(loader) != state["data"]:
+        if (
+            loader is None
+            or loader.digest() != state["data"]
+            or differing(state.get("contents", {}), loader.contents())
+        ):
             raise ValueError(
                 "The training data has changed since the checkpoint: it has other samples, values, fields or another "
-                f"split. Resume with the same data. {_NEW_FIT}"
+                f"split. Resume with the same data. {NEW_FIT}"
             )
         plan = _plan(trainer, loader)
         changes = [f"{name} from {was} to {plan[name]}" for name, was in state["plan"].items() if was != plan[name]]
@@ -213,3 +224,23 @@ def _plan(trainer: Any, loader: PlannedLoader) -> Dict[str, Any]:
 
 def _plateau_steps(trainer: Any) -> List[Any]:
     return [getattr(each.scheduler, "last_epoch", 0) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+
+
+def _saves_on_exception(trainer: Any) -> bool:
+    savers = trainer.checkpoint_callbacks
+    return any(isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False) for each in savers)
+
+
+def _changed_by_a_step(trainer: Any) -> Dict[str, Any]:
+    """By the keys of Lightning's checkpoint."""
+    return {
+        "global_step": trainer.global_step,
+        "state_dict": trainer.strategy.lightning_module_state_dict(),
+        "optimizer_states": [trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        "loops": {
+            name: getattr(trainer, name).state_dict()
+            for name in ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+        },
+        type(trainer.precision_plugin).__qualname__: trainer.precision_plugin.state_dict(),
+    }

@@ -1,6 +1,6 @@
 """What all padded datamodules share."""
 
-from typing import Any, Optional
+from typing import Any, Dict, Optional
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
@@ -8,7 +8,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from padlight.batching.budget import positive_int
 from padlight.batching.passes import PlannedLoader, Ranks, shared_seed
 from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.training.lightning_private import tell_writers_the_indices
 from padlight.training.mixin import MaskedStepMixin
+from padlight.training.trained_split import TrainedSplit
 
 SPLITS = ("train", "val", "test", "pred")
 
@@ -27,6 +29,8 @@ class PaddedDataBase(LightningDataModule):
         """Read and check the data, and choose the budget. Done again only for what has been replaced since."""
         self._refuse_without_mixin()
         self._prepare()
+        if self.trainer is not None:
+            tell_writers_the_indices(self.trainer)
         vars(self).pop("val_dataloader", None)
         is_stock = type(self).val_dataloader is PaddedDataBase.val_dataloader
         if stage == "fit" and is_stock and not self._has("val"):
@@ -62,9 +66,24 @@ class PaddedDataBase(LightningDataModule):
     def _served(self, split: str) -> Any:
         self._refuse_without_mixin()
         self._prepare()
+        module = self.trainer.lightning_module if self.trainer is not None else None
+        is_fitting = module is not None and self.trainer.state.fn == "fit"  # type: ignore[union-attr]
+        trained = getattr(module, "_trained_split", None)
+        if trained is not None and (trained.is_from_checkpoint or not is_fitting):
+            self._keep_to(trained, split, is_fitting)
         if not self._has(split):
             raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
+        if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
+            module._trained_split = TrainedSplit(self._split_state())
         return self._attach(self._loader(split, shared_seed() if self.seed is None else self.seed))
+
+    def _split_state(self) -> Dict[str, Any]:
+        """What ``_keep_to`` needs, in plain values and tensors."""
+        raise NotImplementedError
+
+    def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
+        """Take over the split that the weights were trained on, or refuse to serve ``split`` if it could leak."""
+        raise NotImplementedError
 
     def _announce(self, line: str) -> None:
         """Once, although Lightning may ask for a loader in every epoch."""

@@ -1,22 +1,29 @@
 """The LightningDataModule that pads."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+import copy
+import functools
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple, Union
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import Budget, positive_int, types_of
-from padlight.batching.loader import PaddedLoader, check_loader_options
+from padlight.batching.loader import PaddedLoader, Serving, check_loader_options
 from padlight.batching.oversized import Oversized, exceeding
 from padlight.batching.padding import axis_sizes
-from padlight.batching.sizing import Part, check_batches_fit, check_every_graph_fits, choose_budget
+from padlight.batching.sizing import Part, check_batches_fit, check_every_graph_fits, choose_budget, kept_if_it_fits
 from padlight.batching.sources import Source, open_sources
+from padlight.batching.splitting import Split, random_split
+from padlight.checkpoints import differing
 from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
 from padlight.masking.maskers import Masker
+from padlight.training.accelerator import IPUAccelerator
 from padlight.training.announcing import budget_line, fill_of, is_estimated, shows_progress
 from padlight.training.data_base import PaddedDataBase
+from padlight.training.trained_split import TrainedSplit
 
 Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
 _SPLITS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
@@ -84,15 +91,29 @@ class PaddedDataModule(PaddedDataBase):
         self.budget, self._oversized = budget, Oversized(oversized)
         self.levels, self.follow_batch, self.exclude_keys = levels, follow_batch, exclude_keys
         self.loader_options = check_loader_options({"num_workers": num_workers, **loader_options})
-        self._datasets: Dict[str, Any] = {}
+        self._sources: Dict[str, Source] = {}
+        self._read_names: Set[str] = set()
+        self._split: Optional[Split] = None  # The latest that holds. Its source is not the current one if graphs moved.
         self._splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
         self._chosen: Optional[Budget] = None
         self._chosen_for: Optional[int] = None
+        self._fit_budget: Optional[Budget] = None  # The one that the running fit began with.
+        self._is_sized = False  # Whether the budget has been chosen since the data was read.
 
     @property
     def num_oversized(self) -> int:
         """The graphs that a training epoch skips or trims, as counted by the latest training loader."""
         return self._oversized.count
+
+    def setup(self, stage: Optional[str] = None) -> None:
+        """Read and check the data, and choose the budget. Done again only for what has changed since."""
+        self._sources = {name: source for name, source in self._sources.items() if source.is_current(thorough=True)}
+        super().setup(stage)
+        self._fit_budget = self.budget if stage == "fit" else None
+
+    def teardown(self, stage: Optional[str] = None) -> None:
+        self._fit_budget = None
+        super().teardown(stage)
 
     def _has(self, split: str) -> bool:
         return self._argument_of(split) in self._splits
@@ -104,13 +125,16 @@ class PaddedDataModule(PaddedDataBase):
         datasets = {name: getattr(self, name) for name in ("dataset", *_SPLITS) if getattr(self, name) is not None}
         if not datasets:
             raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_SPLITS)}.")
-        if [(n, id(d)) for n, d in datasets.items()] != [(n, id(d)) for n, d in self._datasets.items()]:
-            self._read(datasets)
-        parts = self._parts()
-        if self.budget is None or (self.budget is self._chosen and self._chosen_for != self.batch_size):
+        current = {n: s for n, s in self._sources.items() if s.dataset is datasets.get(n) and s.is_current()}
+        if not current.keys() == datasets.keys() == self._read_names:
+            self._read(datasets, current)
+        parts, is_same_size = self._parts(), self._chosen_for == self.batch_size
+        if self.budget is None or (self.budget is self._chosen and not (self._is_sized and is_same_size)):
             lenient = self._oversized.allowed and self._has("train")
-            self.budget = self._chosen = choose_budget(parts, self.batch_size, without_outliers=lenient)
-            self._chosen_for = self.batch_size
+            fresh = choose_budget(parts, self.batch_size, without_outliers=lenient)
+            earlier = self.budget if is_same_size else None
+            self.budget = self._chosen = kept_if_it_fits(earlier, fresh, parts, self.batch_size)
+            self._chosen_for, self._is_sized = self.batch_size, True
         for source, ids, trains in parts:
             sizes = axis_sizes(self.budget, source.layout)
             check_batches_fit(source, sizes)
@@ -125,42 +149,102 @@ class PaddedDataModule(PaddedDataBase):
             if name != "pred_dataset" or self.pred_dataset is not None
         ]
 
-    def _read(self, datasets: Dict[str, Any]) -> None:
+    def _read(self, datasets: Dict[str, Any], current: Dict[str, Source]) -> None:
         if isinstance(self.dataset, IterableDataset):
             raise TypeError("An IterableDataset cannot be split. Pass train_dataset and val_dataset instead.")
         workers = self.loader_options["num_workers"]
         types = {} if self.budget is self._chosen else types_of(self.budget)
         progress = shows_progress(self.trainer)
-        opened = open_sources(datasets, self.levels, self.follow_batch, self.exclude_keys, workers, types, progress)
-        sources = dict(zip(datasets, opened))
+        fields = self.levels, self.follow_batch, self.exclude_keys
+        sources = dict(zip(datasets, open_sources(datasets, *fields, workers, types, progress, current)))
         splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
         if "dataset" in sources:
             whole = sources["dataset"]
-            splits = {name: (whole, ids) for name, ids in zip(_SPLITS, self._split_ids(len(whole.table))) if len(ids)}
+            splits = self._splits_of(self._deal(whole))
             splits["pred_dataset"] = whole, None
         splits.update({name: (source, None) for name, source in sources.items() if name != "dataset"})
-        self._datasets, self._splits, self._chosen_for = datasets, splits, None
+        self._sources, self._read_names, self._splits, self._is_sized = sources, set(sources), splits, False
 
-    def _split_ids(self, count: int) -> List[np.ndarray]:
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(self.seed or 0)).numpy()
-        parts = np.split(order, np.rint(np.cumsum(self.split[:-1]) * count).astype(int))
-        for name, share, part in zip(_SPLITS, self.split, parts):
-            if share > 0 and len(part) == 0:
+    def _deal(self, source: Source) -> Split:
+        kept = random_split(source, self.split, self.seed or 0, self._split)
+        # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
+        split = kept or random_split(source, self.split, self.seed or 0, None)
+        assert split is not None
+        for number, (name, share) in enumerate(zip(_SPLITS, self.split)):
+            if share > 0 and number not in split.parts:
                 raise ValueError(
-                    f"split={self.split} of {count} graphs leaves {name} empty. Raise its share, or set 0."
+                    f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
                 )
-        return [np.sort(part) for part in parts]
+        self._split = kept or self._split
+        return split
 
-    def _loader(self, split: str, seed: int) -> PaddedLoader:
+    def _split_state(self) -> Dict[str, Any]:
+        if self.dataset is None or self._split is None:
+            return {}
+        return {"parts": torch.tensor(self._split.parts, dtype=torch.uint8), "contents": self._split.source.contents()}
+
+    def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
+        # Without reloading, a resumed fit refuses any other training graphs.
+        is_at_risk = self.trainer.reload_dataloaders_every_n_epochs if is_fitting else split in ("val", "test")  # type: ignore[union-attr]
+        if not is_at_risk or self.dataset is None:
+            return
+        state, source = trained.state, self._sources["dataset"]
+        if "parts" in state:
+            parts = state["parts"].cpu().long().numpy()
+            is_same = len(parts) <= len(source.table) and not differing(state["contents"], source.contents(len(parts)))
+            if is_same and not (self._split and np.array_equal(parts, self._split.parts[: len(parts)])):
+                rank_zero_info("The dataset is split as it was when the model was trained.")
+                self._split = Split(source, parts)
+                split_now = self._deal(source) if is_fitting else self._split  # Graphs may have been appended.
+                self._splits = {**self._splits_of(split_now), "pred_dataset": self._splits["pred_dataset"]}
+                self._is_sized = False
+                self._prepare()
+        else:
+            is_same = "digest" not in state or not self._has("train") or self._train_digest() == state["digest"]
+        if not is_same and trained.is_from_checkpoint and self._has("train") and self.split[0] < 1:
+            raise ValueError(
+                "dataset is not the dataset that the checkpoint was trained on, or is split otherwise, so graphs that "
+                "were trained on could be scored. Use the fit's data and split, or pass train_dataset, val_dataset or "
+                "test_dataset instead."
+            )
+
+    def _train_digest(self) -> str:
+        serve = functools.partial(self._serving, "train")
+        return PaddedLoader(serve, False, 0, copy.copy(self._oversized), is_scored=False).digest()
+
+    @staticmethod
+    def _splits_of(split: Split) -> Dict[str, Tuple[Source, Optional[np.ndarray]]]:
+        ids = {name: np.flatnonzero(split.parts == number) for number, name in enumerate(_SPLITS[:3])}
+        return {name: (split.source, part) for name, part in ids.items() if len(part)}
+
+    def _serving(self, split: str, earlier: Optional[Budget]) -> Serving:
+        if earlier is not None:  # A loader has found its data changed.
+            self._prepare()
         source, ids = self._splits[self._argument_of(split)]
+        if ids is not None and self._split is not None and self._split.source is not source:
+            raise ValueError(
+                f"Graphs of dataset have been removed or have changed places since it was split (it had "
+                f"{len(self._split.parts):,}, and has {len(source.table):,}), so graphs that were trained on could be "
+                "scored. Only append to it or edit graphs where they are, or pass train_dataset, val_dataset and "
+                "test_dataset. For a new model, make a new datamodule."
+            )
         assert self.budget is not None
-        chosen = self.budget is self._chosen
-        overfits = getattr(self.trainer, "overfit_batches", 0)
-        batch_size, shuffle = self.batch_size if chosen else None, self.shuffle and split == "train" and not overfits
-        budget, oversized = self.budget, self._oversized if split == "train" else None
+        budget, chosen = self.budget, self.budget is self._chosen
+        is_ipu = isinstance(getattr(self.trainer, "accelerator", None), IPUAccelerator)
+        if is_ipu and self.trainer and self.trainer.global_step and self._fit_budget not in (None, budget):
+            raise ValueError(
+                f"The data or the settings have changed, and now need {budget}, but the IPU's step is compiled for "
+                f"{self._fit_budget}. Pass a budget that suits the whole fit: Budget.from_dataset(all_graphs, "
+                "batch_size)."
+            )
         if chosen and split == "pred" and exceeding(source.counts, axis_sizes(budget, source.layout)).any():
             budget = choose_budget([Part(source, source.table.ids, False)], self.batch_size)
-        loader = PaddedLoader(source, budget, batch_size, shuffle, seed, ids, chosen, oversized, **self.loader_options)
+        return Serving(source, ids, budget, self.batch_size if chosen else None, chosen)
+
+    def _loader(self, split: str, seed: int) -> PaddedLoader:
+        shuffle = self.shuffle and split == "train" and not getattr(self.trainer, "overfit_batches", 0)
+        serve, oversized = functools.partial(self._serving, split), self._oversized if split == "train" else None
+        loader = PaddedLoader(serve, shuffle, seed, oversized, is_scored=split != "pred", **self.loader_options)
         if split == "train" and self.trainer is not None:
-            self._announce(budget_line(budget, fill_of(loader), is_estimated(loader)))
+            self._announce(budget_line(loader.budget, fill_of(loader), is_estimated(loader)))
         return loader

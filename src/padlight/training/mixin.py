@@ -17,6 +17,7 @@ from torch_geometric.data.data import BaseData
 from padlight.batching.names import Store, base, fields_of, store_of
 from padlight.batching.notes import padding_of
 from padlight.batching.real_rows import is_padded, real_rows
+from padlight.checkpoints import add_to_entry, entry_of
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
@@ -33,6 +34,7 @@ from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, holds_m
 from padlight.training.predictions import with_rows_known
 from padlight.training.sharing import allow_for_empty_processes
 from padlight.training.supervisor import STEPS, Supervisor
+from padlight.training.trained_split import TrainedSplit
 from padlight.training.weighing import is_traced, run_weighted
 
 if TYPE_CHECKING:
@@ -95,6 +97,25 @@ def _cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _after(hook: Callable[..., Any], own: Callable[[Any, Dict[str, Any]], None]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def call(self: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+        hook(self, checkpoint)
+        own(self, checkpoint)
+
+    call.keeps_split = True  # type: ignore[attr-defined]
+    return call
+
+
+def _save_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+    if module._trained_split is not None:
+        add_to_entry(checkpoint, split=module._trained_split.state)
+
+
+def _load_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+    module._trained_split = TrainedSplit.of_entry(entry_of(checkpoint))
+
+
 def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return functools.partial(_on_real_rows, stage, provided=True)
 
@@ -115,6 +136,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
     _own_masker: Optional[Masker] = None
     _placed_targets: Optional[Dict[str, Target]] = None
     _placement: Any = None
+    _trained_split: Optional[TrainedSplit] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -132,6 +154,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
                 step = next((vars(base)[name] for base in bases if name in vars(base)), step)
             if callable(step) and not hasattr(step, "sees_real_rows"):
                 setattr(cls, name, _on_real_rows(stage, step))
+        # No callback is asked about a checkpoint of weights only, or about one that is loaded for a test.
+        for name, own in (("on_save_checkpoint", _save_split), ("on_load_checkpoint", _load_split)):
+            if hasattr(cls, name) and not hasattr(getattr(cls, name), "keeps_split"):
+                setattr(cls, name, _after(getattr(cls, name), own))
         forward = getattr(cls, "forward", LightningModule.forward)
         if forward is not LightningModule.forward and not hasattr(forward, "sees_real_rows"):
             cls.forward = _cutting_arguments(cls.forward)  # type: ignore[method-assign]
@@ -151,7 +177,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
     @_provided("train")
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         with assigned(_IN_PROVIDED_STEP, True):
-            return self.training_loss(batch)
+            loss = self.training_loss(batch)
+        if not self._provides("training_loss"):
+            on_host(self._record_loss, loss.detach())
+        return loss
 
     @_provided("val")
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
@@ -283,7 +312,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
         supervisor = self._supervisor()
         if supervisor is None or supervisor.module is not self or supervisor.stepping is None:
             return None
-        supervisor.bookmark.start_step()
+        supervisor.bookmark.start_step(self.trainer)
         return supervisor
 
     def _factors(self, batch: Any) -> Optional[List[float]]:
@@ -300,8 +329,11 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
 
     @classmethod
     def _provides_training_step(cls) -> bool:
-        steps = (cls.training_step, cls.training_loss)
-        return all(inspect.unwrap(step).__module__ == __name__ for step in steps)
+        return cls._provides("training_step") and cls._provides("training_loss")
+
+    @classmethod
+    def _provides(cls, method: str) -> bool:
+        return inspect.unwrap(getattr(cls, method)).__module__ == __name__
 
     def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
         if (not self._targets() and self._provides_training_step()) or not self.automatic_optimization:
@@ -356,6 +388,11 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, CuttingBeforeHooks, _Base):
         supervisor = self._supervisor()
         if supervisor is not None and supervisor.module is self:
             supervisor.record(stage, self._placed_targets or {}, scores)
+
+    def _record_loss(self, loss: Tensor) -> None:
+        supervisor = self._supervisor()
+        if supervisor is not None and supervisor.module is self:
+            supervisor.record_loss(self._placed_targets or {}, loss, current().batch)  # type: ignore[union-attr]
 
 
 def _update(metric: Any, entries: Labelled, on_step: bool) -> None:

@@ -5,14 +5,21 @@ from lightning.pytorch.strategies import StrategyRegistry
 
 from padlight.training.accelerator import IPUAccelerator, refuse_pytorch_lightning
 from padlight.training.ipu import IPUStrategy
-from padlight.training.lightning_private import import_pytorch_lightning, set_default_strategy
+from padlight.training.lightning_private import (
+    import_pytorch_lightning,
+    return_from_spawned_processes,
+    set_default_strategy,
+)
 from padlight.training.static import StaticStrategy
 
 
 def register() -> None:
     AcceleratorRegistry.register("ipu", IPUAccelerator, description="Graphcore IPU", override=True)
     for strategy in (IPUStrategy, StaticStrategy):
-        StrategyRegistry.register(strategy.strategy_name, strategy, description=strategy.__name__, override=True)
+        # A command line gives a class path without arguments as a string, which Lightning looks up in lower case.
+        for name in (strategy.strategy_name, f"padlight.{strategy.__name__}".lower()):
+            StrategyRegistry.register(name, strategy, description=strategy.__name__, override=True)
+    return_from_spawned_processes(["_metric_results", "_trained_split"])
     set_default_strategy(IPUAccelerator, IPUStrategy.strategy_name)
     _register_refusals()
 

@@ -4,6 +4,7 @@ import itertools
 from typing import Any, Dict, Iterator, List, Mapping, Tuple
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from padlight.batching.passes import Ranks
@@ -13,6 +14,7 @@ from padlight.masking.target import Score, Target
 from padlight.tracing.trees import map_leaves
 
 _MAX_LOGGED_ENTRIES = 256
+_EXTRA = "beyond the targets"  # What a `training_loss` of the user's adds.
 _MAX_WAITING_STEPS, _MAX_WAITING_TERMS = 32, 1024
 
 
@@ -22,26 +24,32 @@ class Scoreboard:
     def __init__(self, targets: Mapping[str, Target], ranks: Ranks) -> None:
         self.targets, self.ranks = targets, ranks
         self.waiting: List[Mapping[str, Score]] = []
-        self.sums = {name: torch.zeros(2, dtype=torch.float64, device="cpu") for name in targets}
-        self.terms: Dict[str, List[Tuple[Tensor, Tensor]]] = {name: [] for name in targets}
+        self.sums = {name: torch.zeros(2, dtype=torch.float64, device="cpu") for name in (*targets, _EXTRA)}
+        self.terms: Dict[str, List[Tuple[Tensor, Tensor]]] = {name: [] for name in self.sums}
         self.metrics = {name: EpochMetrics(target.metrics, target.activation) for name, target in targets.items()}
 
     def add(self, scores: Mapping[str, Score]) -> None:
         if self.ranks.size == 1:
             self._count(scores)
             return
-        self.waiting.append(map_leaves(lambda tensor: tensor.detach(), scores))
+        self.waiting.append(apply_to_collection(scores, Tensor, Tensor.detach))
         if len(self.waiting) == _MAX_WAITING_STEPS:
             self._share()
+
+    def add_extra(self, extra: Tensor, samples: int) -> None:
+        """A step's loss less that of its targets. It is averaged over the graphs or seeds."""
+        self.add({_EXTRA: Score(extra.sum() * samples, torch.tensor(samples), None)})  # type: ignore[arg-type]
 
     def state(self) -> Dict[str, Any]:
         """Of the epoch so far, over all processes."""
         self._share()
         self._sum_up()
-        return {name: {"sums": self.sums[name], **self.metrics[name].state()} for name in self.targets}
+        state = {name: {"sums": self.sums[name], **self.metrics[name].state()} for name in self.targets}
+        return {**state, _EXTRA: self.sums[_EXTRA]}
 
     def load(self, state: Mapping[str, Any], device: torch.device) -> None:
         device = device if self.ranks.size == 1 else torch.device("cpu")
+        self.sums[_EXTRA] = state.get(_EXTRA, self.sums[_EXTRA])
         for name in self.targets.keys() & state.keys():
             self.sums[name] = state[name]["sums"]
             self.metrics[name].load(map_leaves(lambda v: v.to(device) if isinstance(v, Tensor) else v, state[name]))
@@ -59,12 +67,15 @@ class Scoreboard:
                 results[f"{prefix}_loss"] = mean_of(total, divisor)
                 weighted.append(target.weight * results[f"{prefix}_loss"])
                 results.update({f"{prefix}_{key}": value for key, value in self.metrics[name].compute().items()})
+        if self.sums[_EXTRA][1] > 0:
+            weighted.append(mean_of(*self.sums[_EXTRA]))
         return {**results, f"{stage}_loss": sum(weighted)} if weighted else {}
 
     def _count(self, scores: Mapping[str, Score]) -> None:
         for name, score in scores.items():
             self.terms[name].append((score.total.detach(), score.divisor.detach()))
-            self.metrics[name].add(score.entries)
+            if name != _EXTRA:
+                self.metrics[name].add(score.entries)
             if len(self.terms[name]) == _MAX_WAITING_TERMS:
                 self._sum_up()
 
@@ -79,10 +90,13 @@ class Scoreboard:
         """Every process counts the entries of all, which suits any metric, and a process that has none."""
         if self.ranks.size > 1:
             own = [
-                {name: score._replace(entries=score.entries.compact()) for name, score in scores.items()}
+                {
+                    name: score._replace(entries=score.entries and score.entries.compact())
+                    for name, score in scores.items()
+                }
                 for scores in self.waiting
             ]
-            self.waiting, gathered = [], self.ranks.gather(map_leaves(Tensor.cpu, own))
+            self.waiting, gathered = [], self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
             for scores in itertools.chain(*itertools.zip_longest(*gathered, fillvalue={})):
                 self._count(scores)
 

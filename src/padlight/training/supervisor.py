@@ -1,22 +1,32 @@
 """The mixin's work around its steps. It is a callback, so that a module may override any hook."""
 
-from typing import Any, Dict, List, Mapping, Optional, Set, Tuple
+import functools
+from typing import Any, Callable, Dict, List, Mapping, Optional, Set, Tuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
 
 from padlight.batching.groups import MicroBatches, planned
 from padlight.batching.notes import Padding, padding_of
+from padlight.checkpoints import add_to_entry
+from padlight.masking.losses import mean_of
 from padlight.masking.target import Score, Target
-from padlight.runtimes.ipu.optimizers import has_device_state, warn_of_lost_state
+from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
 from padlight.tracing.comparison import check_mode
 from padlight.training.accelerator import IPUAccelerator
-from padlight.training.bookmark import KEY, Bookmark
-from padlight.training.lightning_private import loggable, skips_backward
+from padlight.training.bookmark import Bookmark
+from padlight.training.lightning_private import loggable, skips_backward, tell_writers_the_indices
 from padlight.training.processes import take_from_first_process
 from padlight.training.refusals import refuse_optimizers, refuse_settings, refuse_unfrozen, unsynchronised_parameters
 from padlight.training.scoreboard import Scoreboard, scalars
-from padlight.training.sharing import allow_for_empty_processes, gather_predictions, ranks_of, require_one_plan
+from padlight.training.sharing import (
+    allow_for_empty_processes,
+    gather_predictions,
+    ranks_of,
+    require_one_plan,
+    require_sound_pass,
+)
 from padlight.training.weighing import Weigher
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -41,6 +51,9 @@ class Supervisor(Callback):
         self.weigher = Weigher(module, trainer, self._training_step)
         self.unsynchronised: Dict[str, Any] = {}
         self.stepping: Optional[int] = None  # The index of the training batch in progress.
+        # Scores count once their step is over, as one that fails is repeated.
+        self.of_the_step: List[Callable[[], None]] = []
+        self.unmatched: List[Mapping[str, Score]] = []
         self.may_resume = False
         self.failure: Optional[type] = None
 
@@ -52,7 +65,10 @@ class Supervisor(Callback):
             check_mode(self.module)
             allow_for_empty_processes(self.module)
             refuse_settings(trainer, self.module)
+            tell_writers_the_indices(trainer)
             self.module._forget_targets()
+            if trainer.state.fn == "fit":
+                self.module._trained_split = None
 
     def join_late(self, trainer: Any, module: Any, batch: Any) -> None:
         """The Tuner makes its trial steps with callbacks of its own, and puts the others back afterwards."""
@@ -83,7 +99,8 @@ class Supervisor(Callback):
         state = self.bookmark.state(trainer, self.weigher.state(), alone)
         if state is not None:
             scores = self.boards[_TRAIN].state() if _TRAIN in self.boards and not alone else self.unfinished
-            checkpoint[KEY] = {**state, "scores": scores}
+            add_to_entry(checkpoint, **state, scores=scores)
+            self.bookmark.undo_step(checkpoint, alone)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.failure = type(exception)
@@ -91,12 +108,28 @@ class Supervisor(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Dict[str, Any]) -> None:
         resumes_off_the_ipu = trainer.state.fn == "fit" and not isinstance(trainer.accelerator, IPUAccelerator)
         if resumes_off_the_ipu and any(map(has_device_state, checkpoint.get("optimizer_states", ()))):
-            warn_of_lost_state("PopTorch", "torch")
+            refuse_lost_state("PopTorch", "torch")
         if self.may_resume:
             self.bookmark.load(checkpoint)
 
     def record(self, stage: str, targets: Mapping[str, Target], scores: Mapping[str, Score]) -> None:
-        self._board(stage, self.loader, targets).add(scores)
+        board = self._board(stage, self.loader, targets)
+        if self.stepping is None:
+            board.add(scores)
+        else:
+            self.of_the_step.append(functools.partial(board.add, scores))
+            self.unmatched.append(scores)
+
+    def record_loss(self, targets: Mapping[str, Target], loss: Tensor, batch: Any) -> None:
+        """Of a training step whose ``training_loss`` is the user's, which may have scored the targets any number of times."""
+        scored, self.unmatched = self.unmatched, []
+        terms = [
+            targets[name].weight * mean_of(s.total, s.divisor).detach() for each in scored for name, s in each.items()
+        ]
+        padding = padding_of(batch)
+        samples = getattr(batch, "num_graphs", 1) if padding is None else padding.samples
+        extra = loss - sum(terms) / max(len(scored), 1)
+        self.of_the_step.append(functools.partial(self._board(*_TRAIN, targets).add_extra, extra, samples))
 
     def factors(self, batch: Any) -> Optional[List[float]]:
         """The weight of the training batch in progress, as from ``Weigher``."""
@@ -142,7 +175,9 @@ class Supervisor(Callback):
         self._start_batch("predict", batch, batch_idx, dataloader_idx)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.stepping = None
+        for count in self.of_the_step:
+            count()
+        self.stepping, self.of_the_step, self.unmatched = None, [], []
         self.weigher.finish(batch_idx)
         self.bookmark.end_batch(trainer, batch_idx)
         # One `log` costs as much as the rest of Lightning's step, so it is made only when the logger will write.
@@ -187,6 +222,8 @@ class Supervisor(Callback):
             return
         is_call = isinstance(batch, MicroBatches)
         self.padding, self.loader = batch.padding() if is_call else padding_of(batch), loader
+        if batch_idx == 0:
+            require_sound_pass(self.trainer, loader)
         if stage not in self.started:
             self.started.add(stage)
             name = "train_dataloader" if stage == "train" else f"{stage}_dataloaders"

@@ -11,6 +11,8 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import Aggregation
 from torch_geometric.nn.resolver import aggregation_resolver
 
+from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint
+from padlight.configs.conflicts import require_same_model
 from padlight.masking.target import Target
 from padlight.training.input_grads import field_names
 from padlight.training.mixin import MaskedStepMixin
@@ -41,6 +43,9 @@ class GraphTask(MaskedStepMixin, LightningModule):
         input_grads: Fields that require a gradient, for a ``model`` that differentiates by them, as for forces.
         pair: Instead of ``pool``, turns node rows into link rows: the ``"dot"`` product of each link's two ends,
             their elementwise ``"product"``, or ``"concat"``.
+
+    Attributes:
+        lr: If set, as by Lightning's ``lr_find``, it replaces the optimizer's own learning rate.
     """
 
     def __init__(
@@ -68,7 +73,44 @@ class GraphTask(MaskedStepMixin, LightningModule):
         # With Adam in the signature, a config's AdamW would inherit Adam's defaults, and so have no weight decay.
         self.make_optimizer, self.make_scheduler = optimizer or torch.optim.Adam, lr_scheduler
         self.input_grads = field_names(input_grads, type(self).__name__) or self.input_grads
+        self.lr: Optional[float] = None
         self.takes_integers = any(isinstance(part, torch.nn.Embedding) for part in model.modules())
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, hparams_file: Any = None, strict: Any = None, **kwargs: Any
+    ) -> "GraphTask":
+        """As Lightning's. A checkpoint of ``padlight fit`` supplies the arguments that ``kwargs`` leaves out."""
+        if cls.__init__ is not GraphTask.__init__:
+            return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)
+        map_location = map_location or (None if torch.cuda.is_available() else "cpu")
+        checkpoint = read_checkpoint(checkpoint_path, map_location, kwargs.pop("weights_only", None) is not False)
+        config = entry_of(checkpoint).get("config", {}).get("model")
+        if config is not None:
+            from padlight.configs.building import stored_arguments  # Its parser is optional.
+
+            kwargs.update(stored_arguments(GraphTask, config, kwargs))
+        if not {"model", "targets"} <= kwargs.keys():
+            raise TypeError(
+                f"{checkpoint_path} holds no config, as it is not from this version's `padlight fit`. Pass model, "
+                "targets and the other arguments that the GraphTask had."
+            )
+        task = cls(**kwargs)
+        task.on_load_checkpoint(checkpoint)
+        task.load_state_dict(checkpoint["state_dict"], strict is not False)
+        return task.to(next(iter(checkpoint["state_dict"].values()), task).device)
+
+    def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        add_to_entry(checkpoint, task=self._settings())
+
+    def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        require_same_model(entry_of(checkpoint).get("task", {}), self._settings())
+
+    def _settings(self) -> Dict[str, Any]:
+        """Those that the shapes of the weights do not show."""
+        pools = [type(pool).__name__ for pool in (self.pool if self.pooled_types else [self.pool])]
+        pool = [list(pair) for pair in zip(self.pooled_types, pools)] or (None if self.pool is None else pools[0])
+        return {"inputs": list(self.inputs), "pool": pool, "pair": self.pair}
 
     def forward(self, batch: Any) -> Any:
         specs = [spec.rpartition("=") for spec in self.inputs]
@@ -87,6 +129,8 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer(self.parameters())
+        for group in optimizer.param_groups if self.lr is not None else ():
+            group["lr"] = self.lr
         if self.make_scheduler is None:
             return optimizer
         scheduler = {"scheduler": self.make_scheduler(optimizer), "monitor": "val_loss"}

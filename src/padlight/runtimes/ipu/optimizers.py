@@ -172,6 +172,3 @@ def refuse_lost_state(written_by: str, read_by: str) -> NoReturn:
         f"estimates would be lost. Resume on {written_by}. To train these weights further with a new optimizer, load "
         "them with load_from_checkpoint and fit without ckpt_path."
     )
-
-
-warn_of_lost_state = refuse_lost_state

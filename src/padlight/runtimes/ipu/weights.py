@@ -5,7 +5,6 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tupl
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from padlight import compat
 from padlight.lowering.dispatch import name_of_function
@@ -66,7 +65,7 @@ class Weights:
         self.download = download
         for weight in changed:
             if weight.own_class is None:
-                self.is_viewed = self.is_viewed or _has_views(weight.host)
+                self.is_viewed = self.is_viewed or compat.has_views(weight.host)
                 weight.own_class = type(weight.host)
                 weight.host.__class__ = self._fetching(weight.own_class)
                 self.outdated.append(weight)
@@ -122,16 +121,6 @@ def _subclass_that_calls(fetch: Callable[[], None], own_class: Any) -> type:
             return self.__reduce_ex__(protocol)
 
     return OnDevice
-
-
-def _has_views(tensor: Tensor) -> bool:
-    """Torch 2.0 cannot count the users of a storage, so the tensor lets go of it, to see whether it lives on."""
-    place, watched = (tensor.storage_offset(), tensor.shape, tensor.stride()), StorageWeakRef(tensor.untyped_storage())
-    tensor.data = tensor.detach().clone()
-    storage = torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
-    if storage is not None:
-        tensor.data = tensor.new_empty(0).set_(storage, *place)
-    return storage is not None
 
 
 def _values(tensor: Tensor) -> Tensor:

@@ -1,0 +1,39 @@
+"""padlight's entry in a Lightning checkpoint."""
+
+from typing import Any, Dict, List
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+
+KEY, FORMAT = "padlight", 2
+NEW_FIT = "To train these weights further, load them with load_from_checkpoint and fit without ckpt_path."
+
+
+def read_checkpoint(path: Any, map_location: Any = "cpu", weights_only: bool = True) -> Dict[str, Any]:
+    """From a path, a URL or an open file."""
+    if hasattr(path, "read"):
+        return torch.load(path, map_location, weights_only=weights_only)
+    with get_filesystem(path).open(str(path), "rb") as file:
+        return read_checkpoint(file, map_location, weights_only)
+
+
+def entry_of(checkpoint: Dict[str, Any]) -> Dict[str, Any]:
+    return checkpoint.get(KEY) or {}
+
+
+def add_to_entry(checkpoint: Dict[str, Any], **parts: Any) -> None:
+    """The ``parts`` are plain values and tensors, so that the file loads with ``weights_only=True``."""
+    checkpoint[KEY] = {**entry_of(checkpoint), **parts, "format": FORMAT}
+
+
+def require_known_format(checkpoint: Dict[str, Any]) -> None:
+    found = entry_of(checkpoint).get("format", FORMAT)
+    if found > FORMAT:
+        raise ValueError(
+            f"The checkpoint has padlight's format {found}, but this version reads up to {FORMAT}. Upgrade padlight."
+        )
+
+
+def differing(stored: Dict[str, str], found: Dict[str, str]) -> List[str]:
+    """The fields whose digests differ. One that is not read alike twice has none."""
+    return [key for key in stored if stored[key] != found.get(key, stored[key])]
