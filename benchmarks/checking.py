@@ -10,11 +10,11 @@ import torch
 from torch_geometric.nn import GAT, GCN, GIN, GINConv, GPSConv, Sequential, global_add_pool
 
 import padlight
-from padlight.batching.real_rows import real_rows
+from padlight.batching.padding.real_rows import real_rows
 from padlight.datasets import ChEMBLActivity
 from padlight.tracing.comparison import compare
 from padlight.tracing.inputs import inputs_from
-from padlight.tracing.recording import Subject
+from padlight.tracing.recording import StepSpec
 
 WIDTH, DEPTH, ROUNDS = 128, 4, 5
 
@@ -48,7 +48,7 @@ def measure(model, molecules, batch):
         return call(model, batch).square().sum()
 
     def comparison():
-        verdict = compare(Subject(model, step), inputs_from(batch), differentiate=True)
+        verdict = compare(StepSpec(model, step), inputs_from(batch), differentiate=True)
         assert not verdict.wrong, verdict.wrong
 
     actions = [

@@ -118,20 +118,20 @@ def train_and_predict(name, module, data, args, pass_turn):
 def replay_one_batch(module, data, args, pass_turn):
     """The compiled step and its update, with no loader, Trainer or metric."""
     # Here, as a baseline may not have them.
-    from padlight.batching.real_rows import real_rows
-    from padlight.runtimes.base import Runtime
+    from padlight.batching.padding.real_rows import real_rows
     from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
-    from padlight.tracing.recording import Subject
+    from padlight.runtimes.replay import ReplayRuntime
+    from padlight.tracing.recording import StepSpec
 
     device = torch.device("cuda", 0) if args.accelerator == "gpu" else torch.device("cpu")
-    runtime = CudaRuntime(True, CudaGraphs(device)) if device.type == "cuda" else Runtime(True)
+    runtime = CudaRuntime(True, CudaGraphs(device)) if device.type == "cuda" else ReplayRuntime(True)
     data.setup("fit")
     loader, optimizer = data.train_dataloader(), module.to(device).configure_optimizers()
     batch = real_rows(next(iter(loader)).to(device))
     module._targets()
     runtime.take_over_update(optimizer)
     for _ in range(2):
-        runtime.run("train", Subject(module, module.training_step), batch, True)
+        runtime.run("train", StepSpec(module, module.training_step), batch, True)
     stage = runtime.stages["train"]
     (trace,), ((execute, _),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
     state, tensors = trace.state(), trace.arguments(inputs, trace.values(inputs, {}))

@@ -7,13 +7,13 @@ from torch import nn
 from torch_geometric.data import Batch
 
 import padlight
-from padlight.batching.names import fields_of
-from padlight.batching.notes import known_padding
-from padlight.batching.real_rows import real_rows
+from padlight.batching.padding.metadata import known_padding
+from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.field_names import fields_of
 from padlight.lowering.masks import masked
 from padlight.lowering.tensor import Padded, like
-from padlight.runtimes.base import Runtime
-from padlight.tracing.recording import Subject
+from padlight.runtimes.replay import ReplayRuntime
+from padlight.tracing.recording import StepSpec
 
 from support import graph
 
@@ -79,12 +79,12 @@ def stock_result(program, data):
 def assert_lowers_exactly(function, sizes=SIZES):
     """Returns the number of traces, and of batches that were compared."""
     torch.manual_seed(0)
-    program, runtime, compared = Program(function), Runtime(compile=False), 0
+    program, runtime, compared = Program(function), ReplayRuntime(compile=False), 0
     for data in map(graphs_of, sizes):
         expected = stock_result(program, data)
         if expected is None:
             continue
-        result, pairs = runtime.run("step", Subject(program, program), real_rows(hostile(data)), True)
+        result, pairs = runtime.run("step", StepSpec(program, program), real_rows(hostile(data)), True)
         assert not runtime.stages["step"].has_warned, "it ran eagerly"
         found = {id(weight): gradient for weight, gradient in pairs}
         for weight, gradient in zip(program.parameters(), expected[1]):

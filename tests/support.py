@@ -13,7 +13,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, global_add_pool
 
 import padlight
-from padlight.tracing import traces
+from padlight.tracing import trace_cache
 
 RUNTIMES = ["eager", "static", "emulator"]
 # For what the emulator shares with the static strategy, which traces faster.
@@ -78,8 +78,8 @@ def trainer(runtime="eager", **options):
 
 def count_traces(monkeypatch):
     """A list that gains the settings of each trace. A step cannot count its own, as its appends are replayed."""
-    made, trace_step = [], traces.trace_step
-    monkeypatch.setattr(traces, "trace_step", lambda *args: made.append(args[2]) or trace_step(*args))
+    made, trace_step = [], trace_cache.trace_step
+    monkeypatch.setattr(trace_cache, "trace_step", lambda *args: made.append(args[2]) or trace_step(*args))
     return made
 
 

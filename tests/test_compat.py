@@ -14,8 +14,8 @@ from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torchmetrics import SumMetric
 
 from padlight import Budget, PaddedDataModule, compat, pad
-from padlight.patching import replaced
 from padlight.training import lightning_private
+from padlight.utils.patching import replaced
 
 from support import Module, graphs, trainer
 

@@ -13,7 +13,7 @@ import padlight
 from api_table import PINNED, public_api
 
 SOURCE = Path(padlight.__file__).parent
-STAGES = ["batching", "sampling", "masking", "lowering", "tracing", "runtimes", "training"]
+STAGES = ["utils", "batching", "sampling", "masking", "lowering", "tracing", "runtimes", "training"]
 
 
 def imports_of(path):
@@ -92,3 +92,20 @@ with warnings.catch_warnings(record=True) as caught:
 assert [warning.category for warning in caught] == [rank_zero.LightningDeprecationWarning]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    paths = {".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
+    paths = {name.replace(".__init__", ""): path for name, path in paths.items()}
+    waiting = {
+        name: {each if each in paths else each.rpartition(".")[0] for each in imports_of(path)} & paths.keys()
+        for name, path in paths.items()
+    }
+    assert "padlight.batching.budget" in waiting["padlight"]
+    while True:
+        free = [name for name, imported in waiting.items() if not imported & waiting.keys()]
+        if not free:
+            break
+        waiting = {name: imported for name, imported in waiting.items() if name not in free}
+    assert sorted(waiting) == []

@@ -1,28 +1,28 @@
 """Train PyTorch Geometric models in Lightning on fixed-size batches, with the results of unpadded training."""
 
 from padlight.batching.budget import Budget
-from padlight.batching.notes import PaddingError
-from padlight.batching.padding import pad, unpad
+from padlight.batching.pad import pad, unpad
+from padlight.batching.padding.metadata import PaddingError
 from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
 from padlight.masking.target import Target
 from padlight.runtimes.ipu.parser import register_poptorch_parser
-from padlight.tracing.backward import backward_graph
+from padlight.tracing.backward_graph.graphs import backward_graph
+from padlight.tracing.check import Report, check
 from padlight.tracing.comparison import InexactError
 from padlight.tracing.padded import padded
-from padlight.tracing.report import Report, check
 from padlight.tracing.trees import TraceError
 from padlight.training.accelerator import IPUAccelerator
-from padlight.training.datamodule import PaddedDataModule
-from padlight.training.ipu import IPUStrategy
-from padlight.training.link_data import PaddedLinkDataModule
-from padlight.training.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
-from padlight.training.mixin import MaskedStepMixin
-from padlight.training.node_data import PaddedNodeDataModule
-from padlight.training.predictions import collect
+from padlight.training.datamodules.graphs import PaddedDataModule
+from padlight.training.datamodules.links import PaddedLinkDataModule
+from padlight.training.datamodules.nodes import PaddedNodeDataModule
+from padlight.training.modules.graph_task import GraphTask
+from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
+from padlight.training.modules.mixin import MaskedStepMixin
+from padlight.training.modules.predictions import collect
 from padlight.training.registration import register as _register
-from padlight.training.static import StaticStrategy
-from padlight.training.task import GraphTask
+from padlight.training.strategies.ipu import IPUStrategy
+from padlight.training.strategies.static import StaticStrategy
 
 __all__ = [
     "Budget",

@@ -5,7 +5,7 @@ import torch
 from torch_geometric.utils import to_dense_batch
 
 from padlight import Budget, TraceError, create_dataloader, pad
-from padlight.batching.notes import padding_of
+from padlight.batching.padding.metadata import padding_of
 
 from support import Lazy, Module, Stream, close, graph, graphs, trainer
 

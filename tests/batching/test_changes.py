@@ -288,7 +288,7 @@ def test_contents_leave_out_what_is_drawn_and_do_not_depend_on_chance():
 
 
 def test_contents_cover_every_row_and_a_lazy_edit(monkeypatch):
-    monkeypatch.setattr("padlight.batching.digest._MOST_ENTRIES", 16)
+    monkeypatch.setattr("padlight.batching.schema.digest._MOST_ENTRIES", 16)
     data = graphs(10)
     modules = PaddedDataModule(data), PaddedDataModule(Lazy(data))
     before = [module.train_dataloader().contents() for module in modules]

@@ -22,7 +22,7 @@ def test_a_budget_beyond_memory_is_refused_with_its_numbers(nodes):
 
 
 def test_a_container_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr("padlight.batching.memory._CONTAINER_LIMITS", [tmp_path / "limit"])
+    monkeypatch.setattr("padlight.batching.planning.memory._CONTAINER_LIMITS", [tmp_path / "limit"])
     (tmp_path / "limit").write_text("max\n")
     create_dataloader(graphs(5), budget=Budget(10**6, 100, 4))
     (tmp_path / "limit").write_text("100000000\n")

@@ -72,7 +72,7 @@ def test_a_chosen_budget_fills_in_a_type_that_the_whole_batch_lacks():
 
 @pytest.mark.parametrize("wrap", [list, Lazy, Stream])
 def test_every_split_has_every_type_and_every_graph_once(wrap, monkeypatch):
-    monkeypatch.setattr("padlight.batching.sources._CHUNK", 4)
+    monkeypatch.setattr("padlight.batching.planning.sources._CHUNK", 4)
     late = {"venues": lambda i: 2 * (i == 7)}
     data = PaddedDataModule(wrap(graphs(8, **late)), wrap(graphs(3, **late)), batch_size=3)
     data.setup("fit")

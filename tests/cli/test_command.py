@@ -91,14 +91,14 @@ def test_an_optimizer_has_its_own_defaults_and_class_weights_arrive(capsys):
 def test_the_stated_fill_is_that_of_the_batches():
     data = padlight.PaddedDataModule(FakeDataset(**MANY), batch_size=6)
     data.trainer = L.Trainer(accelerator="cpu", logger=False)
-    with mock.patch("padlight.training.data_base.rank_zero_info") as say:
+    with mock.patch("padlight.training.datamodules.base.rank_zero_info") as say:
         masks = torch.cat([batch.node_mask for batch in data.train_dataloader()])
     assert f"{masks.float().mean():.0%} of node slots" in say.call_args[0][0]
 
 
 @pytest.mark.parametrize(("delay", "enabled", "shown"), [(0, True, True), (0, False, False), (60, True, False)])
 def test_only_a_long_scan_under_a_progress_bar_shows_progress(delay, enabled, shown, monkeypatch, capsys):
-    monkeypatch.setattr("padlight.batching.progress.DELAY", delay)
+    monkeypatch.setattr("padlight.utils.progress.DELAY", delay)
     data = padlight.PaddedDataModule(FakeDataset(**MANY))
     data.trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=enabled)
     data.setup()

@@ -7,7 +7,7 @@ from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
 
 from padlight import PaddedDataModule, Target
 from padlight.runtimes.ipu.screen import OperatorScreen
-from padlight.tracing.graphs import name_of
+from padlight.tracing.fx_queries import name_of
 
 from ipu_support import Plain, slow_on
 from support import Module, Net, graphs, trainer

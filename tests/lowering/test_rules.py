@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import utils
 
 from padlight import TraceError
-from padlight.batching.real_rows import real_rows
-from padlight.runtimes.base import Runtime
-from padlight.tracing.recording import Subject
+from padlight.batching.padding.real_rows import real_rows
+from padlight.runtimes.replay import ReplayRuntime
+from padlight.tracing.recording import StepSpec
 
 from lowering_support import SIZES, Program, assert_lowers_exactly, graphs_of, hostile
 
@@ -287,8 +287,8 @@ def test_a_branch_that_the_counts_settle_needs_no_value_from_the_device():
         return rows if rows.numel() else h
 
     assert assert_lowers_exactly(step)[1] == len(SIZES)
-    program, runtime = Program(step), Runtime(compile=False)
-    runtime.run("step", Subject(program, program), real_rows(hostile(graphs_of(SIZES[0]))), True)
+    program, runtime = Program(step), ReplayRuntime(compile=False)
+    runtime.run("step", StepSpec(program, program), real_rows(hostile(graphs_of(SIZES[0]))), True)
     assert not runtime.stages["step"].traces.known[0].checks
 
 

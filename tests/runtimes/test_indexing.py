@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight.runtimes.indexing import rewrite_indexing
-from padlight.tracing.spare_masks import drop_spare_masks
+from padlight.runtimes.spare_masks import drop_spare_masks
 
 
 def scatter(source, index):

@@ -9,14 +9,14 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import k_hop_subgraph
 
 from padlight.sampling import adjacency
-from padlight.sampling.graph import EDGE, NODE, Graph
+from padlight.sampling.graph import EDGE, NODE, LargeGraph
 from padlight.sampling.neighbors import NeighborSampler
 
 from support import graph
 
 
 def draw(data, seeds, fan_outs, key=0, **options):
-    sample = NeighborSampler(Graph(data), fan_outs, **options)({NODE: torch.as_tensor(seeds)}, key)
+    sample = NeighborSampler(LargeGraph(data), fan_outs, **options)({NODE: torch.as_tensor(seeds)}, key)
     return sample.nodes[NODE], sample.edges[EDGE], sample.edge_index[EDGE]
 
 
@@ -48,7 +48,7 @@ def test_sampled_edges_exist_and_fan_outs_hold(nodes, edges, fan_outs, replace, 
     data = graph(nodes, edges)
     data.weight = data.edge_value.exp()
     seeds = torch.randperm(nodes, generator=torch.Generator().manual_seed(edges))[:2]
-    sampler = NeighborSampler(Graph(data), fan_outs, replace, weight_attr, "forward" if forward else "backward")
+    sampler = NeighborSampler(LargeGraph(data), fan_outs, replace, weight_attr, "forward" if forward else "backward")
     sampler({NODE: torch.arange(nodes)}, 1)  # Must leave nothing behind.
     n_id, e_id, edge_index = (next(iter(part.values())) for part in sampler({NODE: seeds}, 0))
     assert torch.equal(n_id[: len(seeds)], seeds)
@@ -134,7 +134,7 @@ def test_a_call_makes_no_tensor_that_grows_with_the_graph_or_a_hub(options):
                 self.largest = max(self.largest, result.numel())
             return result
 
-    sampler = NeighborSampler(Graph(stars(2, [1] * 50_000)), [5, 5], **options)
+    sampler = NeighborSampler(LargeGraph(stars(2, [1] * 50_000)), [5, 5], **options)
     with Sizes() as sizes:
         sampler({NODE: torch.arange(2)}, 0)
     assert 10 <= sizes.largest < 100
@@ -147,7 +147,7 @@ def test_each_edge_type_has_its_own_fan_outs():
     data["b", "in", "a"].edge_index, data["a", "out", "b"].edge_index = everything, everything.flip(0)
     data["c", "off", "a"].edge_index = torch.tensor([[0], [4]])
     fan_outs = {("b", "in", "a"): [7, 1], "out": [4, 2], ("c", "a"): [0, 0]}
-    sample = NeighborSampler(Graph(data), fan_outs)({"a": torch.tensor([4])}, 0)
+    sample = NeighborSampler(LargeGraph(data), fan_outs)({"a": torch.tensor([4])}, 0)
     assert [len(edges) for edges in sample.edges.values()] == [7, 14, 0]
     for kind, edges in sample.edges.items():
         ends = [sample.nodes[end][rows] for end, rows in zip(kind[::2], sample.edge_index[kind])]

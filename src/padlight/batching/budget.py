@@ -1,21 +1,15 @@
 """The sizes that every batch is padded to."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Any, Dict, Iterator, Mapping, Optional, Sequence, Union
 
 import torch
 
-from padlight.batching.absent import Blanks
-from padlight.batching.names import Store, as_name, base, is_store, own_axis, store_of, typed
-
-LEVELS = ("node", "edge", "graph")
-
-
-def positive_int(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
-    return int(value)
+from padlight.batching.planning.sizing import Part, choose_sizes, serve_as_well
+from padlight.batching.planning.sources import open_sources
+from padlight.batching.schema.field_names import LEVELS, Store, as_name, base, is_store, own_axis, store_of, typed
+from padlight.batching.schema.missing_types import Blanks
+from padlight.utils.arguments import positive_int
 
 
 class _FrozenSizes(Mapping[Any, int]):
@@ -87,9 +81,6 @@ class Budget:
         exclude_keys: Optional[Sequence[Any]] = None,
     ) -> "Budget":
         """A tight budget for a mean of ``batch_size`` real graphs a step, which holds the largest graph too."""
-        from padlight.batching.sizing import Part, choose_budget
-        from padlight.batching.sources import open_sources
-
         (source,) = open_sources({"the dataset": dataset}, levels, follow_batch, exclude_keys)
         return choose_budget([Part(source, source.table.ids)], batch_size)
 
@@ -136,12 +127,18 @@ def types_of(budget: Any) -> Blanks:
     return {**blanks, **(getattr(budget, "_blanks", None) or {})}
 
 
-def overflow_error(what: str, axis: str, needed: int, size: int, advice: str = "") -> ValueError:
-    setting = f"num_{axis}s" if axis in LEVELS else f"extra[{axis!r}]"
-    rows = f"{axis}s" if axis in LEVELS else f"{axis!r} rows"
-    if base(axis) in LEVELS and store_of(axis) is not None:
-        setting, rows = f"num_{base(axis)}s[{store_of(axis)!r}]", f"{store_of(axis)!r} {base(axis)}s"
-    return ValueError(
-        f"{what} has {needed} {rows}, but {setting}={size} holds at most {size - 1} (one slot is kept for padding). "
-        f"Raise {setting} to {needed + 1} or more{advice}."
-    )
+def choose_budget(
+    parts: Sequence[Part],
+    batch_size: int,
+    fixed: Optional[Mapping[str, int]] = None,
+    without_outliers: bool = False,
+    earlier: Optional[Budget] = None,
+) -> Budget:
+    """The budget for ``parts``, as in ``choose_sizes``.
+
+    Other sizes would have the step compiled again, so an ``earlier`` budget stays while it serves as well.
+    """
+    sizes = choose_sizes(parts, batch_size, fixed, without_outliers)
+    if earlier is not None and serve_as_well(earlier.sizes, sizes, parts, batch_size):
+        return earlier
+    return Budget.from_sizes(sizes, parts[0].source.table.blanks)

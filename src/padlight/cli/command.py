@@ -28,7 +28,7 @@ from padlight.cli.writing import check_fields, check_request, refuse_to_replace,
 from padlight.configs.building import building
 from padlight.configs.trust import is_trusted
 from padlight.training.lightning_private import IgnoringStoredHyperparameters, subcommand_parser
-from padlight.training.predictions import collect
+from padlight.training.modules.predictions import collect
 
 
 class _Trainer(Trainer):

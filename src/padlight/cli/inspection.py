@@ -5,15 +5,15 @@ from typing import Any, Dict, Optional
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
-from padlight.batching.loader import PaddedLoader
-from padlight.batching.names import typed
+from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.schema.field_names import typed
 from padlight.cli.measuring import fill, step_rows
 from padlight.cli.messages import without_news
-from padlight.tracing.report import check
-from padlight.training.announcing import budget_line, is_estimated
-from padlight.training.data_base import SPLITS, PaddedDataBase
-from padlight.training.ipu import IPUStrategy
-from padlight.training.strategy import TracedStrategy
+from padlight.tracing.check import check
+from padlight.training.datamodules.base import SPLITS, PaddedDataBase
+from padlight.training.datamodules.fill import budget_line, is_estimated
+from padlight.training.strategies.ipu import IPUStrategy
+from padlight.training.strategies.traced import TracedStrategy
 
 
 def inspect_run(trainer: Trainer, model: LightningModule, data: Any, plot: Optional[str]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any, Dict
 
 import numpy as np
 
-from padlight.batching.loader import PaddedLoader
-from padlight.batching.names import base
+from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.schema.field_names import base
 from padlight.cli.messages import without_news
 from padlight.sampling.batches import axis_name
-from padlight.training.announcing import fill_of, rows_per_step
+from padlight.training.datamodules.fill import fill_of, rows_per_step
 
 _STEPS = 64
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from padlight.batching.loader import PaddedLoader
-from padlight.batching.names import base
+from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.schema.field_names import base
 from padlight.cli.measuring import fill_by_batch_size, step_rows
 
 try:

@@ -102,7 +102,7 @@ class RunFiles(Callback):
         self.inherited: Dict[str, str] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not trainer.fast_dev_run:
+        if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             logs = _absolute(trainer.log_dir or ".")
             folder = _unused(lambda number: os.path.join(logs, f"checkpoints{number}"))
             self.files = trainer.strategy.checkpoint_io = _KeepingCopies(

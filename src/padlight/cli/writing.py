@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from padlight.batching.groups import planned
-from padlight.batching.loader import PaddedLoader
-from padlight.batching.names import fields_of
+from padlight.batching.loading.micro_batches import planned
+from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.schema.field_names import fields_of
 from padlight.sampling.loader import SampledLoader
 from padlight.sampling.seeds import LinkSeeds
-from padlight.training.predictions import Predictions
+from padlight.training.modules.predictions import Predictions
 
 Columns = Dict[str, Any]  # Tensors and lists, with equally many rows.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -53,7 +53,7 @@ def write_predictions(
                 f"The graphs {empty.tolist()} have no nodes, and their rows cannot be found in the output of a "
                 "hand-written predict_step. Leave them out of the dataset."
             )
-        blank = torch.isin(group[0][2], empty) if len(empty) else None
+        blank = torch.isin(group[0][2], empty) if len(empty) and group[0][2] is not None else None
         columns = {**ids, **{name: _without_numbers(values, blank) for name, values, _ in group}}
         columns.update({f"field_{key}" if key in columns else key: values for key, values in extra.items()})
         written.append(path if is_one else path.with_name(f"{path.stem}.{group[0][0]}{path.suffix}"))

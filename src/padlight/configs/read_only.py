@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Iterator, Optional, Set, Tuple
 
 from padlight.configs.trust import UntrustedError
-from padlight.patching import assigned, replaced
+from padlight.utils.patching import assigned, replaced
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _EFFECTS = (

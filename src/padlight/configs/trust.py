@@ -51,8 +51,9 @@ def require_trusted(section: str, config: Any, remedy: str) -> None:
         is_plain = key != "class_path" and _PLAIN.fullmatch(text) and not os.path.isfile(text)
         if not is_plain and (key is None or not is_trusted(section, _imported(text))):
             raise UntrustedError(
-                f"The checkpoint's config has {text!r} at {name}. A checkpoint may come from anyone, so it can name only "
-                f"plain values and the layers, metrics and datasets of torch, PyG, torchmetrics and padlight. {remedy}"
+                f"The checkpoint's config has {text!r} at {name}. A checkpoint may come from anyone, so it can name "
+                "only plain values and the layers, metrics and datasets of torch, PyG, torchmetrics and padlight. "
+                + remedy
             )
 
 

@@ -5,7 +5,7 @@ from typing import Any, Dict, Mapping, Optional
 
 from torch import Tensor
 
-from padlight.batching.repadding import Indices, PaddedField
+from padlight.batching.padding.repadding import Indices, PaddedField
 from padlight.lowering.tensor import Facts, Padded
 
 

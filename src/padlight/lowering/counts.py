@@ -334,7 +334,7 @@ def _caller() -> Any:
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name in ("__torch_function__", "handle_torch_function") or frame.f_globals.get(
         "__name__", ""
-    ).startswith(("padlight.lowering.", "padlight.tracing.effects", "padlight.tracing.means")):
+    ).startswith(("padlight.lowering.", "padlight.tracing.effects", "padlight.tracing.weighting.means")):
         frame = frame.f_back
     return frame
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, No
 import torch
 from torch import Tensor
 
-from padlight.patching import assigned
+from padlight.utils.patching import assigned
 
 T = TypeVar("T")
 Frames = List[Tuple[Any, int]]  # Each frame with its line, from the outside in.

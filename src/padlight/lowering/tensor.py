@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.batching.memory import machine_memory
+from padlight.batching.planning.memory import machine_memory
 from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.state import LOWERING, Lowering, lowering, refuse

@@ -6,13 +6,14 @@ from typing import Any, Dict, Mapping, Optional, Union
 import torch
 from torch_geometric.loader import DataLoader
 
-from padlight.batching.budget import LEVELS, Budget, level_sizes, types_of
-from padlight.batching.groups import CombinedLoader, Geometry
-from padlight.batching.loader import PaddedLoader, Serving, check_loader_options
-from padlight.batching.oversized import Oversized, exceeding
-from padlight.batching.passes import Ranks
-from padlight.batching.sizing import Part, choose_budget, kept_if_it_fits
-from padlight.batching.sources import open_sources
+from padlight.batching.budget import Budget, choose_budget, level_sizes, types_of
+from padlight.batching.loading.micro_batches import CallShape, CombinedLoader
+from padlight.batching.loading.padded_loader import PaddedLoader, Serving, check_loader_options
+from padlight.batching.loading.planned_loader import Ranks
+from padlight.batching.planning.oversized import Oversized, exceeding
+from padlight.batching.planning.sizing import Part
+from padlight.batching.planning.sources import open_sources
+from padlight.batching.schema.field_names import LEVELS
 from padlight.masking.maskers import NoMasker, PaddingMasker
 
 DEFAULT_BATCH_SIZE = 32
@@ -46,7 +47,7 @@ def create_dataloader(
             f"oversized={oversized.mode!r} is for a padded training loader, which has fixed_size=True and "
             "shuffle=True. Evaluation and prediction must see every graph whole: give them a budget that holds it."
         )
-    geometry = Geometry() if options is None else Geometry.of_options(options)
+    call_shape = CallShape() if options is None else CallShape.of_options(options)
     if not fixed_size:
         if options is not None:
             raise ValueError("Got options with fixed_size=False, but PopTorch needs fixed sizes. Drop one of the two.")
@@ -78,7 +79,7 @@ def create_dataloader(
     loader.is_reused = True
     if seed is None and shuffle:
         loader.default_seed = int(torch.randint(2**31, ()))
-    return CombinedLoader(loader, geometry) if geometry.per_call > 1 else loader
+    return CombinedLoader(loader, call_shape) if call_shape.per_call > 1 else loader
 
 
 def _serving(
@@ -97,7 +98,7 @@ def _serving(
     if batch_size is None and not fixed:
         batch_size = DEFAULT_BATCH_SIZE
     graphs = _graphs_in(whole, fixed) if batch_size is None else batch_size
-    budget = kept_if_it_fits(earlier, choose_budget([whole], graphs, fixed, lenient), [whole], graphs)
+    budget = choose_budget([whole], graphs, fixed, lenient, earlier)
     return Serving(source, None, budget, batch_size, not fixed)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from padlight.masking.running import expand_rows
-from padlight.patching import assigned
+from padlight.utils.patching import assigned
 
 Loss = Callable[..., Tensor]
 Divide = Callable[[Tensor, Tensor], Tensor]

@@ -8,15 +8,24 @@ from typing import Any, Iterator, Optional
 import torch
 from torch import Tensor
 
-from padlight.batching.names import Store, axis_in, base, fields_of, store_of, suffixed, typed
-from padlight.batching.notes import padding_of
-from padlight.patching import assigned
+from padlight.batching.padding.metadata import padding_of
+from padlight.batching.schema.field_names import Store, axis_in, base, fields_of, store_of, suffixed, typed
+from padlight.utils.patching import assigned
 
 
 @dataclass
 class Running:
+    """A step in progress.
+
+    Attributes:
+        stage: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``. A step that calls another keeps its own.
+        logs_scores: Whether the targets' scores count for the epoch's values. A hand-written step logs for itself.
+    """
+
     model: torch.nn.Module
     batch: Any
+    stage: Optional[str] = None
+    logs_scores: bool = False
 
 
 _RUNNING: ContextVar[Optional[Running]] = ContextVar("padlight_running", default=None)
@@ -26,9 +35,22 @@ def current() -> Optional[Running]:
     return _RUNNING.get()
 
 
+def current_stage() -> Optional[str]:
+    return getattr(_RUNNING.get(), "stage", None)
+
+
+@contextmanager
+def in_stage(model: torch.nn.Module, batch: Any, stage: str, logs_scores: bool = False) -> Iterator[None]:
+    with running(model, batch) as state:
+        state.stage = state.stage or stage
+        state.logs_scores |= logs_scores
+        yield
+
+
 @contextmanager
 def running(model: torch.nn.Module, batch: Any) -> Iterator[Running]:
-    state = Running(model, batch)
+    outer = _RUNNING.get()
+    state = Running(model, batch) if outer is None else Running(model, batch, outer.stage, outer.logs_scores)
     with assigned(_RUNNING, state):
         yield state
 

@@ -9,9 +9,8 @@ from torch_geometric.data import Data, HeteroData
 from torchmetrics import Metric, MetricCollection, MinMaxMetric
 from torchmetrics.wrappers import Running
 
-from padlight.batching.budget import LEVELS
-from padlight.batching.names import axis_in, base, fields_of, is_store, stores_of, typed
-from padlight.batching.notes import padding_of
+from padlight.batching.padding.metadata import padding_of
+from padlight.batching.schema.field_names import LEVELS, axis_in, base, fields_of, is_store, stores_of, typed
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled

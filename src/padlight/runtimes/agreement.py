@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from padlight.tracing.graphs import inputs_of, written_in
+from padlight.masking.batch_weights import BatchWeights
+from padlight.tracing.fx_queries import inputs_of, written_in
 
 _SINGLE = torch.finfo(torch.float32).eps
 # A loss scale may start so high that half precision overflows. It is lowered as GradScaler would, in larger steps.
@@ -17,7 +18,7 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
     """Compare outputs and buffers on ``inputs``, which stay untouched, with the same random draws.
 
     How far rounding can carry is measured, by disturbing the weights more than it does. The last ``gradients``
-    outputs are gradients. With ``is_scaled``, they are proportional to the first entry of the last input.
+    outputs are gradients. With ``is_scaled``, the last input holds ``BatchWeights``.
     """
     values = (node.meta.get("val") for node in graph.graph.nodes)
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
@@ -34,7 +35,7 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
             if disturbance and isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():
                 copy += copy * disturbance * torch.randn(copy.shape, generator=generator, device="cpu").to(copy)
         if is_scaled:
-            copies[-1][0] *= scale
+            copies[-1] = BatchWeights(copies[-1]).scaled(scale).vector
         with torch.random.fork_rng({tensor.device for tensor in inputs if tensor.is_cuda}):
             outputs = run(*copies)
         return [*(copies[index] for index in written), *outputs]

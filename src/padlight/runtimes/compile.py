@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
-from padlight.batching.progress import stopwatch
 from padlight.runtimes.agreement import agrees
 from padlight.runtimes.indexing import rewrite_indexing
-from padlight.tracing.graphs import is_random
+from padlight.tracing.fx_queries import is_random
+from padlight.utils.progress import stopwatch
 
 
 def compile_graph(

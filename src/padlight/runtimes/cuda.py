@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from padlight import compat
-from padlight.runtimes.base import Executable, Gradients, Runtime
-from padlight.runtimes.update import CapturedUpdate
+from padlight.runtimes.base import Gradients
+from padlight.runtimes.captured_update import CapturedUpdate
+from padlight.runtimes.replay import Executable, ReplayRuntime
 from padlight.tracing.trace import Trace
 from padlight.tracing.trees import TraceError, named_leaves
 
@@ -83,7 +84,7 @@ def host_operator(graph: GraphModule, device: torch.device) -> Optional[str]:
     return None
 
 
-class CudaRuntime(Runtime):
+class CudaRuntime(ReplayRuntime):
     def __init__(self, compile: bool, graphs: CudaGraphs) -> None:
         super().__init__(compile)
         self.graphs = graphs
@@ -170,7 +171,7 @@ class _Replay:
         if not self.can_capture:
             self.inputs = tensors
             outputs = work(capturing=False)
-        elif not (self.runtime.undisturbed and self.replay) and self._memory(state, update) != self.memory:
+        elif not (self.runtime.skip_guard_check and self.replay) and self._memory(state, update) != self.memory:
             self.replay, self.inputs = None, [tensor.clone() for tensor in tensors]
             outputs = self.runtime.graphs.warm_up(lambda: work(capturing=False))
             if update is not None:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.tracing.graphs import is_random, is_view, name_of, written_in
-from padlight.tracing.spare_masks import mask_of
+from padlight.runtimes.spare_masks import mask_of
+from padlight.tracing.fx_queries import is_random, is_view, name_of, written_in
 
 aten = torch.ops.aten
 _INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two)

@@ -9,18 +9,18 @@ from torch_geometric.data import Batch
 
 from padlight.batching.budget import Budget
 from padlight.sampling.fields import Fields, store_in
-from padlight.sampling.graph import Graph, axis_name
-from padlight.sampling.marks import mark_seeds
+from padlight.sampling.graph import LargeGraph, axis_name
 from padlight.sampling.padder import Padder
 from padlight.sampling.samplers import Sampler, WholeGraph
+from padlight.sampling.seed_fields import mark_seeds
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
-from padlight.sampling.steps import Axis, Step
+from padlight.sampling.steps import Axis, SampledStep
 
 # What the padding graph needs to look like data: no edge or link of it is then a loop.
 _RESERVED = {"node": 2, "edge": 2, "link": 1}
 
 
-def budget_for(graph: Graph, capacity: Mapping[Axis, int]) -> Budget:
+def budget_for(graph: LargeGraph, capacity: Mapping[Axis, int]) -> Budget:
     """Its sizes all differ, so that a row count names its axis."""
     sizes = {"graph": 2}
     for (level, kind), rows in capacity.items():
@@ -48,7 +48,7 @@ def capacity_of(sampler: Sampler, budget: Budget, links: Mapping[Axis, int]) -> 
     return capacity
 
 
-def with_link_sizes(graph: Graph, budget: Budget, capacity: Mapping[Axis, int]) -> Budget:
+def with_link_sizes(graph: LargeGraph, budget: Budget, capacity: Mapping[Axis, int]) -> Budget:
     """``budget``, with a size for each link axis that it lacks."""
     sizes = budget.sizes
     for (level, kind), rows in capacity.items():
@@ -71,7 +71,7 @@ class Batcher:
         self._whole: Dict[Any, Batch] = {}
         self._padders: Dict[str, Padder] = {}
 
-    def __call__(self, seeds: Seeds, step: Step, device: torch.device) -> Batch:
+    def __call__(self, seeds: Seeds, step: SampledStep, device: torch.device) -> Batch:
         """Only a whole graph, which is padded once and then kept, goes to ``device`` here."""
         axis = axis_name(self.graph, "link" if isinstance(seeds, LinkSeeds) else "node", seeds.kind)
         if isinstance(seeds, LinkSeeds) or not isinstance(self.sampler, WholeGraph):
@@ -86,7 +86,7 @@ class Batcher:
             store[key] = values.to(device)
         return mark_seeds(batch, axis, is_whole=True)
 
-    def _pad(self, seeds: Seeds, step: Step, axis: str) -> Batch:
+    def _pad(self, seeds: Seeds, step: SampledStep, axis: str) -> Batch:
         if isinstance(seeds, LinkSeeds):
             labels, places = seeds.labels_at(step.items[:, 0]), seeds.input_ids_at(step.items[:, 0])
             given = {"edge_label_index": step.rows, "input_id": places, "edge_label": labels}
@@ -98,6 +98,6 @@ class Batcher:
         return self._padders[seeds.name](step.sample, added)
 
 
-def _seed_fields(seeds: NodeSeeds, step: Step, rows: int) -> Dict[str, torch.Tensor]:
+def _seed_fields(seeds: NodeSeeds, step: SampledStep, rows: int) -> Dict[str, torch.Tensor]:
     places = torch.full((rows,), -1).index_copy(0, step.rows[0], seeds.places(step.items))
     return {"seed_mask": places >= 0, "input_id": places}

@@ -8,18 +8,18 @@ from torch_geometric.data import Data
 from torch_geometric.loader import ClusterData
 from torch_geometric.utils import remove_self_loops, to_undirected
 
-from padlight.batching.budget import positive_int
 from padlight.sampling.adjacency import Adjacency
-from padlight.sampling.graph import EDGE, NODE, Graph, Sample, describe
+from padlight.sampling.graph import EDGE, NODE, LargeGraph, Sample, describe
 from padlight.sampling.samplers import Sampler
 from padlight.sampling.seeds import NodeSeeds, PartSeeds, Seeds
 from padlight.sampling.splits import tensor_or_field
+from padlight.utils.arguments import positive_int
 
 
 class Clusters(Sampler):
     """A step has the nodes of some parts, and all edges among them, those between its parts too."""
 
-    def __init__(self, graph: Graph, partitions: Any, num_parts: Optional[int]) -> None:
+    def __init__(self, graph: LargeGraph, partitions: Any, num_parts: Optional[int]) -> None:
         if graph.is_hetero:
             raise NotImplementedError("loader='cluster' needs a homogeneous graph. Use loader='neighbor'.")
         if (partitions is None) == (num_parts is None):

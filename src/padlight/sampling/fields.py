@@ -10,10 +10,10 @@ from torch_geometric import Index
 from torch_geometric.data import HeteroData
 from torch_geometric.utils import is_sparse
 
-from padlight.batching.digest import digest_of
-from padlight.batching.levels import FIXED_LEVELS
-from padlight.batching.names import as_name, fields_of, meant_by, typed
-from padlight.sampling.graph import Graph, describe
+from padlight.batching.schema.digest import digest_of
+from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed
+from padlight.batching.schema.levels import FIXED_LEVELS
+from padlight.sampling.graph import LargeGraph, describe
 from padlight.sampling.stores import Stored, whole
 
 _IDS = {"node": "n_id", "edge": "e_id"}
@@ -40,7 +40,11 @@ class Fields:
     """
 
     def __init__(
-        self, graph: Graph, levels: Optional[Mapping[Any, str]], exclude_keys: Collection[Any], inputs: Sequence[Any]
+        self,
+        graph: LargeGraph,
+        levels: Optional[Mapping[Any, str]],
+        exclude_keys: Collection[Any],
+        inputs: Sequence[Any],
     ) -> None:
         if isinstance(exclude_keys, str):
             raise TypeError(f"exclude_keys takes a list of field names. Pass [{exclude_keys!r}].")

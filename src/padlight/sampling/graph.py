@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.names import typed
+from padlight.batching.schema.field_names import typed
 from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, whole
 
 EdgeType = Tuple[str, str, str]
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     edge_index: Dict[EdgeType, Tensor]
 
 
-class Graph:
+class LargeGraph:
     """A checked view of ``data``, a ``Data`` or ``HeteroData``.
 
     Attributes:
@@ -43,7 +43,7 @@ class Graph:
         self.num_edges = {kind: edges.size(1) for kind, edges in self.edge_index.items()}
         self.kept: Dict[EdgeType, Tensor] = {}
 
-    def keeping(self, kept: Mapping[EdgeType, Tensor]) -> "Graph":
+    def keeping(self, kept: Mapping[EdgeType, Tensor]) -> "LargeGraph":
         """A view with only these edges of their types. No field is copied."""
         graph = copy.copy(self)
         graph.kept = {kind: ids.to(self.device) for kind, ids in kept.items()}
@@ -117,7 +117,7 @@ class Graph:
         return edges
 
 
-def axis_name(graph: Graph, level: str, kind: Any) -> str:
+def axis_name(graph: LargeGraph, level: str, kind: Any) -> str:
     """What a batch calls this level, or field, of the type ``kind``."""
     return typed(kind if graph.is_hetero else None, level)
 

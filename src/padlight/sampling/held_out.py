@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from padlight.sampling.adjacency import CHUNK
-from padlight.sampling.graph import EdgeType, Graph
+from padlight.sampling.graph import EdgeType, LargeGraph
 from padlight.sampling.seeds import LinkSeeds
 
 
-def hidden_pairs(graph: Graph, scored: Sequence[LinkSeeds], splits: Mapping[str, LinkSeeds]) -> Dict[EdgeType, Tensor]:
+def hidden_pairs(
+    graph: LargeGraph, scored: Sequence[LinkSeeds], splits: Mapping[str, LinkSeeds]
+) -> Dict[EdgeType, Tensor]:
     """By edge type, the pairs that would give ``scored`` away.
 
     Labels play no part. If only links of label 1 were hidden, an edge's absence would tell its label.
@@ -24,7 +26,7 @@ def hidden_pairs(graph: Graph, scored: Sequence[LinkSeeds], splits: Mapping[str,
     return {kind: torch.cat(parts, 1) for kind, parts in hidden.items()}
 
 
-def is_among(graph: Graph, kind: EdgeType, edges: Tensor, pairs: Tensor) -> Tensor:
+def is_among(graph: LargeGraph, kind: EdgeType, edges: Tensor, pairs: Tensor) -> Tensor:
     """For each of ``edges``, whether it is one of ``pairs``. It makes no copy of all edges."""
 
     def codes(part: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def _turned(pairs: Tensor, kind: EdgeType, other: EdgeType) -> List[Tensor]:
     return [pairs.flip(0) if step < 0 else pairs for step in (2, -2) if kind[::step] == other[::2]]
 
 
-def _repeats(graph: Graph, other: EdgeType, kind: EdgeType, links: Sequence[Tensor]) -> bool:
+def _repeats(graph: LargeGraph, other: EdgeType, kind: EdgeType, links: Sequence[Tensor]) -> bool:
     """Whether the edges of ``other`` stand for those of ``kind``, rather than for a relation of their own."""
     if other[::2] not in (kind[::2], kind[::-2]):
         return False

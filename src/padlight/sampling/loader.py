@@ -7,15 +7,15 @@ from typing import Callable, Dict, Iterator, List, Optional
 import torch
 from torch_geometric.data import Batch
 
-from padlight.batching.digest import digest_of
-from padlight.batching.groups import Geometry
-from padlight.batching.names import base
-from padlight.batching.passes import PlannedLoader
+from padlight.batching.loading.micro_batches import CallShape
+from padlight.batching.loading.planned_loader import PlannedLoader
+from padlight.batching.schema.digest import digest_of
+from padlight.batching.schema.field_names import base
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
+from padlight.sampling.graph_stamp import GraphStamp
 from padlight.sampling.seeds import LinkSeeds, Seeds
-from padlight.sampling.snapshot import Snapshot
-from padlight.sampling.steps import TAIL, Dealer, Step, draw, key_of
+from padlight.sampling.steps import TAIL, Dealer, SampledStep, draw, key_of
 
 _STEPS_MEASURED = 32
 
@@ -29,7 +29,7 @@ class SampledLoader(PlannedLoader):
     """
 
     device = torch.device("cpu")
-    snapshot: Snapshot
+    snapshot: GraphStamp
     renew: Callable[[], "SampledLoader"]
     _FROM_GRAPH = ("batcher", "seeds", "budget", "dealer", "snapshot", "shares", "key", "items", "most", "_plan")
 
@@ -51,7 +51,7 @@ class SampledLoader(PlannedLoader):
             vars(self).update({name: value for name, value in vars(fresh).items() if name in self._FROM_GRAPH})
         yield from super().__iter__()
 
-    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[Step]:
+    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
         raise NotImplementedError
 
     def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
@@ -89,7 +89,7 @@ class TrainingLoader(SampledLoader):
     def num_steps(self) -> int:
         return len(self.shares)
 
-    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[Step]:
+    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
         key = key_of(self.plan_seed(), 0)
         items, shares = self.seeds.items(key_of(key, epoch), self.shuffle), self.shares
         # A step depends on what earlier ones left over, so those that are passed over must be drawn too. Where each
@@ -103,9 +103,9 @@ class TrainingLoader(SampledLoader):
         steps = self.dealer.in_steps(items[start:stop], shares[rank::stride], key_of(key, epoch, 1 + rank), True)
         return itertools.islice(steps, done, None)
 
-    def fill_last_call(self, geometry: Geometry) -> None:
+    def fill_last_call(self, call_shape: CallShape) -> None:
         """Add steps until each update of the epoch's last call has one, as a sampled batch cannot be halved later."""
-        while 0 < len(self) % geometry.per_call < geometry.iterations and len(self) < self.seeds.total:
+        while 0 < len(self) % call_shape.per_call < call_shape.iterations and len(self) < self.seeds.total:
             largest = self.shares.index(max(self.shares))
             share = self.shares[largest]
             self.shares[largest : largest + 1] = [max(share // 2, 1), share - share // 2]
@@ -130,7 +130,7 @@ class EvaluationLoader(SampledLoader):
     def num_steps(self) -> int:
         return len(self.plan)
 
-    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[Step]:
+    def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
         for part in self.plan[first::stride]:
             items = self.items[part.start : part.stop]
             yield draw(self.batcher.sampler, self.seeds, items, key_of(self.key, part.start))

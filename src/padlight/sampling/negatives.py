@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from padlight.sampling.adjacency import CHUNK
-from padlight.sampling.graph import EdgeType, Graph
+from padlight.sampling.graph import EdgeType, LargeGraph
 
 _MAX_ROUNDS = 64
 
@@ -31,7 +31,7 @@ def negative_ratio(neg_sampling: Any, ratio: Optional[float]) -> float:
 class Negatives:
     """Draws uniformly and independently from the pairs that are no edge of ``kind``, no loop, and none of ``links``."""
 
-    def __init__(self, graph: Graph, kind: EdgeType, links: Sequence[Tensor]) -> None:
+    def __init__(self, graph: LargeGraph, kind: EdgeType, links: Sequence[Tensor]) -> None:
         self.name, self.known = graph.name(kind), [graph.edge_index[kind], *links]
         self.sizes, self.same_type = [graph.num_nodes[end] for end in kind[::2]], kind[0] == kind[2]
 

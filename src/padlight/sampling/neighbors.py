@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from padlight.sampling.adjacency import CHUNK, Adjacency, at
-from padlight.sampling.graph import EdgeType, Graph, Sample
+from padlight.sampling.graph import EdgeType, LargeGraph, Sample
 
 _DIRECTIONS = ("forward", "backward")
 
@@ -27,7 +27,7 @@ class NeighborSampler:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: LargeGraph,
         num_neighbors: Any,
         replace: bool = False,
         weight_attr: Optional[str] = None,
@@ -124,7 +124,7 @@ class NeighborSampler:
         return at(rows, ids)
 
 
-def _fan_outs(graph: Graph, num_neighbors: Any) -> Dict[EdgeType, List[int]]:
+def _fan_outs(graph: LargeGraph, num_neighbors: Any) -> Dict[EdgeType, List[int]]:
     if not isinstance(num_neighbors, Mapping):
         return dict.fromkeys(graph.edge_index, _per_hop(num_neighbors, "num_neighbors"))
     given = {

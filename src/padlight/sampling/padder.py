@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from padlight.batching.bounds import Bounds
 from padlight.batching.budget import Budget, types_of
-from padlight.batching.gather import Gatherer
-from padlight.batching.levels import settle_layout
-from padlight.batching.names import base, store_of
-from padlight.batching.padding import axis_sizes
-from padlight.batching.tabulating import tabulate
+from padlight.batching.pad import axis_sizes
+from padlight.batching.padding.gather import Gatherer
+from padlight.batching.schema.bounds import Bounds
+from padlight.batching.schema.field_names import base, store_of
+from padlight.batching.schema.levels import settle_layout
+from padlight.batching.schema.tabulate import tabulate
 from padlight.sampling.fields import Fields, read_rows, store_in
 from padlight.sampling.graph import Sample, axis_name
 from padlight.sampling.stores import whole

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, HeteroSamplerOutput, NodeSamplerInput
 
 from padlight.sampling.adjacency import at
-from padlight.sampling.graph import EDGE, NODE, Graph, Sample
+from padlight.sampling.graph import EDGE, NODE, LargeGraph, Sample
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.seeds import NodeSeeds, Seeds
 
@@ -17,7 +17,7 @@ class Sampler:
 
     neighbors: Optional[NeighborSampler] = None
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: LargeGraph) -> None:
         self.graph = graph
 
     def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
@@ -62,7 +62,7 @@ class Neighbors(Sampler):
 class Custom(Sampler):
     """One of PyG's samplers. It draws from torch's generator, which is seeded for the call and then put back."""
 
-    def __init__(self, graph: Graph, sampler: Any) -> None:
+    def __init__(self, graph: LargeGraph, sampler: Any) -> None:
         if not isinstance(sampler, BaseSampler):
             raise TypeError(f"The sampler is {sampler!r}. Pass an instance of torch_geometric.sampler.BaseSampler.")
         self.graph, self.sampler = graph, sampler

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 
 from padlight.sampling.fields import store_in
-from padlight.sampling.graph import EDGE, NODE, Graph, describe, is_pairs
+from padlight.sampling.graph import EDGE, NODE, LargeGraph, describe, is_pairs
 from padlight.sampling.held_out import hidden_pairs, is_among
 from padlight.sampling.negatives import Negatives
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
@@ -20,12 +20,12 @@ _SCORED = ("val", "test")
 
 
 class Splits(NamedTuple):
-    graph: Graph  # What messages pass over.
+    graph: LargeGraph  # What messages pass over.
     seeds: Dict[str, Seeds]
     refusals: Dict[str, str]  # Why a split cannot be served. The other stages may never need it.
 
 
-def node_splits(graph: Graph, inputs: Dict[str, Any]) -> Splits:
+def node_splits(graph: LargeGraph, inputs: Dict[str, Any]) -> Splits:
     """A split that is not given is looked for in the fields. Training else takes the nodes that are not scored."""
     splits: Dict[str, NodeSeeds] = {}
     standing = dict.fromkeys(inputs, 0)  # An argument says more about what is meant than a field, and that than none.
@@ -64,20 +64,20 @@ def node_splits(graph: Graph, inputs: Dict[str, Any]) -> Splits:
     )
 
 
-def _with_train_mask(graph: Graph, kind: str, ids: Tensor) -> Graph:
+def _with_train_mask(graph: LargeGraph, kind: str, ids: Tensor) -> LargeGraph:
     """A step may pick its rows by ``batch.train_mask``, which must then lack the scored nodes too."""
     if "train_mask" not in graph.node_stores[kind]:
         return graph
     data = copy.copy(graph.data)
     store_in(data, kind).train_mask = torch.zeros(graph.num_nodes[kind], dtype=torch.bool).index_fill(0, ids, True)
-    return Graph(data)
+    return LargeGraph(data)
 
 
-def _origin(graph: Graph, split: str) -> str:
+def _origin(graph: LargeGraph, split: str) -> str:
     return f"the field {_field_of_split(graph, split, '')!r}"
 
 
-def _field_of_split(graph: Graph, split: str, name: str) -> Any:
+def _field_of_split(graph: LargeGraph, split: str, name: str) -> Any:
     for key in (f"{word}_{end}" for word in _SPELLINGS.get(split, (split,)) for end in ("mask", "idx", "index")):
         kinds = [kind for kind, store in graph.node_stores.items() if key in store]
         if len(kinds) > 1:
@@ -87,7 +87,7 @@ def _field_of_split(graph: Graph, split: str, name: str) -> Any:
     return None
 
 
-def _node_seeds(graph: Graph, value: Any, name: str) -> NodeSeeds:
+def _node_seeds(graph: LargeGraph, value: Any, name: str) -> NodeSeeds:
     kind = NODE
     if isinstance(value, (tuple, list)) and len(value) == 2 and isinstance(value[0], str):
         kind, value = graph.node_type(value[0], name), value[1]
@@ -118,7 +118,7 @@ def _node_seeds(graph: Graph, value: Any, name: str) -> NodeSeeds:
     return NodeSeeds(name, kind, ids.long())
 
 
-def link_splits(graph: Graph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) -> Splits:
+def link_splits(graph: LargeGraph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) -> Splits:
     """From each split's edges and labels. All but prediction get ``ratio`` negatives for each link."""
     splits: Dict[str, LinkSeeds] = {}
     for split, (edges, labels) in inputs.items():
@@ -155,7 +155,7 @@ def link_splits(graph: Graph, inputs: Dict[str, Tuple[Any, Any]], ratio: float) 
     return Splits(seen, dict(splits), refusals)
 
 
-def _hold_out(graph: Graph, splits: Dict[str, LinkSeeds], is_train_given: bool) -> Graph:
+def _hold_out(graph: LargeGraph, splits: Dict[str, LinkSeeds], is_train_given: bool) -> LargeGraph:
     """Take the validation and test links out of ``splits["train"]``, and return the graph without them."""
     train, scored = splits.get("train"), [splits[split] for split in _SCORED if split in splits]
     if train is not None and is_train_given:  # The very same links twice ask for the score on the training links.
@@ -193,7 +193,7 @@ def _has_own_negatives(seeds: LinkSeeds, split: str) -> bool:
     return True
 
 
-def _link_seeds(graph: Graph, value: Any, labels: Any, split: str) -> LinkSeeds:
+def _link_seeds(graph: LargeGraph, value: Any, labels: Any, split: str) -> LinkSeeds:
     name, kind = f"input_{split}_edges", EDGE
     is_sequence = isinstance(value, (tuple, list))
     if is_sequence and len(value) == 3 and all(isinstance(part, str) for part in value):
@@ -216,7 +216,7 @@ def _link_seeds(graph: Graph, value: Any, labels: Any, split: str) -> LinkSeeds:
     return LinkSeeds(name, kind, pairs.long(), labels)
 
 
-def tensor_or_field(graph: Graph, kind: Any, store: Any, value: Any, name: str) -> Tensor:
+def tensor_or_field(graph: LargeGraph, kind: Any, store: Any, value: Any, name: str) -> Tensor:
     """``value``, or the field that it names."""
     if isinstance(value, str):
         if value not in store:

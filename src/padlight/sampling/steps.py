@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padlight.sampling.graph import Graph, Sample
+from padlight.sampling.graph import LargeGraph, Sample
 from padlight.sampling.samplers import Sampler
 from padlight.sampling.seeds import LinkSeeds, Seeds
 
@@ -21,21 +21,21 @@ def key_of(*numbers: int) -> int:
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1, np.uint64)[0] >> np.uint64(2))
 
 
-class Step(NamedTuple):
+class SampledStep(NamedTuple):
     items: Tensor
     sample: Sample
     rows: Tensor  # As from a `Sampler`.
     load: Dict[Axis, int]
 
 
-def draw(sampler: Sampler, seeds: Seeds, items: Tensor, key: int) -> Step:
+def draw(sampler: Sampler, seeds: Seeds, items: Tensor, key: int) -> SampledStep:
     if isinstance(seeds, LinkSeeds):
         items = items[(items[:, 0] >= seeds.given).to(torch.uint8).sort(stable=True)[1]]  # Negatives go last.
     sample, rows = sampler(seeds, items, key)
     load = load_of(sample)
     if isinstance(seeds, LinkSeeds):
         load["link", seeds.kind] = len(items)
-    return Step(items, sample, rows, load)
+    return SampledStep(items, sample, rows, load)
 
 
 def load_of(sample: Sample) -> Dict[Axis, int]:
@@ -43,7 +43,7 @@ def load_of(sample: Sample) -> Dict[Axis, int]:
     return {**load, **{("edge", kind): len(ids) for kind, ids in sample.edges.items()}}
 
 
-def overflow_error(graph: Graph, what: str, axis: Axis, needed: int, capacity: int) -> ValueError:
+def overflow_error(graph: LargeGraph, what: str, axis: Axis, needed: int, capacity: int) -> ValueError:
     level, kind = axis
     setting = "extra['link']" if level == "link" else f"num_{level}s" + f"[{kind!r}]" * graph.is_hetero
     return ValueError(
@@ -58,7 +58,7 @@ class Dealer:
     def __init__(self, sampler: Sampler, seeds: Seeds, capacity: Mapping[Axis, int]) -> None:
         self.sampler, self.seeds, self.capacity = sampler, seeds, capacity
 
-    def fit(self, items: Tensor, key: int) -> Step:
+    def fit(self, items: Tensor, key: int) -> SampledStep:
         """A step of as many of the first ``items`` as were found to fit."""
         for attempt in itertools.count():
             step = draw(self.sampler, self.seeds, items, key)
@@ -89,7 +89,7 @@ class Dealer:
             )
         return steps
 
-    def in_steps(self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool) -> Iterator[Step]:
+    def in_steps(self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool) -> Iterator[SampledStep]:
         """All ``items`` in one step for each of ``shares``, in proportion to them as far as they fit. None is empty."""
         for step in self._deal(items, shares, max(len(shares) - TAIL, 0), key):
             items = items[len(step.items) :]
@@ -105,7 +105,7 @@ class Dealer:
 
     def ahead(
         self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool, attempts: int
-    ) -> Optional[List[Step]]:
+    ) -> Optional[List[SampledStep]]:
         for attempt in range(attempts):
             steps = list(self._deal(items, shares, len(shares), key_of(key, 0, attempt), greed=attempt % 8))
             if sum(len(step.items) for step in steps) == len(items):
@@ -114,7 +114,9 @@ class Dealer:
                 items = items[torch.randperm(len(items), generator=torch.Generator().manual_seed(key + attempt))]
         return None
 
-    def _deal(self, items: Tensor, shares: Sequence[int], steps: int, key: int, greed: int = 0) -> Iterator[Step]:
+    def _deal(
+        self, items: Tensor, shares: Sequence[int], steps: int, key: int, greed: int = 0
+    ) -> Iterator[SampledStep]:
         """The first ``steps``. Each tries to take ``greed`` eighths more than its part of what is left."""
         rest = sum(shares)
         for number, share in enumerate(shares[:steps]):

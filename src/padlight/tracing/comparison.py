@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from padlight.lowering.state import Lowering
-from padlight.tracing.blame import Finding, definition_of
+from padlight.tracing.float64 import Float64OnCpu, widen, widened
+from padlight.tracing.host_templates import Collector, Filler
 from padlight.tracing.inputs import Inputs
-from padlight.tracing.isolation import find_slots
-from padlight.tracing.recording import Copies, Record, Subject, record_eagerly, record_step
-from padlight.tracing.stand_ins import Habits
-from padlight.tracing.templates import Collector, Filler
+from padlight.tracing.python_state.slots import find_slots
+from padlight.tracing.python_state.stand_ins import Habits
+from padlight.tracing.recording import Copies, Record, StepSpec, record_eagerly, record_step
+from padlight.tracing.source_locations import Finding, definition_of
 from padlight.tracing.trace import hints_for, until_settled
 from padlight.tracing.trees import map_leaves, named_leaves
-from padlight.tracing.widening import Float64OnCpu, widen, widened
 
 # Far above float64 rounding, even after normalising a near-constant feature, and far below any fault.
 _RELATIVE, _ABSOLUTE = 1e-6, 1e-9
@@ -46,24 +46,24 @@ def check_mode(model: Any) -> str:
     return mode
 
 
-def require_agreement(subject: Subject, inputs: Inputs, differentiate: bool) -> None:
-    mode = check_mode(subject.model)
-    verdict = Verdict() if mode == "off" else compare(subject, inputs, differentiate)
+def require_agreement(spec: StepSpec, inputs: Inputs, differentiate: bool) -> None:
+    mode = check_mode(spec.model)
+    verdict = Verdict() if mode == "off" else compare(spec, inputs, differentiate)
     if verdict.wrong and mode == "error":
         raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
     if verdict.wrong:
         warnings.warn(str(verdict.wrong), stacklevel=2)
 
 
-def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled: bool = False) -> Verdict:
+def compare(spec: StepSpec, inputs: Inputs, differentiate: bool, grad_enabled: bool = False) -> Verdict:
     """Compare results, gradients, buffers, and all that is logged, scored or kept. Both runs are in float64."""
 
     def wide_step(*args: Any) -> Any:
         with Float64OnCpu():
-            return subject.step(*args)
+            return spec.step(*args)
 
     wide = dataclasses.replace(
-        subject, step=wide_step, screen=None, habits=Habits(defers_metrics=subject.habits.defers_metrics)
+        spec, step=wide_step, screen=None, habits=Habits(defers_metrics=spec.habits.defers_metrics)
     )
     hints = hints_for(inputs)
 
@@ -81,20 +81,18 @@ def compare(subject: Subject, inputs: Inputs, differentiate: bool, grad_enabled:
         warnings.simplefilter("ignore")  # The step itself has given them.
         try:
             with contextlib.redirect_stdout(None):
-                expected = _values(subject.model, eagerly, differentiate, dict(inputs.leaves))
+                expected = _values(spec.model, eagerly, differentiate, dict(inputs.leaves))
         except Exception as error:
             return Verdict(unverifiable=f"the step fails on real rows in float64 ({type(error).__name__}: {error})")
         hints.values.update(inputs.leaves)
-        found = until_settled(lambda: _values(subject.model, lowered, differentiate, hints.values))
+        found = until_settled(lambda: _values(spec.model, lowered, differentiate, hints.values))
     scale = max(map(_magnitude, expected.values()), default=0.0)
     for name in {**expected, **found}:
         difference = _difference(expected.get(name), found.get(name), scale)
         # A replaced layer keeps other notes on itself than the stock one.
         if difference and ((name in expected and name in found) or not name.startswith(_ASSIGNED)):
-            line = definition_of(subject.model.forward) if type(subject.model) is not torch.nn.Module else None
-            return Verdict(
-                Finding(f"Tracing changes {name}: {difference},", type(subject.model).__name__, line, _REMEDY)
-            )
+            line = definition_of(spec.model.forward) if type(spec.model) is not torch.nn.Module else None
+            return Verdict(Finding(f"Tracing changes {name}: {difference},", type(spec.model).__name__, line, _REMEDY))
     return Verdict()
 
 

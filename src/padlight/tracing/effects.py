@@ -17,8 +17,8 @@ from padlight.lowering.state import LOWERING, current_frames, doubt, lowering, r
 from padlight.lowering.tensor import Padded
 from padlight.lowering.texts import stand_in
 from padlight.masking.metrics import widen_integers
-from padlight.patching import assigned, replaced
 from padlight.tracing.trees import TraceError, map_leaves
+from padlight.utils.patching import assigned, replaced
 
 _LOG_METHODS = ("log", "log_dict")
 _METRIC_METHODS = ("update", "forward", "compute", "reset")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.tracing.graphs import is_random
+from padlight.tracing.fx_queries import is_random
 from padlight.tracing.trees import TraceError
 
 

@@ -7,12 +7,20 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
-from padlight.batching.names import base, fields_of, store_of
-from padlight.batching.notes import known_padding, padding_of, set_padding
-from padlight.batching.repadding import PaddedField, Repadder
+from padlight.batching.padding.metadata import known_padding, padding_of, set_padding
+from padlight.batching.padding.repadding import PaddedField, Repadder
+from padlight.batching.schema.field_names import base, fields_of, store_of
 from padlight.lowering.batch import field_of
 from padlight.lowering.tensor import Padded
-from padlight.tracing.trees import Form, HostValue, forget_host_notes, forms_of, is_constant, map_leaves, named_leaves
+from padlight.tracing.trees import (
+    HostValue,
+    LeafSpec,
+    forget_host_notes,
+    is_constant,
+    map_leaves,
+    named_leaves,
+    specs_of,
+)
 
 
 class Inputs(NamedTuple):
@@ -31,7 +39,7 @@ class Inputs(NamedTuple):
     counts: Dict[str, int]
     capacities: Dict[str, int]
     tensors: List[Tensor]
-    forms: List[Form]
+    forms: List[LeafSpec]
 
     @property
     def names(self) -> List[str]:
@@ -63,7 +71,7 @@ def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
     }
     padded = [(name, fields[name].value if name in fields else leaf) for name, leaf in leaves]
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
-    return Inputs(batch, leaves, fields, found.counts, found.capacities, tensors, forms_of(padded))
+    return Inputs(batch, leaves, fields, found.counts, found.capacities, tensors, specs_of(padded))
 
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:

@@ -9,10 +9,10 @@ import torch
 from torch_geometric.data import HeteroData
 
 from padlight import compat
-from padlight.batching.names import fields_of, suffixed
-from padlight.batching.notes import known_padding, padding_of
-from padlight.batching.real_rows import is_padded, real_rows
-from padlight.batching.repadding import PaddedField, indices_of
+from padlight.batching.padding.metadata import known_padding, padding_of
+from padlight.batching.padding.real_rows import is_padded, real_rows
+from padlight.batching.padding.repadding import PaddedField, indices_of
+from padlight.batching.schema.field_names import fields_of, suffixed
 from padlight.lowering.batch import field_of
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
@@ -20,7 +20,7 @@ from padlight.lowering.replacements.batch_norm import eager_batch_norm
 from padlight.lowering.spelling import Spelled
 from padlight.lowering.state import LOWERING, Hints, Lowering, resumed
 from padlight.masking.running import running
-from padlight.patching import replaced
+from padlight.utils.patching import replaced
 
 
 @contextmanager

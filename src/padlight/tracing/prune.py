@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from padlight import compat
-from padlight.tracing.graphs import is_random, is_view, name_of, targets_of
+from padlight.tracing.fx_queries import is_random, is_view, name_of, targets_of
 
 _SOURCES = ("placeholder", "get_attr")
 

@@ -2,9 +2,7 @@
 
 import functools
 import gc
-import itertools
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Callable, Collection, ContextManager, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
@@ -15,7 +13,6 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from padlight import compat
-from padlight.batching.randomness import host_generator_states
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY
@@ -23,27 +20,27 @@ from padlight.lowering.frames import on_each_call
 from padlight.lowering.shadows import is_shadow
 from padlight.lowering.state import LOWERING, Lowering, doubt, refuse, resumed
 from padlight.lowering.tensor import slots_of
-from padlight.masking.losses import dividing, mean_of
-from padlight.patching import assigned, replaced
+from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, Pending, on_host, recording
 from padlight.tracing.gradients import gradients_of
+from padlight.tracing.host_templates import Collector
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
-from padlight.tracing.isolation import Slot, find_slots
-from padlight.tracing.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
-from padlight.tracing.templates import Collector
+from padlight.tracing.python_state.slots import Slot, find_slots
+from padlight.tracing.python_state.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
+from padlight.tracing.python_state.watcher import Read, Watcher, Write, set_contents
 from padlight.tracing.trees import map_leaves
-from padlight.tracing.watcher import Read, Watcher, Write, set_contents
+from padlight.utils.patching import replaced
+from padlight.utils.randomness import host_generator_states
 
-Step = Callable[..., Any]
+StepFunction = Callable[..., Any]
 Copy = Callable[[Tensor], Tensor]
 
 _STOCK_INIT = Metric.__init__
-_AS_PARTS: ContextVar[bool] = ContextVar("padlight_as_parts", default=False)
 _SPARE_NUMBERS = 32
 
 
 @dataclass
-class Subject:
+class StepSpec:
     """A step, with what has been learned of it.
 
     Attributes:
@@ -51,14 +48,16 @@ class Subject:
         arguments: Numbers by name that change from call to call, such as ``batch_idx``.
         roots: What the step may read that the module does not lead to.
         screen: Is lowered in place of the step, which it calls and watches.
+        returns_parts: As in ``BatchWeights.dividing``.
     """
 
     model: torch.nn.Module
     step: Callable[..., Any]
     arguments: Dict[str, Any] = field(default_factory=dict)
     roots: Tuple[Any, ...] = ()
-    screen: Optional[Step] = None
+    screen: Optional[StepFunction] = None
     habits: Habits = field(default_factory=Habits)
+    returns_parts: bool = False
 
     def eagerly(self, batch: Any) -> Any:
         return self.step(batch, *self.arguments.values())
@@ -67,25 +66,6 @@ class Subject:
 def loss_of(result: Any) -> Optional[Tensor]:
     loss = result.get("loss") if isinstance(result, dict) else result
     return loss if isinstance(loss, Tensor) else None
-
-
-def dividing_by(factors: Optional[Tensor]) -> ContextManager[None]:
-    """Give the targets' losses, in turn, the gradients of the divisors that follow the first of ``factors``."""
-    if factors is None or len(factors) == 1:
-        return nullcontext()
-    positions = itertools.cycle(range(1, len(factors)))
-
-    def divide(total: Tensor, divisor: Tensor) -> Tensor:
-        part = total / factors[next(positions)].to(total.dtype)
-        # The step may log the value, which therefore stays the batch's own mean.
-        return part if _AS_PARTS.get() else mean_of(total, divisor).detach() + (part - part.detach())
-
-    return dividing(divide)
-
-
-def with_parts_as_losses(step: Step) -> Step:
-    """For a step that logs no loss. Its losses, weighted by their shares, then add up to that of the update."""
-    return assigned(_AS_PARTS, True)(step)
 
 
 def number_slots(inputs: Inputs) -> int:
@@ -165,31 +145,31 @@ class _Numbers:
 
 
 def record_step(
-    subject: Subject,
+    spec: StepSpec,
     inputs: Inputs,
     state: Lowering,
     vector: Optional[Tensor] = None,
-    factors: Optional[Tensor] = None,
+    batch_weights: Optional[BatchWeights] = None,
     wanted: Sequence[Tensor] = (),
     copy: Copy = lambda tensor: tensor,
 ) -> Record:
     """Lower the step on ``inputs``, and differentiate its loss by ``wanted``.
 
-    ``vector`` holds the host's numbers, if those are not to be constants. ``factors`` is the number that the loss is
-    multiplied by to give the objective, then any divisors for the targets. ``copy`` gives what stands in for a tensor
-    that the step finds in Python.
+    ``vector`` holds the host's numbers, if those are not to be constants. ``copy`` gives what stands in for a
+    tensor that the step finds in Python.
     """
     numbers, generators = _Numbers(state, vector), host_generator_states()
-    stand_ins = StandIns(subject.habits, numbers.lift, copy)
+    stand_ins = StandIns(spec.habits, numbers.lift, copy)
     state.defer = state.defer or on_host
-    with _watched(subject, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
-        arguments = [numbers.symbol(name, value) for name, value in subject.arguments.items()]
+    with _watched(spec, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
+        arguments = [numbers.symbol(name, value) for name, value in spec.arguments.items()]
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
-        with _indexing_seen(subject.model, state), resumed(state), dividing_by(factors), replaced(
+        dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
+        with _indexing_seen(spec.model, state), resumed(state), dividing, replaced(
             Metric, "__init__", _new_metric
         ), without_files():
-            result = (subject.screen or subject.step)(batch, *arguments)
+            result = (spec.screen or spec.step)(batch, *arguments)
         if host_generator_states() != generators:
             refuse(
                 "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
@@ -199,7 +179,7 @@ def record_step(
             loss.refuse_as_loss()
         record.stores = [(tensor, value.detach()) for tensor, value in state.rebound.values()]
         if isinstance(loss, Tensor):
-            record.objective = slots_of(loss) if factors is None else slots_of(loss).to(factors.dtype) * factors[0]
+            record.objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
             record.gradients = gradients_of([(record.objective, None)], wanted)
         _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
         record.numbers, record.lifted = numbers.sent, numbers.lifted
@@ -211,12 +191,12 @@ def _indexing_seen(model: torch.nn.Module, state: Lowering) -> ContextManager[No
     return compat.indexing_seen_by_modes([group[0].get() for group in find_slots(model)] if is_needed else [])
 
 
-def record_eagerly(subject: Subject, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:
+def record_eagerly(spec: StepSpec, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:
     """The same for the stock step on real rows."""
-    with _watched(subject, StandIns(subject.habits, None, copy)) as (record, effects):
+    with _watched(spec, StandIns(spec.habits, None, copy)) as (record, effects):
         edits = Edits(batch)
         with on_each_call(record.watcher.notice):
-            result = subject.eagerly(batch)
+            result = spec.eagerly(batch)
         loss = loss_of(result)
         # The backward pass of a reversible layer frees its tensors.
         result, changes = map_leaves(
@@ -230,13 +210,13 @@ def record_eagerly(subject: Subject, batch: Any, wanted: Sequence[Tensor], copy:
 
 
 @contextmanager
-def without_a_trace(model: torch.nn.Module, spared: Collection[int] = ()) -> Iterator[List[Effect]]:
+def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Iterator[List[Effect]]:
     """Python's state and the module's buffers are put back, and host calls are recorded instead of made.
 
     The containers whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
-    watched = _watched(Subject(model, print), StandIns(Habits(), None, copies), spared)
+    watched = _watched(StepSpec(model, print), StandIns(Habits(), None, copies), spared)
     with watched as (record, effects), on_each_call(record.watcher.notice):
         yield effects
 
@@ -255,12 +235,12 @@ class Copies:
 
 @contextmanager
 def _watched(
-    subject: Subject, stand_ins: StandIns, spared: Collection[int] = ()
+    spec: StepSpec, stand_ins: StandIns, spared: Collection[int] = ()
 ) -> Iterator[Tuple[Record, List[Effect]]]:
-    with _without_collecting(), recording(subject.model) as effects:
-        watcher = Watcher(subject.model, stand_ins)
+    with _without_collecting(), recording(spec.model) as effects:
+        watcher = Watcher(spec.model, stand_ins)
         try:
-            watcher.reach(subject.roots, "the function")
+            watcher.reach(spec.roots, "the function")
             yield Record(watcher), effects
         finally:
             watcher.restore(spared)

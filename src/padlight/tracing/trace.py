@@ -10,17 +10,26 @@ from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
-from padlight.batching.randomness import keeping_generators
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
+from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.running import running
-from padlight.tracing.blame import not_static
-from padlight.tracing.graphs import inputs_of
-from padlight.tracing.guards import Guards
+from padlight.tracing.fx_queries import inputs_of
+from padlight.tracing.host_templates import Filler
 from padlight.tracing.inputs import Inputs
-from padlight.tracing.isolation import Slot, find_slots, standing_in
-from padlight.tracing.recording import Copies, Record, Subject, number_slots, plain_number, record_step, without_a_trace
-from padlight.tracing.templates import Filler
+from padlight.tracing.python_state.guards import Guards
+from padlight.tracing.python_state.slots import Slot, find_slots, standing_in
+from padlight.tracing.recording import (
+    Copies,
+    Record,
+    StepSpec,
+    number_slots,
+    plain_number,
+    record_step,
+    undoing_effects,
+)
+from padlight.tracing.source_locations import not_static
 from padlight.tracing.trees import TraceError, map_leaves, named_leaves, restore_host_notes
+from padlight.utils.randomness import keeping_generators
 
 Values = Dict[Any, Any]  # One batch's numbers by name, and what its `HostValue`s stand for.
 
@@ -30,7 +39,7 @@ class UnregisteredError(TraceError):
 
 
 @dataclass(frozen=True)
-class Settings:
+class TraceSettings:
     """How a step is traced.
 
     Attributes:
@@ -65,7 +74,7 @@ class Trace:
     checks: List[Guard]
     record: Record
     hints: Hints
-    settings: Settings
+    settings: TraceSettings
     assumed: Tuple[Any, Any]  # The forms and the hints of its inputs.
     is_blind: bool
 
@@ -76,11 +85,11 @@ class Trace:
         lifted = {name: plain_number(slot.get()) for name, slot in self.record.lifted.items()}
         return {**dict(inputs.leaves), **inputs.counts, **arguments, **lifted}
 
-    def arguments(self, inputs: Inputs, values: Values, factors: Optional[Tensor] = None) -> List[Tensor]:
+    def arguments(self, inputs: Inputs, values: Values, batch_weights: Optional[BatchWeights] = None) -> List[Tensor]:
         numbers = [values[name] for name in self.record.numbers]
         vector = torch.tensor(numbers + [0] * (number_slots(inputs) - len(numbers)), dtype=self.settings.dtype)
         vector = vector.to(device_of(self.model, inputs), non_blocking=True)
-        return [*inputs.tensors, vector, *([] if factors is None else [factors])]
+        return [*inputs.tensors, vector, *([] if batch_weights is None else [batch_weights.vector])]
 
     def read(self, outputs: Sequence[Tensor], values: Values) -> None:
         """Add the numbers that a replay has computed. This waits for the device."""
@@ -156,61 +165,65 @@ def until_settled(run: Callable[[], Any]) -> Any:
             continue
 
 
-def trace_step(subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor] = None) -> Trace:
-    """``factors``, as in ``record_step``, become the graph's last input."""
+def trace_step(
+    spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
+) -> Trace:
+    """Trace ``spec`` on ``inputs``. Any ``batch_weights`` become the graph's last input."""
     hints = hints_for(inputs)
     while True:
         try:
             with torch.inference_mode(False), torch.no_grad(), keeping_generators():
                 if hints.needs_values:
-                    until_settled(lambda: _run_with_values(subject, inputs, settings, factors, hints))
-                return _traced(subject, inputs, settings, factors, hints)
+                    until_settled(lambda: _run_with_values(spec, inputs, settings, batch_weights, hints))
+                return _traced(spec, inputs, settings, batch_weights, hints)
         except Restart:
             continue
         except TraceError:
             raise
         except Exception as error:
-            if subject.habits.relax():
+            if spec.habits.relax():
                 continue
             if not isinstance(error, NoRuleError) and not compat.needs_values(error):
-                _raise_what_stock_raises(subject, inputs, settings)
-            raise TraceError(not_static(subject.model, error)) from error
+                _raise_what_stock_raises(spec, inputs, settings)
+            raise TraceError(not_static(spec.model, error)) from error
 
 
-def _raise_what_stock_raises(subject: Subject, inputs: Inputs, settings: Settings) -> None:
+def _raise_what_stock_raises(spec: StepSpec, inputs: Inputs, settings: TraceSettings) -> None:
     batch = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, inputs.batch)
     with torch.inference_mode(False), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
-        with keeping_generators(), without_a_trace(subject.model):
-            result = subject.eagerly(batch)
+        with keeping_generators(), undoing_effects(spec.model):
+            result = spec.eagerly(batch)
         if settings.differentiate and isinstance(result, Tensor):
-            torch.autograd.grad(result, [x for x in subject.model.parameters() if x.requires_grad], allow_unused=True)
+            torch.autograd.grad(result, [x for x in spec.model.parameters() if x.requires_grad], allow_unused=True)
 
 
-def _lowering(subject: Subject, inputs: Inputs, settings: Settings, hints: Hints, has_values: bool) -> Lowering:
-    state = Lowering(hints, device_of(subject.model, inputs), has_values)
+def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hints, has_values: bool) -> Lowering:
+    state = Lowering(hints, device_of(spec.model, inputs), has_values)
     state.stock_ties = settings.stock_ties
     return state
 
 
 def _run_with_values(
-    subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor], hints: Hints
+    spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights], hints: Hints
 ) -> None:
     """Fill in the ``hints`` on computed numbers, with the draws that the replay will make."""
-    slots = find_slots(subject.model)
+    slots = find_slots(spec.model)
     copies = Copies(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
     state = [copies(group[0].get()) for group in slots]
     copies = Copies(copies.make, zip((group[0].get() for group in slots), state))
     wanted = [tensor for tensor in state if tensor.requires_grad and settings.differentiate]
-    lowering = _lowering(subject, inputs, settings, hints, has_values=True)
+    lowering = _lowering(spec, inputs, settings, hints, has_values=True)
     same_draws = torch.random.fork_rng([lowering.device] if lowering.device.type == "cuda" else [])
     with same_draws, standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
-        record_step(subject, inputs, lowering, None, factors, wanted, copies)
+        record_step(spec, inputs, lowering, None, batch_weights, wanted, copies)
 
 
-def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optional[Tensor], hints: Hints) -> Trace:
-    slots = find_slots(subject.model)
+def _traced(
+    spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights], hints: Hints
+) -> Trace:
+    slots = find_slots(spec.model)
     originals = [group[0].get() for group in slots]
-    lowering = _lowering(subject, inputs, settings, hints, has_values=False)
+    lowering = _lowering(spec, inputs, settings, hints, has_values=False)
     vector = torch.zeros(number_slots(inputs), dtype=settings.dtype, device=lowering.device)
     trainable = [index for index, tensor in enumerate(originals) if tensor.requires_grad and settings.differentiate]
     records: List[Record] = []
@@ -220,15 +233,22 @@ def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optio
         given, (numbers, *scales) = inputs.with_tensors(fields[: len(inputs.tensors)]), fields[len(inputs.tensors) :]
         wanted, copies = [state[index] for index in trainable], Copies(lambda tensor: tensor, zip(originals, state))
         with standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
-            records.append(record_step(subject, given, lowering, numbers, next(iter(scales), None), wanted, copies))
-        if subject.habits.learn(records[0].watcher, records[0].writes):
+            records.append(
+                record_step(spec, given, lowering, numbers, next(map(BatchWeights, scales), None), wanted, copies)
+            )
+        if spec.habits.learn(records[0].watcher, records[0].writes):
             raise Restart
         if lowering.doubts:
             raise lowering.doubts[0]
         records[0].store()
         return records[0].outputs + list(records[0].gradients.values())
 
-    examples = [*originals, *(x.detach() for x in inputs.tensors), vector, *[factors] * (factors is not None)]
+    examples = [
+        *originals,
+        *(x.detach() for x in inputs.tensors),
+        vector,
+        *([batch_weights.vector] if batch_weights else []),
+    ]
     graph = compat.trace_with_fake_tensors(flat_step, examples)  # type: ignore[arg-type]
     (record,) = records
     reads = record.watcher.reads
@@ -236,13 +256,13 @@ def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optio
     kept = _tidy(graph, [group[0] for group in slots], found)
     needed = {id(slot.get()) for slot in kept}
     used = {key for key, read in reads.items() if id(read.slot.get()) in needed or id(read.value) in lowering.touched}
-    guards = Guards(record.watcher, {*subject.habits.lifted, *subject.habits.unread}, used)
+    guards = Guards(record.watcher, {*spec.habits.lifted, *spec.habits.unread}, used)
     trained = [slots[trainable[position]][0] for position in record.gradients]
     conditions = [guard for guard in lowering.guards.values() if guard.number.expression.on_host]
     checks = [guard for guard in lowering.guards.values() if not guard.number.expression.on_host]
     assumed = inputs.forms, inputs.hints
     return Trace(
-        subject.model,
+        spec.model,
         graph,
         kept,
         trained,
@@ -257,18 +277,18 @@ def _traced(subject: Subject, inputs: Inputs, settings: Settings, factors: Optio
     )
 
 
-def materialize(subject: Subject, batch: Any) -> None:
+def materialize(spec: StepSpec, batch: Any) -> None:
     """Give lazy parameters their shapes, by one step in evaluation mode whose results are dropped."""
-    modules = list(subject.model.modules())
+    modules = list(spec.model.modules())
     lazy = [m for m in modules if any(is_lazy(x) for x in (*m.parameters(False), *m.buffers(False)))]
     if not lazy:
         return
     spared = {id(holder) for module in lazy for holder in (vars(module), *vars(module).values())}
     modes = [(module, module.training) for module in modules]
     try:
-        subject.model.eval()
-        with torch.inference_mode(False), torch.no_grad(), without_a_trace(subject.model, spared):
-            subject.eagerly(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch))
+        spec.model.eval()
+        with torch.inference_mode(False), torch.no_grad(), undoing_effects(spec.model, spared):
+            spec.eagerly(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch))
     finally:
         for module, mode in modes:
             module.training = mode

@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, HeteroData
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
-from padlight.batching.notes import padding_of, set_padding
+from padlight.batching.padding.metadata import padding_of, set_padding
 from padlight.lowering.state import doubt, refuse
 
 
@@ -74,7 +74,7 @@ def is_constant(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, (int, float))
 
 
-class Form(NamedTuple):
+class LeafSpec(NamedTuple):
     """What a trace depends on in one input."""
 
     name: str
@@ -82,11 +82,11 @@ class Form(NamedTuple):
     dtype: Any = None
 
 
-def forms_of(leaves: List[Tuple[str, Any]]) -> List[Form]:
+def specs_of(leaves: List[Tuple[str, Any]]) -> List[LeafSpec]:
     return [
-        Form(name, leaf.shape, leaf.dtype)
+        LeafSpec(name, leaf.shape, leaf.dtype)
         if isinstance(leaf, Tensor)
-        else Form(name, leaf if is_constant(leaf) else "")
+        else LeafSpec(name, leaf if is_constant(leaf) else "")
         for name, leaf in leaves
     ]
 

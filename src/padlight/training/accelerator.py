@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 
-from padlight.batching.budget import positive_int
+from padlight.utils.arguments import positive_int
 
 
 def refuse_pytorch_lightning() -> NoReturn:

@@ -14,11 +14,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
-from padlight.batching.groups import MicroBatches
-from padlight.batching.notes import padding_of
-from padlight.batching.real_rows import real_rows
-from padlight.patching import replaced
-from padlight.training.predictions import batch_indices
+from padlight.batching.padding.metadata import padding_of
+from padlight.training.modules.predictions import batch_indices
+from padlight.utils.patching import replaced
 
 _LOG_OPTIONS = (
     "name",
@@ -94,13 +92,11 @@ def synchronises_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 
 
-class CuttingBeforeHooks:
+class ReceivingBatches:
     """Lightning hands each batch to this method before any hook, of the datamodule or the module, gets it."""
 
     def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        if not getattr(self.trainer.strategy, "cuts_on_device", False):  # type: ignore[attr-defined]
-            batch = MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
-        return super()._on_before_batch_transfer(batch, dataloader_idx)  # type: ignore[misc]
+        return super()._on_before_batch_transfer(self._receive(batch), dataloader_idx)  # type: ignore[misc,attr-defined]
 
 
 def before_transfer(module: LightningModule, batch: Any) -> Any:

@@ -4,13 +4,13 @@ from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
 
 from padlight.training.accelerator import IPUAccelerator, refuse_pytorch_lightning
-from padlight.training.ipu import IPUStrategy
 from padlight.training.lightning_private import (
     import_pytorch_lightning,
     return_from_spawned_processes,
     set_default_strategy,
 )
-from padlight.training.static import StaticStrategy
+from padlight.training.strategies.ipu import IPUStrategy
+from padlight.training.strategies.static import StaticStrategy
 
 
 def register() -> None:

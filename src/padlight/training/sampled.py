@@ -8,32 +8,33 @@ import torch
 from torch.utils.data import Dataset
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import Budget, positive_int
-from padlight.batching.digest import digest_of
-from padlight.batching.loader import LOADER_OPTIONS
-from padlight.batching.randomness import (
+from padlight.batching.budget import Budget
+from padlight.batching.loading.padded_loader import LOADER_OPTIONS
+from padlight.batching.schema.digest import digest_of
+from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
+from padlight.masking.maskers import Masker
+from padlight.sampling.batches import Batcher, budget_for, capacity_of, with_link_sizes
+from padlight.sampling.fields import Fields
+from padlight.sampling.graph import LargeGraph, only_graph
+from padlight.sampling.graph_stamp import GraphStamp
+from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
+from padlight.sampling.neighbors import NeighborSampler
+from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
+from padlight.sampling.seeds import NodeSeeds, Seeds
+from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity, plan_epoch
+from padlight.sampling.splits import Splits
+from padlight.sampling.steps import Dealer, key_of
+from padlight.training.datamodules.base import SPLITS, PaddedDataBase
+from padlight.training.datamodules.fill import budget_line
+from padlight.training.run.trained_split import TrainedSplit
+from padlight.utils.arguments import positive_int
+from padlight.utils.randomness import (
     generator_states,
     host_generator_states,
     keeping_generators,
     seeded,
     set_generator_states,
 )
-from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
-from padlight.masking.maskers import Masker
-from padlight.sampling.batches import Batcher, budget_for, capacity_of, with_link_sizes
-from padlight.sampling.fields import Fields
-from padlight.sampling.graph import Graph, only_graph
-from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
-from padlight.sampling.neighbors import NeighborSampler
-from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
-from padlight.sampling.seeds import NodeSeeds, Seeds
-from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity, plan_epoch
-from padlight.sampling.snapshot import Snapshot
-from padlight.sampling.splits import Splits
-from padlight.sampling.steps import Dealer, key_of
-from padlight.training.announcing import budget_line
-from padlight.training.data_base import SPLITS, PaddedDataBase
-from padlight.training.trained_split import TrainedSplit
 
 OneGraph = Union[Dataset, Data, HeteroData, Sequence[Any]]
 _NEIGHBOR = ("neighbor", "link_neighbor")
@@ -195,7 +196,7 @@ class SampledDataModule(PaddedDataBase):
             yield
             self.split_is_drawn |= states() != before
 
-    def _read_splits(self, graph: Graph) -> Splits:
+    def _read_splits(self, graph: LargeGraph) -> Splits:
         raise NotImplementedError
 
     def _input_fields(self) -> List[Any]:
@@ -230,14 +231,14 @@ class SampledDataModule(PaddedDataBase):
         # The sampler writes to its index, which it could not do later if that was made in inference mode.
         with torch.inference_mode(False):
             data = self._read_data()
-            graph, found, self._refusals = self._read_splits(Graph(data))
+            graph, found, self._refusals = self._read_splits(LargeGraph(data))
             self._seeds: Dict[str, Seeds] = found
             fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields())
             self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})
         is_padded_once = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
         copied = {id(field.values) for field in fields.fields if is_padded_once}
         uncopied = [values for values in fields.uncopied if id(values) not in copied]
-        self._snapshot: Snapshot = Snapshot([data, *self._arguments().values()], uncopied)
+        self._snapshot: GraphStamp = GraphStamp([data, *self._arguments().values()], uncopied)
         self._evaluation, self._prepared_for = {}, self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
         self._announce(budget_line(self.budget, self.fill))
@@ -265,7 +266,7 @@ class SampledDataModule(PaddedDataBase):
         self.budget, self.eval_budget = budgets[0], budgets[-1]
         self._chosen = self.budget if given is None else None
 
-    def _sampler(self, graph: Graph) -> Sampler:
+    def _sampler(self, graph: LargeGraph) -> Sampler:
         if self.graph_sampler is None and self.loader in _NEIGHBOR:
             options = self.replace, self.weight_attr, self.sample_direction
             return Neighbors(NeighborSampler(graph, self.num_neighbors, *options))

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator, List, Tuple
 
 from padlight.lowering.shadows import IMPORTABLE
 from padlight.lowering.state import LOWERING
-from padlight.patching import replaced
+from padlight.utils.patching import replaced
 
 Stock = Callable[..., Any]
 

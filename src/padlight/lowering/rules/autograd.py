@@ -31,8 +31,8 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args:
     given = _listed(grad_outputs) if grad_outputs is not None else [None] * len(outputs)
     if kwargs.get("is_grads_batched"):
         no_rule("autograd.grad with is_grads_batched")
-    seeds = [None if seed is None else expanded(seed, y.dims).slots for seed, y in zip(given, outputs)]
-    found = func(*map_arguments(slots_of, (outputs, inputs)), seeds, *args, **kwargs)
+    grad_outputs = [None if grad is None else expanded(grad, y.dims).slots for grad, y in zip(given, outputs)]
+    found = func(*map_arguments(slots_of, (outputs, inputs)), grad_outputs, *args, **kwargs)
     return tuple(map(_gradient_of, inputs, found))
 
 
@@ -143,8 +143,8 @@ class Recomputed(torch.autograd.Function):
         return tuple(result.clone() for result in results)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> Any:
-        return (None, None, *ctx.gradients(seeds))
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Any:
+        return (None, None, *ctx.gradients(grad_outputs))
 
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
@@ -162,13 +162,15 @@ def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
         map_arguments(found.append, result)
         return result, [y for y in found if isinstance(y, Tensor) and y.requires_grad], [fresh[id(x)] for x in inputs]
 
-    def gradients(seeds: Sequence[Tensor]) -> Any:
+    def gradients(grad_outputs: Sequence[Tensor]) -> Any:
         if torch.is_grad_enabled():
             no_rule("A second derivative through a checkpoint")
         with resumed(state), torch.enable_grad():
             _, again, fresh = run()
         wanted = [*map(slots_of, fresh), *weights]
-        return torch.autograd.grad(list(map(slots_of, again)), wanted, seeds, retain_graph=True, allow_unused=True)
+        return torch.autograd.grad(
+            list(map(slots_of, again)), wanted, grad_outputs, retain_graph=True, allow_unused=True
+        )
 
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)

@@ -5,8 +5,8 @@ from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Seq
 from torch import Tensor
 
 from padlight import compat
-from padlight.tracing.blame import blame
-from padlight.tracing.graphs import name_of, reads_shape_only
+from padlight.tracing.fx_queries import name_of, reads_shape_only
+from padlight.tracing.source_locations import user_location
 from padlight.tracing.trees import TraceError, tensors_in
 
 _ASSIGNMENTS = ("copy", "fill", "zero", "index_put")
@@ -73,7 +73,7 @@ class Aliases:
             reached.append(base)
         others = [view for view in self.families.get(id(chain[-1]), ()) if not any(view is t for t in reached)]
         if others:
-            self.missed.update(dict.fromkeys(map(id, others), _Missed(target, blame())))
+            self.missed.update(dict.fromkeys(map(id, others), _Missed(target, user_location())))
         for tensor in reached:
             self.missed.pop(id(tensor), None)
 

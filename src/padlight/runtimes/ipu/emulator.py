@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ from padlight.runtimes.ipu.optimizers import (
     refuse_lost_state,
     saved_state,
 )
-from padlight.runtimes.ipu.settings import Settings
-from padlight.runtimes.ipu.stage import Stage
+from padlight.runtimes.ipu.program import Program
+from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight
 
 
@@ -29,7 +29,7 @@ class Emulator(IPURuntime):
 
     emulated = True
 
-    def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
+    def __init__(self, model: torch.nn.Module, settings: IPUSettings) -> None:
         super().__init__(model, settings)
         self.twin: Optional[_Twin] = None
         if settings.dtype == torch.float16 and not compat.HAS_HALF_ON_CPU:
@@ -48,49 +48,47 @@ class Emulator(IPURuntime):
         check_fits(tensor, self.narrowed.get(tensor.dtype), repr(name))
         return tensor
 
-    def execute(self, stage: Stage, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
+    def execute(self, program: Program, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
         results: List[Sequence[Tensor]] = []
         scale = self.settings.loss_scaling or 1.0
         gradients: Dict[int, Tensor] = {}
-        self.weights.outdate(stage.written, download=lambda: None)
+        self.weights.outdate(program.written, download=lambda: None)
         for position, slot in enumerate(slots):
             if slot.is_real:
-                outputs = self._replay(stage, slot, position % stage.geometry.replicas, scale)
-                results.append([self._narrow(outputs[index]).clone() for index in stage.returned])
-                for trained, gradient in zip(stage.trace.trained, outputs[len(stage.outputs) :]):
+                outputs = self._replay(program, slot, position % program.call_shape.replicas, scale)
+                results.append([self._narrow(outputs[index]).clone() for index in program.returned])
+                for trained, gradient in zip(program.trace.trained, outputs[len(program.outputs) :]):
                     gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
                     gradients[id(trained.get())] = gradients.get(id(trained.get()), 0) + gradient
-            if stage.training and (position + 1) % stage.geometry.per_update == 0:
-                self._update(stage, gradients)
+            if program.training and (position + 1) % program.call_shape.per_update == 0:
+                self._update(program, gradients)
                 gradients = {}
         return results
 
     def fetch_optimizer_state(self) -> None:
         """The twin keeps it there."""
 
-    def load_generators(self, saved: Dict[str, Any]) -> None:
-        """It draws from the host's."""
-
-    def drop(self, stage: Stage) -> None:
+    def drop(self, program: Program) -> None:
         """It compiles nothing."""
 
-    def _replay(self, stage: Stage, slot: MicroBatch, replica: int, scale: float) -> Sequence[Tensor]:
+    def _replay(self, program: Program, slot: MicroBatch, replica: int, scale: float) -> Sequence[Tensor]:
         # Each replica has buffers of its own, and the first one's are those that come back.
-        state = [w.copy.clone() if replica and w in stage.written else w.copy for w in stage.weights]
+        state = [w.copy.clone() if replica and w in program.written else w.copy for w in program.weights]
         inputs = [self._narrow(t).to(t.dtype, copy=True).contiguous() for t in slot.tensors]
-        factors = torch.cat([slot.factors[:1] * scale, slot.factors[1:]])
-        return stage.trace.graph.forward(*state, *inputs, factors)
+        return program.trace.graph.forward(*state, *inputs, slot.batch_weights.scaled(scale).vector)
 
     def _narrow(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.narrowed.get(tensor.dtype, tensor.dtype))
 
-    def _update(self, stage: Stage, gradients: Dict[int, Tensor]) -> None:
+    def _update(self, program: Program, gradients: Dict[int, Tensor]) -> None:
         assert self.update is not None
         if self.twin is None:
             fault = self.update.clipping_fault(self.settings.loss_scaling)
             if fault:
                 warnings.warn(f"{fault}. The emulator clips as torch does, but an IPU run is refused.", stacklevel=2)
-            self.twin = _Twin(self.update, [w for w in stage.trained(self.update.optimizer) if id(w.host) in gradients])
+            self.twin = _Twin(
+                self.update, [w for w in program.trained(self.update.optimizer) if id(w.host) in gradients]
+            )
         if self.settings.dtype == torch.float16 and not all(g.isfinite().all() for g in gradients.values()):
             raise FloatingPointError(
                 f"A gradient is not finite in half precision with loss_scaling={self.settings.loss_scaling}, and an "

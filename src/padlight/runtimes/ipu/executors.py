@@ -10,16 +10,16 @@ from torch import Tensor
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
 from padlight.runtimes.ipu.narrowing import NARROW, Wraps, check_fits
 from padlight.runtimes.ipu.optimizers import PopTorchTwin
+from padlight.runtimes.ipu.program import Program
 from padlight.runtimes.ipu.sdk import check_devices, is_simulated, load_poptorch
-from padlight.runtimes.ipu.settings import Settings
-from padlight.runtimes.ipu.stage import Stage
+from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight
 from padlight.runtimes.ipu.wrapper import Wrapper, stacked
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
-class _Program(NamedTuple):
+class _Compiled(NamedTuple):
     executor: Any
     changed: List[Weight]  # By each call.
     wraps: Wraps
@@ -32,10 +32,10 @@ class PopTorchRuntime(IPURuntime):
 
     emulated = False
 
-    def __init__(self, model: torch.nn.Module, settings: Settings, training: bool) -> None:
+    def __init__(self, model: torch.nn.Module, settings: IPUSettings, training: bool) -> None:
         super().__init__(model, settings)
         self.poptorch = load_poptorch()
-        self.programs: Dict[Stage, _Program] = {}
+        self.executors: Dict[Program, _Compiled] = {}
         self.attached: Any = None
         self.draws: Dict[str, Any] = {}  # By name, the random states that wait for an executor.
         self.twin: Optional[PopTorchTwin] = None
@@ -59,30 +59,30 @@ class PopTorchRuntime(IPURuntime):
             )
         return tensor.float()
 
-    def execute(self, stage: Stage, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
+    def execute(self, program: Program, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
         fault = self.update.clipping_fault(self.settings.loss_scaling) if self.update else None
         if self.update and fault:
             self.update.refuse(fault)
-        inputs = stacked(stage, slots)
-        if stage not in self.programs:
-            self.programs[stage] = self._program(stage)
-        program = self.programs[stage]
-        executor = program.executor
+        inputs = stacked(program, slots)
+        if program not in self.executors:
+            self.executors[program] = self._compile(program)
+        compiled = self.executors[program]
+        executor = compiled.executor
         if executor is not self.attached:
-            self._attach(executor, inputs, stage.training)
+            self._attach(executor, inputs, program.training)
         elif upload:
             executor.copyWeightsToDevice()
-        if program.name in self.draws:
-            saved = self.draws.pop(program.name)
-            state = saved["state"].tolist() if saved["layout"] == program.layout else []
+        if compiled.name in self.draws:
+            saved = self.draws.pop(compiled.name)
+            state = saved["state"].tolist() if saved["layout"] == compiled.layout else []
             executor.rng_state = [saved["seed"], *state]
-        if stage.training:
+        if program.training:
             assert self.twin is not None
             self.twin.follow()
             executor.setOptimizer(self.twin.optimizer)
-        *outputs, flags = executor(*inputs)[: len(stage.returned) + 1]
-        program.wraps.check(flags)
-        self.weights.outdate(program.changed, executor.copyWeightsToHost)
+        *outputs, flags = executor(*inputs)[: len(program.returned) + 1]
+        compiled.wraps.check(flags)
+        self.weights.outdate(compiled.changed, executor.copyWeightsToHost)
         # An output that is a constant comes back once, not for each slot.
         return [
             [output[position % len(output)] for output in outputs]
@@ -96,49 +96,51 @@ class PopTorchRuntime(IPURuntime):
 
     def generators(self) -> Dict[str, Any]:
         found = {}
-        for program in self.programs.values():
-            if program.executor.isCompiled():
-                seed, *state = program.executor.rng_state
-                found[program.name] = {"seed": seed, "state": torch.tensor(state).long(), "layout": program.layout}
+        for compiled in self.executors.values():
+            if compiled.executor.isCompiled():
+                seed, *state = compiled.executor.rng_state
+                found[compiled.name] = {"seed": seed, "state": torch.tensor(state).long(), "layout": compiled.layout}
         return {**found, **self.draws}
 
     def load_generators(self, saved: Dict[str, Any]) -> None:
         self.draws = dict(saved)
 
-    def drop(self, stage: Stage) -> None:
-        if stage in self.programs:
-            name = self.programs[stage].name
+    def drop(self, program: Program) -> None:
+        if program in self.executors:
+            name = self.executors[program].name
             # The next program goes on from here, instead of repeating the draws from its seed.
             self.draws.update({key: state for key, state in self.generators().items() if key == name})
             self.weights.fetch()
             self.fetch_optimizer_state()
-            executor = self.programs.pop(stage).executor
+            executor = self.executors.pop(program).executor
             executor.destroy()
             self.attached = None if executor is self.attached else self.attached
 
     def release(self) -> None:
         with ExitStack() as stack:
-            for program in self.programs.values():
-                stack.callback(program.executor.destroy)
+            for compiled in self.executors.values():
+                stack.callback(compiled.executor.destroy)
             super().release()
 
-    def _program(self, stage: Stage) -> _Program:
-        options = self._options(stage.training)
+    def _compile(self, program: Program) -> _Compiled:
+        options = self._options(program.training)
         if self.settings.report_dir:
-            name = f"{'training' if stage.training else 'inference'}_{len(self.programs)}"
+            name = f"{'training' if program.training else 'inference'}_{len(self.executors)}"
             options.enableProfiling(os.path.join(self.settings.report_dir, name))
-        key = next(str(key) for key, rehearsals in self.stages.items() if rehearsals.stage is stage)
-        layout = f"{self.settings.ipus(stage.training)} {'simulated' if is_simulated(options) else 'real'}"
-        if not stage.training:
-            wrapper = Wrapper(self.poptorch, stage, [])
-            return _Program(self.poptorch.inferenceModel(wrapper, options), stage.written, wrapper.wraps, key, layout)
+        key = next(str(key) for key, rehearsals in self.stages.items() if rehearsals.program is program)
+        layout = f"{self.settings.ipus(program.training)} {'simulated' if is_simulated(options) else 'real'}"
+        if not program.training:
+            wrapper = Wrapper(self.poptorch, program, [])
+            return _Compiled(
+                self.poptorch.inferenceModel(wrapper, options), program.written, wrapper.wraps, key, layout
+            )
         assert self.update is not None
-        trained = stage.trained(self.update.optimizer)
-        wrapper = Wrapper(self.poptorch, stage, trained)
+        trained = program.trained(self.update.optimizer)
+        wrapper = Wrapper(self.poptorch, program, trained)
         groups = self.update.groups_over(trained, [getattr(wrapper, wrapper.names[weight]) for weight in trained])
         self.twin = PopTorchTwin(self.poptorch, self.update, groups, self.settings.loss_scaling)
         executor = self.poptorch.trainingModel(wrapper, options, self.twin.optimizer)
-        return _Program(executor, trained + stage.written, wrapper.wraps, key, layout)
+        return _Compiled(executor, trained + program.written, wrapper.wraps, key, layout)
 
     def _attach(self, executor: Any, inputs: List[Tensor], training: bool) -> None:
         """Compiling and attaching both upload the weights."""
@@ -161,11 +163,11 @@ class PopTorchRuntime(IPURuntime):
 
     def _options(self, training: bool) -> Any:
         poptorch, settings = self.poptorch, self.settings
-        given, geometry = settings.options(training), settings.geometry(training)
+        given, call_shape = settings.options(training), settings.call_shape(training)
         options = poptorch.Options() if given is None else given.clone()
-        options.deviceIterations(geometry.iterations)
-        options.replicationFactor(geometry.replicas)
-        options.Training.gradientAccumulation(geometry.accumulation)
+        options.deviceIterations(call_shape.iterations)
+        options.replicationFactor(call_shape.replicas)
+        options.Training.gradientAccumulation(call_shape.accumulation)
         # Each micro-batch's loss already carries its share of the update, and each one's outputs are needed.
         options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
         options.outputMode(poptorch.OutputMode.All)

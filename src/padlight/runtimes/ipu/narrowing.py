@@ -9,7 +9,7 @@ from torch import Tensor
 from padlight.lowering.dispatch import name_of_function
 from padlight.lowering.spelling import operator_of
 from padlight.lowering.state import current_frames
-from padlight.tracing.blame import blame
+from padlight.tracing.source_locations import user_location
 from padlight.tracing.trees import TraceError, map_leaves, named_leaves
 
 NARROW = {torch.int64: torch.int32, torch.float64: torch.float32}
@@ -39,13 +39,13 @@ def too_large(finding: str, dtype: torch.dtype, where: str = "") -> TraceError:
 
 
 def current_stack() -> Stack:
-    """For a later ``blame``, which reads files, and so is too slow to call for each operator."""
+    """For a later ``user_location``, which reads files, and so is too slow to call for each operator."""
     return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in current_frames()]
 
 
 def check_flag(name: str, dtype: torch.dtype, stack: Stack, overflowed: Tensor) -> None:
     if overflowed:
-        where = blame([traceback.FrameSummary(*frame) for frame in stack])
+        where = user_location([traceback.FrameSummary(*frame) for frame in stack])
         raise too_large(f"The operator {name} gives a 64-bit value", dtype, f" It is called at\n{where}")
 
 

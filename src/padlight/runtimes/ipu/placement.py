@@ -10,7 +10,7 @@ from padlight.lowering.dispatch import changes_first_argument, name_of_function
 from padlight.lowering.spelling import spelled
 from padlight.runtimes.ipu.narrowing import Wraps
 from padlight.runtimes.ipu.weights import Weight
-from padlight.tracing.blame import blame
+from padlight.tracing.source_locations import user_location
 from padlight.tracing.trees import TraceError
 
 _OTHER_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
@@ -51,7 +51,7 @@ class Placement(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of_function(func)
         if name == "begin_ipu_block" and not self.starts_block:
             raise TraceError(
-                f"The step starts a PopTorch block of its own, at\n{blame()}\nRemove it, or call "
+                f"The step starts a PopTorch block of its own, at\n{user_location()}\nRemove it, or call "
                 "poptorch.removeBlocks(module), and name the stages with IPUStrategy(pipeline=[...])."
             )
         if name in ("data", "detach") and len(args) == 1 and not self._is_literal(args[0]):
@@ -90,8 +90,8 @@ class Placement(TorchFunctionMode):
             return value
         if value.grad_fn is not None:
             raise TraceError(
-                f"The step computes with a parameter on the CPU, out of PopTorch's sight, before\n{blame()}\nUse "
-                "torch's operators on it there, or report this."
+                f"The step computes with a parameter on the CPU, out of PopTorch's sight, before\n{user_location()}\n"
+                "Use torch's operators on it there, or report this."
             )
         if id(value) not in self.moved:
             self.moved[id(value)] = value, value.detach().to(self.device)

@@ -14,11 +14,11 @@ from padlight.lowering.rules.autograd import Recomputed, autograd_nodes
 from padlight.lowering.tensor import Padded
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import check_flag, current_stack, overflows
-from padlight.tracing.blame import blame, definition_of
 from padlight.tracing.effects import on_host
-from padlight.tracing.graphs import name_of
+from padlight.tracing.float64 import DROPOUTS, RECURRENT
+from padlight.tracing.fx_queries import name_of
+from padlight.tracing.source_locations import definition_of, user_location
 from padlight.tracing.trees import TraceError, tensors_in
-from padlight.tracing.widening import DROPOUTS, RECURRENT
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook)
 
@@ -52,7 +52,7 @@ _SUPPORTED_KIN = ("linalg_cross", "linalg_vector_norm")
 
 
 def _refuse(problem: str, remedy: str, where: Optional[str] = None) -> NoReturn:
-    raise TraceError(f"The step {problem}, at\n{where or blame()}\n{remedy}")
+    raise TraceError(f"The step {problem}, at\n{where or user_location()}\n{remedy}")
 
 
 class FunctionScreen(TorchFunctionMode):
@@ -138,7 +138,7 @@ class OperatorScreen(compat.OperatorMode):
         tensors = tensors_in(named)
         for field in filter(None, (self.inputs.get(id(tensor)) for tensor in tensors)):
             if field not in self.first_uses:
-                self.first_uses[field] = blame()
+                self.first_uses[field] = user_location()
         if name in ("index_put", "index_put_impl") and named["accumulate"]:
             _refuse("calls index_put with accumulate=True, which PopTorch ignores", "Use scatter_add.")
         if named.get("divisor_override"):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.lowering.dispatch import name_of_function
-from padlight.tracing.isolation import Slot
+from padlight.tracing.python_state.slots import Slot
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.
 _PROPERTIES = ("shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_cuda", "is_sparse", "grad")

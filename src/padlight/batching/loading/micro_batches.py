@@ -1,0 +1,214 @@
+"""Several micro-batches for each call to a device."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import warnings
+from typing import Any, Deque, Iterable, Iterator, List, NamedTuple, Optional
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch
+
+from padlight import compat
+from padlight.batching.loading.planned_loader import PlannedLoader, all_padding
+from padlight.batching.pad import regather
+from padlight.batching.padding.metadata import Padding, known_padding, padding_of, set_padding
+from padlight.batching.schema.bounds import Bounds
+from padlight.batching.schema.field_names import fields_of
+
+
+class CallShape(NamedTuple):
+    """One call makes ``iterations`` updates, each from ``accumulation`` micro-batches on each of the ``replicas``."""
+
+    iterations: int = 1
+    accumulation: int = 1
+    replicas: int = 1
+
+    @classmethod
+    def of_options(cls, options: Any) -> "CallShape":
+        """What a ``poptorch.Options`` says."""
+        if not hasattr(options, "device_iterations"):
+            raise TypeError(f"The options are {options!r}. Pass a poptorch.Options, or None.")
+        if options.input_group_size != 1 or options.Distributed.numProcesses != 1:
+            raise NotImplementedError(
+                "The options use inputReplicaGrouping or several processes (PopRun), under which padlight would count "
+                "graphs twice. Use one process, and a micro-batch for each replica."
+            )
+        return cls(options.device_iterations, options.Training.gradient_accumulation, options.replication_factor)
+
+    @property
+    def per_update(self) -> int:
+        return self.accumulation * self.replicas
+
+    @property
+    def per_call(self) -> int:
+        return self.iterations * self.per_update
+
+    def updates(self, count: int) -> List[range]:
+        """Which of a call's ``count`` micro-batches each update gets. The rest of its slots have to be filled."""
+        ends = [-(-count * number // self.iterations) for number in range(self.iterations + 1)]
+        return [range(start, end) for start, end in zip(ends, ends[1:])]
+
+
+class MicroBatches(List[Any]):
+    """The real micro-batches of one call, in order."""
+
+    def padding(self) -> Optional[Padding]:
+        """Counts the real rows of them all."""
+        parts: List[Any] = [padding_of(batch) for batch in self]
+        if parts[0] is None:
+            return None
+        counts = {axis: np.concatenate([part.counts[axis] for part in parts]) for axis in parts[0].counts}
+        ids = np.concatenate([part.ids for part in parts])
+        spare_rows = min(part.spare_rows for part in parts)
+        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts, spare_rows=spare_rows)
+
+
+def _shared_bounds(batches: List[Any]) -> Bounds:
+    return functools.reduce(Bounds.covering, (known_padding(batch).bounds for batch in batches))
+
+
+def real_graphs(batch: Any) -> int:
+    """A batch that is not padded counts as one, as it cannot be divided."""
+    padding = padding_of(batch)
+    return 1 if padding is None else padding.real("graph")
+
+
+def real_samples(batch: Any) -> int:
+    """The same, but the seeds in a batch of one large graph."""
+    padding = padding_of(batch)
+    return 1 if padding is None else padding.samples
+
+
+def chunks(batches: Iterable[Any], size: int) -> Iterator[MicroBatches]:
+    remaining = iter(batches)
+    return iter(lambda: MicroBatches(itertools.islice(remaining, size)), [])
+
+
+def training_calls(batches: Iterable[Any], call_shape: CallShape, strict: bool = True) -> Iterator[MicroBatches]:
+    """Like ``chunks``, but every update gets real graphs, as momentum and decay would move weights without any.
+
+    If the last call has too few micro-batches, it shares with the one before, and the largest of them are halved.
+    """
+    held: List[Any] = []
+    for call in chunks(batches, call_shape.per_call):
+        if len(call) < call_shape.iterations:
+            rest = _halve_until(held + call, call_shape.iterations * (2 if held else 1), strict)
+            cut = max(len(rest) // 2, call_shape.iterations) if held else 0
+            held, call = rest[:cut], MicroBatches(rest[cut:])
+        if held:
+            yield MicroBatches(held)
+        held = call
+    if held:
+        yield MicroBatches(held)
+
+
+def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
+    while len(batches) < wanted:
+        graphs, largest = max((real_graphs(batch), position) for position, batch in enumerate(batches))
+        if graphs < 2:
+            problem = (
+                f"The end of the epoch needs {wanted} updates to fill its calls, but cannot be divided into more than "
+                f"{len(batches)} batches"
+            )
+            if strict:
+                raise ValueError(
+                    f"{problem}. Lower device_iterations, best to a divisor of the epoch's length, or use padded "
+                    "batches of several graphs."
+                )
+            warnings.warn(f"{problem}. The rest is all padding, which suits inference but not training.", stacklevel=2)
+            break
+        padding = known_padding(batches[largest])
+        gather = regather(batches[largest])
+        halves = np.array_split(np.arange(graphs), 2)
+        batches[largest : largest + 1] = [
+            gather(half, padding.sizes, padding.bounds, padding.spare_rows) for half in halves
+        ]
+    return batches
+
+
+def combine(call: MicroBatches, call_shape: CallShape) -> Batch:
+    """One batch that PopTorch cuts into the call's micro-batches, along dimension 0. Indices stay local."""
+    padding, blank = known_padding(call[0]), all_padding(call[0])
+    slots = [
+        call[update[place]] if place < len(update) else blank
+        for update in call_shape.updates(len(call))
+        for place in range(call_shape.per_update)
+    ]
+    combined = copy.copy(blank)
+    fields, parts = fields_of(combined), list(map(fields_of, slots))
+    for key, value in fields_of(blank).items():
+        if isinstance(value, Tensor):
+            fields[key] = torch.cat([part[key] for part in parts])
+        elif isinstance(value, list):
+            fields[key] = [item for part in parts for item in part[key]]
+    compat.set_graph_boundaries(combined, None, None)
+    set_padding(combined, dataclasses.replace(padding, bounds=_shared_bounds(call), ids=None, counts=None))
+    return combined
+
+
+class CallLoader:
+    """Yields what another loader does, in calls. All else, such as the sampler and the masker, is that loader's."""
+
+    def __init__(self, loader: Any, call_shape: CallShape) -> None:
+        self.loader, self.call_shape = loader, call_shape
+        self.resumed_in: Optional[int] = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return -(-len(self.loader) // self.call_shape.per_call)
+
+    def resume(self, epoch: int, first: int, entropy: int) -> None:
+        # One call earlier, as the last two may share their micro-batches.
+        self.loader.resume(epoch, max(first - 1, 0) * self.call_shape.per_call, entropy)
+        self.resumed_in = epoch if first else None
+
+    def __iter__(self) -> Iterator[Any]:
+        repeated = self.resumed_in is not None and self.resumed_in == self.loader.sampler.epoch
+        self.resumed_in = None
+        yield from itertools.islice(self._calls(), int(repeated), None)
+
+    def _calls(self) -> Iterator[MicroBatches]:
+        return training_calls(self.loader, self.call_shape)
+
+
+class ShortEndLoader(CallLoader):
+    """For a device whose last call of an epoch may make fewer updates."""
+
+    def _calls(self) -> Iterator[MicroBatches]:
+        return chunks(self.loader, self.call_shape.per_call)
+
+
+class LookAheadLoader(CallLoader):
+    """Yields single batches, but reads a call's worth at a time, and shows those in ``waiting``."""
+
+    def __init__(self, loader: Any, call_shape: CallShape, waiting: Deque[Any]) -> None:
+        super().__init__(loader, call_shape)
+        self.waiting = waiting
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.waiting.clear()
+        for call in chunks(self.loader, self.call_shape.per_call):
+            self.waiting.extend(call)
+            yield from call
+
+
+class CombinedLoader(CallLoader):
+    """For those who call PopTorch themselves, whether to train or not."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (combine(call, self.call_shape) for call in training_calls(self.loader, self.call_shape, strict=False))
+
+
+def planned(loader: Any) -> Optional[PlannedLoader]:
+    """The padded loader that ``loader`` is, or groups the batches of."""
+    loader = loader.loader if isinstance(loader, CallLoader) else loader
+    return loader if isinstance(loader, PlannedLoader) else None

@@ -1,0 +1,178 @@
+"""What all padded loaders share: passes that can be shared out among processes, resumed, and read ahead."""
+
+import itertools
+import os
+from dataclasses import replace
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
+
+import numpy as np
+import torch
+from torch.utils.data import SequentialSampler
+from torch_geometric.data import Batch
+
+from padlight.batching.padding.metadata import known_padding, set_padding
+from padlight.batching.schema.field_names import base, fields_of, store_of, suffixed, typed
+
+
+class Ranks(NamedTuple):
+    """This process's number, among ``size`` processes."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_process_group(cls) -> "Ranks":
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return cls()
+
+    def gather(self, value: Any) -> List[Any]:
+        """The ``value`` of each process. All of them must call this."""
+        values = [value] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
+
+def shared_seed() -> int:
+    """That of ``seed_everything``. Torch's own differs from process to process until someone sets it."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+class Epochs(SequentialSampler):
+    """Each pass moves on one epoch, unless ``set_epoch`` is called.
+
+    Under ``overfit_batches``, Lightning tries to replace any other kind of sampler.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class Pass:
+    """One epoch's batches for this process, from number ``first`` on.
+
+    Attributes:
+        entropy: Seeds the dataset's transforms. With the epoch, it determines every batch.
+    """
+
+    def __init__(self, batches: Iterator[Batch], first: int, entropy: int) -> None:
+        self.source, self.first, self.entropy = enumerate(batches, first), first, entropy
+        self.held: Dict[int, Batch] = {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        for number in itertools.count(self.first):
+            self.held.pop(number - 1, None)
+            found = self.ahead(range(number, number + 1))
+            if not found:
+                return
+            yield found[0]
+
+    def ahead(self, numbers: range) -> List[Batch]:
+        """Batches that are still to come, or the latest one, as far as the epoch goes."""
+        while numbers and numbers[-1] not in self.held:
+            with torch.inference_mode(False):  # Its tensors would not count their changes, which a trace has to follow.
+                number, batch = next(self.source, (0, None))
+            if batch is None:
+                break
+            self.held[number] = batch
+        return [self.held[number] for number in numbers if number in self.held]
+
+
+class PlannedLoader:
+    """Yields every sample once per pass, in batches of one shape.
+
+    Several processes take the plan's steps in turn. One that gets no step in the last round gets a batch that is all
+    padding. It is not a ``DataLoader``, since Lightning rebuilds those around a sampler of its own.
+
+    Attributes:
+        ranks: The processes that share the steps. If None, those of ``torch.distributed``.
+        seed: Seeds the plan. If None, ``default_seed`` in one process, and a seed that all share in several.
+        repeats: Whether every epoch has the plan of the first.
+    """
+
+    batch_sampler = None
+    masker: Any = None
+    budget: Any = None
+    pin_memory = False
+    repeats = False
+    runs_transforms = False
+    opening: Optional[str] = None  # Of a stream, the digest of the first graphs of the latest pass.
+
+    def __init__(self, seed: Optional[int]) -> None:
+        self.seed, self.default_seed = seed, 0
+        self.ranks: Optional[Ranks] = None
+        self.sampler = Epochs()
+        self.current: Optional[Pass] = None
+        self._resumed: Dict[int, Tuple[int, int]] = {}
+
+    def num_steps(self) -> int:
+        """In an epoch, over all processes."""
+        raise NotImplementedError
+
+    def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
+        """The epoch's steps from number ``first`` on, ``stride`` apart. That is the number of processes."""
+        raise NotImplementedError
+
+    def digest(self) -> str:
+        """Changes with the samples, but not with how they are batched."""
+        raise NotImplementedError
+
+    def contents(self) -> Dict[str, str]:
+        """A digest of each field's values, where they are known and repeat. Compare two on their common keys."""
+        return {}
+
+    def sharing(self) -> Ranks:
+        return self.ranks or Ranks.of_process_group()
+
+    def plan_seed(self) -> int:
+        if self.seed is not None:
+            return self.seed
+        return self.default_seed if self.sharing().size == 1 else shared_seed()
+
+    def resume(self, epoch: int, first: int, entropy: int) -> None:
+        """Let the next pass, if it is of ``epoch``, go on with an earlier one from its batch ``first``."""
+        self._resumed = {epoch: (first, entropy)}
+
+    def __len__(self) -> int:
+        return -(-self.num_steps() // self.sharing().size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator reads the epoch at the first batch. Lightning makes the iterator before it sets the epoch.
+        resumed = self._resumed.get(self.sampler.epoch)
+        first, entropy = resumed or (0, int(torch.randint(2**62, ())) if self.runs_transforms else 0)
+        batches = self._own_batches(0 if self.repeats else self.sampler.epoch, first, entropy)
+        self.current, self._resumed = Pass(batches, first, entropy), {}
+        self.sampler.epoch += 1
+        yield from self.current
+
+    def _own_batches(self, epoch: int, first: int, entropy: int) -> Iterator[Batch]:
+        rank, size = self.sharing()
+        batches = self.batches(epoch, first * size + rank, size, entropy)
+        if size > 1 and rank >= (self.num_steps() % size or size) and first < len(self):
+            batches = itertools.chain(batches, self._filler(epoch, entropy))
+        for batch in batches:
+            yield batch.pin_memory() if self.pin_memory else batch
+
+    def _filler(self, epoch: int, entropy: int) -> Iterator[Batch]:
+        yield all_padding(next(self.batches(epoch, 0, self.sharing().size, entropy)))
+
+
+def all_padding(batch: Batch) -> Batch:
+    """A copy of a padded batch in which no row is real."""
+    padding = known_padding(batch)
+    blank = batch.clone()
+    fields = fields_of(blank)
+    for axis in padding.layout.masked_axes:
+        fields[suffixed(axis, "mask")].fill_(False)
+    counts = {axis: np.zeros(0, np.int64) for axis in padding.counts or ()}
+    if padding.seeds:
+        fields[typed(store_of(padding.seeds), "input_id")].fill_(-1)
+        if base(padding.seeds) == "node":
+            fields[typed(store_of(padding.seeds), "seed_mask")].fill_(False)
+    set_padding(blank, replace(padding, ids=np.zeros(0, np.int64), counts=counts, copy_of=batch))
+    return blank

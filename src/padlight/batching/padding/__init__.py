@@ -1,0 +1,1 @@
+"""Making a padded batch from a table of graphs, and cutting it to its real rows again."""

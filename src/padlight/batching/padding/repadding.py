@@ -1,0 +1,144 @@
+"""The padded tensors behind a batch of real rows. A field that a hook has changed is padded anew, on its own axis."""
+
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple, Union
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padlight.batching.padding.metadata import Padding, padding_of
+from padlight.batching.schema.field_names import base, fields_of
+from padlight.batching.schema.layout import Extent
+
+_GROWTH = 1.5
+
+
+class Indices(NamedTuple):
+    """What is known of a field of indices or flags."""
+
+    high: int  # They lie between 0 and this.
+    repeats: Optional[int] = None  # How often one can occur in a row.
+    end: Optional[str] = None  # For a sorted vector, the count that is its last entry plus one.
+    are_true: bool = False
+
+
+class PaddedField(NamedTuple):
+    value: Any  # A padded tensor, or None for a field that is a count.
+    extents: Tuple[Extent, ...]
+    indices: Optional[Indices] = None
+
+
+class Repadded(NamedTuple):
+    """``counts`` and ``capacities`` are by axis. A field that is not among ``fields`` has no padded dimension."""
+
+    fields: Dict[str, PaddedField]
+    counts: Dict[str, int]
+    capacities: Dict[str, int]
+
+
+class Repadder:
+    """Remembers, for the batches of one stage, the capacities that it gave to changed fields.
+
+    Attributes:
+        revisions: How often it had to give or change one.
+    """
+
+    def __init__(self) -> None:
+        self.slots: Dict[Tuple[str, int], Union[int, Tuple[int]]] = {}  # A capacity, or a fixed size in a tuple.
+        self.changed: Set[str] = set()
+        self.revisions = 0
+        self.known: Tuple[Any, Dict[str, Optional[Indices]]] = None, {}
+
+    def __call__(self, batch: Any) -> Repadded:
+        padding = padding_of(batch)
+        if padding is None or padding.source is None:
+            return Repadded({}, {}, {})
+        source: Any = padding_of(padding.source)
+        result = Repadded({}, dict(padding.sizes), dict(source.sizes))
+        if padding.seeds is not None:
+            result.counts["seed"], result.capacities["seed"] = padding.real("seed"), source.sizes[padding.seeds]
+        indices = self._indices(source)
+        for key, value in fields_of(batch).items():
+            cut = padding.cuts.get(key)
+            if cut is not None and cut.extent is not None and cut.is_intact(value) and key not in self.changed:
+                if not isinstance(value, list):
+                    padded = None if cut.extent.dim is None else cut.padded
+                    result.fields[key] = PaddedField(padded, (cut.extent,), indices.get(key))
+            elif isinstance(value, Tensor) and value.layout == torch.strided:
+                self.revisions += key not in self.changed
+                self.changed.add(key)
+                result.fields[key] = self._padded(key, value, cut and cut.extent, indices.get(key), result)
+        for field in result.fields.values():
+            if field.indices is not None and field.indices.end is not None:
+                axis = field.extents[0].axis
+                used = np.flatnonzero(padding.rows_per_graph(axis))
+                result.counts[field.indices.end] = int(used[-1]) + 1 if len(used) else 0
+                result.capacities[field.indices.end] = source.sizes["graph"]
+        return result
+
+    def _indices(self, padding: Padding) -> Dict[str, Optional[Indices]]:
+        if self.known[0] != (padding.layout, padding.sizes, padding.bounds):
+            self.known = (padding.layout, padding.sizes, padding.bounds), indices_of(padding)
+        return self.known[1]
+
+    def _padded(
+        self, key: str, value: Tensor, extent: Optional[Extent], indices: Optional[Indices], result: Repadded
+    ) -> PaddedField:
+        extents, padded = [], value.detach()
+        for dim, size in enumerate(value.shape):
+            slots = self._slots(key, dim, size, value.dim(), extent, result)
+            if isinstance(slots, int):
+                axis = f"dimension {dim} of {key}"
+                result.counts[axis], result.capacities[axis] = size, slots
+                extents.append(Extent(axis, dim))
+                padded = torch.cat(
+                    [padded, padded.new_zeros(*padded.shape[:dim], slots - size, *padded.shape[dim + 1 :])], dim
+                )
+        return PaddedField(padded, tuple(extents), _still_true(indices, value))
+
+    def _slots(self, key: str, dim: int, size: int, ndim: int, extent: Optional[Extent], result: Repadded) -> Any:
+        known = self.slots.get((key, dim))
+        if known == (size,) or (isinstance(known, int) and size <= known):
+            return known
+        fitting = [result.capacities[axis] for axis, count in result.counts.items() if count == size]
+        if extent is not None and extent.dim == dim and size <= extent.rows(result.capacities):
+            slots: Any = extent.rows(result.capacities)
+        elif known is None and dim != (extent.dim if extent else ndim - 1 if "index" in base(key) else 0):
+            slots = (size,)
+        elif fitting:
+            slots = max(fitting)
+        else:
+            slots = (size,) if known is None and extent is None else math.ceil(_GROWTH * size) + 1
+        self.slots[key, dim], self.revisions = slots, self.revisions + (known is not None)
+        return slots
+
+
+def indices_of(padding: Padding) -> Dict[str, Optional[Indices]]:
+    """Of the fields of a padded batch as the loader made them."""
+    layout, sizes, bounds = padding.layout, padding.sizes, padding.bounds
+    found: Dict[str, Optional[Indices]] = {}
+    for key, extent in layout.extents.items():
+        field = layout.fields.get(key)
+        if field is None and base(key).endswith("batch"):
+            width = bounds.widths[extent.axis] * extent.factor
+            found[key] = Indices(sizes["graph"] - 1, width, f"graphs up to the last in {key}")
+        elif field is None and base(key).endswith("mask"):
+            found[key] = Indices(1, are_true=True)
+        elif field is None and base(key).endswith("ptr"):
+            found[key] = Indices(max(layout.extents[each].rows(sizes) for each in layout.extents))
+        elif field is not None and field.points and field.level != "graph" and set(field.points) <= set(sizes):
+            repeats = bounds.max_degree if base(key) == "edge_index" else bounds.widths.get(field.level)
+            found[key] = Indices(max(sizes[str(axis)] for axis in field.points) - 1, repeats)
+    return found
+
+
+def _still_true(indices: Optional[Indices], value: Tensor) -> Optional[Indices]:
+    """What holds of a changed field. Its repeats may grow a little, as by added loops, without another trace."""
+    if indices is None or value.dtype not in (torch.int64, torch.int32):
+        return None
+    if value.numel() and (value.min() < 0 or value.max() > indices.high):
+        return None
+    rows: List[Tensor] = list(value.reshape(-1, value.size(-1))) if value.numel() and value.dim() else []
+    most = None if indices.repeats is None else 2 * indices.repeats + 1
+    return Indices(indices.high, most if most and all(row.bincount().max() <= most for row in rows) else None)

@@ -1,0 +1,273 @@
+"""Reading datasets once at set-up: whole if they are in memory, otherwise for their sizes alone."""
+
+import copy
+import hashlib
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch_geometric.data import Dataset, InMemoryDataset
+from torch_geometric.data.data import BaseData
+
+from padlight.batching.padding.spare_rows import Needs
+from padlight.batching.planning.dataset_stamp import DatasetStamp
+from padlight.batching.schema.field_names import base
+from padlight.batching.schema.layout import Layout, count_rows
+from padlight.batching.schema.levels import settle_layout
+from padlight.batching.schema.missing_types import Blanks
+from padlight.batching.schema.table import Table, join_measurements
+from padlight.batching.schema.tabulate import tabulate
+from padlight.utils.progress import progress_bar
+from padlight.utils.randomness import seeded
+
+_CHUNK = 256
+_STREAM_SAMPLE = 4 * _CHUNK
+_DRAWS = 32  # A graph that a random transform leaves empty this many times is taken to be empty.
+
+
+@dataclass
+class Source:
+    dataset: Any
+    table: Table  # With values only if the dataset is in memory.
+    layout: Layout
+    counts: Dict[str, np.ndarray]
+    exclude_keys: Tuple[str, ...]
+    stamp: DatasetStamp
+    sizes_known: bool = True  # False for a stream, and for a transform that draws new sizes on every read.
+    drawn: Tuple[str, ...] = ()  # The fields that differ between two reads of a graph.
+
+    @cached_property
+    def hashes(self) -> Dict[str, np.ndarray]:
+        """The table's, of the fields that repeat. A stream has none, as only its start has been read."""
+        return {} if self.is_stream else {k: found for k, found in self.table.hashes().items() if k not in self.drawn}
+
+    def contents(self, count: Optional[int] = None) -> Dict[str, str]:
+        """A digest of every value of each field that repeats, as it was at set-up, in the first ``count`` graphs."""
+        return {
+            str(key): hashlib.sha256(found[:count].tobytes()).hexdigest()[:16] for key, found in self.hashes.items()
+        }
+
+    @cached_property
+    def digest(self) -> str:
+        return self.table.digest()
+
+    def is_current(self, thorough: bool = False) -> bool:
+        """Whether the dataset is as it was read. To be ``thorough``, some graphs of a lazy one are read again."""
+        if not self.stamp.holds(thorough):
+            return False
+        if not thorough or self.stamp.in_memory or self.is_stream:
+            return True
+        ids = sorted({*_spread(len(self.table)).tolist(), *self.empty[:_CHUNK]})
+        graphs = self.read_again(ids)
+        try:
+            return not self.differing(self.tabulate(graphs, ids))
+        except ValueError:  # It has other fields.
+            return False
+
+    def read_again(self, ids: Sequence[int], draw: int = 0) -> List[Any]:
+        with seeded(0, 1 + draw):
+            return [self.dataset[index] for index in ids]
+
+    def differing(self, again: Table) -> Tuple[str, ...]:
+        found = again.hashes()
+        return tuple(key for key, held in self.hashes.items() if not np.array_equal(held[again.ids], found[key]))
+
+    def lacks_nodes(self, counts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """For each graph, whether it is empty. A second node set counts, and so does any type."""
+        return (np.sum([rows for axis, rows in counts.items() if axis != "graph"], 0) == 0) & self._has_node_set
+
+    @cached_property
+    def _has_node_set(self) -> bool:
+        levels = {base(field.level) for field in self.layout.fields.values()}
+        return self.table.has_nodes and bool(self.table.num_nodes.any() or levels & {"node", "edge"})
+
+    @cached_property
+    def empty(self) -> List[int]:
+        """The graphs without nodes, but not those that an augmentation happened to empty."""
+        found: List[int] = np.flatnonzero(self.lacks_nodes(self.counts)).tolist()
+        for draw in range(0 if self.sizes_known or self.is_stream else _DRAWS):
+            found = [index for index, graph in zip(found, self.read_again(found, draw)) if not graph.num_nodes]
+        return found
+
+    def tabulate(self, graphs: Sequence[Any], ids: Sequence[int]) -> Table:
+        table = tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms, self.table.blanks)
+        for store in (table.blanks or {}).keys() - set(self.layout.stores):
+            raise ValueError(
+                f"{table.name} now has the type {store!r}, which it did not show at set-up. Give it to the first "
+                "graph too, with no rows."
+            )
+        # Whether a store states its `num_nodes` must not change from batch to batch.
+        return replace(table, blanks=self.table.blanks)
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether it is a stream with more graphs than the table shows."""
+        return self.is_stream and len(self.table) == _STREAM_SAMPLE
+
+    def axes(self) -> List[str]:
+        """In the order that plans use: graphs first."""
+        return sorted(self.counts, key=lambda axis: axis != "graph")
+
+    def needs(self) -> Needs:
+        return Needs(self.layout, self.table.has_nodes)
+
+    def counts_at(self, positions: Optional[np.ndarray]) -> Dict[str, np.ndarray]:
+        return self.counts if positions is None else {axis: rows[positions] for axis, rows in self.counts.items()}
+
+
+def open_sources(
+    datasets: Mapping[str, Any],
+    levels: Optional[Mapping[Any, str]] = None,
+    follow_batch: Optional[Sequence[Any]] = None,
+    exclude_keys: Optional[Sequence[Any]] = None,
+    num_workers: int = 0,
+    blanks: Optional[Blanks] = None,
+    progress: bool = False,
+    current: Optional[Mapping[str, Source]] = None,
+) -> List[Source]:
+    """Read and check the named datasets, and settle one layout for them all. Each gets the types of all.
+
+    Those that have a ``current`` source are not read again.
+    """
+    for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
+        if isinstance(keys, str):
+            raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
+    excluded = tuple(exclude_keys or ())
+    current = {name: source for name, source in (current or {}).items() if source.exclude_keys == excluded}
+    parts = [
+        [current[name].table] if name in current else _read(dataset, name, excluded, num_workers, progress)
+        for name, dataset in datasets.items()
+    ]
+    if len({part.blanks is None for chunks in parts for part in chunks}) > 1:
+        raise TypeError(f"There are both Data and HeteroData in {' and '.join(datasets)}. Use one of the two.")
+    types = {**(blanks or {}), **_types_in(itertools.chain(*parts))}
+    tables = []
+    for (name, dataset), chunks in zip(datasets.items(), parts):
+        if any(part.blanks is not None and part.blanks.keys() != types.keys() for part in chunks):
+            chunks = _read(dataset, name, excluded, num_workers, progress, {**types, **_types_in(chunks)})
+        tables.append(chunks[0] if is_in_memory(dataset) else join_measurements(chunks))
+    shared = settle_layout(tables, levels or {}, follow_batch or ())
+    sources = []
+    for (name, dataset), table in zip(datasets.items(), tables):
+        layout = shared.restricted_to(table)
+        stamp = current[name].stamp if name in current else DatasetStamp(dataset, is_in_memory(dataset))
+        source = Source(dataset, table, layout, count_rows(table, layout), excluded, stamp)
+        sources.append(source if stamp.in_memory else _with_what_repeats(source))
+    return sources
+
+
+def _types_in(tables: Iterable[Table]) -> Blanks:
+    return {store: blank for table in tables for store, blank in (table.blanks or {}).items()}
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether every read returns the same stored graph, so that one copy can serve all epochs."""
+    if type(dataset) is Subset:
+        return is_in_memory(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(is_in_memory, dataset.datasets))
+    if isinstance(dataset, InMemoryDataset):
+        stock = type(dataset).get is InMemoryDataset.get and type(dataset).__getitem__ is Dataset.__getitem__
+        return stock and dataset.transform is None
+    return type(dataset) in (list, tuple)
+
+
+def _read(
+    dataset: Any,
+    name: str,
+    exclude_keys: Tuple[str, ...],
+    num_workers: int,
+    progress: bool,
+    blanks: Optional[Blanks] = None,
+) -> List[Table]:
+    """Consecutive parts of the dataset, which may differ in their types."""
+
+    def scanning(total: Optional[int], **options: Any) -> Any:
+        return progress_bar(f"Scanning {name}", total, progress, unit=" graphs", **options)
+
+    if isinstance(dataset, IterableDataset):
+        held = [value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Iterator)]
+        items = iter(dataset)
+        graphs = list(scanning(None, iterable=itertools.islice(items, _STREAM_SAMPLE)))
+        table = tabulate(graphs, name, None, exclude_keys, None, blanks)
+        is_held = any(items is value for value in getattr(dataset, "__dict__", {}).values())
+        if is_held or (held and _reads_on(dataset, held, table, exclude_keys)):
+            raise TypeError(
+                f"The __iter__ of {name} goes on with an iterator that it holds, so training would miss the graphs "
+                "that set-up reads. Let __iter__ start from the first graph each time."
+            )
+        return [table]
+    if isinstance(dataset, (BaseData, str, Mapping)) or not hasattr(dataset, "__getitem__"):
+        raise TypeError(
+            f"Got a {type(dataset).__name__} as {name}. Pass a PyG or torch dataset, or a list of Data objects."
+        )
+    if is_in_memory(dataset) or len(dataset) == 0:
+        # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
+        reader = copy.copy(dataset)
+        graphs = [reader[index] for index in scanning(len(reader), iterable=range(len(reader)))]
+        return [tabulate(graphs, name, None, exclude_keys, None, blanks)]
+    with scanning(len(dataset)) as bar:
+        graphs = []
+        with seeded(0):
+            for index in range(min(len(dataset), _CHUNK)):
+                graphs.append(dataset[index])
+                bar.update()
+        tables = [tabulate(graphs, name, None, exclude_keys, None, blanks).measurements()]
+        rest: Iterable[Table] = DataLoader(
+            _Measure(dataset, tables[0], exclude_keys),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=range(_CHUNK, len(dataset), _CHUNK),
+            num_workers=num_workers if len(dataset) > _CHUNK else 0,
+            generator=torch.Generator(),
+        )
+        for table in rest:
+            tables.append(table)
+            bar.update(len(table))
+    return tables
+
+
+@dataclass
+class _Measure:
+    dataset: Any
+    first: Table
+    exclude_keys: Tuple[str, ...]
+
+    def __getitem__(self, start: int) -> Table:
+        ids = range(start, min(start + _CHUNK, len(self.dataset)))
+        with seeded(start):  # So that a rare augmentation hits the same graphs at every set-up.
+            graphs = [self.dataset[index] for index in ids]
+        return tabulate(
+            graphs, self.first.name, ids, self.exclude_keys, self.first.forms, self.first.blanks
+        ).measurements()
+
+
+def _reads_on(stream: Any, held: List[Any], start: Table, exclude_keys: Tuple[str, ...]) -> bool:
+    """Whether a stream keeps one of the iterators that it ``held``, and begins with another graph the second time."""
+    first = list(itertools.islice(stream, 1))
+    if not any(value is each for value in vars(stream).values() for each in held):
+        return False
+    if not first:
+        return True
+    before, again = start.hashes(), tabulate(first, start.name, None, exclude_keys, start.forms, start.blanks).hashes()
+    return any(before[key][0] != again[key][0] for key in before)
+
+
+def _spread(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(_CHUNK, 4 * count)).astype(int)
+
+
+def _with_what_repeats(source: Source) -> Source:
+    if source.is_stream:
+        return replace(source, sizes_known=False)
+    table, ids = source.table, _spread(len(source.table)).tolist()
+    again = tabulate(source.read_again(ids), table.name, ids, source.exclude_keys, table.forms, table.blanks)
+    known = all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())
+    return replace(source, sizes_known=known, drawn=source.differing(again))

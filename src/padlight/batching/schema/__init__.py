@@ -1,0 +1,1 @@
+"""What fields a dataset has, and which axis each lies along."""

@@ -1,0 +1,107 @@
+"""Names for the fields and axes of a heterogeneous graph, so that it can be handled like one with many axes."""
+
+from typing import Any, Dict, Iterable, List, Optional, Tuple, Union
+
+from torch_geometric.data import HeteroData
+
+LEVELS = ("node", "edge", "graph")
+Store = Union[str, Tuple[str, str, str]]  # A node type or an edge type.
+
+
+class Typed(str):
+    """A field such as ``x``, or an axis such as ``node``, of one node or edge type."""
+
+    store: Store
+    base: str
+
+    def __new__(cls, store: Store, base: str) -> "Typed":
+        name = super().__new__(cls, f"{base}[{store!r}]")
+        name.store, name.base = store, base
+        return name
+
+    def __reduce__(self) -> Any:
+        return Typed, (self.store, self.base)
+
+    def __repr__(self) -> str:
+        return repr((self.store, self.base))  # As users write it in `levels` and `exclude_keys`.
+
+
+def typed(store: Optional[Store], name: str) -> str:
+    """``name`` within ``store``. None is a homogeneous graph, or the top level of a heterogeneous one."""
+    return name if store is None or isinstance(name, Typed) else Typed(store, name)
+
+
+def base(name: str) -> str:
+    return name.base if isinstance(name, Typed) else name
+
+
+def store_of(name: Optional[str]) -> Optional[Store]:
+    return name.store if isinstance(name, Typed) else None
+
+
+def suffixed(name: str, suffix: str) -> str:
+    """As ``node_mask`` is to ``node``, in the same store."""
+    return Typed(name.store, f"{name.base}_{suffix}") if isinstance(name, Typed) else f"{name}_{suffix}"
+
+
+def axis_in(store: Optional[Store], level: str) -> str:
+    """The axis that ``level`` means in ``store``. All stores share that of the graphs."""
+    return level if level == "graph" else typed(store, level)
+
+
+def own_axis(store: Store) -> str:
+    return Typed(store, "node" if isinstance(store, str) else "edge")
+
+
+def end_axes(store: Optional[Store]) -> Tuple[str, str]:
+    """The node axes that the edges of ``store`` lead from and to."""
+    return (own_axis(store[0]), own_axis(store[-1])) if isinstance(store, tuple) else ("node", "node")
+
+
+def is_store(value: Any) -> bool:
+    is_triple = isinstance(value, tuple) and len(value) == 3 and all(isinstance(part, str) for part in value)
+    return is_triple or isinstance(value, str)
+
+
+def as_name(given: Any) -> str:
+    """A user's ``"y"`` or ``("paper", "y")``."""
+    if isinstance(given, str):
+        return given
+    if isinstance(given, tuple) and len(given) == 2 and is_store(given[0]) and isinstance(given[1], str):
+        return Typed(*given)
+    raise TypeError(f"Got {given!r} as a name. Pass a string, or a type and a string, as in ('paper', 'y').")
+
+
+def meant_by(given: Any, names: Iterable[str]) -> List[str]:
+    """Those of ``names`` that a user's name stands for. Without a type, it stands for the field in every store."""
+    wanted = as_name(given)
+    return [name for name in names if wanted in (name, base(name))]
+
+
+def stores_of(graph: HeteroData) -> Dict[Optional[Store], Any]:
+    return dict(zip([None, *graph.node_types, *graph.edge_types], graph.stores))
+
+
+def fields_of(graph: Any) -> Any:
+    """``graph``, to be read and written by the names above: ``[key]``, ``in``, ``del`` and ``items()``."""
+    return _Fields(graph) if isinstance(graph, HeteroData) else graph
+
+
+class _Fields:
+    def __init__(self, graph: HeteroData) -> None:
+        self.stores = stores_of(graph)
+
+    def __contains__(self, key: str) -> bool:
+        return base(key) in self.stores.get(store_of(key), ())
+
+    def __getitem__(self, key: str) -> Any:
+        return self.stores[store_of(key)][base(key)]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.stores[store_of(key)][base(key)] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.stores[store_of(key)][base(key)]
+
+    def items(self) -> List[Tuple[str, Any]]:
+        return [(typed(kind, key), value) for kind, store in self.stores.items() for key, value in store.items()]

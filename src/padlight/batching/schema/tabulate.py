@@ -1,0 +1,239 @@
+"""Making a table: graphs are checked for a common form, measured and concatenated."""
+
+from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex, Index
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.utils import is_sparse
+
+from padlight.batching.schema.field_names import (
+    Store,
+    base,
+    end_axes,
+    fields_of,
+    meant_by,
+    own_axis,
+    store_of,
+    stores_of,
+)
+from padlight.batching.schema.missing_types import Blanks, blank_stores, with_all_types
+from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, form_error
+
+
+def tabulate(
+    graphs: Sequence[Any],
+    name: str,
+    ids: Optional[Sequence[int]] = None,
+    exclude_keys: Collection[Any] = (),
+    like: Optional[Mapping[str, Optional[FieldSpec]]] = None,
+    blanks: Optional[Blanks] = None,
+) -> Table:
+    """Check and concatenate ``graphs``, which must have the fields of ``like``, or else those of the first.
+
+    Heterogeneous graphs are each given the types that any of them has, and those of ``blanks``.
+    """
+    if len(graphs) == 0:
+        raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
+    numbers = np.arange(len(graphs)) if ids is None else np.asarray(ids)
+    zeros = np.zeros(len(graphs), np.int64)
+    table = Table(name, numbers, type(graphs[0]), zeros, False, False, {}, zeros.copy())
+    kind = HeteroData if isinstance(graphs[0], HeteroData) else Data
+    for position, graph in enumerate(graphs):
+        if not isinstance(graph, kind):
+            raise TypeError(
+                f"{table.graph(position)} is a {type(graph).__name__}. The items must be all "
+                "torch_geometric.data.Data, or all HeteroData."
+            )
+    if kind is HeteroData:
+        graphs = _complete_types(table, graphs, blanks or {})
+        records = [dict(fields_of(graph).items()) for graph in graphs]
+        present = {key: None for record in records for key in record}
+        skipped = {key for given in ("num_nodes", *exclude_keys) for key in meant_by(given, present)}
+        if like is not None:
+            # A type that is new here brings its own fields.
+            like = {**like, **{key: None for key in records[0] if store_of(key) not in (None, *(blanks or ()))}}
+        # Every table of the same types has its fields in the same order, whichever graph comes first.
+        order = [None, *(table.blanks or ())]
+        keys = sorted(_common_keys(table, records, skipped, like), key=lambda key: (order.index(store_of(key)), key))
+    else:
+        records = [graph.to_dict() for graph in graphs]
+        table.stores_num_nodes = "num_nodes" in records[0]
+        keys = _common_keys(table, records, {"num_nodes", *exclude_keys}, like)
+        table.has_nodes = graphs[0].stores[0].can_infer_num_nodes
+        if table.has_nodes:
+            table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
+    for key in keys:
+        column = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
+        table.columns[key] = column
+        if base(key) == "edge_index" and column.form.shape == (2,) and len(column.values):
+            table.degrees = np.maximum(table.degrees, _degrees(column))
+    return table
+
+
+def _complete_types(table: Table, graphs: Sequence[HeteroData], known: Blanks) -> List[HeteroData]:
+    """The graphs with all types. Notes those in the table, with the node counts."""
+    table.blanks = blanks = {**known, **blank_stores(graphs)}
+    graphs = [with_all_types(graph, blanks) for graph in graphs]
+    for kind, blank in blanks.items():
+        lacking = [end for end in (kind[0], kind[-1]) if end not in blanks] if isinstance(kind, tuple) else []
+        if lacking:
+            raise ValueError(
+                f"The edge type {kind!r} of {table.name} joins nodes of type {lacking[0]!r}, which no graph has. Set "
+                f"data[{lacking[0]!r}].x or data[{lacking[0]!r}].num_nodes."
+            )
+        if blank is None:
+            raise ValueError(
+                f"The budget has the node type {kind!r}, but no graph of {table.name} shows its fields. Use "
+                f"Budget.from_dataset on graphs that do, or give one graph data[{kind!r}].x with no rows."
+            )
+        if isinstance(kind, str):
+            counts = [_count_nodes(table, position, graph, kind) for position, graph in enumerate(graphs)]
+            table.typed_nodes[own_axis(kind)] = np.array(counts, np.int64)
+            table.num_nodes += counts
+    if not table.typed_nodes:
+        raise ValueError(f"The graphs of {table.name} have no node type. Set data[type].x or data[type].num_nodes.")
+    table.has_nodes = True
+    return graphs
+
+
+def _count_nodes(table: Table, position: int, graph: HeteroData, kind: Store) -> int:
+    store = graph[kind]
+    if not (store.can_infer_num_nodes or "n_id" in store) or store.num_nodes is None:
+        raise ValueError(
+            f"{table.graph(position)} does not show how many {kind!r} nodes it has. Set data[{kind!r}].num_nodes."
+        )
+    return int(store.num_nodes)
+
+
+def _common_keys(
+    table: Table, records: List[Dict[str, Any]], skipped: Collection[str], like: Optional[Mapping[str, Any]]
+) -> List[str]:
+    keys = [key for key in (records[0] if like is None else like) if key not in skipped]
+    expected = set(keys)
+    for position, record in enumerate(records):
+        for key in sorted((record.keys() ^ expected).difference(skipped)):
+            problem = "lacks the field {!r}, which other graphs have"
+            if key in record:
+                problem = "has the field {!r}, which graphs before it lack"
+            raise ValueError(
+                f"{table.graph(position)} {problem.format(key)}. Give it to every graph (NaN for a missing label, "
+                f"an empty tensor for no edges), or leave it out with exclude_keys=[{key!r}]."
+            )
+    return keys
+
+
+def _holder(graph: Any, key: str) -> Any:
+    return graph.stores[0] if store_of(key) is None else stores_of(graph)[store_of(key)]
+
+
+def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> FieldSpec:
+    if isinstance(value, (int, float)):
+        return FieldSpec(NUMBER, torch.tensor(value).dtype)
+    holds_tensors = isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Tensor)
+    if holds_tensors or isinstance(value, Mapping) or is_sparse(value) or getattr(value, "is_nested", False):
+        raise TypeError(
+            f"{table.graph(position)} has a {'sparse matrix' if is_sparse(value) else type(value).__name__} as "
+            f"{key!r}, which cannot be padded. Store each part as a dense tensor field (edges as edge_index), or "
+            f"leave it out with exclude_keys=[{key!r}]."
+        )
+    if not isinstance(value, Tensor):
+        return FieldSpec(OBJECT)
+    dim = graph.__cat_dim__(base(key), value, _holder(graph, key))
+    if dim is None or value.dim() == 0:
+        return FieldSpec(TENSOR, value.dtype, None, tuple(value.shape))
+    dim %= value.dim()
+    return FieldSpec(TENSOR, value.dtype, dim, tuple(value.shape[:dim] + value.shape[dim + 1 :]))
+
+
+def _column(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: Optional[FieldSpec]) -> Column:
+    if form is None:
+        # An empty tensor says little: `torch.tensor([])` is a float vector whatever it stands for.
+        first = next((i for i, value in enumerate(values) if not isinstance(value, Tensor) or value.numel()), 0)
+        form = _form(table, first, graphs[first], key, values[first])
+        if form.kind == NUMBER and all(isinstance(value, (int, float)) for value in values):
+            form = FieldSpec(NUMBER, torch.tensor(values).dtype)
+    for position, value in enumerate(values):
+        if form.dim is not None and isinstance(value, Tensor) and 0 in value.shape and not _fits(value, form):
+            values[position] = torch.empty(0, *form.shape, dtype=form.dtype).movedim(0, form.dim)
+        elif not _fits(value, form):
+            raise form_error(table.graph(position), key, _form(table, position, graphs[position], key, value), form)
+
+    rows = np.ones(len(values), np.int64)
+    if form.kind == OBJECT:
+        zeros = np.zeros((len(values), 1), np.int64)
+        return Column(form, rows, zeros, zeros, zeros, values)
+    if form.kind == NUMBER:
+        joined = torch.tensor(values, dtype=form.dtype)
+    elif form.dim is None:
+        joined = torch.stack(values)
+    else:
+        rows[:] = [value.size(form.dim) for value in values]
+        plain = [value.as_tensor() if isinstance(value, (Index, EdgeIndex)) else value for value in values]
+        joined = torch.cat(plain, form.dim).movedim(form.dim, 0)
+    joined = joined.detach().cpu().contiguous()
+    steps = _steps(table, graphs, key, values, form)
+    low, high = _ranges(joined, rows, steps.shape[1])
+    return Column(form, rows, steps, low, high, joined)
+
+
+def _fits(value: Any, form: FieldSpec) -> bool:
+    if form.kind == OBJECT:
+        return not isinstance(value, (Tensor, int, float))
+    if form.kind == NUMBER:
+        assert form.dtype is not None
+        return isinstance(value, (int, float) if form.dtype.is_floating_point else int)
+    if not isinstance(value, Tensor) or value.dtype != form.dtype:
+        return False
+    shape = list(value.shape)
+    if form.dim is not None:
+        if len(shape) != len(form.shape) + 1:
+            return False
+        del shape[form.dim]
+    return tuple(shape) == form.shape
+
+
+def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: FieldSpec) -> np.ndarray:
+    if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in key:
+        # Stock PyG shifts a field by the node count or not at all, so one question settles it.
+        largest = int(table.num_nodes.argmax())
+        shifted = graphs[largest].__inc__(key, values[largest], graphs[largest].stores[0]) != 0
+        return table.num_nodes[:, None] * int(shifted)
+    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in base(key):
+        if not isinstance(store_of(key), tuple) or "index" not in base(key):
+            return np.zeros((len(graphs), 1), np.int64)
+        if form.shape != (2,) or form.dim != 1:
+            raise ValueError(
+                f"{table.graph(0)} has {form} as {key!r}. PyG takes a field of an edge type whose name contains "
+                "'index' for pairs of nodes. Give it the shape [2, *], or another name."
+            )
+        return np.stack([table.nodes[axis] for axis in end_axes(store_of(key))], 1)
+    steps = [np.asarray(graph.__inc__(base(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)]
+    if steps[0].size > 1:
+        one_row = list(form.shape)
+        one_row.insert(form.dim or 0, 1)
+        steps = [np.broadcast_to(step, one_row) for step in steps]
+    return np.stack(steps).reshape(len(graphs), -1)
+
+
+def _degrees(edges: Column) -> np.ndarray:
+    degrees = np.zeros_like(edges.rows)
+    owner = np.arange(len(degrees)).repeat(edges.rows)
+    for ends in edges.values.long().numpy().T:
+        span = ends.max() - ends.min() + 1
+        nodes, counts = np.unique(owner * span + ends - ends.min(), return_counts=True)
+        np.maximum.at(degrees, nodes // span, counts)
+    return degrees
+
+
+def _ranges(values: Tensor, rows: np.ndarray, width: int) -> Tuple[np.ndarray, np.ndarray]:
+    low, high = np.zeros((len(rows), width), np.int64), np.full((len(rows), width), -1)
+    if values.dtype in (torch.int64, torch.int32) and values.numel():
+        entries = values.numpy().reshape(len(values), width, -1)
+        filled = rows > 0
+        starts = (np.cumsum(rows) - rows)[filled]
+        low[filled] = np.minimum.reduceat(entries, starts).min(-1)
+        high[filled] = np.maximum.reduceat(entries, starts).max(-1)
+    return low, high

@@ -1,0 +1,1 @@
+"""A function's forward and backward passes as two graphs."""

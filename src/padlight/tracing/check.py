@@ -1,0 +1,197 @@
+"""``check``: whether a model is static, and exact when traced, and if not, where and what to do."""
+
+import copy
+import inspect
+import itertools
+from dataclasses import dataclass
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy as is_blank
+from torch_geometric.data import Batch, Data, HeteroData
+
+from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.bounds import Bounds
+from padlight.batching.schema.levels import settle_layout
+from padlight.batching.schema.tabulate import tabulate
+from padlight.tracing.comparison import Verdict, compare
+from padlight.tracing.inputs import inputs_from
+from padlight.tracing.padded import on_real_rows
+from padlight.tracing.recording import StepSpec
+from padlight.tracing.source_locations import Finding, finding_of
+from padlight.tracing.trace import TraceSettings, materialize, trace_step
+from padlight.tracing.trees import TraceError, named_leaves
+from padlight.utils.randomness import keeping_generators
+
+_GRAPHS, _USED = 64, 16  # The first number is enough to settle each field's level.
+
+Call = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What ``check`` found. Print it to read it.
+
+    Attributes:
+        verdict: ``"exact"``, ``"wrong"`` or ``"unverifiable"``.
+        static: Whether the step can be traced once and replayed.
+        findings: Why it is not exact, then why it is not static. ``module``, ``line`` and ``remedy`` are the first's.
+    """
+
+    verdict: str
+    static: bool
+    findings: Tuple[Finding, ...] = ()
+
+    @property
+    def module(self) -> Optional[str]:
+        return self.findings[0].module if self.findings else None
+
+    @property
+    def line(self) -> Optional[str]:
+        return self.findings[0].line if self.findings else None
+
+    @property
+    def remedy(self) -> Optional[str]:
+        return self.findings[0].remedy if self.findings else None
+
+    def __bool__(self) -> bool:
+        """So that ``assert check(...)`` means what it seems to."""
+        return self.verdict == "exact" and self.static
+
+    def __str__(self) -> str:
+        headline = f"{self.verdict.capitalize()} under padding; {'static' if self.static else 'not static'}."
+        return "\n\n".join([headline, *map(str, self.findings)])
+
+
+def check(
+    model: torch.nn.Module,
+    graphs: Any,
+    call: Optional[Call] = None,
+    *,
+    levels: Optional[Mapping[str, str]] = None,
+    follow_batch: Optional[Sequence[str]] = None,
+    exclude_keys: Optional[Sequence[str]] = None,
+) -> Report:
+    """Trace ``model`` on a few of ``graphs``, and compare that with its eager run, in training and in evaluation mode.
+
+    The model, the graphs and the random generators stay as they are.
+
+    Args:
+        model: Any module. Of one with ``MaskedStepMixin``, the training step is checked.
+        graphs: A dataset, a list of graphs, a batch or one graph.
+        call: ``call(model, batch)`` runs the model. By default ``forward`` gets the fields that its parameters
+            name, or the whole batch if its first parameter names no field.
+        levels: As for ``pad``, like ``follow_batch`` and ``exclude_keys``.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"check got a {type(model).__name__} as the model. Pass a torch.nn.Module, then the graphs.")
+    with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
+        batch = _batch_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
+    is_lazy = any(map(is_blank, (*model.parameters(), *model.buffers())))
+    if is_lazy:
+        # Torch cannot copy a lazy buffer.
+        lazy: List[Any] = list(filter(is_blank, model.buffers()))
+        blanks = {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy}
+        model = copy.deepcopy(model, blanks)
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        getattr(model, "_before_tracing", bool)()
+        device = next(model.parameters(), torch.empty(0)).device
+        real = real_rows(batch.clone().to(device))
+        spec = StepSpec(model, _step_of(model, call, real), roots=(call,))
+        with keeping_generators(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            materialize(spec, real)
+            return _report(spec, real)
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def _report(spec: StepSpec, batch: Batch) -> Report:
+    model, inputs, verdict = spec.model, inputs_from(batch), Verdict()
+    for training in (True, False):
+        if model.training != training:
+            model.train(training)
+        try:
+            trace_step(spec, inputs, TraceSettings(training, grad_enabled=True))
+        except TraceError as error:
+            # An eager step is stock PyG, and so exact.
+            finding = error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
+            return Report("exact", False, (finding,))
+        except Exception as error:
+            problem = f"The step fails on real rows ({type(error).__name__}: {error})"
+            return Report("unverifiable", False, (finding_of(model, error, problem, "Mend that first."),))
+        found = compare(spec, inputs, training, grad_enabled=True)
+        if found.wrong:
+            return Report("wrong", True, (found.wrong,))
+        verdict = verdict if verdict.unverifiable else found
+    if verdict.unverifiable:
+        doubt = Finding(f"The trace could not be checked: {verdict.unverifiable}", remedy="Compare with an eager run.")
+        return Report("unverifiable", True, (doubt,))
+    return Report("exact", True)
+
+
+def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
+    if not isinstance(graphs, (Data, HeteroData)):
+        if not (hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")):
+            raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
+        items = iter(graphs)
+        first = list(itertools.islice(items, 1))
+        is_loader = any(isinstance(item, Batch) for item in first)
+        graphs = first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
+    padding = padding_of(graphs)
+    if padding is not None:
+        return graphs if padding.source is None else padding.source
+    if isinstance(graphs, (Data, HeteroData)):
+        graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
+    table = tabulate(graphs[:_GRAPHS], "the graphs to check", exclude_keys=excluded)
+    gather = Gatherer(table, settle_layout([table], levels, follow_batch))
+    # More than half of each axis is padding, and the bounds leave room in a dense batch.
+    used = np.arange(min(len(table), _USED))
+    sizes = {axis: 2 * int(rows[used].sum()) + 5 for axis, rows in gather.counts.items()}
+    sizes["graph"] = 2 if len(table) == 1 else sizes["graph"]
+    tight = gather.bounds(used)
+    return gather(used, sizes, Bounds({axis: width + 2 for axis, width in tight.widths.items()}, tight.max_degree + 2))
+
+
+def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Callable[[Any], Any]:
+    """The model's own training step. For any other, its outputs and a weighted sum of them."""
+    own_step = getattr(model, "_step_to_check", lambda: None)() if call is None else None
+    if own_step is not None:
+        return own_step
+    chosen = call or _default_call(model, batch)
+
+    def step(batch: Any) -> Any:
+        with on_real_rows(model, batch):
+            outputs = [x for _, x in named_leaves(chosen(model, batch), "") if isinstance(x, Tensor)]
+        flat = [x.flatten() for x in outputs if x.requires_grad]
+        # Unequal weights, as a plain sum of normalised rows has no gradient.
+        terms = [(x * torch.arange(x.size(0), dtype=x.dtype, device=x.device).cos()).sum() for x in flat]
+        return {"loss": torch.stack(terms).sum() if terms else None, "outputs": outputs}
+
+    return step
+
+
+def _default_call(model: torch.nn.Module, batch: Batch) -> Call:
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    required = [p.name for p in named if p.default is p.empty]
+    # In a heterogeneous batch, both `x_dict` and the `x` of a `to_hetero` model mean that field by type.
+    by_type = isinstance(batch, HeteroData)
+    keys = {p.name: p.name[:-5] if by_type and p.name.endswith("_dict") else p.name for p in named}
+    if len(required) <= 1 and named and (named[0].name == "batch" or keys[named[0].name] not in batch):
+        return lambda model, batch: model(batch)
+    missing = [name for name in required if keys[name] not in batch]
+    if missing or not named:
+        raise TypeError(
+            f"check cannot tell what to give {type(model).__name__}.forward{'' if not missing else f' as {missing}'}, "
+            f"for the batch has {sorted(batch.keys())}. Pass call=lambda model, batch: model(batch.x, ...)."
+        )
+    names = [p.name for p in named if keys[p.name] in batch]
+    if by_type:
+        return lambda model, batch: model(**{name: batch.collect(keys[name], True) or batch[name] for name in names})
+    return lambda model, batch: model(**{name: batch[name] for name in names})

@@ -1,0 +1,64 @@
+"""The part of a traced step that can be computed ahead of it, as it depends on neither weights nor chance."""
+
+from typing import Any, Collection, Dict, List, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from padlight.lowering.state import Guard
+from padlight.tracing.fx_queries import (
+    inputs_of,
+    is_random,
+    name_of,
+    outputs_of,
+    reads_shape_only,
+    written_by,
+    written_in,
+)
+from padlight.tracing.trace import Trace, Values
+
+
+class PartialGraph:
+    """Computes those of the graph's ``wanted`` outputs that it can. They are its ``outputs``, by position."""
+
+    def __init__(self, trace: Trace, wanted: Collection[int]) -> None:
+        self.graph, nodes = trace.graph, list(trace.graph.graph.nodes)
+        inputs, changed, returned = inputs_of(trace.graph), written_in(trace.graph), outputs_of(trace.graph)
+        unknowable = {node for node, tensor in zip(inputs, trace.state()) if tensor.requires_grad or node in changed}
+        for node in nodes:
+            if is_random(node.target, node.args, node.kwargs) or unknowable.intersection(_values_read(node)):
+                unknowable.update([node, *written_by(node)])
+        self.outputs = {index: returned[index] for index in wanted if returned[index] not in unknowable}
+        needed = set(self.outputs.values())
+        for node in reversed(nodes):
+            if node in needed or (node not in unknowable and needed.intersection(written_by(node))):
+                needed.update([node, *_values_read(node)])
+        self.program = [node for node in nodes if node in needed and node.op != "placeholder"]
+        self.inputs = [(index, node) for index, node in enumerate(inputs) if node in needed]
+
+    def __call__(self, given: Sequence[Tensor]) -> Dict[int, Tensor]:
+        """``given`` are the graph's inputs, on any device."""
+        values = {node: given[i].to(node.meta.get("val", given[i]).device, copy=True) for i, node in self.inputs}
+
+        def value_of(node: Node) -> Any:
+            form: Any = node.meta.get("val")
+            return values[node] if node in values else torch.empty(form.shape, dtype=form.dtype, device=form.device)
+
+        for node in self.program:
+            call: Any = node.target
+            if node.op == "get_attr":
+                values[node] = getattr(self.graph, call)
+            else:
+                values[node] = call(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+        return {index: values[node] for index, node in self.outputs.items()}
+
+    def read(self, trace: Trace, outputs: Dict[int, Tensor], values: Values) -> List[Guard]:
+        """Add the computed numbers to ``values``. Returns the trace's checks that they settle."""
+        values.update({name: outputs[index].item() for name, index in trace.record.leaves.items() if index in outputs})
+        return [guard for guard in trace.checks if all(leaf.name in values for leaf in guard.number.expression.leaves)]
+
+
+def _values_read(node: Node) -> List[Node]:
+    return [] if reads_shape_only(name_of(node.target)) else node.all_input_nodes

@@ -1,0 +1,159 @@
+"""The traces of one step: which one a batch may use, and when another is made."""
+
+from typing import Any, Dict, Iterator, List, Optional, Tuple
+
+from padlight.batching.padding.repadding import Repadder
+from padlight.lowering.state import Guard
+from padlight.masking.batch_weights import BatchWeights
+from padlight.tracing.comparison import require_agreement
+from padlight.tracing.inputs import Inputs, inputs_from
+from padlight.tracing.padded import cut_in_place
+from padlight.tracing.recording import StepSpec
+from padlight.tracing.source_locations import user_location
+from padlight.tracing.trace import Trace, TraceSettings, Values, broken, materialize, trace_step
+from padlight.tracing.trees import LeafSpec, TraceError
+
+MAX_TRACES = 8
+_FIRST_AUDIT, _AUDIT_SPACING = 256, 8
+
+
+class TraceCache:
+    """With ``is_compared``, each new graph is first compared with the eager step.
+
+    Attributes:
+        known: The last one used comes first.
+        miss: Why the latest batch could not use that one, as a sentence without its full stop.
+        revisions: How often something turned out to vary that had been taken for fixed.
+    """
+
+    def __init__(self, spec: StepSpec, settings: TraceSettings, is_compared: bool = True) -> None:
+        self.spec, self.settings, self.is_compared = spec, settings, is_compared
+        self.first_use = ""
+        self.repadder = Repadder()
+        self.known: List[Trace] = []
+        self.codes: Dict[str, None] = {}
+        self.miss = ""
+        self.misses_in_a_row = self.replays = self.lifts = 0
+        self.next_audit = _FIRST_AUDIT
+        self.epoch: Any = None
+
+    @property
+    def revisions(self) -> int:
+        return self.lifts + self.repadder.revisions
+
+    def inputs(self, batch: Any) -> Inputs:
+        cut_in_place(batch)  # A module without the mixin has not done that.
+        if not self.known:
+            materialize(self.spec, batch)
+        return inputs_from(batch, self.repadder)
+
+    def fitting(
+        self,
+        inputs: Inputs,
+        batch_weights: Optional[BatchWeights] = None,
+        epoch: Any = None,
+        skip_guard_check: bool = False,
+        may_trace: bool = True,
+    ) -> Iterator[Tuple[Trace, Values]]:
+        """The traces whose guards hold as far as the host can tell, and then a new one if that is worth making.
+
+        The caller takes the first whose ``checks`` hold too. If there is none, the step has to run eagerly.
+        ``skip_guard_check`` says that no Python of the user's has run since the last replay.
+        """
+        assumed, failed, is_stale = (inputs.forms, inputs.hints), None, False
+        for position, trace in enumerate(list(self.known)):
+            is_trusted = skip_guard_check and position == 0 and not trace.record.writes
+            if trace.assumed != assumed or not (is_trusted or trace.guards.hold()):
+                is_stale |= position == 0 and trace.assumed == assumed
+                continue
+            values = trace.values(inputs, self.spec.arguments)
+            guard = broken(trace.conditions, values)
+            if guard is None:
+                self._audit(trace, inputs, batch_weights, epoch)
+                self.known.insert(0, self.known.pop(self.known.index(trace) if position else 0))
+                misses, self.misses_in_a_row = self.misses_in_a_row, 0
+                yield trace, values
+                guard, self.misses_in_a_row = broken(trace.checks, values), misses
+            failed = failed or guard
+        if may_trace and self._may_trace(inputs, failed, is_stale):
+            trace = self._new(inputs, batch_weights)
+            self.epoch, values = epoch, trace.values(inputs, self.spec.arguments)
+            yield trace, values
+            self.miss = describe(broken(trace.checks, values))
+
+    def _may_trace(self, inputs: Inputs, failed: Optional[Guard], is_stale: bool) -> bool:
+        self.misses_in_a_row += 1
+        has_room = len(self.codes) < MAX_TRACES and self.misses_in_a_row <= MAX_TRACES
+        if failed is not None:
+            self.miss = describe(failed)
+            is_of_the_batch = any(
+                leaf.name in inputs.counts or not leaf.on_host for leaf in failed.number.expression.leaves
+            )
+            return has_room and not (failed.is_pin and is_of_the_batch)
+        if is_stale:
+            changes = list(self.known[0].guards.changes())
+            self.miss = changes[0].text
+            self.lifts += sum(self.spec.habits.lift(change.number) for change in changes if change.number)
+        elif self.known:
+            self.miss = self._shape_change(self.known[0].assumed[0], inputs.forms)
+            if not inputs.counts:
+                raise TraceError(
+                    f"{self.miss}. A traced step needs batches of one shape: load them with padlight.PaddedDataModule "
+                    "or padlight.create_dataloader." + self.first_use
+                )
+        if not has_room:
+            raise TraceError(
+                f"{self.miss}, and the step has been traced {MAX_TRACES} times already. Keep what changes often in a "
+                "number or a tensor, and compute with it instead of branching on it."
+            )
+        return True
+
+    def _new(self, inputs: Inputs, batch_weights: Optional[BatchWeights]) -> Trace:
+        trace = trace_step(self.spec, inputs, self.settings, batch_weights)
+        if trace.identity not in self.codes and self.is_compared:
+            require_agreement(self.spec, inputs, self.settings.differentiate or self.settings.grad_enabled)
+        self.codes[trace.identity] = None
+        self.known = [trace, *self.known[: MAX_TRACES - 1]]
+        return trace
+
+    def _audit(self, trace: Trace, inputs: Inputs, batch_weights: Optional[BatchWeights], epoch: Any) -> None:
+        """Trace again now and then, in case the guards have missed something."""
+        self.replays += 1
+        is_due = self.replays == self.next_audit
+        self.next_audit *= _AUDIT_SPACING if is_due else 1
+        if trace.is_blind:
+            is_due |= epoch != self.epoch or self.replays & (self.replays - 1) == 0
+        self.epoch = epoch
+        if not is_due:
+            return
+        fresh = trace_step(self.spec, inputs, self.settings, batch_weights)
+        branches = [[(repr(guard.number), guard.expected) for guard in each.checks] for each in (trace, fresh)]
+        if branches[0] == branches[1] and (fresh.identity, fresh.constants()) != (trace.identity, trace.constants()):
+            raise TraceError(
+                "The step now computes or logs something else than when it was traced, although none of the Python "
+                "objects that it reads has changed. It reads state that cannot be followed, such as the size of "
+                "a file. Read that in a hook such as on_train_batch_start, and keep it in an attribute."
+            )
+
+    def _shape_change(self, traced: List[LeafSpec], found: List[LeafSpec]) -> str:
+        def show(forms: List[LeafSpec], others: List[LeafSpec]) -> str:
+            form = next((form for form in forms if form not in others), None)
+            if form is None:
+                return "the fields " + ", ".join(form.name for form in forms)
+            return (
+                f"{form.name} = {form.shape!r}"
+                if form.dtype is None
+                else f"{form.name} {list(form.shape)} {form.dtype}"
+            )
+
+        if traced == found:
+            return "This batch may have larger graphs or degrees than the step was traced for"
+        return f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}"
+
+
+def describe(guard: Optional[Guard]) -> str:
+    assert guard is not None
+    taken = f"{guard.number!r} to be {guard.expected!r}"
+    return (
+        f"The step was traced taking {taken}, at\n{user_location(guard.stack)}\nand that does not hold for this batch"
+    )

@@ -1,0 +1,1 @@
+"""Weighting the batches of one update."""

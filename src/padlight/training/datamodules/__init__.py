@@ -1,0 +1,1 @@
+"""The LightningDataModules that serve padded batches."""

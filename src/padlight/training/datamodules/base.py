@@ -1,0 +1,106 @@
+"""What all padded datamodules share."""
+
+from typing import Any, Dict, Optional
+
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+
+from padlight.batching.loading.planned_loader import PlannedLoader, Ranks, shared_seed
+from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.training.lightning_private import tell_writers_the_indices
+from padlight.training.modules.mixin import MaskedStepMixin
+from padlight.training.run.trained_split import TrainedSplit
+from padlight.utils.arguments import positive_int
+
+SPLITS = ("train", "val", "test", "pred")
+
+
+class PaddedDataBase(LightningDataModule):
+    """Gives Lightning a loader for each of ``SPLITS``."""
+
+    def __init__(self, seed: Optional[int], masker: Optional[Masker], require_mixin: bool) -> None:
+        super().__init__()
+        self.seed = None if seed is None else positive_int("seed", seed, least=0)
+        self.masker = PaddingMasker() if masker is None else masker
+        self.require_mixin = require_mixin
+        self._announced: Optional[str] = None
+
+    def setup(self, stage: Optional[str] = None) -> None:
+        """Read and check the data, and choose the budget. Done again only for what has been replaced since."""
+        self._refuse_without_mixin()
+        self._prepare()
+        if self.trainer is not None:
+            tell_writers_the_indices(self.trainer)
+        vars(self).pop("val_dataloader", None)
+        is_stock = type(self).val_dataloader is PaddedDataBase.val_dataloader
+        if stage == "fit" and is_stock and not self._has("val"):
+            vars(self)["val_dataloader"] = None  # Lightning then skips validation.
+
+    def teardown(self, stage: Optional[str] = None) -> None:
+        vars(self).pop("val_dataloader", None)
+
+    def train_dataloader(self) -> Any:
+        return self._served("train")
+
+    def val_dataloader(self) -> Any:
+        return self._served("val")
+
+    def test_dataloader(self) -> Any:
+        return self._served("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._served("pred")
+
+    def _prepare(self) -> None:
+        raise NotImplementedError
+
+    def _has(self, split: str) -> bool:
+        raise NotImplementedError
+
+    def _argument_of(self, split: str) -> str:
+        raise NotImplementedError
+
+    def _loader(self, split: str, seed: int) -> PlannedLoader:
+        raise NotImplementedError
+
+    def _served(self, split: str) -> Any:
+        self._refuse_without_mixin()
+        self._prepare()
+        module = self.trainer.lightning_module if self.trainer is not None else None
+        is_fitting = module is not None and self.trainer.state.fn == "fit"  # type: ignore[union-attr]
+        trained = getattr(module, "_trained_split", None)
+        if trained is not None and (trained.is_from_checkpoint or not is_fitting):
+            self._keep_to(trained, split, is_fitting)
+        if not self._has(split):
+            raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
+        if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
+            module._trained_split = TrainedSplit(self._split_state())
+        return self._attach(self._loader(split, shared_seed() if self.seed is None else self.seed))
+
+    def _split_state(self) -> Dict[str, Any]:
+        """What ``_keep_to`` needs, in plain values and tensors."""
+        raise NotImplementedError
+
+    def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
+        """Take over the split that the weights were trained on, or refuse to serve ``split`` if it could leak."""
+        raise NotImplementedError
+
+    def _announce(self, line: str) -> None:
+        """Once, although Lightning may ask for a loader in every epoch."""
+        if line != self._announced:
+            self._announced = line
+            rank_zero_info(line)
+
+    def _attach(self, loader: PlannedLoader) -> PlannedLoader:
+        loader.masker = self.masker
+        loader.ranks = None if self.trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
+        return loader
+
+    def _refuse_without_mixin(self) -> None:
+        module = self.trainer.lightning_module if self.trainer is not None else None
+        if self.require_mixin and module is not None and not isinstance(module, MaskedStepMixin):
+            name = type(module).__name__
+            raise TypeError(
+                f"{name} would train and score on padding. Declare it as `class {name}(padlight.MaskedStepMixin, "
+                "LightningModule)`, or pass require_mixin=False if it masks for itself."
+            )

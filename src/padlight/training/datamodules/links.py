@@ -1,0 +1,124 @@
+"""The datamodule whose seeds are links."""
+
+from typing import Any, Dict, List, Optional, Tuple
+
+import torch
+from torch_geometric.transforms import RandomLinkSplit
+from torch_geometric.utils import coalesce
+
+from padlight.sampling.fields import OF_LINKS
+from padlight.sampling.graph import LargeGraph
+from padlight.sampling.negatives import negative_ratio
+from padlight.sampling.splits import Splits, link_splits
+from padlight.training.datamodules.base import SPLITS
+from padlight.training.sampled import OneGraph, SampledDataModule
+
+
+class PaddedLinkDataModule(SampledDataModule):
+    """Serves pairs of nodes of one large graph, as ``edge_label_index``, ``edge_label`` and ``link_mask``.
+
+    Validation and test links, and their reverses, are left out of the training links and of the edges that messages
+    pass over.
+
+    Args:
+        data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
+        input_train_edges: ``[2, num_links]``, or the name of such a field; for ``HeteroData``, ``(edge_type, pairs)``
+            or an edge type. By default all edges of a ``Data``.
+        input_train_labels: A row for each link, or the name of such a field.
+        input_val_edges: Likewise, as are the arguments for the labels and the other splits. They have no default.
+        link_split: Draws the training, validation and test links from ``data``, instead of those arguments. It is
+            seeded by ``seed``, or 0. Every stage passes messages over the edges that it leaves for training, and
+            the test links are predicted unless ``input_pred_edges`` is given.
+        neg_sampling_ratio: Negatives for each link, with label 0. They are new in each training epoch, fixed in
+            validation and testing, and absent from prediction.
+        neg_sampling: The same as PyG's ``NegativeSampling("binary", amount)``, or a dict of its arguments.
+        link_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
+        **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
+    """
+
+    def __init__(
+        self,
+        data: OneGraph,
+        input_train_edges: Any = None,
+        input_train_labels: Any = None,
+        *,
+        input_val_edges: Any = None,
+        input_val_labels: Any = None,
+        input_test_edges: Any = None,
+        input_test_labels: Any = None,
+        input_pred_edges: Any = None,
+        input_pred_labels: Any = None,
+        link_split: Optional[RandomLinkSplit] = None,
+        neg_sampling_ratio: Optional[float] = None,
+        neg_sampling: Any = None,
+        link_sampler: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data, **kwargs)
+        self.input_train_edges, self.input_train_labels = input_train_edges, input_train_labels
+        self.input_val_edges, self.input_val_labels = input_val_edges, input_val_labels
+        self.input_test_edges, self.input_test_labels = input_test_edges, input_test_labels
+        self.input_pred_edges, self.input_pred_labels = input_pred_edges, input_pred_labels
+        self.neg_sampling_ratio = negative_ratio(neg_sampling, neg_sampling_ratio)
+        self.graph_sampler, self.link_split = link_sampler, link_split
+
+    def _argument_of(self, split: str) -> str:
+        return f"input_{split}_edges"
+
+    def _inputs(self) -> Dict[str, Tuple[Any, Any]]:
+        return {s: (getattr(self, f"input_{s}_edges"), getattr(self, f"input_{s}_labels")) for s in SPLITS}
+
+    def _input_fields(self) -> List[Any]:
+        return [*super()._input_fields(), *OF_LINKS]
+
+    def _read_splits(self, graph: LargeGraph) -> Splits:
+        graph, drawn = self._draw_links(graph)
+        splits = link_splits(graph, {**self._inputs(), **drawn}, self.neg_sampling_ratio)
+        if splits.graph.kept and self.graph_sampler is not None:
+            raise ValueError(
+                "Some validation or test links, or their reverses, are edges of data, and link_sampler would pass "
+                "messages over them. Remove them from data and from the sampler's graph, or use num_neighbors instead."
+            )
+        return splits
+
+    def _draw_links(self, graph: LargeGraph) -> Tuple[LargeGraph, Dict[str, Tuple[Any, Any]]]:
+        """The graph that ``link_split`` leaves, and the links and labels of each split."""
+        drawn: Dict[str, Tuple[Any, Any]] = {}
+        if self.link_split is None:
+            return graph, drawn
+        if any(part is not None for split in SPLITS[:3] for part in self._inputs()[split]):
+            raise ValueError("Got link_split as well as links to train, validate or test on. Pass one or the other.")
+        kind, key = _split_type(self.link_split, graph), self.link_split.key
+        with self._drawing():
+            parts = self.link_split(graph.data)
+        for split, part in zip(SPLITS, parts):
+            store = part if kind is None else part[kind]
+            pairs, labels = store.pop(f"{key}_index"), store.pop(key)
+            if pairs.numel():
+                drawn[split] = pairs if kind is None else (kind, pairs), labels
+        if self.input_pred_edges is None and "test" in drawn:
+            drawn["pred"] = drawn["test"]
+        return LargeGraph(parts[0]), drawn
+
+
+def _split_type(link_split: RandomLinkSplit, graph: LargeGraph) -> Any:
+    """The edge type that is split, if the graph has types. Refuses a split that would show the model its answers."""
+    kinds = link_split.edge_types if isinstance(link_split.edge_types, list) else [link_split.edge_types]
+    if link_split.split_labels or len(kinds) != 1:
+        raise ValueError("link_split must split one edge type, with split_labels=False.")
+    kind = graph.edge_type(kinds[0], "link_split") if graph.is_hetero else None
+    (store,) = graph.edge_stores.values() if kind is None else [graph.edge_stores[kind]]
+    has_reverse = link_split.rev_edge_types not in (None, [None]) and kind is not None
+    if not link_split.is_undirected and not has_reverse and not store.is_bipartite() and store.is_undirected():
+        raise ValueError(
+            "The graph has each edge in both directions, so link_split would leave the reverse of a test link among "
+            "the edges that messages pass over. Give it is_undirected=True."
+        )
+    for other, edges in graph.edge_stores.items() if not has_reverse else ():
+        is_opposite = kind and other and other != kind and (other[0], other[-1]) == (kind[-1], kind[0])
+        if is_opposite and torch.equal(coalesce(edges.edge_index.flip(0)), coalesce(store.edge_index)):
+            raise ValueError(
+                f"The edges of {other} are those of {kind} reversed, and would show the model its test links. Give "
+                f"link_split rev_edge_types={other}."
+            )
+    return kind

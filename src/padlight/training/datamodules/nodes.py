@@ -1,0 +1,60 @@
+"""The datamodule whose seeds are nodes."""
+
+from typing import Any, Optional
+
+from padlight.sampling.clusters import Clusters
+from padlight.sampling.graph import LargeGraph
+from padlight.sampling.samplers import Sampler
+from padlight.sampling.splits import Splits, node_splits
+from padlight.training.datamodules.base import SPLITS
+from padlight.training.sampled import OneGraph, SampledDataModule
+
+
+class PaddedNodeDataModule(SampledDataModule):
+    """Serves the nodes of one large graph. Batches carry ``seed_mask``, and only seeds are scored and predicted.
+
+    Args:
+        data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
+        input_train_nodes: Node ids, a boolean mask, or the name of a field with either; for ``HeteroData``,
+            ``(node_type, seeds)`` or a node type. By default the field ``train_mask``, ``train_idx`` or
+            ``train_index`` without the validation and test nodes that are given, else all nodes that are neither.
+        input_val_nodes: Likewise. Without it and such a field, there is no validation. An overlap with the training
+            nodes is refused, unless the very same nodes are given for both.
+        input_test_nodes: Likewise.
+        input_pred_nodes: Likewise. Without it and such a field, all nodes are predicted.
+        node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
+        partitions: For ``loader="cluster"``, each node's part, or such a field's name. ``batch_size`` counts parts.
+        num_parts: Instead, how many parts METIS is to make. That needs ``pyg-lib`` or ``torch-sparse``.
+        **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
+    """
+
+    def __init__(
+        self,
+        data: OneGraph,
+        input_train_nodes: Any = None,
+        *,
+        input_val_nodes: Any = None,
+        input_test_nodes: Any = None,
+        input_pred_nodes: Any = None,
+        node_sampler: Any = None,
+        partitions: Any = None,
+        num_parts: Optional[int] = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data, **kwargs)
+        self.input_train_nodes, self.input_val_nodes = input_train_nodes, input_val_nodes
+        self.input_test_nodes, self.input_pred_nodes = input_test_nodes, input_pred_nodes
+        self.graph_sampler, self.partitions, self.num_parts = node_sampler, partitions, num_parts
+
+    def _sampler(self, graph: LargeGraph) -> Sampler:
+        if self.loader == "cluster" and self.graph_sampler is None:
+            return Clusters(graph, self.partitions, self.num_parts)
+        if self.partitions is not None or self.num_parts is not None:
+            raise ValueError("partitions and num_parts need loader='cluster', and no node_sampler.")
+        return super()._sampler(graph)
+
+    def _argument_of(self, split: str) -> str:
+        return f"input_{split}_nodes"
+
+    def _read_splits(self, graph: LargeGraph) -> Splits:
+        return node_splits(graph, {split: getattr(self, self._argument_of(split)) for split in SPLITS})

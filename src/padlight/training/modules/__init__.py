@@ -1,0 +1,1 @@
+"""The mixins for a user's module, and ``GraphTask``."""

@@ -1,0 +1,175 @@
+"""A ready module around a stock PyG model."""
+
+from typing import Any, Callable, Dict, Iterable, Literal, Mapping, Optional, Sequence, Union
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import Aggregation
+from torch_geometric.nn.resolver import aggregation_resolver
+
+from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint
+from padlight.configs.conflicts import require_same_model
+from padlight.masking.target import Target
+from padlight.training.modules.input_grads import field_names
+from padlight.training.modules.mixin import MaskedStepMixin
+
+OptimizerFactory = Callable[[Iterable], Optimizer]
+SchedulerFactory = Callable[[Optimizer], Union[LRScheduler, ReduceLROnPlateau]]
+_PAIRINGS: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "dot": lambda source, target: (source * target).sum(-1, keepdim=True),
+    "product": torch.mul,
+    "concat": lambda source, target: torch.cat([source, target], -1),
+}
+
+
+class GraphTask(MaskedStepMixin, LightningModule):
+    """Computes ``head(pool(model(*inputs)))`` and scores it.
+
+    Args:
+        model: Any module that takes fields of a batch, such as ``torch_geometric.nn.GIN``.
+        targets: What to score.
+        inputs: The fields to pass to ``model``, in order. ``"name=field"`` passes one by keyword. An integer ``x`` or
+            ``edge_attr`` is passed as floats, unless the model has an embedding layer. Of a heterogeneous batch,
+            each is a dict by type.
+        pool: Turns node rows into graph rows: an aggregation, or the name of one, such as ``"sum"`` or ``"mean"``.
+            For heterogeneous graphs, a dict of them by node type, whose results are concatenated in its order.
+        head: Applied last, to each type's rows if ``model`` returns them by type.
+        optimizer: Makes the optimizer from the parameters. Adam by default.
+        lr_scheduler: Makes a scheduler, stepped after each epoch. ``ReduceLROnPlateau`` follows ``val_loss``.
+        input_grads: Fields that require a gradient, for a ``model`` that differentiates by them, as for forces.
+        pair: Instead of ``pool``, turns node rows into link rows: the ``"dot"`` product of each link's two ends,
+            their elementwise ``"product"``, or ``"concat"``.
+
+    Attributes:
+        lr: If set, as by Lightning's ``lr_find``, it replaces the optimizer's own learning rate.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        targets: Union[Target, Dict[str, Target]],
+        inputs: Sequence[str] = ("x", "edge_index"),
+        pool: Union[Aggregation, str, Dict[str, Union[Aggregation, str]], None] = None,
+        head: Optional[torch.nn.Module] = None,
+        optimizer: Optional[OptimizerFactory] = None,
+        lr_scheduler: Optional[SchedulerFactory] = None,
+        input_grads: Sequence[str] = (),
+        pair: Optional[Literal["dot", "product", "concat"]] = None,
+    ) -> None:
+        super().__init__()
+        if pair not in (None, *_PAIRINGS) or (pair is not None and pool is not None):
+            raise ValueError(f"GraphTask got pair={pair!r} and pool={pool!r}. Pass a pool, or one of {[*_PAIRINGS]}.")
+        self.model, self.head, self.pair = model, head, pair
+        self.pooled_types = tuple(pool) if isinstance(pool, Mapping) else ()
+        if isinstance(pool, Mapping):
+            self.pool: Any = torch.nn.ModuleList(map(aggregation_resolver, pool.values()))
+        else:
+            self.pool = None if pool is None else aggregation_resolver(pool)
+        self.targets, self.inputs = targets, tuple(inputs)
+        # With Adam in the signature, a config's AdamW would inherit Adam's defaults, and so have no weight decay.
+        self.make_optimizer, self.make_scheduler = optimizer or torch.optim.Adam, lr_scheduler
+        self.input_grads = field_names(input_grads, type(self).__name__) or self.input_grads
+        self.lr: Optional[float] = None
+        self.takes_integers = any(isinstance(part, torch.nn.Embedding) for part in model.modules())
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, hparams_file: Any = None, strict: Any = None, **kwargs: Any
+    ) -> "GraphTask":
+        """As Lightning's. A checkpoint of ``padlight fit`` supplies the arguments that ``kwargs`` leaves out."""
+        if cls.__init__ is not GraphTask.__init__:
+            return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)
+        map_location = map_location or (None if torch.cuda.is_available() else "cpu")
+        checkpoint = read_checkpoint(checkpoint_path, map_location, kwargs.pop("weights_only", None) is not False)
+        config = entry_of(checkpoint).get("config", {}).get("model")
+        if config is not None:
+            from padlight.configs.building import stored_arguments  # Its parser is optional.
+
+            kwargs.update(stored_arguments(GraphTask, config, kwargs))
+        if not {"model", "targets"} <= kwargs.keys():
+            raise TypeError(
+                f"{checkpoint_path} holds no config, as it is not from this version's `padlight fit`. Pass model, "
+                "targets and the other arguments that the GraphTask had."
+            )
+        task = cls(**kwargs)
+        task.on_load_checkpoint(checkpoint)
+        task.load_state_dict(checkpoint["state_dict"], strict is not False)
+        return task.to(next(iter(checkpoint["state_dict"].values()), task).device)
+
+    def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        add_to_entry(checkpoint, task=self._settings())
+
+    def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        require_same_model(entry_of(checkpoint).get("task", {}), self._settings())
+
+    def _settings(self) -> Dict[str, Any]:
+        """Those that the shapes of the weights do not show."""
+        pools = [type(pool).__name__ for pool in (self.pool if self.pooled_types else [self.pool])]
+        pool = [list(pair) for pair in zip(self.pooled_types, pools)] or (None if self.pool is None else pools[0])
+        return {"inputs": list(self.inputs), "pool": pool, "pair": self.pair}
+
+    def forward(self, batch: Any) -> Any:
+        specs = [spec.rpartition("=") for spec in self.inputs]
+        args = [self._input(batch, key) for name, _, key in specs if not name]
+        output = self.model(*args, **{name: self._input(batch, key) for name, _, key in specs if name})
+        if self.pool is not None:
+            output = self._pooled(batch, output)
+        elif self.pair is not None:
+            output = _PAIRINGS[self.pair](*_ends_of_links(batch, output))
+        elif isinstance(batch, HeteroData) and isinstance(output, dict) and self.head is not None:
+            return {kind: self.head(rows) for kind, rows in output.items() if rows is not None}
+        return output if self.head is None else self.head(output)
+
+    def configure_targets(self) -> Union[Target, Dict[str, Target]]:
+        return self.targets
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.make_optimizer(self.parameters())
+        for group in optimizer.param_groups if self.lr is not None else ():
+            group["lr"] = self.lr
+        if self.make_scheduler is None:
+            return optimizer
+        scheduler = {"scheduler": self.make_scheduler(optimizer), "monitor": "val_loss"}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    def _pooled(self, batch: Any, output: Any) -> Tensor:
+        if not isinstance(batch, HeteroData) and not self.pooled_types:
+            return self.pool(output, batch.batch, dim_size=batch.num_graphs)
+        kinds = [kind for kind, rows in output.items() if rows is not None] if isinstance(output, dict) else []
+        if not self.pooled_types:
+            raise ValueError(
+                "GraphTask cannot tell how to pool several node types. Pass pool as a dict by type, such as "
+                f"{dict.fromkeys(kinds or batch.node_types, 'mean')}."
+            )
+        if not set(self.pooled_types) <= set(kinds):
+            raise ValueError(f"pool names the node types {[*self.pooled_types]}, but the model returns {kinds}.")
+        pools = zip(self.pooled_types, self.pool)
+        return torch.cat([pool(output[kind], batch[kind].batch, dim_size=batch.num_graphs) for kind, pool in pools], -1)
+
+    def _input(self, batch: Any, key: str) -> Any:
+        if key not in batch:
+            raise ValueError(f"inputs names {key!r}, but the batch has the fields {sorted(batch.keys())}.")
+        is_feature = key in ("x", "edge_attr") and not self.takes_integers
+
+        def converted(value: Tensor) -> Tensor:
+            return value.to(self.dtype) if is_feature and not value.is_floating_point() else value
+
+        by_type = batch.collect(key, allow_empty=True) if isinstance(batch, HeteroData) else {}
+        return {kind: converted(value) for kind, value in by_type.items()} or converted(batch[key])
+
+
+def _ends_of_links(batch: Any, output: Any) -> Sequence[Tensor]:
+    is_typed = isinstance(batch, HeteroData)
+    stores: Dict[Any, Any] = dict(batch.edge_items()) if is_typed else {None: batch}
+    kinds = [kind for kind, store in stores.items() if "edge_label_index" in store]
+    if len(kinds) != 1:
+        raise ValueError(
+            f"pair needs one edge_label_index in the batch, which has {len(kinds)}. Use PaddedLinkDataModule, and "
+            "leave those of other edge types out with exclude_keys."
+        )
+    rows = [output[kind] for kind in kinds[0][::2]] if is_typed else [output, output]
+    return [part.index_select(0, ids) for part, ids in zip(rows, stores[kinds[0]].edge_label_index)]

@@ -1,0 +1,398 @@
+"""The LightningModule mixin that keeps padding out of steps, losses and metrics."""
+
+import functools
+import inspect
+import warnings
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Mapping, Optional, Union
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.data import BaseData
+
+from padlight.batching.loading.micro_batches import MicroBatches, real_samples
+from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.real_rows import is_padded, real_rows
+from padlight.batching.schema.field_names import Store, base, fields_of, store_of
+from padlight.checkpoints import add_to_entry, entry_of
+from padlight.masking.losses import target_mean
+from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
+from padlight.masking.metrics import Labelled, feed
+from padlight.masking.running import current, current_stage, expand_rows, in_stage, running, scored_mask
+from padlight.masking.target import SCORED_LEVELS, Score, Target
+from padlight.tracing.effects import is_recording, on_host
+from padlight.tracing.padded import on_real_rows
+from padlight.training.lightning_private import ReceivingBatches, attached_trainer, evaluate_under_no_grad
+from padlight.training.modules.input_grads import differentiable, field_names, without_graph
+from padlight.training.modules.log_options import over_real_rows
+from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin, holds_masks
+from padlight.training.modules.predictions import with_rows_known
+from padlight.training.run.batch_weights import run_weighted
+from padlight.training.run.distributed import allow_for_empty_processes
+from padlight.training.run.empty_step import is_all_padding, run_empty_step
+from padlight.training.run.run import Run
+from padlight.training.run.steps import STEP_NAMES, step_spec, training_indices
+from padlight.training.run.trained_split import TrainedSplit
+
+if TYPE_CHECKING:
+    _Base = LightningModule
+else:
+    _Base = object
+
+_LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+
+
+def _on_real_rows(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
+    def on_batch(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, fields = current_stage(), field_names(self.input_grads, type(self).__name__)
+        with differentiable(batch, fields) as batch, on_real_rows(self, batch), in_stage(self, batch, stage, provided):
+            result = step(self, batch, *args, **kwargs)
+            if fields and stage != "train" and outer is None:
+                result = without_graph(self, result)
+            if stage == "predict" and outer is None and (provided or getattr(padding_of(batch), "seeds", None)):
+                return on_host(with_rows_known, result, self._output_levels() if provided else {}, provided)
+            return result
+
+    @functools.wraps(step)
+    def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
+            raise TypeError(
+                f"{STEP_NAMES[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
+                "Use a single loader for each step."
+            )
+        batch = real_rows(batch)
+        call = functools.partial(on_batch, self, batch, *args, **kwargs)
+        if current_stage() is not None or is_recording():
+            return call()
+        if is_all_padding(batch):
+            call = functools.partial(run_empty_step, self, lambda given: on_batch(self, given, *args, **kwargs), batch)
+        return self._train_eagerly(call, batch) if stage == "train" else call()
+
+    masked_step.sees_real_rows = True  # type: ignore[attr-defined]
+    return masked_step
+
+
+def _cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: "MaskedStepMixin", *args: Any, **kwargs: Any) -> Any:
+        padded = [value for value in (*args, *kwargs.values()) if isinstance(value, BaseData) and is_padded(value)]
+        if not padded:
+            return method(self, *args, **kwargs)
+        cut = {id(batch): real_rows(batch) for batch in padded}
+        with on_real_rows(self, cut[id(padded[0])]):
+            return method(self, *(cut.get(id(v), v) for v in args), **{k: cut.get(id(v), v) for k, v in kwargs.items()})
+
+    call.sees_real_rows = True  # type: ignore[attr-defined]
+    return call
+
+
+def _after(hook: Callable[..., Any], own: Callable[[Any, Dict[str, Any]], None]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def call(self: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+        hook(self, checkpoint)
+        own(self, checkpoint)
+
+    call.keeps_split = True  # type: ignore[attr-defined]
+    return call
+
+
+def _save_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+    if module._trained_split is not None:
+        add_to_entry(checkpoint, split=module._trained_split.state)
+
+
+def _load_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
+    module._trained_split = TrainedSplit.of_entry(entry_of(checkpoint))
+
+
+def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return functools.partial(_on_real_rows, stage, provided=True)
+
+
+class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
+    """Lets a ``LightningModule`` take padded batches. Its steps, hooks and callbacks see their real rows only.
+
+    List it before ``LightningModule``. Keep your own steps, or define ``forward(batch)`` and ``configure_targets``.
+
+    Attributes:
+        check: What to do if a traced step differs from the eager one: ``"error"``, ``"warn"`` or ``"off"``.
+        input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in the steps of every stage.
+        weigh_batches_by: How the batches of one update count: ``"labels"`` gives the gradient of one batch with all
+            their graphs. ``"graphs"`` weights each loss by its real graphs or seeds, for a loss that is no mean.
+    """
+
+    weigh_batches_by = "labels"
+    _own_masker: Optional[Masker] = None
+    _placed_targets: Optional[Dict[str, Target]] = None
+    _placement: Any = None
+    _trained_split: Optional[TrainedSplit] = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        after = order[order.index(MaskedStepMixin) + 1 :]
+        if LightningModule in order and LightningModule not in after:
+            raise TypeError(f"List MaskedStepMixin first among the bases of {cls.__name__}, or its steps are unused.")
+        if any(base.__module__.startswith("pytorch_lightning.") for base in order):
+            raise TypeError(f"{cls.__name__} derives from pytorch_lightning. Use `import lightning as L` instead.")
+        for stage, name in STEP_NAMES.items():
+            step = getattr(cls, name)
+            if step is getattr(MaskedStepMixin, name):
+                # The mixin's step must not hide one that a later base class wrote by hand.
+                bases = (base for base in after if base is not LightningModule)
+                step = next((vars(base)[name] for base in bases if name in vars(base)), step)
+            if callable(step) and not hasattr(step, "sees_real_rows"):
+                setattr(cls, name, _on_real_rows(stage, step))
+        # No callback is asked about a checkpoint of weights only, or about one that is loaded for a test.
+        for name, own in (("on_save_checkpoint", _save_split), ("on_load_checkpoint", _load_split)):
+            if hasattr(cls, name) and not hasattr(getattr(cls, name), "keeps_split"):
+                setattr(cls, name, _after(getattr(cls, name), own))
+        forward = getattr(cls, "forward", LightningModule.forward)
+        if forward is not LightningModule.forward and not hasattr(forward, "sees_real_rows"):
+            cls.forward = _cutting_arguments(cls.forward)  # type: ignore[method-assign]
+
+    @_cutting_arguments
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
+
+    def configure_targets(self) -> Union[Target, Mapping[str, Target], None]:
+        """What to score: one ``Target``, or a dict of them. Modules with hand-written steps need none."""
+        return getattr(super(), "configure_targets", lambda: None)()
+
+    def training_loss(self, data: Any) -> Tensor:
+        """The targets' loss on one batch, or on the next of an iterator. The provided ``training_step`` returns it."""
+        return self._scored_step(data, record=current().logs_scores)  # type: ignore[union-attr]
+
+    @_provided("train")
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        loss = self.training_loss(batch)
+        if not self._provides("training_loss"):
+            on_host(self._record_loss, loss.detach())
+        return loss
+
+    @_provided("val")
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
+        if not self._targets() and attached_trainer(self) and self.trainer.state.fn == "fit":
+            warnings.warn("There is validation data, but no configure_targets or validation_step.", stacklevel=2)
+            return None
+        return self._scored_step(batch)
+
+    @_provided("test")
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        return self._scored_step(batch)
+
+    @_provided("predict")
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        given = dict(fields_of(batch).items()) if isinstance(batch, (Data, HeteroData)) else {}
+        output = self(batch)
+        if not isinstance(output, (Data, HeteroData)):
+            return output
+        added: Dict[Any, Any] = {}
+        for key, value in fields_of(output).items():
+            if value is not given.get(key):
+                holder = added if store_of(key) is None else added.setdefault(base(key), {})
+                holder[store_of(key) or key] = value
+        return added
+
+    @property
+    def masker(self) -> Masker:
+        """The assigned masker, else the datamodule's, else the one that suits the running batch."""
+        if self._own_masker is not None:
+            return self._own_masker
+        masker = getattr(getattr(attached_trainer(self), "datamodule", None), "masker", None)
+        if isinstance(masker, Masker):
+            return masker
+        state = current()
+        return PaddingMasker() if state is not None and padding_of(state.batch) else NoMasker()
+
+    @masker.setter
+    def masker(self, masker: Optional[Masker]) -> None:
+        if masker is not None and not isinstance(masker, Masker):
+            raise TypeError(f"masker must be a padlight.Masker instance, or None for the data's; got {masker!r}.")
+        self._own_masker = masker
+
+    @property
+    def metric_results(self) -> Dict[str, Any]:
+        """The targets' latest epoch values by logged name, whole: a confusion matrix or a curve too."""
+        return vars(self).setdefault("_metric_results", {})
+
+    def masked_loss(self, batch: Any, output: Any) -> Tensor:
+        """The weighted sum of the targets' losses on ``output``, each a mean over real, labelled entries."""
+        return self._total_loss(self._scores(real_rows(batch), output))
+
+    def update_metric(
+        self,
+        metric: Any,
+        preds: Tensor,
+        target: Tensor,
+        level: str = "graph",
+        mask: Optional[Tensor] = None,
+        store: Optional[Store] = None,
+        on_step: bool = False,
+    ) -> None:
+        """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``.
+
+        In a heterogeneous batch, ``store`` is the rows' type.
+        ``on_step`` also computes the step's own value for ``self.log``, as calling the metric does.
+        """
+        state = current()
+        if state is None:
+            raise RuntimeError("update_metric was called outside a step. Call it in one, or under padlight.padded.")
+        if level not in SCORED_LEVELS:
+            raise ValueError(f"update_metric got level={level!r}. The levels are {SCORED_LEVELS}.")
+        labelled = ~target.isnan()
+        real = scored_mask(state.batch, level, store)
+        for name, rows in ((f"the batch's {level}_mask", real), ("mask", mask)):
+            if rows is None:
+                continue
+            if rows.dtype != torch.bool or not len(rows) == len(preds) == len(target):
+                raise ValueError(
+                    f"update_metric got {len(preds)} rows of preds and {len(target)} of target, and {name} is "
+                    f"{rows.dtype} {list(rows.shape)}. Pass the right level, and a boolean mask with as many rows."
+                )
+            labelled = labelled & expand_rows(rows, target)
+        on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled), on_step)
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, but ``batch_size`` is by default the number of graphs or seeds.
+
+        With several processes, a step's epoch value covers the batches of all, unless ``sync_dist=False``.
+        """
+        options = {**dict(zip(_LOG_OPTIONS, args)), **kwargs}
+        if options.get("sync_dist", False) is None:
+            del options["sync_dist"]
+        run = Run.of(attached_trainer(self))
+        if run is not None and run.padding is not None:
+            value, options = over_real_rows(self.trainer, run.padding, value, options)
+        super().log(name, value, **options)
+
+    def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
+        """As ``log`` for each entry."""
+        # Lightning would pass its own default on, as if it had been chosen.
+        options: Dict[str, Any] = {"sync_dist": None, **dict(zip(_LOG_OPTIONS, args)), **kwargs}
+        super().log_dict(dictionary, **options)
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        vars(LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None:
+            Run.attach(self, trainer)
+        if trainer is not None and self.input_grads:
+            # What hooks and metrics make in inference mode, a step with autograd can neither save nor update.
+            evaluate_under_no_grad(trainer)
+
+    def _receive(self, batch: Any) -> Any:
+        """Where a Trainer's batch first reaches the module, before any hook. Returns what the hooks are to see."""
+        Run.attach(self, self.trainer)  # The Tuner makes its trial steps with a list of callbacks of its own.
+        if getattr(self.trainer.strategy, "cuts_on_device", False):
+            return batch
+        return MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
+
+    def _run(self) -> Optional[Run]:
+        """None outside a Trainer, and for a module that is a part of the Trainer's."""
+        run = Run.of(attached_trainer(self))
+        return run if run is not None and run.module is self else None
+
+    def _train_eagerly(self, step: Callable[[], Any], batch: Any) -> Any:
+        """A strategy that traces the step asks the run for the batch's weights itself."""
+        run = self._run()
+        if run is None or hasattr(self.trainer.strategy, "make_runtime"):
+            return step()
+        run.start_training_step()
+        batch_weights = run.batch_weights(batch)
+        if batch_weights is None:
+            return step()
+        # Undo Lightning's 1/accumulate_grad_batches and DDP's 1/world_size.
+        return run_weighted(step, batch_weights.scaled(self.trainer.accumulate_grad_batches * self.trainer.world_size))
+
+    @contextmanager
+    def _training_on(self, batch: Any) -> Iterator[Any]:
+        with super()._training_on(batch) as batch, in_stage(self, batch, "train"):
+            yield batch
+
+    def _before_tracing(self) -> None:
+        self._targets()
+
+    @classmethod
+    def _provides_training_step(cls) -> bool:
+        return cls._provides("training_step") and cls._provides("training_loss")
+
+    @classmethod
+    def _provides(cls, method: str) -> bool:
+        return inspect.unwrap(getattr(cls, method)).__module__ == __name__
+
+    def _step_to_check(self) -> Optional[Callable[[Any], Any]]:
+        if (not self._targets() and self._provides_training_step()) or not self.automatic_optimization:
+            return None
+        return step_spec(self, "training_step", training_indices(self, 0)).eagerly
+
+    def _forget_targets(self) -> None:
+        self._placed_targets = self._placement = None
+
+    def _targets(self) -> Dict[str, Target]:
+        """The targets by name, on the device of the weights and in their dtype."""
+        if self._placed_targets is not None and is_recording():
+            return self._placed_targets
+        weight = next((weight for weight in self.parameters() if weight.is_floating_point()), None)
+        placement = (self.device, torch.get_default_dtype()) if weight is None else (weight.device, weight.dtype)
+        # Class weights that were made or moved in inference mode could not serve a later fit.
+        with torch.inference_mode(False):
+            targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
+            if placement != self._placement:
+                targets = {name: target.to(*placement) for name, target in targets.items()}
+        self._placed_targets, self._placement = targets, placement
+        return targets
+
+    def _output_levels(self) -> Dict[Any, str]:
+        targets = self._targets().values()
+        by_type = {t.store: t.axis for t in targets if t.store is not None and t.output is None}
+        return {**{t.output: t.axis for t in targets}, **{t.output or t.key: t.axis for t in targets}, **by_type}
+
+    def _scores(self, batch: Any, output: Any) -> Dict[str, Score]:
+        targets = self._targets()
+        if not targets:
+            raise NotImplementedError(
+                f"{type(self).__name__} has nothing to score. Define configure_targets, or write this step by hand."
+            )
+        stage = current_stage() or ("train" if self.training else "val")
+        with running(self, batch):
+            return {name: target.score(batch, output, stage, self.masker) for name, target in targets.items()}
+
+    def _total_loss(self, scores: Mapping[str, Score]) -> Tensor:
+        targets = self._targets()
+        losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
+        return functools.reduce(torch.add, losses)
+
+    def _scored_step(self, batch: Any, record: bool = True) -> Tensor:
+        scores = self._scores(batch, self(batch) if self._targets() else None)
+        if record:
+            on_host(self._record, current_stage(), scores)
+        return self._total_loss(scores)
+
+    def _record(self, stage: str, scores: Mapping[str, Score]) -> None:
+        run = self._run()
+        if run is not None:
+            run.scores.add(stage, run.dataloader_idx, scores)
+
+    def _record_loss(self, loss: Tensor) -> None:
+        run, batch = self._run(), current().batch  # type: ignore[union-attr]
+        if run is not None:
+            run.scores.add_loss(loss, real_samples(batch) if padding_of(batch) else getattr(batch, "num_graphs", 1))
+
+
+def _update(metric: Any, entries: Labelled, on_step: bool) -> None:
+    allow_for_empty_processes(metric)
+    feed(metric, entries.compact(), on_step)
+
+
+def _by_name(targets: Any) -> Dict[str, Target]:
+    named = {targets.key: targets} if isinstance(targets, Target) else {} if targets is None else targets
+    if not isinstance(named, Mapping) or not all(isinstance(target, Target) for target in named.values()):
+        raise TypeError(f"configure_targets returned {targets!r}. Return a padlight.Target, or a dict of them.")
+    return dict(named)

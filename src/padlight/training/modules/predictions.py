@@ -1,0 +1,208 @@
+"""Predictions, with the graph or seed behind each row."""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+
+from padlight.batching.pad import unpad
+from padlight.batching.padding.metadata import Padding, padding_of
+from padlight.batching.schema.field_names import base, fields_of, store_of, typed
+from padlight.masking.running import current
+from padlight.tracing.trees import map_leaves
+
+
+class Predictions(NamedTuple):
+    """Real rows only. ``index`` mirrors ``output``, and holds the dataset index of the graph behind each row."""
+
+    output: Any
+    index: Any  # type: ignore[assignment]
+
+
+class SeedPredictions(NamedTuple):
+    """Of one large graph. ``index`` holds node ids, or for links the ``places``: those of the rows in the input."""
+
+    output: Any
+    index: Any  # type: ignore[assignment]
+    places: Any
+
+
+def collect(batches: Sequence[Any]) -> Predictions:
+    """Join what ``trainer.predict`` returned for one loader, in input order.
+
+    ``index`` is None after a hand-written ``predict_step``, and for a loader that is not padlight's.
+    """
+    if not batches:
+        raise ValueError(f"collect got {batches!r}. Pass the list that trainer.predict returns.")
+    if isinstance(batches[0], list) and batches[0] and isinstance(batches[0][0], (Predictions, SeedPredictions)):
+        raise ValueError("collect got the predictions of several loaders. Call it on each loader's list.")
+    if isinstance(batches[0], SeedPredictions):
+        output, index, places = _concatenate(batches)
+        return Predictions(_in_input_order(output, places).output, _in_input_order(index, places).output)
+    if not isinstance(batches[0], Predictions):
+        return Predictions(_concatenate(batches), None)
+    return _in_input_order(*_concatenate(batches))
+
+
+class _Rows(NamedTuple):
+    values: Tensor
+    axes: List[str]  # Those that it may lie along.
+    level: Optional[str]  # The one that a target suggests.
+    what: str
+
+
+class _Candidates:
+    """The index of some rows under each axis that has as many. ``collect`` takes the axis that fits all batches."""
+
+    def __init__(self, rows: _Rows, by_axis: Dict[str, Tensor]) -> None:
+        self.what, self.level, self.by_axis = rows.what, rows.level, by_axis
+
+
+def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> Any:
+    """A predict step's ``output`` with its index, and for one large graph cut to its seeds.
+
+    ``levels`` gives those known, by dict key or under None.
+    """
+    batch = current().batch  # type: ignore[union-attr]
+    padding = padding_of(batch)
+    if padding is None:
+        return Predictions(output, None) if with_index else output
+    ids: Any = padding.ids
+
+    def mark(part: Any, key: Any, level: Optional[str]) -> Any:
+        if isinstance(part, dict) and part and all(inner in padding.layout.stores for inner in part):
+            return {k: mark(item, k, level if store_of(level) == k else None) for k, item in part.items()}
+        return map_leaves(lambda leaf: _marked(leaf, padding, key, level), part, _is_whole)
+
+    def index(leaf: Any) -> Any:
+        if not isinstance(leaf, _Rows):
+            return torch.tensor(ids) if isinstance(leaf, list) and len(leaf) == len(ids) else None
+        found = {axis: torch.from_numpy(np.repeat(ids, padding.rows_per_graph(axis))) for axis in leaf.axes}
+        return _Candidates(leaf, found)
+
+    if isinstance(output, dict):
+        marked = {key: mark(part, key, levels.get(key)) for key, part in output.items()}
+    else:
+        marked = mark(output, None, levels.get(None))
+    if padding.seeds is not None:
+        return _cut_to_seeds(marked, batch, padding.seeds, with_index)
+    return Predictions(output, map_leaves(index, marked, _is_whole))
+
+
+def _is_whole(item: Any) -> bool:
+    """A list of host values, such as ``batch.smiles``, has one for each graph."""
+    if isinstance(item, list):
+        return not any(isinstance(part, (Tensor, _Rows)) for part in item)
+    return isinstance(item, (_Rows, BaseData))
+
+
+def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
+    if not isinstance(leaf, Tensor) or leaf.dim() == 0:
+        return leaf
+    sizes = {axis: padding.real(axis) for axis in padding.layout.masked_axes}
+    axes = [axis for axis, size in sizes.items() if size == len(leaf)]
+    if key in padding.layout.stores:
+        axes = [axis for axis in axes if store_of(axis) in (key, None)]
+    what = "A prediction" if key is None else f"The prediction {key!r}"
+    if not axes and not (padding.seeds and len(leaf) == padding.samples):
+        raise ValueError(
+            f"{what} has shape {list(leaf.shape)} and the batch has the sizes {sizes}, so it is not known whose rows "
+            "those are. Give it one row for each node, edge or graph."
+        )
+    return _Rows(leaf, [str(level)] if level in axes and padding.seeds else axes, level, what)
+
+
+def batch_indices(batch: Any) -> List[int]:
+    """The dataset index of each real graph. For one large graph, the ``index`` of each row of a prediction."""
+    padding: Any = padding_of(batch)
+    return (padding.ids if padding.seeds is None else _seeds_of(batch, padding.seeds)[-1]).tolist()
+
+
+def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's place in the input, the rows that are seeds, what sorts those by place, and their ids so sorted."""
+    fields, store = fields_of(batch), store_of(axis)
+    places = fields[typed(store, "input_id")]
+    rows = (places >= 0).nonzero()[:, 0]
+    order = places[rows].argsort()
+    return places, rows, order, (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows[order]].cpu()
+
+
+def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
+    places, rows, order, ids = _seeds_of(batch, axis)
+
+    def real(leaf: Any) -> Any:
+        if not isinstance(leaf, _Rows):
+            return leaf
+        if axis in leaf.axes:
+            return leaf.values[rows[order].to(leaf.values.device)]
+        if len(leaf.values) == len(rows):  # The step has picked the seeds itself.
+            return leaf.values[order.to(leaf.values.device)] if with_index else leaf.values
+        raise ValueError(
+            f"{leaf.what} has one row for each {leaf.axes[0]}, but only seeds are predicted, and they lie along "
+            f"{axis!r}. Return one row for each of those, or a dict with such an entry."
+        )
+
+    def beside_rows(values: Tensor) -> Any:
+        return map_leaves(lambda leaf: values if isinstance(leaf, _Rows) else None, marked, _is_whole)
+
+    seeds = len(rows) if not with_index else None
+    marked = _along(marked, axis, seeds) or marked if isinstance(marked, dict) else marked
+    output = map_leaves(real, marked, _is_whole)
+    return SeedPredictions(output, beside_rows(ids), beside_rows(places[rows[order]].cpu())) if with_index else output
+
+
+def _along(marked: Dict[Any, Any], axis: str, seeds: Optional[int]) -> Dict[Any, Any]:
+    """Without the entries along other axes, such as the other node types of a heterogeneous model."""
+    kept = {}
+    for key, part in marked.items():
+        part = _along(part, axis, seeds) if isinstance(part, dict) else part
+        is_other = isinstance(part, _Rows) and part.axes and axis not in part.axes and len(part.values) != seeds
+        if not is_other and not (isinstance(part, dict) and not part):
+            kept[key] = part
+    return kept
+
+
+def _index_of(parts: Sequence[_Candidates]) -> Tensor:
+    axes = [axis for axis in parts[0].by_axis if all(axis in part.by_axis for part in parts)]
+    axes = [axis for axis in axes if axis == parts[0].level] or axes
+    found = [torch.cat([part.by_axis[axis] for part in parts]) for axis in axes]
+    if not found or not all(torch.equal(found[0], other) for other in found):
+        raise ValueError(
+            f"{parts[0].what} has as many rows as {' and '.join(map(repr, axes)) or 'no single axis'}, so it is not "
+            "known whose rows those are. Name its level in a Target, or write a predict_step."
+        )
+    return found[0]
+
+
+def _concatenate(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat([torch.atleast_1d(part) for part in parts])
+    if isinstance(first, _Candidates):
+        return _index_of(parts)
+    if isinstance(first, dict):
+        return {key: _concatenate([part[key] for part in parts]) for key in first}
+    if isinstance(first, np.ndarray):
+        return np.concatenate([np.atleast_1d(part) for part in parts])
+    if isinstance(first, Batch):
+        return [graph for part in parts for graph in (unpad(part) if padding_of(part) else part.to_data_list())]
+    if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], (Tensor, _Candidates))):
+        return tuple(_concatenate(column) for column in zip(*parts))
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    return None if first is None else list(parts)
+
+
+def _in_input_order(output: Any, index: Any) -> Predictions:
+    if isinstance(index, dict):
+        parts = {key: _in_input_order(output[key], index[key]) for key in index}
+        return Predictions({k: part.output for k, part in parts.items()}, {k: part.index for k, part in parts.items()})
+    if isinstance(index, tuple):
+        return Predictions(*zip(*map(_in_input_order, output, index)))
+    if index is None:
+        return Predictions(output, None)
+    index, order = index.sort(stable=True)
+    return Predictions(output[order] if isinstance(output, Tensor) else [output[i] for i in order.tolist()], index)

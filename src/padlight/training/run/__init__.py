@@ -1,0 +1,1 @@
+"""One call of a Trainer: resuming, weighting batches, and epoch metrics."""

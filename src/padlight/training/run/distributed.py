@@ -1,0 +1,114 @@
+"""Counting each sample once when processes share the data out."""
+
+import itertools
+from operator import attrgetter
+from typing import Any, Iterable, List
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from padlight.batching.loading.micro_batches import planned
+from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.loading.planned_loader import Ranks
+from padlight.training.lightning_private import counted_and_due, running_loaders
+
+
+def ranks_of(trainer: Trainer) -> Ranks:
+    return Ranks(trainer.global_rank, trainer.world_size)
+
+
+def allow_for_empty_processes(metric: Any) -> None:
+    """torchmetrics' own gathering needs one dtype and rank, which a process that had no entries cannot know."""
+    for part in metric.modules() if Ranks.of_process_group().size > 1 else ():
+        if isinstance(part, Metric) and part.dist_sync_fn is None:
+            part.dist_sync_fn = _gather_state
+            if hasattr(part, "_TORCH_GREATER_EQUAL_2_1"):  # Else a process with an empty list would not take part.
+                vars(part)["_TORCH_GREATER_EQUAL_2_1"] = True
+
+
+def _gather_state(state: Tensor, group: Any = None) -> List[Tensor]:
+    states: List[Any] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(states, state.cpu(), group)
+    return [each.to(state.device) for each in states if each.numel()] or [state]
+
+
+def _as_list(loaders: Any) -> List[Any]:
+    """What the Trainer holds as one stage's loaders."""
+    if isinstance(loaders, dict):
+        return list(loaders.values())
+    return list(loaders) if isinstance(loaders, (list, tuple)) and any(map(planned, loaders)) else [loaders]
+
+
+def require_one_plan(trainer: Trainer, loaders: Any) -> None:
+    """Processes share no sample and miss none only if all cut their parts from the same plan."""
+    ranks = ranks_of(trainer)
+    for loader in map(planned, _as_list(loaders)):
+        if loader is None:
+            continue
+        if loader.sharing() != ranks:
+            raise ValueError(
+                f"A padded loader shares its steps among {loader.sharing().size} processes, but the Trainer has "
+                f"{ranks.size}. Use a padded datamodule, or create_dataloader(..., distributed={ranks.size > 1})."
+            )
+        if ranks.size > 1:
+            own = {"data": loader.digest(), "budget": loader.budget, "seed": loader.plan_seed(), "length": len(loader)}
+            contents = loader.contents()
+            others = ranks.gather((own, contents))
+            differing = {name for other, _ in others for name in own if other[name] != own[name]}
+            if any(contents.get(key, found) != found for _, other in others for key, found in other.items()):
+                differing.add("data")
+            if differing:
+                raise ValueError(
+                    f"The processes' loaders differ in their {' and '.join(sorted(differing))}. Give every process the "
+                    "same whole data, split and seed: a padded loader shares the samples out by itself."
+                )
+
+
+def require_sound_pass(trainer: Trainer, number: int) -> None:
+    """At the first batch of loader ``number``, whose data may have changed since the last pass."""
+    for place, served in enumerate(running_loaders(trainer)):
+        loader = planned(served)
+        if not isinstance(loader, PaddedLoader) or not (trainer.training or place == number):
+            continue
+        loader.set_scored(not trainer.predicting)
+        require_one_plan(trainer, served)
+        if loader.has_new_length and not trainer.sanity_checking:
+            counted, due = counted_and_due(trainer, place)
+            if counted != due:
+                raise ValueError(
+                    f"{loader.source.table.name} has changed, and now makes {due} batches where the Trainer has "
+                    f"counted {counted}, so epochs would end in the wrong place. Pass "
+                    "Trainer(reload_dataloaders_every_n_epochs=1), and change the data before it reloads: in "
+                    "on_train_epoch_end, not at an epoch's start."
+                )
+
+
+def gather_predictions(trainer: Trainer) -> None:
+    """Give each process the predictions of all, in the order that one process would have made them in."""
+    ranks, loaders = ranks_of(trainer), _as_list(trainer.predict_dataloaders)
+    if ranks.size > 1 and trainer.predict_loop.return_predictions:
+        lists: Any = trainer.predict_loop.predictions
+        for loader, own in zip(map(planned, loaders), lists if len(loaders) > 1 else [lists]):
+            if loader is not None:
+                own[:] = list(itertools.chain(*zip(*ranks.gather(own))))[: loader.num_steps()]
+
+
+def sum_over_processes(tensors: Iterable[Tensor]) -> None:
+    _in_place(tensors, torch.distributed.all_reduce)
+
+
+def take_from_first_process(tensors: Iterable[Tensor]) -> None:
+    _in_place(tensors, lambda flat: torch.distributed.broadcast(flat, 0))
+
+
+@torch.no_grad()
+def _in_place(tensors: Iterable[Tensor], collective: Any) -> None:
+    """One call for each dtype, since a call costs more than a small tensor."""
+    for _, group in itertools.groupby(sorted(tensors, key=lambda t: str(t.dtype)), attrgetter("dtype")):
+        parts = list(group)
+        flat = torch.cat([part.flatten() for part in parts])
+        collective(flat)
+        for part, values in zip(parts, flat.split([part.numel() for part in parts])):
+            part.copy_(values.view(part.shape))

@@ -1,0 +1,187 @@
+"""Epoch values of the targets, and the names that they are logged by."""
+
+import itertools
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Tuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from padlight.batching.loading.planned_loader import Ranks
+from padlight.masking.losses import mean_of
+from padlight.masking.metrics import EpochMetrics
+from padlight.masking.target import Score, Target
+from padlight.tracing.trees import map_leaves
+from padlight.training.lightning_private import loggable
+from padlight.training.run.distributed import ranks_of
+
+_MAX_LOGGED_ENTRIES = 256
+_TRAIN = "train", 0
+_EXTRA = "beyond the targets"  # What a `training_loss` of the user's adds.
+_MAX_WAITING_STEPS, _MAX_WAITING_TERMS = 32, 1024
+
+
+class EpochScores:
+    """Collects the targets' scores of each stage and loader, and logs them at the end of an epoch.
+
+    Attributes:
+        unfinished: The state of a training epoch that was cut short, which a resumed fit goes on with.
+    """
+
+    def __init__(self, module: Any, trainer: Trainer) -> None:
+        self.module = module
+        self.trainer = trainer
+        self.loaders: Dict[Tuple[str, int], LoaderScores] = {}
+        self.unfinished: Optional[Dict[str, Any]] = None
+        self._waiting: Optional[List[Mapping[str, Score]]] = None  # In a training batch, until that is over.
+        self._unmatched: List[Mapping[str, Score]] = []  # Those that no call of `add_loss` has followed yet.
+
+    def clear(self) -> None:
+        self.loaders.clear()
+        self._waiting = None
+
+    def start_training_batch(self) -> None:
+        """Its scores count only once it is over, since a batch that fails is repeated on resuming."""
+        self._waiting = []
+        self._unmatched = []
+
+    def add(self, stage: str, loader: int, scores: Mapping[str, Score]) -> None:
+        if self._waiting is None or stage != "train":
+            self._of(stage, loader).add(scores)
+        else:
+            self._waiting.append(scores)
+            self._unmatched.append(scores)
+
+    def add_loss(self, loss: Tensor, samples: int) -> None:
+        """Count what a user's ``training_loss`` has added to the targets' loss, as a mean over graphs or seeds."""
+        targets, scored = self.module._targets(), self._unmatched
+        terms = [targets[name].weight * mean_of(s.total, s.divisor) for each in scored for name, s in each.items()]
+        extra = (loss - sum(terms) / max(len(scored), 1)).detach().sum()
+        self.add("train", 0, {_EXTRA: Score(extra * samples, torch.tensor(samples), None)})  # type: ignore[arg-type]
+        self._unmatched = []
+
+    def end_training_batch(self, outputs: Any) -> None:
+        for scores in self._waiting or ():
+            self._of(*_TRAIN).add(scores)
+        self._waiting = None
+        # One `log` costs as much as the rest of Lightning's step, so it is made only when the logger will write.
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if _TRAIN in self.loaders and every and self.trainer.global_step % every == 0 and outputs and "loss" in outputs:
+            loss = outputs["loss"] * self.trainer.accumulate_grad_batches  # Lightning has divided it.
+            self.module.log("train_loss_step", loss, on_step=True, on_epoch=False, prog_bar=True)
+
+    def end_epoch(self, stage: str, loaders: Any = None) -> None:
+        """Log the values of ``stage``, which ran on these ``loaders``, and start anew."""
+        device = self.trainer.strategy.root_device if self.trainer.world_size > 1 else "cpu"  # NCCL takes no other.
+        several = isinstance(loaders, (list, tuple, dict)) and len(loaders) > 1
+        for key in [key for key in self.loaders if key[0] == stage]:
+            suffix = f"/dataloader_idx_{key[1]}" if several or key[1] else ""
+            for name, value in self.loaders.pop(key).results(stage).items():
+                self.module.metric_results[name + suffix] = value
+                for label, scalar in _scalars(name, value):
+                    # All processes have the same value, but Lightning warns unless it has reduced one itself.
+                    options = {"sync_dist": self.trainer.world_size > 1, "add_dataloader_idx": False}
+                    self.module.log(loggable(label + suffix), scalar.to(device), prog_bar=label == name, **options)
+
+    def training_state(self) -> Optional[Dict[str, Any]]:
+        """The scores of the training epoch so far. All processes must call this."""
+        return self.loaders[_TRAIN].state() if _TRAIN in self.loaders else None
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        self._of(*_TRAIN).load(state, self.module.device)
+
+    def _of(self, stage: str, loader: int) -> "LoaderScores":
+        if (stage, loader) not in self.loaders:
+            self.loaders[stage, loader] = LoaderScores(self.module._targets(), ranks_of(self.trainer))
+        return self.loaders[stage, loader]
+
+
+class LoaderScores:
+    """One epoch of one loader. Each loss is a total over a count, so the way graphs were batched does not show."""
+
+    def __init__(self, targets: Mapping[str, Target], ranks: Ranks) -> None:
+        self.targets, self.ranks = targets, ranks
+        self.waiting: List[Mapping[str, Score]] = []
+        self.sums = {name: torch.zeros(2, dtype=torch.float64, device="cpu") for name in (*targets, _EXTRA)}
+        self.terms: Dict[str, List[Tuple[Tensor, Tensor]]] = {name: [] for name in self.sums}
+        self.metrics = {name: EpochMetrics(target.metrics, target.activation) for name, target in targets.items()}
+
+    def add(self, scores: Mapping[str, Score]) -> None:
+        if self.ranks.size == 1:
+            self._count(scores)
+            return
+        self.waiting.append(apply_to_collection(scores, Tensor, Tensor.detach))
+        if len(self.waiting) == _MAX_WAITING_STEPS:
+            self._share()
+
+    def state(self) -> Dict[str, Any]:
+        """Of the epoch so far, over all processes."""
+        self._share()
+        self._sum_up()
+        state = {name: {"sums": self.sums[name], **self.metrics[name].state()} for name in self.targets}
+        return {**state, _EXTRA: self.sums[_EXTRA]}
+
+    def load(self, state: Mapping[str, Any], device: torch.device) -> None:
+        device = device if self.ranks.size == 1 else torch.device("cpu")
+        self.sums[_EXTRA] = state.get(_EXTRA, self.sums[_EXTRA])
+        for name in self.targets.keys() & state.keys():
+            self.sums[name] = state[name]["sums"]
+            self.metrics[name].load(map_leaves(lambda v: v.to(device) if isinstance(v, Tensor) else v, state[name]))
+
+    def results(self, stage: str) -> Dict[str, Any]:
+        """A target without any label in the epoch has no values: a loss of zero would pass for the best."""
+        self._share()
+        self._sum_up()
+        results: Dict[str, Any] = {}
+        weighted = []
+        for name, target in self.targets.items():
+            total, divisor = self.sums[name]
+            if divisor > 0:
+                prefix = f"{stage}_{name}" if len(self.targets) > 1 else stage
+                results[f"{prefix}_loss"] = mean_of(total, divisor)
+                weighted.append(target.weight * results[f"{prefix}_loss"])
+                results.update({f"{prefix}_{key}": value for key, value in self.metrics[name].compute().items()})
+        if self.sums[_EXTRA][1] > 0:
+            weighted.append(mean_of(*self.sums[_EXTRA]))
+        return {**results, f"{stage}_loss": sum(weighted)} if weighted else {}
+
+    def _count(self, scores: Mapping[str, Score]) -> None:
+        for name, score in scores.items():
+            self.terms[name].append((score.total.detach(), score.divisor.detach()))
+            if name != _EXTRA:
+                self.metrics[name].add(score.entries)
+            if len(self.terms[name]) == _MAX_WAITING_TERMS:
+                self._sum_up()
+
+    def _sum_up(self) -> None:
+        for name, terms in self.terms.items():
+            if terms:
+                sums = [torch.stack(column).cpu().double().sum() for column in zip(*terms)]
+                self.sums[name] = self.sums[name] + torch.stack(sums)
+                terms.clear()
+
+    def _share(self) -> None:
+        """Every process counts the entries of all, which suits any metric, and a process that has none."""
+        if self.ranks.size > 1:
+            own = [
+                {
+                    name: score._replace(entries=score.entries and score.entries.compact())
+                    for name, score in scores.items()
+                }
+                for scores in self.waiting
+            ]
+            self.waiting, gathered = [], self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
+            for scores in itertools.chain(*itertools.zip_longest(*gathered, fillvalue={})):
+                self._count(scores)
+
+
+def _scalars(name: str, value: Any) -> Iterator[Tuple[str, Tensor]]:
+    """What a logger can take of a metric's value: a dict by key and a small tensor by entry, but no curve."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _scalars(f"{name}_{key}", part)
+    elif isinstance(value, Tensor) and value.numel() <= _MAX_LOGGED_ENTRIES:
+        value = value.squeeze() if value.is_floating_point() else value.squeeze().float()
+        for position in itertools.product(*map(range, value.shape)):
+            yield "_".join([name, *map(str, position)]), value[position]

@@ -1,0 +1,28 @@
+"""The hooks that a batch passes between the loader and the step."""
+
+import copy
+from typing import Any, List
+
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from padlight.batching.padding.real_rows import real_rows
+from padlight.tracing.recording import undoing_effects
+from padlight.training.lightning_private import before_transfer
+from padlight.utils.randomness import seeded
+
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def transfer_hooks(module: Any) -> List[str]:
+    """Those that have code of the user's."""
+    owners = ((module, LightningModule), (module.trainer.datamodule, LightningDataModule))
+    return [name for name in _HOOKS if any(is_overridden(name, *owner) for owner in owners)]
+
+
+def as_in_its_step(module: Any, batch: Any) -> Any:
+    """A padded batch that was read ahead, cut and moved, and after any hooks. Those leave no trace."""
+    if not transfer_hooks(module):
+        return real_rows(copy.copy(batch).to(module.device))
+    with seeded(0), undoing_effects(module):
+        return module.trainer.strategy.batch_to_device(before_transfer(module, batch.clone()))

@@ -1,0 +1,1 @@
+"""The strategies that replay a traced step, and the IPU accelerator."""

@@ -1,0 +1,215 @@
+"""``strategy="static"``."""
+
+import copy
+import functools
+from contextlib import contextmanager
+from typing import Any, Callable, Hashable, Iterator, List, Optional, Tuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader
+from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.real_rows import is_padded, moved_together, real_rows
+from padlight.masking.batch_weights import BatchWeights
+from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+from padlight.runtimes.replay import ReplayRuntime
+from padlight.tracing.recording import StepSpec, loss_of
+from padlight.tracing.trace import materialize
+from padlight.training.datamodules.fill import shows_progress
+from padlight.training.lightning_private import skips_backward
+from padlight.training.run.distributed import sum_over_processes, take_from_first_process
+from padlight.training.run.empty_step import is_all_padding, weights_behind
+from padlight.training.run.run import Run
+from padlight.training.run.transfer_hooks import transfer_hooks
+from padlight.training.strategies.parallel import OneOrMoreProcesses
+from padlight.training.strategies.traced import TracedStrategy
+from padlight.utils.patching import replaced
+
+_UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+
+
+class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
+    """Traces each stage's step once and replays it: on CUDA as one graph, with the update where possible.
+
+    With several devices or machines, each process replays its own step, and their gradients are added up.
+
+    Args:
+        compile: Whether Inductor compiles the trace. Without a compiler the trace runs as it is, with a warning.
+        device_iterations: Updates in each call to the device, each from one batch. Lightning counts a call as one step.
+    """
+
+    strategy_name = "static"
+
+    def __init__(self, compile: bool = True, device_iterations: int = 1) -> None:
+        super().__init__(device_iterations)
+        self.compile = compile
+        self._gradients: List[Tuple[Tensor, Tensor]] = []
+        self._update_is_plain = self._update_is_captured = self._transfer_is_plain = False
+        self._is_accumulating = self._weights_agree = False
+
+    def make_runtime(self) -> ReplayRuntime:
+        if self.root_device.type == "cuda":
+            return CudaRuntime(self.compile, CudaGraphs(self.root_device))
+        if self.root_device.type != "cpu":
+            raise ValueError(f"strategy='static' runs on CPU or CUDA, not {self.root_device}. Pass accelerator='cpu'.")
+        return ReplayRuntime(self.compile)
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self._weights_agree = not self.is_distributed
+        self._runtime.shows_progress = shows_progress(trainer)
+        self._transfer_is_plain = not transfer_hooks(self._module)
+        if trainer.state.fn == "fit" and self.device_iterations > 1:
+            self._refuse_what_a_call_would_ignore()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._update_is_plain = not self._overridden(_UPDATE_METHODS)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        is_grouped = self._module.trainer.training and self.device_iterations > 1
+        return ShortEndLoader(dataloader, CallShape(self.device_iterations)) if is_grouped else dataloader
+
+    @property
+    def cuts_on_device(self) -> bool:
+        """With no hook to see a batch on the host, it is cut to its real rows only once it has been moved."""
+        return isinstance(self._runtime, CudaRuntime) and self._transfer_is_plain
+
+    def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
+        members = batch if isinstance(batch, MicroBatches) else [batch]
+        runtime = self._runtime
+        moved, is_cut = list(members), device is None and getattr(padding_of(members[0]), "source", None) is not None
+        if device is None and self.cuts_on_device and is_padded(members[0]):
+            moved, is_cut = list(map(real_rows, runtime.transfer(list(map(copy.copy, members))))), True
+        elif is_cut and isinstance(runtime, CudaRuntime):
+            # The padded tensors go to the device, so that the step need not pad the real rows again.
+            moved = moved_together(members, runtime.transfer, self.root_device)
+        if not (is_cut and self._transfer_is_plain):
+            move = super().batch_to_device
+            moved = [move(member, device, dataloader_idx) for member in moved]
+        return MicroBatches(moved) if members is batch else moved[0]
+
+    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
+        self._share_initial_weights(spec, batch)
+        if not is_all_padding(batch):
+            return self._runtime.evaluate(key, spec, batch)
+        with self._runtime.default_dtype():
+            return spec.eagerly(batch)
+
+    def _train(self, spec: StepSpec, batch: Any) -> Any:
+        if self.device_iterations == 1:
+            return self._train_on(spec, batch)
+        self._refuse_spanning_updates()
+        optimizer = self._optimizer_of_call(batch, self.device_iterations)
+        results: List[Any] = []
+
+        def closure(number: int) -> Optional[Tensor]:
+            with replaced(self._runtime, "skip_guard_check", self._update_is_captured and number > 0):
+                results[number:] = [self._train_on(spec, batch[number])]
+            if not self._update_is_captured:
+                optimizer.zero_grad()
+                self._hand_over_gradients()
+            return loss_of(results[number])
+
+        for number in range(len(batch)):
+            if self._update_is_captured:
+                closure(number)
+            else:
+                self.precision_plugin.optimizer_step(optimizer, self._module, functools.partial(closure, number))
+        losses = [loss for loss in map(loss_of, results) if loss is not None]
+        return {"loss": torch.stack(losses).mean(), "micro_batches": results} if losses else None
+
+    def _train_on(self, spec: StepSpec, batch: Any) -> Any:
+        """Return the step's result on one batch, and keep its gradients for ``backward``."""
+        self._share_initial_weights(spec, batch)
+        batch_weights = self._batch_weights(batch)
+        has_share = not is_all_padding(batch) and (batch_weights is None or batch_weights.loss_share > 0)
+        if batch_weights is not None:
+            self._runtime.take_over_update(None)
+            batch_weights = batch_weights.to(self.root_device, non_blocking=True)
+            scaler = getattr(self.precision_plugin, "scaler", None)
+            if scaler is not None:
+                batch_weights = batch_weights.scaled(scaler.scale(torch.ones_like(batch_weights.loss_share)))
+        if is_all_padding(batch):
+            with self._runtime.default_dtype():
+                result = spec.eagerly(batch)
+            gradients = [(weight, weight) for weight in weights_behind(loss_of(result))]
+        else:
+            ((result, gradients),) = self._runtime.train("training_step", spec, [batch], [batch_weights])
+        # A mean over no rows may be NaN, which a share of zero would not remove.
+        self._gradients = gradients if has_share else [(weight, torch.zeros_like(weight)) for weight, _ in gradients]
+        return result
+
+    def _share_initial_weights(self, spec: StepSpec, batch: Any) -> None:
+        """Not in ``setup``, where lazy layers have no weights yet."""
+        if not self._weights_agree:
+            materialize(spec, batch)
+            take_from_first_process([*self._module.parameters(), *self._module.buffers()])
+            self._weights_agree = True
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with replaced(self, "_is_accumulating", True):
+            yield
+
+    def backward(self, closure_loss: Tensor, optimizer: Optional[Optimizer], *args: Any, **kwargs: Any) -> Tensor:
+        """The replay has computed the gradients already. They are handed over here, between the usual hooks."""
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self._module)
+        self._hand_over_gradients()
+        if self.is_distributed and not self._is_accumulating:
+            sum_over_processes(weight.grad for weight in self._module.parameters() if weight.grad is not None)
+            take_from_first_process(self._module.buffers())  # As DDP does.
+        return self.precision_plugin.post_backward(closure_loss, self._module)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        trainer = self._module.trainer
+        is_altered = trainer.gradient_clip_val or self._scales_loss() or skips_backward(trainer)
+        is_plain = self._update_is_plain and not is_altered
+        self._update_is_captured = self._runtime.take_over_update(optimizer if is_plain else None)
+        if self.device_iterations > 1:
+            with replaced(self, "_stepping", optimizer):
+                return closure()
+        return closure() if self._update_is_captured else super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def _hand_over_gradients(self) -> None:
+        for parameter, gradient in self._gradients:
+            kept = parameter.grad
+            parameter.grad = gradient if kept is None else kept + gradient
+        self._gradients = []
+
+    def _refuse_what_a_call_would_ignore(self) -> None:
+        self._refuse_spanning_updates()
+        self._refuse_hooks_on_whole_calls(self.device_iterations)
+        for hook in self._overridden(["optimizer_zero_grad"]):
+            if not hook.endswith(".on_before_optimizer_step"):
+                raise NotImplementedError(
+                    f"{hook} would run once for the {self.device_iterations} updates of a call. Move its code to "
+                    "on_before_optimizer_step, which runs for each, or leave device_iterations at 1."
+                )
+
+    def _refuse_spanning_updates(self) -> None:
+        if self._module.trainer.accumulate_grad_batches * self.world_size > 1:
+            raise NotImplementedError(
+                f"device_iterations={self.device_iterations} needs one batch for each update, so one process and no "
+                "accumulation. Leave it at 1, or raise batch_size instead."
+            )
+
+    def _scales_loss(self) -> bool:
+        spans_batches = self._module.trainer.accumulate_grad_batches * self.world_size > 1
+        return spans_batches or getattr(self.precision_plugin, "scaler", None) is not None
+
+    def _batch_weights(self, batch: Any) -> Optional[BatchWeights]:
+        """On the host. None if the loss is differentiated as it is."""
+        trainer = self._module.trainer
+        run = Run.of(trainer)
+        weighed = None if run is None else run.batch_weights(batch)
+        if not self._scales_loss():
+            return None
+        return weighed or BatchWeights.of(1 / (trainer.accumulate_grad_batches * self.world_size))
+
+    def teardown(self) -> None:
+        self._gradients = []
+        super().teardown()

@@ -1,0 +1,154 @@
+"""What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
+
+from typing import Any, Callable, Hashable, List, Optional, Sequence
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, ModelPruning
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+
+from padlight import compat
+from padlight.batching.loading.micro_batches import MicroBatches
+from padlight.runtimes.base import Runtime
+from padlight.tracing.recording import StepSpec
+from padlight.training.accelerator import refuse_pytorch_lightning
+from padlight.training.lightning_private import detects_anomalies
+from padlight.training.run.refusals import has_sparse_gradients
+from padlight.training.run.run import Run
+from padlight.training.run.steps import step_spec
+from padlight.training.run.transfer_hooks import transfer_hooks
+from padlight.utils.arguments import positive_int
+
+_UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class TracedStrategy(Strategy):
+    """Hands each step of the module to a ``Runtime``, which lives from ``setup`` to ``teardown``."""
+
+    def __init__(self, device_iterations: int) -> None:
+        super().__init__()
+        self.device_iterations = positive_int("device_iterations", device_iterations)
+        self._runtime: Any = None
+        self._stepping: Optional[Optimizer] = None  # The optimizer whose closure is running.
+
+    def make_runtime(self) -> Runtime:
+        raise NotImplementedError
+
+    def _train(self, spec: StepSpec, batch: Any) -> Any:
+        """Return what Lightning is to get from ``training_step``. ``batch`` may hold several micro-batches."""
+        raise NotImplementedError
+
+    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
+        """Return the result of the step that ``key`` names."""
+        raise NotImplementedError
+
+    def connect(self, model: LightningModule) -> None:
+        if not isinstance(model, LightningModule):
+            refuse_pytorch_lightning()
+        super().connect(model)
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit":
+            self._refuse_what_a_trace_would_ignore(trainer)
+        super().setup(trainer)
+        self._runtime = self.make_runtime()
+        # A traced graph keeps autocast's casts, but tensors that it creates still follow the default dtype.
+        self._runtime.default_dtype = self.precision_plugin.tensor_init_context
+
+    def teardown(self) -> None:
+        runtime, self._runtime = self._runtime, None
+        if runtime is not None:
+            runtime.release()
+        super().teardown()
+
+    def on_train_start(self) -> None:
+        self._refuse_gradient_hooks()  # `on_fit_start` may have added one.
+
+    def _refuse_gradient_hooks(self) -> None:
+        if any(map(compat.has_gradient_hooks, self._module.parameters())):
+            raise NotImplementedError(
+                "A parameter has a gradient hook, which a traced backward pass would skip. Remove it. The static "
+                "strategy lets on_after_backward change the gradients instead."
+            )
+
+    def training_step(self, *args: Any) -> Any:
+        return self._replay("training_step", self.precision_plugin.train_step_context, *args)
+
+    def validation_step(self, *args: Any) -> Any:
+        return self._replay("validation_step", self.precision_plugin.val_step_context, *args)
+
+    def test_step(self, *args: Any) -> Any:
+        return self._replay("test_step", self.precision_plugin.test_step_context, *args)
+
+    def predict_step(self, *args: Any) -> Any:
+        return self._replay("predict_step", self.precision_plugin.predict_step_context, *args)
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def _overridden(self, methods: Sequence[str]) -> List[str]:
+        """Which of the hooks around an update, and of the module's ``methods``, have code of the user's."""
+        module: Any = self._module
+        owners: List[Any] = [(module, LightningModule, (*_UPDATE_HOOKS, *methods))]
+        owners += [(callback, Callback, _UPDATE_HOOKS) for callback in module.trainer.callbacks]
+        return [
+            f"{type(owner).__name__}.{name}"
+            for owner, parent, names in owners
+            for name in names
+            if is_overridden(name, owner, parent)
+        ]
+
+    def _optimizer_of_call(self, batch: Any, per_call: int) -> Optimizer:
+        """For a training step that makes its own updates, from ``per_call`` micro-batches."""
+        if self._stepping is None:
+            raise NotImplementedError(
+                "optimizer_step ran its closure outside optimizer.step, but on an IPU or with device_iterations each "
+                "training step makes its update. Call optimizer.step(closure=optimizer_closure) every time."
+            )
+        if per_call > 1 and not isinstance(batch, MicroBatches):
+            raise NotImplementedError(
+                "Replicas, accumulation and device_iterations need one training loader, but there are several."
+            )
+        return self._stepping
+
+    def _refuse_hooks_on_whole_calls(self, updates: int) -> None:
+        if updates > 1 and is_overridden("optimizer_step", self._module, LightningModule):
+            raise NotImplementedError(
+                f"optimizer_step would run once for the {updates} updates of a call. Set learning rates with a "
+                "scheduler, or leave device_iterations at 1."
+            )
+        if "on_before_batch_transfer" in transfer_hooks(self._module):
+            raise NotImplementedError(
+                "on_before_batch_transfer would get all micro-batches of a call at once. Move its code to "
+                "on_after_batch_transfer, which gets each one."
+            )
+
+    def _replay(self, name: str, precision: Callable[[], Any], batch: Any, *indices: int) -> Any:
+        """``indices`` are ``batch_idx`` and ``dataloader_idx``, as far as the step takes them."""
+        spec, run = step_spec(self._module, name, indices, precision), Run.of(self._module.trainer)
+        self._runtime.epoch = self._module.trainer.current_epoch
+        if name != "training_step":
+            return self._evaluate((name, *indices[1:]), spec, batch)
+        if run is not None:
+            run.start_training_step()
+        return self._train(spec, batch)
+
+    def _refuse_what_a_trace_would_ignore(self, trainer: Any) -> None:
+        module = self._module
+        features = {
+            "manual optimisation": not module.automatic_optimization,
+            "an overridden backward()": is_overridden("backward", module, LightningModule),
+            "an embedding with sparse=True": has_sparse_gradients(module),
+            "detect_anomaly=True": detects_anomalies(trainer),
+            **{type(each).__name__: isinstance(each, (BatchSizeFinder, ModelPruning)) for each in trainer.callbacks},
+        }
+        self._refuse_gradient_hooks()
+        for feature, used in features.items():
+            if used:
+                raise NotImplementedError(
+                    f"{type(self).__name__} traces each step with its backward pass, and so does not support "
+                    f"{feature}. Drop that, or leave the strategy unset to run eagerly on a CPU or GPU."
+                )

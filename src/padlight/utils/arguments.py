@@ -1,0 +1,10 @@
+"""Checks of arguments that many classes take."""
+
+import numbers
+from typing import Any
+
+
+def positive_int(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+    return int(value)
