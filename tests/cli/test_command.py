@@ -1,4 +1,5 @@
 import csv
+import importlib
 from pathlib import Path
 from unittest import mock
 
@@ -179,6 +180,10 @@ def test_the_error_of_a_dataset_in_the_working_folder_shows_its_type_and_line(ca
     config["data"]["dataset"] = {"class_path": "own_data.Mine"}
     message = refusal(capsys, run, "fit", config)
     assert "KeyError: 'logs'" in message and "own_data.py, line 5: {}['logs']" in message
+    Path("broken_data.py").write_text("{}['logs']\n", "utf-8")
+    importlib.invalidate_caches()
+    message = refusal(capsys, run, "fit", small("graphs"), "--data.dataset=broken_data.Mine")
+    assert "KeyError: 'logs'" in message and "broken_data.py, line 1" in message
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -82,6 +82,7 @@ def test_a_checkpoint_alone_gives_its_model_and_its_test_graphs(fitted):
         ([], "model.pool is 'sum' here and 'max' there"),
         pytest.param(["--model.pool=max", "--model.model.act=tanh"], "model.model.act is 'tanh'", marks=slow),
         pytest.param(["--model.pool=max", "--model.targets.key=z"], "model.targets.key is 'z'", marks=slow),
+        pytest.param(["--model.pool=max", "--model.model.dict_kwargs.more=1"], "more is set here only", marks=slow),
         (["--model.pool=max", "--data.dataset.num_graphs=19"], "not the dataset that the checkpoint was trained on"),
     ],
 )
@@ -172,6 +173,8 @@ PLANTED = {
     "a file": setting("model", "head", "more"),
     "a key": setting("model", "head.class_path", "theirs"),
     "code": setting("model", "model", {"class_path": "torch_geometric.nn.Sequential", "init_args": SEQUENTIAL}),
+    "a class as text": setting("data", "levels", {"root": '{"class_path": "logging.FileHandler"}'}),
+    "a folder in a list": setting("data", "follow_batch", [DOWNLOADING]),
     "a folder": setting("data", "dataset", DOWNLOADING),
 }
 
@@ -183,7 +186,7 @@ def test_a_strangers_config_runs_no_code_and_writes_no_file(fitted, name, capsys
     Path("more").write_text("class_path: theirs.Head", "utf-8")
     path = edited(PLANTED[name])
     assert "may come from anyone" in refusal(capsys, main, ["test", "--ckpt_path", path])
-    if name != "a folder":
+    if not name.startswith(("a folder", "a class as")):
         with pytest.raises(ValueError, match="may come from anyone"):
             GraphTask.load_from_checkpoint(path)
     assert not os.path.exists("planted")
@@ -238,10 +241,29 @@ def test_format_1_is_tested_on_its_own_split_with_its_saved_config(capsys):
     """A transform draws the split. Never change the two files, or the loss that their release gave."""
     config, checkpoint = (["--config", str(FORMAT_1 / "config.yaml")], ["--ckpt_path", str(FORMAT_1 / "best.ckpt")])
     assert loss_of(PadlightCLI(args=["test", *config, *checkpoint])) == pytest.approx(FORMAT_1_LOSS, rel=1e-5)
-    assert "holds no config" in refusal(capsys, main, ["test", *checkpoint])
+    assert "supplies no config" in refusal(capsys, main, ["test", *checkpoint])
     PadlightCLI(args=["fit", *config, *checkpoint, "--trainer.max_epochs=2", "--trainer.callbacks=null"])
     (resumed,) = Path("runs").rglob("epoch*.ckpt")
     tested = [
         PadlightCLI(args=["test", *each]).datamodule for each in ([*config, *checkpoint], ["--ckpt_path", str(resumed)])
     ]
     assert torch.equal(*(data.test_dataloader().seeds.ids for data in tested))
+
+
+class Doubled(GraphTask):
+    def forward(self, batch):
+        return 2 * super().forward(batch)
+
+
+def test_a_resumed_fit_of_ones_own_class_without_validation_or_logger_prints_a_command_for_its_last_weights(capsys):
+    config = small("graphs")
+    config["model"] = {"class_path": f"{__name__}.Doubled", "init_args": {**config["model"], "lr_scheduler": None}}
+    config["data"]["split"], config["trainer"]["logger"] = [0.8, 0, 0.2], False
+    del config["trainer"]["callbacks"][0]["init_args"]["dirpath"]
+    run("fit", config)
+    run("fit", config, "--ckpt_path=runs/graphs/run/best.ckpt", "--trainer.max_epochs=3")
+    first, second = map(shlex.split, re.findall("Test it with: padlight (.*)", capsys.readouterr().out))
+    assert [torch.load(each[-1], weights_only=True)["global_step"] for each in (first, second)] == [1, 3]
+    assert str(PadlightCLI(args=["test", *second[3:], *second[1:3]]).trainer.ckpt_path) == second[-1]
+    with pytest.raises(TypeError, match="Doubled"):
+        GraphTask.load_from_checkpoint(second[-1])

@@ -63,6 +63,14 @@ def test_another_dataset_is_not_split_but_may_be_scored_whole(tmp_path):
     assert fitted(module, many(19), tmp_path / "tuned.ckpt") == scored(Module(), many(19))
 
 
+def test_a_dataset_that_was_trained_on_whole_is_not_split_for_a_test(tmp_path):
+    run = trainer(max_steps=1)
+    run.fit(Module(), PaddedDataModule(graphs(20)))
+    run.save_checkpoint(tmp_path / "model.ckpt")
+    with pytest.raises(ValueError, match="is split otherwise"):
+        scored(Module(), many(), ckpt_path=tmp_path / "model.ckpt")
+
+
 def test_appended_graphs_move_no_other_to_another_split(tmp_path):
     path = tmp_path / "model.ckpt"
     expected = fitted(Module(), many(10), path)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from argparse import ArgumentError
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Set
 
@@ -13,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch_geometric.data import Dataset
 
 from padlight.cli.inspection import inspect_run
-from padlight.cli.messages import fail, short_help
+from padlight.cli.messages import fail, short_help, users_error_behind
 from padlight.cli.runs import RunFiles, SaveConfigBeside
 from padlight.cli.stored import (
     EVALUATIONS,
@@ -54,7 +55,7 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             "seed_everything_default": 0,  # With a random one, a dataset that is drawn would differ in each command.
         }
         self.words = sys.argv[1:] if options.get("args") is None else options["args"]
-        self.stored, self.model_first = read_stored(self.words if isinstance(self.words, list) else [])
+        self.stored = read_stored(self.words if isinstance(self.words, list) else [])
         super().__init__(**{**defaults, **options})
 
     @staticmethod
@@ -70,10 +71,10 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         parser.set_defaults({f"trainer.{k}": v for k, v in self.trainer_defaults.items() if k != "callbacks"})
         # The data is built first, so that what it draws does not depend on the model's size.
         sections = [
-            ("data", LightningDataModule, "padlight.PaddedDataModule"),
-            ("model", LightningModule, "padlight.GraphTask"),
+            ("data", LightningDataModule, _path_of(self.datamodule_class, "padlight.PaddedDataModule")),
+            ("model", LightningModule, _path_of(self.model_class, "padlight.GraphTask")),
         ]
-        for key, base, default in sections[::-1] if self.model_first else sections:
+        for key, base, default in sections[::-1] if self.stored.model_first else sections:
             about = f"The arguments of {default}, or a class_path with init_args. List them: --{key}.help {default}"
             parser.add_subclass_arguments(base, key, fail_untyped=False, default={"class_path": default}, help=about)
 
@@ -90,11 +91,16 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        with short_help():
-            if self.stored:
-                self.config = parser.parse_args([self.words[0], "--config", json.dumps(self.stored), *self.words[1:]])
-            else:
-                super().parse_arguments(parser, args)
+        try:
+            with short_help():
+                if self.stored.ckpt_path or self.stored.sections:
+                    self.config = parser.parse_args(self._completed_words())
+                else:
+                    super().parse_arguments(parser, args)
+        except ArgumentError as error:
+            if self.stored.hint and "required" in str(error):
+                raise ArgumentError(None, f"{error}\n{self.stored.hint}") from error
+            raise users_error_behind(error) or error
         subcommand = self.config.get("subcommand")
         self.options = self.config[subcommand] if subcommand else self.config
         for name in _given_as_null(self.words if isinstance(self.words, list) else []):
@@ -106,23 +112,37 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         if subcommand == "inspect" and self.options["plot"] and not self.options["overwrite"]:
             refuse_to_replace([Path(self.options["plot"])])
 
+    def _completed_words(self) -> List[str]:
+        sections, path = self.stored.sections, self.stored.ckpt_path
+        config = ["--config", json.dumps(sections)] if sections else []
+        return [self.words[0], *config, *self.words[1:], *([f"--ckpt_path={path}"] if path else [])]
+
     def instantiate_classes(self) -> None:
         parser = subcommand_parser(self, self.subcommand) if self.subcommand else self.parser
         plain = yaml.safe_load(parser.dump(self.options, skip_none=False, skip_link_targets=False, format="yaml"))
         config = {key: plain[key] for key in ("seed_everything", "model", "data")}
-        config.update(precision=plain["trainer"].get("precision"), model_first=self.model_first)
+        config.update(precision=plain["trainer"].get("precision"), model_first=self.stored.model_first)
         path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
         if names_a_file(path) and self.subcommand != "inspect":
             require_its_model(open_checkpoint(path, weights_only), config["model"])
         with building(self.parser, self._remedy_if_stored):
             super().instantiate_classes()
-        files = RunFiles(config, path if self.subcommand in EVALUATIONS else None, weights_only)
+        files = RunFiles(
+            config,
+            path if self.subcommand in EVALUATIONS else None,
+            weights_only,
+            _shares_log_dir(plain["trainer"].get("logger")),
+        )
         self.trainer.callbacks.append(files)  # type: ignore[attr-defined]
 
     def _remedy_if_stored(self, kind: type, arguments: Dict[str, Any]) -> Optional[str]:
-        if issubclass(kind, Dataset) and arguments.get("root") not in dataset_roots(self.stored.get("data")):
+        if issubclass(kind, Dataset) and arguments.get("root") not in dataset_roots(self.stored.sections.get("data")):
             return None
-        return OWN_CONFIG if any(is_trusted(key, kind) for key in self.stored.keys() & {"model", "data"}) else None
+        return (
+            OWN_CONFIG
+            if any(is_trusted(key, kind) for key in self.stored.sections.keys() & {"model", "data"})
+            else None
+        )
 
     def predict(self, **kwargs: Any) -> None:
         path, fields = Path(self.options["output"]), self.options["fields"]
@@ -139,6 +159,16 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
     def inspect(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
         if not inspect_run(self.trainer, model, datamodule, self.options["plot"]):
             sys.exit(1)
+
+
+def _shares_log_dir(logger: Any) -> bool:
+    """Whether runs with this config of a logger all get the same log folder."""
+    first = logger[0] if isinstance(logger, list) and logger else logger
+    return first in (False, []) or (isinstance(first, dict) and first.get("init_args", {}).get("version") is not None)
+
+
+def _path_of(given: Any, default: str) -> str:
+    return default if given is None else f"{given.__module__}.{given.__qualname__}"
 
 
 def _given_as_null(words: List[str]) -> List[str]:

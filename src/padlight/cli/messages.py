@@ -11,7 +11,7 @@ from argparse import ArgumentError
 from contextlib import contextmanager, redirect_stdout
 from linecache import getline
 from types import FrameType
-from typing import Iterator, NoReturn
+from typing import Iterator, NoReturn, Optional
 
 from padlight.lowering.frames import is_library
 
@@ -59,6 +59,18 @@ def fail(error: Exception) -> NoReturn:
     hint = "See --help for the options." if is_usage else "Set PADLIGHT_TRACEBACK=1 to see where this was raised."
     print(f"padlight: error: {kind}" + "\n".join([*lines, hint]), file=sys.stderr)
     sys.exit(2 if is_usage else 1)
+
+
+def users_error_behind(error: Optional[BaseException]) -> Optional[BaseException]:
+    """The parser reports an error in a module that it imports as a value of the wrong type."""
+    while error is not None:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not isinstance(error, ArgumentError) and any(
+            f.f_code.co_name == "<module>" and _is_the_users(f) for f in frames
+        ):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _is_the_users(frame: FrameType) -> bool:

@@ -96,15 +96,21 @@ class RunFiles(Callback):
         evaluated: The ``--ckpt_path`` of a command that evaluates. If it names a file, that has been checked.
     """
 
-    def __init__(self, config: Dict[str, Any], evaluated: Optional[str], weights_only: Optional[bool]) -> None:
-        self.config, self.evaluated, self.weights_only = config, evaluated, weights_only
+    def __init__(
+        self, config: Dict[str, Any], evaluated: Optional[str], weights_only: Optional[bool], shares_log_dir: bool
+    ) -> None:
+        self.config = config
+        self.evaluated = evaluated
+        self.weights_only = weights_only
+        self.shares_log_dir = shares_log_dir
         self.files: Optional[_KeepingCopies] = None
         self.inherited: Dict[str, str] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             logs = _absolute(trainer.log_dir or ".")
-            folder = _unused(lambda number: os.path.join(logs, f"checkpoints{number}"))
+            name = "run" if self.shares_log_dir else "checkpoints"  # Lightning's own default would be shared too.
+            folder = _unused(lambda number: os.path.join(logs, name + number))
             self.files = trainer.strategy.checkpoint_io = _KeepingCopies(
                 trainer.strategy.checkpoint_io, folder, self.config
             )
@@ -127,7 +133,7 @@ class RunFiles(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for saver in _savers(trainer) if self.files else ():
-            if saver.monitor and not saver.best_model_path:
+            if saver.monitor and not saver.best_k_models:
                 counts = {"epoch": trainer.current_epoch, "step": trainer.global_step}
                 saver.best_model_path = saver.format_checkpoint_name({**trainer.callback_metrics, **counts})  # type: ignore[dict-item]
                 trainer.save_checkpoint(saver.best_model_path, saver.save_weights_only)
@@ -155,14 +161,14 @@ class RunFiles(Callback):
             print(self._next_step(trainer, _shown(paths[0])) if paths else "The fit saved no checkpoint.")
 
     def _next_step(self, trainer: Any, best: str) -> str:
-        command = ["padlight", "test", "--ckpt_path", best]
+        command = ["padlight", "test"]
         try:
             for section in ("model", "data"):
                 require_trusted(section, self.config[section], "")
         except UntrustedError:
             saved = next((each.path for each in trainer.callbacks if isinstance(each, SaveConfigBeside)), None)
             command += ["--config", _shown(saved or "YOUR_CONFIG")]
-        return f"Best checkpoint: {best}\nTest it with: {shlex.join(command)}"
+        return f"Best checkpoint: {best}\nTest it with: {shlex.join([*command, '--ckpt_path', best])}"
 
 
 def _savers(trainer: Trainer) -> List[ModelCheckpoint]:

@@ -11,7 +11,7 @@ import yaml
 
 from padlight.checkpoints import entry_of, read_checkpoint, require_known_format
 from padlight.configs.conflicts import require_same_model
-from padlight.configs.trust import require_trusted
+from padlight.configs.trust import names_a_dataset, require_trusted
 
 EVALUATIONS = ("validate", "test", "predict")
 OWN_CONFIG = "If you trust the run, pass its config.yaml with --config."
@@ -45,10 +45,14 @@ class Stored(NamedTuple):
     Attributes:
         sections: The parts of its config that the command leaves out.
         model_first: Whether its fit built the model before the data, as in format 1. Data that is drawn depends on it.
+        ckpt_path: The one given as an option. It wins over that of any config, wherever it stands.
+        hint: What to say if the command then lacks its model.
     """
 
     sections: Dict[str, Any]
     model_first: bool = False
+    ckpt_path: Optional[str] = None
+    hint: str = ""
 
 
 def read_stored(args: Sequence[str]) -> Stored:
@@ -57,7 +61,7 @@ def read_stored(args: Sequence[str]) -> Stored:
     parser.add_argument("-c", "--config", action="append", default=[])
     for name in ("ckpt_path", "weights_only", "model", "data"):
         parser.add_argument(f"--{name}", f"--{name}.class_path", nargs="?")
-    given, others = parser.parse_known_args(args)
+    given, _ = parser.parse_known_args(args)
     configs = [_read_config(path) for path in given.config]
     config = {key: value for each in configs for key, value in each.items()}
     is_evaluation = bool(args) and args[0] in EVALUATIONS
@@ -67,13 +71,16 @@ def read_stored(args: Sequence[str]) -> Stored:
             "fit printed at its end, with --ckpt_path."
         )
     path = str(given.ckpt_path or config.get("ckpt_path") or "")
+    hint = (
+        f"{path} supplies no config here. Pass the one that its fit was given, with --config."
+        if path and not configs
+        else ""
+    )
     if not names_a_file(path) or args[0] == "inspect":
-        return Stored({})
+        return Stored({}, False, given.ckpt_path, hint)
     entry = entry_of(open_checkpoint(path, str(given.weights_only or config.get("weights_only")).lower() != "false"))
     stored = entry.get("config", {})
     missing = [key for key in ("model", "data") if is_evaluation and not getattr(given, key) and key not in config]
-    if not stored and "model" in missing and not any(arg.startswith("--model.") for arg in others):
-        raise ValueError(f"{path} holds no config. Pass the one that its fit was given, with --config.")
     sections = {key: stored[key] for key in missing if key in stored}
     for key, section in sections.items():
         require_trusted(key, section, OWN_CONFIG)
@@ -81,7 +88,8 @@ def read_stored(args: Sequence[str]) -> Stored:
         sections["seed_everything"] = stored["seed_everything"]
     if sections and stored.get("precision") in (64, "64", "64-true"):
         sections["trainer"] = {"precision": "64-true"}
-    return Stored(sections, entry.get("format") == 1 or bool(stored.get("model_first")))
+    model_first = entry.get("format") == 1 or bool(stored.get("model_first"))
+    return Stored(sections, model_first, given.ckpt_path, "" if sections else hint)
 
 
 def require_its_model(checkpoint: Dict[str, Any], model: Dict[str, Any]) -> None:
@@ -97,10 +105,9 @@ def require_its_model(checkpoint: Dict[str, Any], model: Dict[str, Any]) -> None
 def dataset_roots(config: Any) -> List[Any]:
     """The ``root`` of each PyG dataset in a config, which is None for one that has no files."""
     if not isinstance(config, dict):
-        return []
-    is_dataset = str(config.get("class_path")).startswith("torch_geometric.datasets.")
-    own = [{**config.get("init_args", {}), **config.get("dict_kwargs", {})}.get("root")] if is_dataset else []
-    return own + [root for part in config.values() for root in dataset_roots(part)]
+        return [root for part in config for root in dataset_roots(part)] if isinstance(config, list) else []
+    arguments = {**config.get("init_args", {}), **config.get("dict_kwargs", {})} if names_a_dataset(config) else None
+    return [*([] if arguments is None else [arguments.get("root")]), *dataset_roots(list(config.values()))]
 
 
 def _read_config(path: str) -> Dict[str, Any]:

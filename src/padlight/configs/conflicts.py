@@ -23,6 +23,11 @@ def _conflicts(name: str, stored: Any, given: Any) -> Iterator[str]:
     elif isinstance(stored, dict) and isinstance(given, dict):
         has_arguments = name == "model" or _class_of(stored) is not None
         free = _FREE if name == "model" else _FREE_IN_TARGETS if _class_of(stored) == "Target" else ()
+        extras = [each.get("dict_kwargs") or {} if has_arguments else {} for each in (stored, given)]
+        for key in sorted(
+            (extras[0].keys() - _arguments(given).keys()) | (extras[1].keys() - _arguments(stored).keys())
+        ):
+            yield f"{name}.{key} is set {'there' if key in extras[0] else 'here'} only"
         if has_arguments:  # Another version of the class may have more or fewer.
             stored, given = _arguments(stored), _arguments(given)
         elif list(stored) != list(given) and name != "model.targets":

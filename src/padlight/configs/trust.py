@@ -34,8 +34,11 @@ _FUNCTIONS = (
     *(value for name, value in vars(torch.nn.functional).items() if name.islower() and hasattr(torch.ops.aten, name)),
     *(getattr(torch.nn.functional, name) for name in ("cross_entropy", "binary_cross_entropy_with_logits")),
 )
+_ROOT = object()  # Stands for the key of a dataset's folder.
 # PyG writes some strings into Python code. These can hold no call, attribute or quote.
 _PLAIN = re.compile(r"[\w ,=>@/-]*")
+
+_PATH = re.compile(r"(?:[A-Za-z]:\\)?[\w ,.+=@~()/\\-]*")  # Nothing that a parser could read as a dict or a list.
 
 
 class UntrustedError(ValueError):
@@ -45,7 +48,7 @@ class UntrustedError(ValueError):
 def require_trusted(section: str, config: Any, remedy: str) -> None:
     """``section`` is ``"model"`` or ``"data"``."""
     for name, key, text in _texts(config, section, ""):
-        if key == "root" and section == "data":
+        if key is _ROOT and _PATH.fullmatch(text) and not os.path.isfile(text):
             continue
         # A parser reads a value that names a file as more config.
         is_plain = key != "class_path" and _PLAIN.fullmatch(text) and not os.path.isfile(text)
@@ -66,11 +69,19 @@ def is_trusted(section: str, found: Any) -> bool:
     return any(module.startswith(package) and issubclass(found, base) for package, base in _BASES[section].items())
 
 
+def names_a_dataset(config: Dict[str, Any]) -> bool:
+    found = _imported(str(config.get("class_path")))
+    return isinstance(found, type) and issubclass(found, Dataset)
+
+
 def _texts(config: Any, name: str, key: Any) -> Iterator[Tuple[str, Any, str]]:
     """Each string with its place, and the key that holds it. That is None for a string that is itself a key."""
     if isinstance(config, dict):
         for inner, value in config.items():
             yield name, None, str(inner)
+            if inner == "init_args" and isinstance(value, dict) and names_a_dataset(config):
+                yield from _texts(value.get("root"), f"{name}.root", _ROOT)
+                value = {key: part for key, part in value.items() if key != "root"}
             yield from _texts(value, name if inner in ("init_args", "class_path") else f"{name}.{inner}", inner)
     elif isinstance(config, (list, tuple)):
         for value in config:

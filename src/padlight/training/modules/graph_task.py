@@ -86,6 +86,8 @@ class GraphTask(MaskedStepMixin, LightningModule):
         map_location = map_location or (None if torch.cuda.is_available() else "cpu")
         checkpoint = read_checkpoint(checkpoint_path, map_location, kwargs.pop("weights_only", None) is not False)
         config = entry_of(checkpoint).get("config", {}).get("model")
+        if config is not None and config["class_path"].rpartition(".")[2] not in (c.__name__ for c in cls.__mro__):
+            raise TypeError(f"{checkpoint_path} is of a {config['class_path']}. Call that class's load_from_checkpoint.")
         if config is not None:
             from padlight.configs.building import stored_arguments  # Its parser is optional.
 
