@@ -100,7 +100,10 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         except ArgumentError as error:
             if self.stored.hint and "required" in str(error):
                 raise ArgumentError(None, f"{error}\n{self.stored.hint}") from error
-            raise users_error_behind(error) or error
+            own = users_error_behind(error)
+            if own is None:
+                raise
+            raise own from None
         subcommand = self.config.get("subcommand")
         self.options = self.config[subcommand] if subcommand else self.config
         for name in _given_as_null(self.words if isinstance(self.words, list) else []):

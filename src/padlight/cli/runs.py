@@ -49,7 +49,9 @@ class _KeepingCopies(CheckpointIO):
     """
 
     def __init__(self, stock: CheckpointIO, folder: str, config: Dict[str, Any]) -> None:
-        self.stock, self.folder, self.config = stock, folder, config
+        self.stock = stock
+        self.folder = folder
+        self.config = config
         self.copies: Dict[str, str] = {}
 
     def save_checkpoint(self, checkpoint: Dict[str, Any], path: Any, storage_options: Any = None) -> None:

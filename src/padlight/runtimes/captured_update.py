@@ -17,7 +17,8 @@ class CapturedUpdate:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
-        self.optimizer, self.device = optimizer, device
+        self.optimizer = optimizer
+        self.device = device
         self.settings = _settings(optimizer)
         self.rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in optimizer.param_groups]
         self.written: List[Any] = [None] * len(self.rates)

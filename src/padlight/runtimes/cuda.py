@@ -146,7 +146,10 @@ class _Replay:
     def __init__(
         self, runtime: CudaRuntime, trace: Trace, graph: Callable[..., Sequence[Tensor]], can_capture: bool
     ) -> None:
-        self.runtime, self.trace, self.graph, self.can_capture = runtime, trace, graph, can_capture
+        self.runtime = runtime
+        self.trace = trace
+        self.graph = graph
+        self.can_capture = can_capture
         self.memory: Any = None
         self.replay: Optional[Callable[[], None]] = None
         self.inputs: List[Tensor] = []

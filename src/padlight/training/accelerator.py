@@ -17,7 +17,13 @@ def refuse_pytorch_lightning() -> NoReturn:
 
 
 class IPUAccelerator(Accelerator):
-    """The host side of an IPU run. It is always available, since the emulator needs no hardware."""
+    """The host side of an IPU run. It is always available, since the emulator needs no hardware.
+
+    Example:
+        >>> import lightning as L, padlight
+        >>> isinstance(L.Trainer(accelerator="ipu", logger=False).accelerator, padlight.IPUAccelerator)
+        True
+    """
 
     def setup(self, trainer: Trainer) -> None:
         if not isinstance(trainer, Trainer):

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Batch, HeteroData
 from torch_geometric.nn import Aggregation
 from torch_geometric.nn.resolver import aggregation_resolver
 
@@ -46,6 +46,17 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
     Attributes:
         lr: If set, as by Lightning's ``lr_find``, it replaces the optimizer's own learning rate.
+
+    Example:
+        >>> import lightning as L, padlight, torch
+        >>> from torch_geometric.data import Data
+        >>> edges = torch.tensor([[0, 1], [1, 0]])
+        >>> graphs = [Data(x=torch.ones(n, 3), edge_index=edges, y=torch.ones(1, 1)) for n in (2, 3, 4)]
+        >>> from torch_geometric.nn import GCN
+        >>> target = padlight.Target("y", "graph", torch.nn.MSELoss())
+        >>> task = padlight.GraphTask(GCN(3, 8, 1, out_channels=1), target, pool="mean")
+        >>> task(next(iter(padlight.create_dataloader(graphs)))).shape
+        torch.Size([3, 1])
     """
 
     def __init__(
@@ -63,15 +74,19 @@ class GraphTask(MaskedStepMixin, LightningModule):
         super().__init__()
         if pair not in (None, *_PAIRINGS) or (pair is not None and pool is not None):
             raise ValueError(f"GraphTask got pair={pair!r} and pool={pool!r}. Pass a pool, or one of {[*_PAIRINGS]}.")
-        self.model, self.head, self.pair = model, head, pair
+        self.model = model
+        self.head = head
+        self.pair = pair
         self.pooled_types = tuple(pool) if isinstance(pool, Mapping) else ()
         if isinstance(pool, Mapping):
             self.pool: Any = torch.nn.ModuleList(map(aggregation_resolver, pool.values()))
         else:
             self.pool = None if pool is None else aggregation_resolver(pool)
-        self.targets, self.inputs = targets, tuple(inputs)
+        self.targets = targets
+        self.inputs = tuple(inputs)
         # With Adam in the signature, a config's AdamW would inherit Adam's defaults, and so have no weight decay.
-        self.make_optimizer, self.make_scheduler = optimizer or torch.optim.Adam, lr_scheduler
+        self.make_optimizer = optimizer or torch.optim.Adam
+        self.make_scheduler = lr_scheduler
         self.input_grads = field_names(input_grads, type(self).__name__) or self.input_grads
         self.lr: Optional[float] = None
         self.takes_integers = any(isinstance(part, torch.nn.Embedding) for part in model.modules())
@@ -80,14 +95,19 @@ class GraphTask(MaskedStepMixin, LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: Any, map_location: Any = None, hparams_file: Any = None, strict: Any = None, **kwargs: Any
     ) -> "GraphTask":
-        """As Lightning's. A checkpoint of ``padlight fit`` supplies the arguments that ``kwargs`` leaves out."""
+        """Build the task and load its weights, with the arguments of ``LightningModule.load_from_checkpoint``.
+
+        A checkpoint of ``padlight fit`` supplies the task's own arguments, as far as ``kwargs`` leaves them out.
+        """
         if cls.__init__ is not GraphTask.__init__:
             return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)
         map_location = map_location or (None if torch.cuda.is_available() else "cpu")
         checkpoint = read_checkpoint(checkpoint_path, map_location, kwargs.pop("weights_only", None) is not False)
         config = entry_of(checkpoint).get("config", {}).get("model")
         if config is not None and config["class_path"].rpartition(".")[2] not in (c.__name__ for c in cls.__mro__):
-            raise TypeError(f"{checkpoint_path} is of a {config['class_path']}. Call that class's load_from_checkpoint.")
+            raise TypeError(
+                f"{checkpoint_path} is of a {config['class_path']}. Call that class's load_from_checkpoint."
+            )
         if config is not None:
             from padlight.configs.building import stored_arguments  # Its parser is optional.
 
@@ -109,12 +129,12 @@ class GraphTask(MaskedStepMixin, LightningModule):
         require_same_model(entry_of(checkpoint).get("task", {}), self._settings())
 
     def _settings(self) -> Dict[str, Any]:
-        """Those that the shapes of the weights do not show."""
+        """The settings that change the output without changing the shape of any weight."""
         pools = [type(pool).__name__ for pool in (self.pool if self.pooled_types else [self.pool])]
         pool = [list(pair) for pair in zip(self.pooled_types, pools)] or (None if self.pool is None else pools[0])
         return {"inputs": list(self.inputs), "pool": pool, "pair": self.pair}
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> Any:
         specs = [spec.rpartition("=") for spec in self.inputs]
         args = [self._input(batch, key) for name, _, key in specs if not name]
         output = self.model(*args, **{name: self._input(batch, key) for name, _, key in specs if name})
@@ -138,7 +158,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         scheduler = {"scheduler": self.make_scheduler(optimizer), "monitor": "val_loss"}
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
-    def _pooled(self, batch: Any, output: Any) -> Tensor:
+    def _pooled(self, batch: Batch, output: Any) -> Tensor:
         if not isinstance(batch, HeteroData) and not self.pooled_types:
             return self.pool(output, batch.batch, dim_size=batch.num_graphs)
         kinds = [kind for kind, rows in output.items() if rows is not None] if isinstance(output, dict) else []
@@ -152,7 +172,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         pools = zip(self.pooled_types, self.pool)
         return torch.cat([pool(output[kind], batch[kind].batch, dim_size=batch.num_graphs) for kind, pool in pools], -1)
 
-    def _input(self, batch: Any, key: str) -> Any:
+    def _input(self, batch: Batch, key: str) -> Any:
         if key not in batch:
             raise ValueError(f"inputs names {key!r}, but the batch has the fields {sorted(batch.keys())}.")
         is_feature = key in ("x", "edge_attr") and not self.takes_integers
@@ -164,7 +184,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         return {kind: converted(value) for kind, value in by_type.items()} or converted(batch[key])
 
 
-def _ends_of_links(batch: Any, output: Any) -> Sequence[Tensor]:
+def _ends_of_links(batch: Batch, output: Any) -> Sequence[Tensor]:
     is_typed = isinstance(batch, HeteroData)
     stores: Dict[Any, Any] = dict(batch.edge_items()) if is_typed else {None: batch}
     kinds = [kind for kind, store in stores.items() if "edge_label_index" in store]

@@ -23,7 +23,10 @@ class LossClosure:
     def __init__(
         self, model: Any, loss: StepFunction, next_batch: Callable[[], Any], compile: bool, any_shape: bool
     ) -> None:
-        self.model, self.loss, self.next_batch, self.any_shape = model, loss, next_batch, any_shape
+        self.model = model
+        self.loss = loss
+        self.next_batch = next_batch
+        self.any_shape = any_shape
         self.runtime = ReplayRuntime(compile)
 
     def __call__(self) -> Tensor:

@@ -45,7 +45,7 @@ class _TrainingLossMixin(_Base):
             yield batch
 
     def _before_tracing(self) -> None:
-        """For what a traced loss needs, but may not do to the module."""
+        """Prepare what the loss needs from the module, since a traced step may not build it."""
 
     def _closure(self, loss: Any, next_batch: Callable[[], Any], compile: bool, any_shape: bool) -> LossClosure:
         if not isinstance(self, torch.nn.Module):
@@ -60,6 +60,16 @@ class ExternalDataTrainingLossMixin(_TrainingLossMixin):
     Attributes:
         check: What a closure does if its trace differs from the eager loss: ``"error"``, ``"warn"`` or ``"off"``.
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in ``training_loss``.
+
+    Example:
+        >>> import padlight, torch
+        >>> from torch_geometric.data import Data
+        >>> class Model(padlight.ExternalDataTrainingLossMixin, torch.nn.Module):
+        ...     def training_loss(self, batch):
+        ...         return batch.x.mean()
+        >>> batch = padlight.pad([Data(x=torch.tensor([[1.0], [3.0]]))], padlight.Budget(8, 4, 2))
+        >>> Model().training_loss(batch)
+        tensor(2.)
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -91,6 +101,18 @@ class InternalDataTrainingLossMixin(_TrainingLossMixin):
 
     If several attributes hold a PyG object, the graph is ``self.data``. ``check`` and ``input_grads`` are as in
     ``ExternalDataTrainingLossMixin``.
+
+    Example:
+        >>> import padlight, torch
+        >>> from torch_geometric.data import Data
+        >>> class Model(padlight.InternalDataTrainingLossMixin, torch.nn.Linear):
+        ...     def training_loss(self):
+        ...         return self(self.data.x).square().mean()
+        >>> model = Model(3, 1)
+        >>> model.data = Data(x=torch.ones(5, 3))
+        >>> model.training_loss_closure(compile=False)().backward()
+        >>> model.weight.grad.shape
+        torch.Size([1, 3])
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

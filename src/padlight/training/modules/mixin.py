@@ -9,29 +9,31 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Mapping, Option
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
-from torch_geometric.data.data import BaseData
+from torch_geometric.data import Batch, Data, HeteroData
+from torchmetrics import Metric, MetricCollection
 
 from padlight.batching.loading.micro_batches import MicroBatches, real_samples
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.padding.real_rows import is_padded, real_rows
+from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import Store, base, fields_of, store_of
-from padlight.checkpoints import add_to_entry, entry_of
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
 from padlight.masking.running import current, current_stage, expand_rows, in_stage, running, scored_mask
 from padlight.masking.target import SCORED_LEVELS, Score, Target
 from padlight.tracing.effects import is_recording, on_host
-from padlight.tracing.padded import on_real_rows
 from padlight.training.lightning_private import ReceivingBatches, attached_trainer, evaluate_under_no_grad
-from padlight.training.modules.input_grads import differentiable, field_names, without_graph
 from padlight.training.modules.log_options import over_real_rows
-from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin, holds_masks
-from padlight.training.modules.predictions import with_rows_known
-from padlight.training.run.batch_weights import run_weighted
+from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin
+from padlight.training.modules.wrappers import (
+    cutting_arguments,
+    followed_by,
+    load_split,
+    provided_step,
+    save_split,
+    step_on_real_rows,
+)
 from padlight.training.run.distributed import allow_for_empty_processes
-from padlight.training.run.empty_step import is_all_padding, run_empty_step
 from padlight.training.run.run import Run
 from padlight.training.run.steps import STEP_NAMES, step_spec, training_indices
 from padlight.training.run.trained_split import TrainedSplit
@@ -44,73 +46,6 @@ else:
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 
 
-def _on_real_rows(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
-    def on_batch(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
-        outer, fields = current_stage(), field_names(self.input_grads, type(self).__name__)
-        with differentiable(batch, fields) as batch, on_real_rows(self, batch), in_stage(self, batch, stage, provided):
-            result = step(self, batch, *args, **kwargs)
-            if fields and stage != "train" and outer is None:
-                result = without_graph(self, result)
-            if stage == "predict" and outer is None and (provided or getattr(padding_of(batch), "seeds", None)):
-                return on_host(with_rows_known, result, self._output_levels() if provided else {}, provided)
-            return result
-
-    @functools.wraps(step)
-    def masked_step(self: "MaskedStepMixin", batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
-            raise TypeError(
-                f"{STEP_NAMES[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
-                "Use a single loader for each step."
-            )
-        batch = real_rows(batch)
-        call = functools.partial(on_batch, self, batch, *args, **kwargs)
-        if current_stage() is not None or is_recording():
-            return call()
-        if is_all_padding(batch):
-            call = functools.partial(run_empty_step, self, lambda given: on_batch(self, given, *args, **kwargs), batch)
-        return self._train_eagerly(call, batch) if stage == "train" else call()
-
-    masked_step.sees_real_rows = True  # type: ignore[attr-defined]
-    return masked_step
-
-
-def _cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(self: "MaskedStepMixin", *args: Any, **kwargs: Any) -> Any:
-        padded = [value for value in (*args, *kwargs.values()) if isinstance(value, BaseData) and is_padded(value)]
-        if not padded:
-            return method(self, *args, **kwargs)
-        cut = {id(batch): real_rows(batch) for batch in padded}
-        with on_real_rows(self, cut[id(padded[0])]):
-            return method(self, *(cut.get(id(v), v) for v in args), **{k: cut.get(id(v), v) for k, v in kwargs.items()})
-
-    call.sees_real_rows = True  # type: ignore[attr-defined]
-    return call
-
-
-def _after(hook: Callable[..., Any], own: Callable[[Any, Dict[str, Any]], None]) -> Callable[..., Any]:
-    @functools.wraps(hook)
-    def call(self: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
-        hook(self, checkpoint)
-        own(self, checkpoint)
-
-    call.keeps_split = True  # type: ignore[attr-defined]
-    return call
-
-
-def _save_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
-    if module._trained_split is not None:
-        add_to_entry(checkpoint, split=module._trained_split.state)
-
-
-def _load_split(module: "MaskedStepMixin", checkpoint: Dict[str, Any]) -> None:
-    module._trained_split = TrainedSplit.of_entry(entry_of(checkpoint))
-
-
-def _provided(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return functools.partial(_on_real_rows, stage, provided=True)
-
-
 class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
     """Lets a ``LightningModule`` take padded batches. Its steps, hooks and callbacks see their real rows only.
 
@@ -121,6 +56,22 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in the steps of every stage.
         weigh_batches_by: How the batches of one update count: ``"labels"`` gives the gradient of one batch with all
             their graphs. ``"graphs"`` weights each loss by its real graphs or seeds, for a loss that is no mean.
+
+    Example:
+        >>> import lightning as L, padlight, torch
+        >>> from torch_geometric.data import Data
+        >>> edges = torch.tensor([[0, 1], [1, 0]])
+        >>> graphs = [Data(x=torch.ones(n, 3), edge_index=edges, y=torch.ones(1, 1)) for n in (2, 3, 4)]
+        >>> class Regressor(padlight.MaskedStepMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.linear = torch.nn.Linear(3, 1)
+        ...
+        ...     def forward(self, batch):
+        ...         return self.linear(batch.x)
+        >>> batch = padlight.pad(graphs, padlight.Budget(num_nodes=16, num_edges=8, num_graphs=4))
+        >>> batch.x.shape, Regressor()(batch).shape
+        (torch.Size([16, 3]), torch.Size([9, 1]))
     """
 
     weigh_batches_by = "labels"
@@ -144,16 +95,16 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
                 bases = (base for base in after if base is not LightningModule)
                 step = next((vars(base)[name] for base in bases if name in vars(base)), step)
             if callable(step) and not hasattr(step, "sees_real_rows"):
-                setattr(cls, name, _on_real_rows(stage, step))
+                setattr(cls, name, step_on_real_rows(stage, step))
         # No callback is asked about a checkpoint of weights only, or about one that is loaded for a test.
-        for name, own in (("on_save_checkpoint", _save_split), ("on_load_checkpoint", _load_split)):
+        for name, own in (("on_save_checkpoint", save_split), ("on_load_checkpoint", load_split)):
             if hasattr(cls, name) and not hasattr(getattr(cls, name), "keeps_split"):
-                setattr(cls, name, _after(getattr(cls, name), own))
+                setattr(cls, name, followed_by(getattr(cls, name), own))
         forward = getattr(cls, "forward", LightningModule.forward)
         if forward is not LightningModule.forward and not hasattr(forward, "sees_real_rows"):
-            cls.forward = _cutting_arguments(cls.forward)  # type: ignore[method-assign]
+            cls.forward = cutting_arguments(cls.forward)  # type: ignore[method-assign]
 
-    @_cutting_arguments
+    @cutting_arguments
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
 
@@ -165,26 +116,26 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         """The targets' loss on one batch, or on the next of an iterator. The provided ``training_step`` returns it."""
         return self._scored_step(data, record=current().logs_scores)  # type: ignore[union-attr]
 
-    @_provided("train")
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+    @provided_step("train")
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         loss = self.training_loss(batch)
         if not self._provides("training_loss"):
             on_host(self._record_loss, loss.detach())
         return loss
 
-    @_provided("val")
-    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
+    @provided_step("val")
+    def validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Optional[Tensor]:
         if not self._targets() and attached_trainer(self) and self.trainer.state.fn == "fit":
             warnings.warn("There is validation data, but no configure_targets or validation_step.", stacklevel=2)
             return None
         return self._scored_step(batch)
 
-    @_provided("test")
-    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+    @provided_step("test")
+    def test_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         return self._scored_step(batch)
 
-    @_provided("predict")
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+    @provided_step("predict")
+    def predict_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         given = dict(fields_of(batch).items()) if isinstance(batch, (Data, HeteroData)) else {}
         output = self(batch)
         if not isinstance(output, (Data, HeteroData)):
@@ -215,16 +166,21 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 
     @property
     def metric_results(self) -> Dict[str, Any]:
-        """The targets' latest epoch values by logged name, whole: a confusion matrix or a curve too."""
+        """The targets' latest epoch values by logged name, including those that no logger takes, such as curves."""
         return vars(self).setdefault("_metric_results", {})
 
-    def masked_loss(self, batch: Any, output: Any) -> Tensor:
-        """The weighted sum of the targets' losses on ``output``, each a mean over real, labelled entries."""
+    def masked_loss(self, batch: Batch, output: Any) -> Tensor:
+        """Return the weighted sum of the targets' losses, each a mean over real, labelled entries.
+
+        Args:
+            batch: The batch that holds the labels.
+            output: What ``forward`` returned for it.
+        """
         return self._total_loss(self._scores(real_rows(batch), output))
 
     def update_metric(
         self,
-        metric: Any,
+        metric: Union[Metric, MetricCollection],
         preds: Tensor,
         target: Tensor,
         level: str = "graph",
@@ -232,10 +188,16 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         store: Optional[Store] = None,
         on_step: bool = False,
     ) -> None:
-        """Update a torchmetrics ``metric`` on the real rows of ``level`` that have a label and are True in ``mask``.
+        """Update a metric on the rows that have a label. Of one large graph, only the seeds count.
 
-        In a heterogeneous batch, ``store`` is the rows' type.
-        ``on_step`` also computes the step's own value for ``self.log``, as calling the metric does.
+        Args:
+            metric: A torchmetrics metric or collection. Log it as usual.
+            preds: ``[num_rows, *]``, with a row for each node, edge, graph or link of the step's batch.
+            target: ``[num_rows, *]``. NaN marks a missing label.
+            level: What the rows are: ``"node"``, ``"edge"``, ``"graph"`` or ``"link"``.
+            mask: ``[num_rows]``, boolean. Only the rows where it is True count.
+            store: In a heterogeneous batch, the node or edge type of the rows.
+            on_step: Whether to compute the step's own value for ``self.log`` too, as calling the metric does.
         """
         state = current()
         if state is None:
@@ -256,7 +218,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled), on_step)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """As Lightning's, but ``batch_size`` is by default the number of graphs or seeds.
+        """Log as ``LightningModule.log`` does, but ``batch_size`` defaults to the number of graphs or seeds.
 
         With several processes, a step's epoch value covers the batches of all, unless ``sync_dist=False``.
         """
@@ -269,7 +231,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         super().log(name, value, **options)
 
     def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
-        """As ``log`` for each entry."""
+        """Call ``log`` for each entry of ``dictionary``."""
         # Lightning would pass its own default on, as if it had been chosen.
         options: Dict[str, Any] = {"sync_dist": None, **dict(zip(_LOG_OPTIONS, args)), **kwargs}
         super().log_dict(dictionary, **options)
@@ -279,7 +241,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         return super().trainer
 
     @trainer.setter
-    def trainer(self, trainer: Any) -> None:
+    def trainer(self, trainer: Optional[Trainer]) -> None:
         vars(LightningModule)["trainer"].fset(self, trainer)
         if trainer is not None:
             Run.attach(self, trainer)
@@ -298,18 +260,6 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         """None outside a Trainer, and for a module that is a part of the Trainer's."""
         run = Run.of(attached_trainer(self))
         return run if run is not None and run.module is self else None
-
-    def _train_eagerly(self, step: Callable[[], Any], batch: Any) -> Any:
-        """A strategy that traces the step asks the run for the batch's weights itself."""
-        run = self._run()
-        if run is None or hasattr(self.trainer.strategy, "make_runtime"):
-            return step()
-        run.start_training_step()
-        batch_weights = run.batch_weights(batch)
-        if batch_weights is None:
-            return step()
-        # Undo Lightning's 1/accumulate_grad_batches and DDP's 1/world_size.
-        return run_weighted(step, batch_weights.scaled(self.trainer.accumulate_grad_batches * self.trainer.world_size))
 
     @contextmanager
     def _training_on(self, batch: Any) -> Iterator[Any]:
@@ -354,7 +304,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         by_type = {t.store: t.axis for t in targets if t.store is not None and t.output is None}
         return {**{t.output: t.axis for t in targets}, **{t.output or t.key: t.axis for t in targets}, **by_type}
 
-    def _scores(self, batch: Any, output: Any) -> Dict[str, Score]:
+    def _scores(self, batch: Batch, output: Any) -> Dict[str, Score]:
         targets = self._targets()
         if not targets:
             raise NotImplementedError(
@@ -369,7 +319,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
         return functools.reduce(torch.add, losses)
 
-    def _scored_step(self, batch: Any, record: bool = True) -> Tensor:
+    def _scored_step(self, batch: Batch, record: bool = True) -> Tensor:
         scores = self._scores(batch, self(batch) if self._targets() else None)
         if record:
             on_host(self._record, current_stage(), scores)

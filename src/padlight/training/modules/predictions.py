@@ -31,9 +31,28 @@ class SeedPredictions(NamedTuple):
 
 
 def collect(batches: Sequence[Any]) -> Predictions:
-    """Join what ``trainer.predict`` returned for one loader, in input order.
+    """Join what ``trainer.predict`` returned for one loader, in the order of the dataset.
 
-    ``index`` is None after a hand-written ``predict_step``, and for a loader that is not padlight's.
+    Args:
+        batches: The list that ``trainer.predict`` returned.
+
+    Returns:
+        ``output``, of shape ``[num_rows, *]``, and ``index``, of shape ``[num_rows]``, which has the dataset index of
+        the graph behind each row. Both are dicts if ``forward`` returns a dict. ``index`` is None after a
+        hand-written ``predict_step``, and for a loader that is not padlight's.
+
+    Example:
+        >>> import lightning as L, padlight, torch
+        >>> from torch_geometric.data import Data
+        >>> edges = torch.tensor([[0, 1], [1, 0]])
+        >>> graphs = [Data(x=torch.ones(n, 3), edge_index=edges, y=torch.ones(1, 1)) for n in (2, 3, 4)]
+        >>> from torch_geometric.nn import GCN
+        >>> target = padlight.Target("y", "graph", torch.nn.MSELoss())
+        >>> task = padlight.GraphTask(GCN(3, 8, 1, out_channels=1), target, pool="mean")
+        >>> trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        >>> found = padlight.collect(trainer.predict(task, padlight.PaddedDataModule(pred_dataset=graphs)))
+        >>> found.output.shape, found.index
+        (torch.Size([3, 1]), tensor([0, 1, 2]))
     """
     if not batches:
         raise ValueError(f"collect got {batches!r}. Pass the list that trainer.predict returns.")
@@ -58,7 +77,9 @@ class _Candidates:
     """The index of some rows under each axis that has as many. ``collect`` takes the axis that fits all batches."""
 
     def __init__(self, rows: _Rows, by_axis: Dict[str, Tensor]) -> None:
-        self.what, self.level, self.by_axis = rows.what, rows.level, by_axis
+        self.what = rows.what
+        self.level = rows.level
+        self.by_axis = by_axis
 
 
 def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> Any:

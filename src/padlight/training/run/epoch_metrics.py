@@ -101,7 +101,8 @@ class LoaderScores:
     """One epoch of one loader. Each loss is a total over a count, so the way graphs were batched does not show."""
 
     def __init__(self, targets: Mapping[str, Target], ranks: Ranks) -> None:
-        self.targets, self.ranks = targets, ranks
+        self.targets = targets
+        self.ranks = ranks
         self.waiting: List[Mapping[str, Score]] = []
         self.sums = {name: torch.zeros(2, dtype=torch.float64, device="cpu") for name in (*targets, _EXTRA)}
         self.terms: Dict[str, List[Tuple[Tensor, Tensor]]] = {name: [] for name in self.sums}

@@ -33,7 +33,7 @@ def load_generators(trainer: Any, own: Dict[str, Any]) -> None:
 
 
 def gradients(trainer: Trainer) -> Dict[str, Tensor]:
-    """As they will be added to the other processes'."""
+    """The accumulated gradients, scaled as they will be added to those of the other processes."""
     named = trainer.lightning_module.named_parameters()
     return {name: p.grad.cpu() / _averaged_over(trainer) for name, p in named if p.grad is not None}
 

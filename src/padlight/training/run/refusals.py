@@ -3,14 +3,14 @@
 from typing import Any, Dict
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from padlight.tracing.weighting.divisors import weighs_by_labels
 from padlight.training.lightning_private import synchronises_batch_norm
 
 
-def refuse_settings(trainer: Trainer, module: Any) -> None:
+def refuse_settings(trainer: Trainer, module: LightningModule) -> None:
     weighs_by_labels(module)
     if trainer.state.fn != "fit" or trainer.world_size == 1:
         return
@@ -43,7 +43,7 @@ def refuse_optimizers(trainer: Trainer) -> None:
 
 
 def unsynchronised_parameters(trainer: Trainer) -> Dict[str, Any]:
-    """Those that were frozen when DDP wrapped the module. It never averages their gradients."""
+    """The parameters that were frozen when DDP wrapped the module. It never averages their gradients."""
     is_wrapped = isinstance(trainer.strategy.model, DistributedDataParallel)
     named = trainer.lightning_module.named_parameters() if is_wrapped else ()
     return {name: parameter for name, parameter in named if not parameter.requires_grad}

@@ -1,6 +1,7 @@
 """What a checkpoint needs beyond Lightning's own state, for a resumed fit to go on as the unbroken one would."""
 
 import copy
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Dict, List, Optional, Tuple
 
 from lightning.pytorch import Trainer
@@ -22,25 +23,54 @@ from padlight.training.run.epoch_metrics import EpochScores
 NOTHING, VALIDATION, STEP_PLATEAU, EPOCH_PLATEAU = "nothing", "validation", "step plateau", "epoch plateau"
 
 
-class FitPosition:
-    """Follows where a fit is, and takes a resumed one back there.
+@dataclass
+class Place:
+    """How far a fit has come. Its fields are keys of the checkpoint.
 
     Attributes:
-        place: The epoch in progress, its finished batches, and what is ``pending``. It ``is_torn`` inside a step.
-            None before the first epoch.
-        loaded: A checkpoint's state, until the fit has returned to its place.
+        epoch: The epoch in progress.
+        batches: The batches of that epoch that are finished.
+        total: The finished batches of the whole fit.
+        pending: What Lightning has still to do for the last of them.
+        is_last: Whether that was the last batch of the epoch.
+        is_torn: Whether a step has begun to change the module, and is not over.
+        entropy: Seeds the dataset's transforms in this epoch.
+        opening: For a stream, a digest of the graphs that this epoch began with.
+    """
+
+    epoch: int
+    batches: int
+    total: int
+    pending: str
+    is_last: bool = False
+    is_torn: bool = False
+    entropy: Optional[int] = None
+    opening: Optional[str] = None
+
+
+class FitPosition:
+    """Follows where a fit is, writes that into checkpoints, and takes a resumed fit back there.
+
+    Attributes:
+        place: None before the first epoch.
+        loaded: padlight's entry in the checkpoint to resume from, until training starts.
+        original: That whole checkpoint, until the fit has returned to its place.
+        at_end: This process's state at the end of the fit, for a checkpoint that is saved later.
+        tallies: The training epoch's logs and metrics, from before a validation or the epoch's end reset them.
+        plateau_steps: How often each ``ReduceLROnPlateau`` had stepped when the pending work fell due.
+        before_step: Lightning's state and this process's from before the step, if an exception would save a checkpoint.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer: Any = trainer
         self.may_resume = True  # Until the fit starts. Later, the Tuner loads checkpoints too.
         self.has_failed = False
-        self.place: Optional[Dict[str, Any]] = None
+        self.place: Optional[Place] = None
         self.loaded: Optional[Dict[str, Any]] = None
-        self.original: Optional[Dict[str, Any]] = None  # That whole checkpoint, for as long.
+        self.original: Optional[Dict[str, Any]] = None
         self.at_end: Optional[Dict[str, Any]] = None
-        self.tallies: Optional[Dict[str, Any]] = None  # From before a validation or an epoch's end changed them.
-        self.plateau_steps: List[Any] = []  # When the work of `pending` fell due.
+        self.tallies: Optional[Dict[str, Any]] = None
+        self.plateau_steps: List[Any] = []
         self.before_step: Optional[Tuple[Dict[str, Any], Dict[str, Any]]] = None
 
     def start_epoch(self) -> None:
@@ -50,10 +80,10 @@ class FitPosition:
         self._move(self.trainer.current_epoch, batch_idx, NOTHING)
         loader = planned(self.trainer.train_dataloader)
         if self.place is not None and loader is not None and loader.current is not None:
-            self.place.update(entropy=loader.current.entropy, opening=loader.opening)
+            self.place = replace(self.place, entropy=loader.current.entropy, opening=loader.opening)
 
     def start_step(self) -> None:
-        if self.place is None or self.place["is_torn"]:
+        if self.place is None or self.place.is_torn:
             return
         self.before_step = None
         if (
@@ -62,7 +92,7 @@ class FitPosition:
             and not isinstance(self.trainer.accelerator, IPUAccelerator)
         ):
             self.before_step = copy.deepcopy(_changed_by_a_step(self.trainer)), copy.deepcopy(self._own(self.place))
-        self.place["is_torn"] = True
+        self.place.is_torn = True
 
     def save(self, checkpoint: Dict[str, Any], weigher: BatchWeigher, scores: EpochScores) -> None:
         """Add the position to ``checkpoint``, with the update and the epoch that are in progress."""
@@ -87,8 +117,10 @@ class FitPosition:
 
     def end_batch(self, batch_idx: int) -> None:
         if self.place is not None:
-            total, is_last = self.place["total"] + 1, self.trainer.is_last_batch
-            self.place.update(batches=batch_idx + 1, total=total, is_last=is_last, pending=VALIDATION, is_torn=False)
+            total, is_last = self.place.total + 1, self.trainer.is_last_batch
+            self.place = replace(
+                self.place, batches=batch_idx + 1, total=total, is_last=is_last, pending=VALIDATION, is_torn=False
+            )
             self.plateau_steps = _plateau_steps(self.trainer)
 
     def start_validation(self) -> None:
@@ -96,42 +128,43 @@ class FitPosition:
             self.tallies = process_state.tallies(self.trainer)
 
     def end_validation(self) -> None:
-        if self.place is not None and self.place["pending"] == VALIDATION:
-            self.place["pending"] = STEP_PLATEAU
+        if self.place is not None and self.place.pending == VALIDATION:
+            self.place.pending = STEP_PLATEAU
 
     def end_epoch(self) -> bool:
         """Whether the fit stops in the middle of the epoch, so that a resumed one has to finish it."""
         if self.place is None:
             return False
-        is_whole = self.place["is_last"] or self.place["batches"] == self.trainer.num_training_batches
+        is_whole = self.place.is_last or self.place.batches == self.trainer.num_training_batches
         is_cut = not is_whole and (self.trainer.should_stop or self.trainer.global_step == self.trainer.max_steps)
         if is_cut:
-            self.place["pending"], self.tallies = NOTHING, self.tallies or process_state.tallies(self.trainer)
+            self.place.pending, self.tallies = NOTHING, self.tallies or process_state.tallies(self.trainer)
         else:
-            self._move(self.place["epoch"] + 1, 0, EPOCH_PLATEAU if is_whole else NOTHING)
+            self._move(self.place.epoch + 1, 0, EPOCH_PLATEAU if is_whole else NOTHING)
         return bool(is_cut)
 
     def end_fit(self) -> None:
         if self.place is not None:
-            self.place["pending"], self.at_end = NOTHING, self._own(self.place)
+            self.place.pending, self.at_end = NOTHING, self._own(self.place)
 
     def _state(self, weights: Any, alone: bool) -> Optional[Dict[str, Any]]:
-        """Plain values and tensors. ``weights`` is this process's plan for the update in progress.
+        """Return the position as plain values and tensors, or None if the fit has none.
 
-        A process that is ``alone`` cannot reach the others.
+        ``weights`` is this process's plan for the update in progress. A process is ``alone`` after an exception,
+        when it cannot count on the others to join a collective.
         """
         loader = planned(self.trainer.train_dataloader)
         if self.place is None or loader is None:
             return None
         own = {**(self.at_end or self._own(self.place)), "weights": weights}
-        place = {**self.place, "is_torn": self.place["is_torn"] or alone}
+        place = replace(self.place, is_torn=self.place.is_torn or alone)
         if _plateau_steps(self.trainer) != self.plateau_steps:  # No hook follows their step.
-            place["pending"] = NOTHING
+            place.pending = NOTHING
         logged = {
             name: value.cpu() for name, value in self.trainer.callback_metrics.items() if isinstance(value, Tensor)
         }
         return {
-            "place": place,
+            "place": asdict(place),
             "data": loader.digest(),
             "contents": loader.contents(),
             "seed": loader.plan_seed(),
@@ -162,16 +195,16 @@ class FitPosition:
         state, self.loaded, self.place, self.at_end = self.loaded, None, None, None
         if state is None:
             return None
-        place, loader = state["place"], planned(self.trainer.train_dataloader)
-        is_under_way = place["batches"] > 0
+        place, loader = Place(**state["place"]), planned(self.trainer.train_dataloader)
+        is_under_way = place.batches > 0
         # Between epochs, a Trainer that reloads its data expects other data.
         if is_under_way or not self.trainer.reload_dataloaders_every_n_epochs:
             self._require_same_run(loader, state)
             assert loader is not None
             loader.seed = state["seed"]
         self.trainer.callback_metrics.update(state["logged"])
-        if place["pending"] == EPOCH_PLATEAU:
-            loops.step_plateau_schedulers(self.trainer, place["epoch"] - 1)
+        if place.pending == EPOCH_PLATEAU:
+            loops.step_plateau_schedulers(self.trainer, place.epoch - 1)
         own = (
             state["processes"][self.trainer.global_rank] if len(state["processes"]) == self.trainer.world_size else None
         )
@@ -181,43 +214,42 @@ class FitPosition:
         restore = process_state.restorer(self.trainer) if is_under_way else None
 
         def enter() -> None:
-            if place["entropy"] is not None:
-                entropy = (own or {}).get("entropy", place["entropy"])
-                self.trainer.train_dataloader.resume(place["epoch"], place["batches"], entropy)
-            loops.restart_loader(self.trainer, place["total"], place["batches"], place["is_last"])
-            if loader is not None and place["opening"] and not place["is_last"] and loader.opening != place["opening"]:
+            if place.entropy is not None:
+                entropy = (own or {}).get("entropy", place.entropy)
+                self.trainer.train_dataloader.resume(place.epoch, place.batches, entropy)
+            loops.restart_loader(self.trainer, place.total, place.batches, place.is_last)
+            if loader is not None and place.opening and not place.is_last and loader.opening != place.opening:
                 raise ValueError(
                     "The training data has changed since the checkpoint: the stream now begins with other graphs, so "
                     "the rest of its epoch cannot be found. Resume from the end of an epoch, or make the stream's "
                     "order depend on the global random generators only."
                 )
             self.original = None
-            if own is not None and place["entropy"] is not None:
+            if own is not None and place.entropy is not None:
                 process_state.load_generators(self.trainer, own)
             if restore is not None:
                 restore()
-                self.place, self.plateau_steps = dict(place), _plateau_steps(self.trainer)
+                self.place, self.plateau_steps = replace(place), _plateau_steps(self.trainer)
                 if own is not None:
                     process_state.load_gradients(self.trainer, own["gradients"])
                     process_state.load_tallies(self.trainer, own["tallies"])
-                if place["pending"] != NOTHING:
-                    loops.finish_batch(self.trainer, validate=place["pending"] == VALIDATION)
+                if place.pending != NOTHING:
+                    loops.finish_batch(self.trainer, validate=place.pending == VALIDATION)
 
         loops.on_entering_epoch(self.trainer, enter)
         return {**own, "scores": state["scores"]} if is_under_way and own is not None else None
 
     def _move(self, epoch: int, batches: int, pending: str) -> None:
-        place = {"epoch": epoch, "batches": batches, "total": loops.finished_batches(self.trainer), "pending": pending}
-        self.place = {**place, "is_last": False, "is_torn": False, "entropy": None, "opening": None}
+        self.place = Place(epoch, batches, loops.finished_batches(self.trainer), pending)
         self.tallies, self.plateau_steps = None, _plateau_steps(self.trainer)
 
-    def _own(self, place: Dict[str, Any]) -> Dict[str, Any]:
-        is_accumulating = place["batches"] % self.trainer.accumulate_grad_batches and not place["is_last"]
+    def _own(self, place: Place) -> Dict[str, Any]:
+        is_accumulating = place.batches % self.trainer.accumulate_grad_batches and not place.is_last
         return {
             **process_state.generators(self.trainer),
-            "entropy": place["entropy"],  # Each process draws its own.
+            "entropy": place.entropy,  # Each process draws its own.
             "gradients": process_state.gradients(self.trainer) if is_accumulating else {},
-            "tallies": (self.tallies or process_state.tallies(self.trainer)) if place["batches"] else None,
+            "tallies": (self.tallies or process_state.tallies(self.trainer)) if place.batches else None,
         }
 
     def _require_same_run(self, loader: Optional[PlannedLoader], state: Dict[str, Any]) -> None:
@@ -239,7 +271,7 @@ class FitPosition:
             )
 
 
-def _plan(trainer: Any, loader: PlannedLoader) -> Dict[str, Any]:
+def _plan(trainer: Trainer, loader: PlannedLoader) -> Dict[str, Any]:
     """What decides which samples the batches of an epoch have."""
     served = trainer.train_dataloader
     return {
@@ -250,16 +282,16 @@ def _plan(trainer: Any, loader: PlannedLoader) -> Dict[str, Any]:
     }
 
 
-def _plateau_steps(trainer: Any) -> List[Any]:
+def _plateau_steps(trainer: Trainer) -> List[Any]:
     return [getattr(each.scheduler, "last_epoch", 0) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
 
 
-def _saves_on_exception(trainer: Any) -> bool:
+def _saves_on_exception(trainer: Trainer) -> bool:
     savers = trainer.checkpoint_callbacks
     return any(isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False) for each in savers)
 
 
-def _changed_by_a_step(trainer: Any) -> Dict[str, Any]:
+def _changed_by_a_step(trainer: Trainer) -> Dict[str, Any]:
     """By the keys of Lightning's checkpoint."""
     return {
         "global_step": trainer.global_step,

@@ -5,6 +5,7 @@ from typing import Any, List
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch_geometric.data import Batch
 
 from padlight.batching.padding.real_rows import real_rows
 from padlight.tracing.recording import undoing_effects
@@ -15,13 +16,13 @@ _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batc
 
 
 def transfer_hooks(module: Any) -> List[str]:
-    """Those that have code of the user's."""
+    """The names of the batch transfer hooks that the module or its datamodule overrides."""
     owners = ((module, LightningModule), (module.trainer.datamodule, LightningDataModule))
     return [name for name in _HOOKS if any(is_overridden(name, *owner) for owner in owners)]
 
 
-def as_in_its_step(module: Any, batch: Any) -> Any:
-    """A padded batch that was read ahead, cut and moved, and after any hooks. Those leave no trace."""
+def as_in_its_step(module: LightningModule, batch: Batch) -> Batch:
+    """Return a padded batch that was read ahead as its step will see it. What the hooks do besides is undone."""
     if not transfer_hooks(module):
         return real_rows(copy.copy(batch).to(module.device))
     with seeded(0), undoing_effects(module):

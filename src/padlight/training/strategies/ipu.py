@@ -63,6 +63,12 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         report_dir: Where PopTorch writes PopVision reports, in a folder for each executable.
         pipeline: The names of the submodules at which the second and each later IPU take over, in order.
         ipu_model: Whether PopTorch runs on Poplar's simulator, the IPU Model, instead of on hardware.
+
+    Example:
+        >>> import lightning as L, padlight
+        >>> strategy = padlight.IPUStrategy(runtime="emulator", device_iterations=4)
+        >>> L.Trainer(accelerator="ipu", strategy=strategy, logger=False).strategy.runtime
+        'emulator'
     """
 
     strategy_name = "ipu"
@@ -89,10 +95,14 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
             raise TypeError(f"IPUStrategy got pipeline={pipeline!r}. Pass a list of names, such as ['gnn.convs.2'].")
         if ipu_model and runtime == "emulator":
             raise ValueError("ipu_model=True is Poplar's simulator, which needs PopTorch. Drop runtime='emulator'.")
-        self.runtime, self.ipu_model = runtime, ipu_model
-        self.training_options, self.inference_options = training_options, inference_options
-        self.loss_scaling, self.pipeline = loss_scaling, list(pipeline or ())
-        self.cache_dir, self.report_dir = cache_dir, report_dir
+        self.runtime = runtime
+        self.ipu_model = ipu_model
+        self.training_options = training_options
+        self.inference_options = inference_options
+        self.loss_scaling = loss_scaling
+        self.pipeline = list(pipeline or ())
+        self.cache_dir = cache_dir
+        self.report_dir = report_dir
         self.num_nodes = 1  # Lightning fills this in.
         self.devices: List[Any] = []
         self._probe: Optional[DivisorProbe] = None

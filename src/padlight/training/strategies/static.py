@@ -39,6 +39,12 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
     Args:
         compile: Whether Inductor compiles the trace. Without a compiler the trace runs as it is, with a warning.
         device_iterations: Updates in each call to the device, each from one batch. Lightning counts a call as one step.
+
+    Example:
+        >>> import lightning as L, padlight
+        >>> trainer = L.Trainer(accelerator="cpu", strategy=padlight.StaticStrategy(device_iterations=4), logger=False)
+        >>> trainer.strategy.strategy_name
+        'static'
     """
 
     strategy_name = "static"
