@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+DEMO_READY := .venv/.demo-installed
 OLD := .venv-py38
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
@@ -12,9 +13,15 @@ env: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(DEMO_READY)
+
+# The demo needs none of the development tools. A later `make test` adds them to the same environment.
+$(DEMO_READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[demo]'
 	touch $@
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/padlight fit --config examples/quickstart.yaml
 	$(BIN)/padlight test --ckpt_path runs/quickstart/best.ckpt
 

@@ -36,28 +36,22 @@ plugins:
 
 nav:
   - Quick start: index.md
-  - porting.md
-  - Examples: examples.md
-  - Batches and steps:
-      - batching.md
-      - masking.md
-      - checking.md
+  - tutorial.md
+  - how-it-works.md
   - Guides:
-      - cli.md
+      - batching.md
       - sampling.md
-      - heterogeneous.md
-      - geometry.md
-      - gradients.md
-  - Running:
-      - execution.md
+      - modules.md
+      - running.md
       - ipu.md
-      - processes.md
-      - resuming.md
-      - performance.md
+      - cli.md
+  - limits.md
+  - benchmarks.md
   - Reference:
+      - api.md
       - layers.md
       - features.md
-      - troubleshooting.md
-      - api.md
+      - patches.md
+  - troubleshooting.md
   - contributing.md
   - changelog.md

@@ -14,23 +14,24 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 PAGE = Path(__file__).parents[1] / "docs" / "features.md"
-COLUMNS = {"eager": "Eager", "static": "Static, CPU", "cuda": "Static, CUDA", "emulator": "IPU"}
+COLUMNS = {"eager": "Eager", "static": "Static, CPU", "cuda": "Static, CUDA", "emulator": "IPU emulator"}
 YES, REFUSED, LATER = "Yes", "Refused", "Refused when it happens"
 INTRODUCTION = """# Trainer features
 
 <!-- Written by tests/feature_table.py. -->
 
-Each cell is a test. It fits a model on padded batches, and the same model in stock Lightning on unpadded batches of the
-same graphs, with the same Trainer arguments.
+This table says which of Lightning's features work with each way of running a step. The test of a cell fits a model on
+padded batches, and the same model in stock Lightning on unpadded batches of the same graphs, with the same Trainer
+arguments. `make test` runs one cell of each row, and `make test-slow` runs the other three.
 
 - **Yes:** weights, step counts, learning rates and validation losses agree. The tolerance is 1e-9 in float64, 1e-4 in
   the float32 of the CUDA column, and 2e-2 under mixed precision.
 - **Refused:** an error says what to change, before any batch is run.
 - **Refused when it happens:** set-up cannot know of the change. The error comes before a step would ignore it.
 
-The CUDA column has run on the CPU only, over a double of graph capture; `pytest -m cuda` runs it on a GPU. The IPU
-column has run on the emulator. See also [accumulation and several processes](processes.md) and
-[resuming](resuming.md).
+[Limits](limits.md#what-has-not-run-on-hardware) says how the CUDA column is tested. See also
+[accumulation and several processes](running.md#accumulation-and-several-processes) and
+[resuming](running.md#checkpoints-and-resuming).
 """
 
 

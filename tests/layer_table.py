@@ -690,9 +690,10 @@ class Wrapped(nn.Module):
 
 INTRODUCTION = """# Layers
 
-Each case below is trained by a real Trainer on padded batches, and compared step by step with stock, unpadded PyG in
-float64: loss, gradients, buffers and outputs. `tests/layer_table.py` holds the cases and writes this page. For your own
-model, run [`padlight.check`](checking.md).
+This page says which of PyG's layers and models can be traced. The test of a case trains it with a Trainer on padded
+batches, and compares the loss, gradients, buffers and outputs of each step with stock, unpadded PyG in float64.
+`make test` leaves the variants of convolutions and models, and the emulator, to `make test-slow`. For your own model,
+run [`padlight.check`](running.md#checking-a-model). `tests/layer_table.py` holds the cases and writes this page.
 
 | Outcome | Meaning |
 |---|---|
@@ -700,8 +701,8 @@ model, run [`padlight.check`](checking.md).
 | Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse to train it, and name the line. |
 
 † marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. The
-others match stock PyG on the emulator too; none has run on an IPU. Layers for typed graphs are tested on a second node
-set, sized by `Budget.extra`. On torch 2.0, `MulAggregation` and `GroupAddRev` are not static.
+others match stock PyG on the emulator too. Layers for typed graphs are tested on a second node set, sized by
+`Budget.extra`. On torch 2.0, `MulAggregation` and `GroupAddRev` are not static.
 """
 
 

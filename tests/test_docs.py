@@ -20,10 +20,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     for block in re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL):
-        if page.name == "README.md":
-            # Compiling takes most of a minute. test_install.py runs this block as it stands.
-            block = block.replace('strategy="static"', "strategy=padlight.StaticStrategy(compile=False)")
-        exec(block, names)
+        # Compiling takes most of a minute. Slow tests compile the README's block and the tutorial's module.
+        exec(block.replace('strategy="static"', "strategy=padlight.StaticStrategy(compile=False)"), names)
 
 
 def messages_of(path):
@@ -48,3 +46,8 @@ def test_each_message_of_the_troubleshooting_page_is_in_the_source():
 def test_the_reference_has_each_public_name():
     listed = re.findall(r"^::: padlight\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), flags=re.MULTILINE)
     assert sorted(listed) == sorted(padlight.__all__)
+
+
+def test_the_tutorial_lists_each_example():
+    listed = re.findall(r"\]\(\.\./examples/(.+?)\)", (ROOT / "docs" / "tutorial.md").read_text("utf-8"))
+    assert set(listed) == {path.name for path in (ROOT / "examples").iterdir() if path.suffix in (".py", ".yaml")}

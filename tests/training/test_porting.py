@@ -1,4 +1,4 @@
-"""The port in docs/porting.md, against its stock module in stock Lightning."""
+"""The port in docs/tutorial.md, against its stock module in stock Lightning."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ import padlight
 from example_table import History
 from support import RUNTIMES, close, graphs, trainer
 
-PAGE = Path(__file__).parents[2] / "docs" / "porting.md"
+PAGE = Path(__file__).parents[2] / "docs" / "tutorial.md"
 BEFORE, AFTER = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), flags=re.DOTALL)[:2]
 COMPILED = pytest.param(
     "compiled", marks=[pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")]
