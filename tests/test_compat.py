@@ -14,8 +14,9 @@ from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torchmetrics import SumMetric
 
 from padlight import Budget, PaddedDataModule, compat, pad
+from padlight.batching.padding.real_rows import real_rows
+from padlight.compat import patches
 from padlight.training import lightning_private
-from padlight.utils.patching import replaced
 
 from support import Module, graphs, trainer
 
@@ -134,7 +135,8 @@ def test_each_loop_lets_us_cut_a_batch_before_the_first_hook(owner):
     def loader():
         return torch.utils.data.DataLoader([graphs(3)], batch_size=None, collate_fn=lambda x: pad(x, Budget(50, 90, 8)))
 
-    class Cutting(lightning_private.CuttingBeforeHooks, L.LightningModule):
+    class Cutting(lightning_private.ReceivingBatches, L.LightningModule):
+        _receive = staticmethod(real_rows)
         training_step = validation_step = test_step = predict_step = lambda self, batch: None
 
         def configure_optimizers(self):
@@ -257,14 +259,14 @@ def test_a_custom_function_can_be_intercepted_and_then_applied(kind):
         return found, compat.stock_apply(found, x)
 
     x, looked_up_early = torch.ones((), requires_grad=True), kind.apply
-    with replaced(compat.FUNCTION_BASE, "apply", classmethod(apply)):
+    with patches.CUSTOM_FUNCTIONS.attribute(compat.FUNCTION_BASE, "apply", lambda stock: classmethod(apply)):
         found, y = looked_up_early(x)
     assert found is kind and y == 2 and torch.autograd.grad(y, x) == (5,)
     assert compat.has_setup_context(kind) == (kind is WithSetup)
 
 
 def test_batch_norms_share_a_forward_and_check_their_own_input():
-    with replaced(compat.BATCH_NORM, "forward", lambda layer, x: "ours"):
+    with patches.BATCH_NORM.attribute(compat.BATCH_NORM, "forward", lambda stock: lambda layer, x: "ours"):
         assert {kind(2)(None) for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)} == {"ours"}
     compat.check_input_of_batch_norm(nn.BatchNorm1d(2), torch.ones(1, 2))
     with pytest.raises(ValueError, match="expected 4D input"):

@@ -73,6 +73,12 @@ def test_the_custom_masker_changes_the_loss_and_not_the_metric(example):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="needs torch.library.custom_op")
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_custom_rules_make_their_model_static_and_exact(compile, example):
+    assert example("custom_rule")["main"](plain(12), epochs=1, compile=compile)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["subclass", "plain_loop", "custom_masker"])
 def test_the_short_scripts_run_whole(name, example):

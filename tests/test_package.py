@@ -13,7 +13,7 @@ import padlight
 from api_table import PINNED, public_api
 
 SOURCE = Path(padlight.__file__).parent
-STAGES = ["utils", "batching", "sampling", "masking", "lowering", "tracing", "runtimes", "training"]
+STAGES = ["utils", "compat", "batching", "sampling", "masking", "lowering", "tracing", "runtimes", "training"]
 
 
 def imports_of(path):

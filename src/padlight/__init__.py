@@ -3,6 +3,7 @@
 from padlight.batching.budget import Budget
 from padlight.batching.pad import pad, unpad
 from padlight.batching.padding.metadata import PaddingError
+from padlight.lowering.custom_rules import register_rowwise, register_rule
 from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
 from padlight.masking.target import Target
@@ -53,6 +54,8 @@ __all__ = [
     "pad",
     "padded",
     "register_poptorch_parser",
+    "register_rowwise",
+    "register_rule",
     "unpad",
 ]
 

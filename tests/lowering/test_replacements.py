@@ -111,7 +111,7 @@ def test_one_real_row_is_normalised_as_allow_single_element_does(runtime):
 
 def test_all_is_stock_again_after_a_refusal():
     def current():
-        names = [getattr(owner, name) for owner, name, _ in REPLACEMENTS]
+        names = [getattr(owner, name) for _, owner, name, _ in REPLACEMENTS]
         return [*names, gnn.conv.gps_conv.to_dense_batch, globals().get("len")]
 
     def call(conv, batch):

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Iterator, Optional, Set, Tuple
 
+from padlight.compat import patches
 from padlight.configs.trust import UntrustedError
-from padlight.utils.patching import assigned, replaced
+from padlight.utils.patching import assigned
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _EFFECTS = (
@@ -28,7 +29,8 @@ _BUILDING: ContextVar[Optional[Tuple[str, str, Set[Any]]]] = ContextVar("padligh
 @contextmanager
 def read_only(name: str, remedy: str) -> Iterator[None]:
     _listen()
-    with assigned(_BUILDING, (name, remedy, {tempfile.gettempdir()})), replaced(sys, "dont_write_bytecode", True):
+    without_bytecode = patches.BYTECODE.flag(sys, "dont_write_bytecode", True)
+    with assigned(_BUILDING, (name, remedy, {tempfile.gettempdir()})), without_bytecode:
         yield
 
 

@@ -10,7 +10,7 @@ from padlight.lowering.tensor import Facts, Padded
 
 
 def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, Any]) -> Any:
-    """``counts`` has the symbol of each axis."""
+    """Return a field of a batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
     if slots is None:
         return field.extents[0].rows(counts)
     dims: Dict[Any, Any] = dict(enumerate(slots.shape))

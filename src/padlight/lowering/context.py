@@ -18,7 +18,11 @@ _PLAIN_USERS = ("torch_geometric", "torch.nn.modules", "padlight.masking")
 
 @contextmanager
 def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = None) -> Iterator[None]:
-    """Inside, ``resumed`` lowers torch calls. ``notice`` is called before each Python function that makes them."""
+    """Set a lowering up for a block, in which ``resumed`` then runs the step.
+
+    ``notice`` is called before each Python function of the step starts. A refusal is raised at the end of the block,
+    even if the step has caught it.
+    """
     seen: Dict[int, Any] = {}
 
     def shadow(scope: Dict[str, Any]) -> None:
@@ -34,7 +38,8 @@ def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = Non
         if notice is not None:
             notice(frame)
 
-    state.mode, state.watching = Lowerer(state), functools.partial(on_each_call, before)
+    state.mode = Lowerer(state)
+    state.watching = functools.partial(on_each_call, before)
     with ExitStack() as stack:
         stack.callback(LOWERING.reset, LOWERING.set(state))
         stack.enter_context(replacements.installed())

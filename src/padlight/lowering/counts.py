@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import sys
+from types import FrameType
 from typing import Any, Callable, Dict, Optional, Sequence, Union
 
 import numpy as np
@@ -109,18 +110,24 @@ def number_of(expression: Expression) -> Any:
 
 
 def host_number(name: Any, span: Span, is_integer: bool, tensor: Callable[[], Tensor]) -> Any:
-    """One that the host knows before the step. ``tensor`` is called only if the device needs it."""
+    """Make a symbol for a number that the host knows before the step.
+
+    ``tensor`` is called only if the device needs it.
+    """
     state = lowering()
     atom = Atom(next(state.serials), name, span)
-    atom.on_host, atom.is_integer, state.leaves[name] = True, is_integer, tensor
+    atom.on_host = True
+    atom.is_integer = is_integer
+    state.leaves[name] = tensor
     return number_of(Expression({(atom,): 1}))
 
 
 def new_leaf(tensor: Tensor, span: Span, is_learned: bool = False, at_most: Optional[Size] = None) -> Any:
-    """The number that the step has computed in ``tensor``."""
+    """Make a symbol for the number that the step has computed in ``tensor``."""
     state = lowering()
     atom = Atom(next(state.serials), f"computed {next(state.names)}", span)
-    atom.is_learned, atom.is_integer = is_learned, not tensor.is_floating_point()
+    atom.is_learned = is_learned
+    atom.is_integer = not tensor.is_floating_point()
     atom.at_most = None if at_most is None else expression_of(at_most)
     state.leaves[atom.name] = lambda: tensor
     if state.has_values:
@@ -129,7 +136,7 @@ def new_leaf(tensor: Tensor, span: Span, is_learned: bool = False, at_most: Opti
 
 
 def apply(name: str, *operands: Any) -> Any:
-    """An operator of ``OPERATORS`` on numbers of either kind."""
+    """Apply an operator of ``OPERATORS`` to numbers that may be plain or symbolic."""
     if not any(isinstance(operand, Number) for operand in operands):
         return OPERATORS[name](*operands)
     parts = list(map(expression_of, operands))
@@ -170,11 +177,12 @@ def _simplified(name: str, first: Expression, second: Optional[Expression] = Non
 
 
 def span(value: Any) -> Span:
+    """Return the lowest and the highest value that a number can have in any batch."""
     return value.expression.span if isinstance(value, Number) else (value, value)
 
 
 def identical(first: Any, second: Any) -> bool:
-    """Whether they are equal in every batch, as far as that shows."""
+    """Return whether two sizes are equal in every batch, as far as their expressions show. This adds no guard."""
     if isinstance(first, Number) or isinstance(second, Number):
         return expression_of(first).key == expression_of(second).key
     return bool(first == second)
@@ -198,7 +206,7 @@ def capacity(size: Size) -> int:
 
 
 def hint(number: Any) -> Any:
-    """The value in the batch that is being traced."""
+    """Return the value that a number has in the batch that is being traced, without a guard."""
     if not isinstance(number, Number):
         return number
     state = lowering()
@@ -257,7 +265,10 @@ def decide(name: str, first: Any, second: Any) -> bool:
 
 
 def assume(name: str, first: Any, second: Any) -> bool:
-    """For a condition that torch insists on. Where the step computes it, it is checked later and needs no hint."""
+    """Compare as ``decide`` does, for a condition that torch insists on.
+
+    If the step computes it, it is taken to hold, and checked after each replay.
+    """
     outcome, state = _settled(name, first, second), lowering()
     condition = apply(name, first, second) if outcome is None else outcome
     if not isinstance(condition, Number):
@@ -274,7 +285,7 @@ def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> N
 
 
 def pin(number: Any, frames: Optional[Frames] = None) -> Any:
-    """The plain value, on the condition that it stays."""
+    """Return the plain value of a symbolic number, with a guard that it stays. A count that changes is refused."""
     if not isinstance(number, Number):
         return number
     _refuse_learned_values(number, frames)
@@ -291,7 +302,7 @@ def pin(number: Any, frames: Optional[Frames] = None) -> Any:
 
 
 def outline(number: Number) -> str:
-    """For a message."""
+    """Describe a symbolic number briefly, for a message."""
     names = sorted(f"<{leaf.name}>" for leaf in number.expression.leaves)
     return repr(number) if len(repr(number)) < 60 else f"a number that follows from {' and '.join(names)}"
 
@@ -307,14 +318,15 @@ def as_index(number: Any) -> int:
 def settle(by_torch: bool) -> None:
     """Pin what ``as_index`` gave out, unless that was to the call that torch is now handing over."""
     state, caller = lowering(), _caller()
-    waiting, state.unsettled = state.unsettled, []
+    waiting = state.unsettled
+    state.unsettled = []
     for place, number, frames in waiting:
         if not (by_torch and place == (caller, caller.f_lasti)):
             pin(number, frames)
 
 
 def shadow_in_caller(builtin: str) -> None:
-    """For a builtin that returns plain numbers only. The step starts again with a shadow of it in the caller's file."""
+    """Start the step again with a stand-in for ``builtin``, which cannot return a symbol, in the caller's file."""
     state, scope = LOWERING.get(), _caller().f_globals
     if state is not None and state.is_guarded:
         names = state.hints.scopes.setdefault(id(scope), (scope, set()))[1]
@@ -329,7 +341,7 @@ def converted(number: Any, builtin: str) -> Any:
     return pin(number)
 
 
-def _caller() -> Any:
+def _caller() -> FrameType:
     """The innermost frame that is not on the way from a call to its rule."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name in ("__torch_function__", "handle_torch_function") or frame.f_globals.get(
@@ -340,7 +352,7 @@ def _caller() -> Any:
 
 
 def tensor_of(number: Any) -> Any:
-    """On the device, as int64 or float64. A plain number stays one."""
+    """Return a symbolic number as an int64 or float64 tensor on the device. A plain number stays one."""
     if not isinstance(number, Number):
         return number
     return _computed(number.expression)

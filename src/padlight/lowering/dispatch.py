@@ -13,13 +13,15 @@ from torch.overrides import TorchFunctionMode
 from padlight import compat
 from padlight.lowering import rules  # noqa: F401
 from padlight.lowering.counts import Number, key_of, settle
+from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.masks import agreed, filled, fitted
 from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only
 from padlight.lowering.shadows import SHADOWS
-from padlight.lowering.state import LOWERING, Lowering, lowering, refuse
-from padlight.lowering.tensor import Padded, map_arguments, slots_of, wrapped
+from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
+from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of, wrapped
 from padlight.lowering.writes import write
+from padlight.utils.patching import assigned
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
 _AUGMENTED = {
@@ -28,20 +30,27 @@ _AUGMENTED = {
 }
 _AUGMENTED["__idiv__"] = "__truediv__"
 _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-_REWRITE = "Write it with other operators, or compute it in a dataset transform"
+_REWRITE = f"Write it with other operators, compute it in a dataset transform, or {ADD_A_RULE}"
 
 
 def name_of_function(func: Any) -> str:
-    """Of what a ``__torch_function__`` is given. For the getter or setter of a property, the property's."""
-    name = getattr(func, "__name__", "")
+    """Return the name of a function that ``__torch_function__`` is given.
+
+    The getter or setter of a property has the property's name, and a user's operator has its namespace in front, so
+    that it cannot pass for one of torch's.
+    """
+    name = compat.foreign_name(func) or getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 def changes_first_argument(name: str) -> bool:
+    """Return whether the torch function of this name works in place, as ``add_`` and ``__iadd__`` do."""
     return name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 class Lowerer(TorchFunctionMode):
+    """The function mode that turns each torch call on padded tensors into calls on their slots, or refuses it."""
+
     def __init__(self, state: Lowering) -> None:
         super().__init__()
         self.state = state
@@ -53,15 +62,18 @@ class Lowerer(TorchFunctionMode):
             return self._handle(func, args, kwargs or {})
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
-        state, name, given = self.state, name_of_function(func), []  # type: ignore[var-annotated]
+        state = self.state
+        name = name_of_function(func)
         if state.unsettled and name != "__index__":
             settle(by_torch=True)
         if name == "data" and len(args) == 2 and not isinstance(args[0], Padded):
             return _rebind(args[0], args[1])
         if state.rebound:
             args, kwargs = map_arguments(lambda x: state.rebound.get(id(x), (x, x))[1], (tuple(args), kwargs))
-        map_arguments(given.append, (args, kwargs))
+        given = flat_arguments((args, kwargs))
         state.touched.update(map(id, given))
+        if func in CUSTOM_RULES and has_padding(args, kwargs):
+            return CUSTOM_RULES[func].lower(args, kwargs)
         makes_size = name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs)
         if not makes_size and not any(isinstance(value, (Padded, Number)) for value in given):
             result = func(*args, **kwargs)
@@ -75,15 +87,13 @@ class Lowerer(TorchFunctionMode):
         return _lowered(func, name, rule, args, kwargs, given)
 
     def finished(self, x: Padded) -> Tensor:
-        token = LOWERING.set(self.state)
-        try:
+        """Return the slots of ``x`` with zeros as padding, after the lowering has ended."""
+        with assigned(LOWERING, self.state):
             return filled(x)
-        finally:
-            LOWERING.reset(token)
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    """``tensor.data = data``. Earlier results keep the old values, so the write waits for the step's end."""
+    """Lower ``tensor.data = data``. Earlier results keep the old values, so the write waits for the step's end."""
     new = wrapped(data)
     if new.ndim != tensor.dim() or new.dtype != tensor.dtype:
         refuse("it gives a tensor's data another shape or dtype", "Do that in a hook, such as on_train_batch_start")
@@ -93,8 +103,10 @@ def _rebind(tensor: Tensor, data: Tensor) -> None:
 
 
 def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[str, Any], given: List[Any]) -> Any:
+    """Apply ``rule``, and do what all rules share: writes in place, ``out=``, and what is known of the results."""
     state = lowering()
-    draws, kwargs = state.draws, {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    draws = state.draws
+    kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     target = kwargs.pop("out", None)
     if rule is None and changes_first_argument(name):
         plain = _AUGMENTED.get(name, name[:-1])
@@ -109,9 +121,7 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
 
     sources = [] if reads_shape_only(name) else given
     is_learned = state.draws != draws or any(map(_is_learned, sources))
-    parts: List[Any] = []
-    map_arguments(parts.append, result)
-    for number, part in enumerate(parts):
+    for number, part in enumerate(flat_arguments(result)):
         if isinstance(part, Padded) and not any(part is value for value in given):
             part.is_learned = part.is_learned or is_learned
             part.wants_cpu = part.wants_cpu or any(getattr(value, "wants_cpu", False) for value in sources[:1])
@@ -132,7 +142,7 @@ def _is_learned(value: Any) -> bool:
 
 
 def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
-    """Equal for calls that must give equal results. None if a plain tensor, which may have changed, takes part."""
+    """Return a key that is equal for calls with equal results, or None if a plain tensor takes part."""
     is_known = True
 
     def key(value: Any) -> Any:
@@ -149,9 +159,7 @@ def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any])
 def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
     """A function that has no rule runs as it is, provided that it meets no padding."""
     name = name_of_function(func)
-    given: List[Any] = []
-    map_arguments(given.append, (args, kwargs))
-    for value in given:
+    for value in flat_arguments((args, kwargs)):
         if isinstance(value, Number) or (isinstance(value, Padded) and value.padded_axes):
             size = value if isinstance(value, Number) else value.dims[value.padded_axes[0]]
             refuse(f"{name} has no rule for the size {size}, which changes from batch to batch", _REWRITE)
@@ -159,7 +167,7 @@ def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
     if changes_first_argument(name) and isinstance(args[0], Padded) and args[0].origin is None:
         write(args[0], wrapped(func(inputs[0].clone(), *inputs[1:], **options)))
         return args[0]
-    lowering().draws += 1  # It may have.
+    lowering().draws += 1  # An unknown function may have drawn random numbers.
     return map_arguments(lambda v: Padded(v, v.shape) if _is_strided(v) else v, func(*inputs, **options))
 
 

@@ -30,9 +30,14 @@ class Atom:
     """
 
     def __init__(self, serial: int, name: Any, span: Span, operands: Sequence["Expression"] = ()) -> None:
-        self.serial, self.name, self.span, self.operands = serial, name, span, tuple(operands)
+        self.serial = serial
+        self.name = name
+        self.span = span
+        self.operands = tuple(operands)
         self.leaves: FrozenSet[Atom] = frozenset().union(*(o.leaves for o in operands)) or frozenset([self])
-        self.on_host, self.is_learned, self.is_integer = False, False, True
+        self.on_host = False
+        self.is_learned = False
+        self.is_integer = True
         self.at_most: Optional[Expression] = None
 
     def value(self, values: Mapping[Any, Any]) -> Any:

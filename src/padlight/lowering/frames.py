@@ -23,7 +23,7 @@ _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
 
 @functools.lru_cache(maxsize=None)
 def is_standard(module_name: str) -> bool:
-    """Whether it comes with Python."""
+    """Return whether a module belongs to Python's standard library."""
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if file is None:
         return module_name in sys.builtin_module_names
@@ -35,7 +35,7 @@ def is_standard_file(path: str) -> bool:
 
 
 def is_library(module_name: Optional[str]) -> bool:
-    """As against the user's code, or that of a package that padlight knows nothing of."""
+    """Return whether a module belongs to Python or to a library that padlight knows. All others count as the user's."""
     name = module_name or "__main__"
     return name.partition(".")[0] in _LIBRARIES or is_standard(name)
 

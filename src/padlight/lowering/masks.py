@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from padlight.lowering.counts import Number, Size, assume, capacity, identical, key_of, new_leaf, tensor_of
-from padlight.lowering.state import lowering, refuse
+from padlight.lowering.state import ADD_A_RULE, lowering, refuse
 from padlight.lowering.tensor import Dims, Facts, Padded, capacities, same_dims
 
 
 def positions(size: Size) -> Tensor:
+    """Return ``arange`` over the slots of a dimension of this size."""
     slots, state = capacity(size), lowering()
     return state.memo(("positions", slots), lambda: torch.arange(slots, device=state.device))
 
 
 def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    """Reshape ``vector`` so that it broadcasts along ``axis`` of a tensor with ``ndim`` dimensions."""
     return vector.view(-1, *[1] * (ndim - axis - 1)) if axis < ndim - 1 else vector
 
 
@@ -34,6 +36,7 @@ def real_entries(dims: Sequence[Size], axes: Optional[Sequence[int]] = None) -> 
 
 
 def masked(slots: Tensor, dims: Sequence[Size], value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
+    """Return ``slots`` with ``value`` in place of the padding along ``axes``, or along all padded dimensions."""
     mask = real_entries(dims, axes)
     if mask is None:
         return slots
@@ -43,7 +46,10 @@ def masked(slots: Tensor, dims: Sequence[Size], value: Any = 0, axes: Optional[S
 
 
 def filled(x: Padded, value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
-    """The slots, with ``value`` as the padding along ``axes``."""
+    """Return the slots of ``x`` with ``value`` as the padding along ``axes``.
+
+    A rule calls this before it reads padding.
+    """
     is_zero = not isinstance(value, Tensor) and value == 0
     if not x.padded_axes or (is_zero and x.zeroed):
         return x.slots
@@ -59,14 +65,14 @@ def filled(x: Padded, value: Any = 0, axes: Optional[Sequence[int]] = None) -> T
 
 
 def sealed(slots: Tensor, dims: Sequence[Size], facts: Facts = Facts(), zeroed: bool = False) -> Padded:  # noqa: B008
-    """A result whose padding was made from real entries or weights, and so must not hand them a gradient."""
+    """Wrap a result whose padding was made from real entries or weights, so that it hands them no gradient."""
     if slots.requires_grad:
         return Padded(masked(slots, dims), dims, facts, zeroed=True)
     return Padded(slots, dims, facts, zeroed)
 
 
 def resized(slots: Tensor, axis: int, size: int) -> Tensor:
-    """Cut, or extended with zeros."""
+    """Cut ``slots`` to ``size`` along ``axis``, or extend them with zeros."""
     missing = size - slots.size(axis)
     if missing > 0:
         return torch.cat([slots, slots.new_zeros(*slots.shape[:axis], missing, *slots.shape[axis + 1 :])], axis)
@@ -93,13 +99,14 @@ def _plainest(first: Size, second: Size) -> Size:
 
 
 def agreed(first: Size, second: Size) -> Size:
-    """The size that two dimensions must share."""
+    """Return the size that two dimensions must share, with a guard if they are not equal in every batch."""
     if not identical(first, second) and not assume("eq", first, second):
         raise RuntimeError(f"The sizes {first} and {second} must match.")
     return _plainest(first, second)
 
 
 def broadcast_dims(*shapes: Sequence[Size]) -> Dims:
+    """Broadcast shapes as torch does, for sizes that may be symbolic."""
     dims: List[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(dims) - len(shape)):
@@ -131,6 +138,7 @@ def spreads_over_padding(x: Padded, dims: Sequence[Size]) -> bool:
 
 
 def expanded(x: Padded, dims: Sequence[Size]) -> Padded:
+    """Broadcast ``x`` to ``dims``, without letting the new padding hand it a gradient."""
     x = aligned(x, dims)
     if same_dims(x.dims, dims):
         return x
@@ -139,7 +147,9 @@ def expanded(x: Padded, dims: Sequence[Size]) -> Padded:
         zeroed = narrow.requires_grad and torch.is_grad_enabled()
         narrow = masked(narrow, dims) if zeroed else narrow
     result = Padded(narrow.expand(capacities(dims, 1)), dims, Facts(x.facts.span), zeroed)
-    result.narrow_slots, result.is_dense, result.is_learned = narrow, False, x.is_learned
+    result.narrow_slots = narrow
+    result.is_dense = False
+    result.is_learned = x.is_learned
     return result
 
 
@@ -167,7 +177,8 @@ def true_entries(mask: Padded) -> Padded:
 
 
 def static(size: Any, what: str) -> int:
-    """For a dimension that a function mixes in a way that no rule describes."""
+    """Return ``size`` if it is fixed, and otherwise refuse ``what``, which has no rule along a padded dimension."""
     if isinstance(size, Number):
-        refuse(f"{what} has no rule along a dimension of size {size}", "Apply it along a dimension of fixed size")
+        remedy = f"Apply it along a dimension of fixed size, or {ADD_A_RULE}"
+        refuse(f"{what} has no rule along a dimension of size {size}", remedy)
     return size

@@ -8,12 +8,14 @@ from typing import Any, Callable, Dict, Iterator, Set
 import numpy as np
 from torch import Tensor
 
+from padlight import compat
+from padlight.compat import patches
+from padlight.compat.registry import stock_globals
 from padlight.lowering.counts import Number, apply, is_number
 from padlight.lowering.expressions import OPERATORS
 from padlight.lowering.state import LOWERING
 from padlight.lowering.tensor import Padded
 
-_ABSENT = object()
 # By the id of a function that a file may have imported by name, its stand-in.
 IMPORTABLE: Dict[int, Any] = {}
 
@@ -21,11 +23,13 @@ IMPORTABLE: Dict[int, Any] = {}
 def _len(value: Any) -> Any:
     if isinstance(value, Padded) and value.dims:
         return value.dims[0]
-    return value.num_graphs if isinstance(getattr(value, "_num_graphs", None), Number) else len(value)
+    return value.num_graphs if isinstance(compat.stored_num_graphs(value), Number) else len(value)
 
 
 def _extreme(stock: Any) -> Callable[..., Any]:
     def shadow(*values: Any, **options: Any) -> Any:
+        if LOWERING.get() is None:
+            return stock(*values, **options)
         given = list(values[0]) if len(values) == 1 else values
         if not options and any(isinstance(v, Number) for v in given) and all(map(is_number, given)):
             return functools.reduce(functools.partial(apply, stock.__name__), given)
@@ -88,13 +92,12 @@ SHADOWS: Dict[str, Dict[str, Any]] = {
 @contextmanager
 def shadowed(scope: Dict[str, Any], builtins: Set[str]) -> Iterator[None]:
     """Put stand-ins into the globals of a file."""
-    added = {name: shadow for each in builtins for name, shadow in SHADOWS[each].items() if name not in scope}
-    added.update({name: IMPORTABLE[id(value)] for name, value in scope.items() if id(value) in IMPORTABLE})
+    stock = stock_globals(scope)
+    added = {name: shadow for each in builtins for name, shadow in SHADOWS[each].items() if name not in stock}
+    added.update({name: IMPORTABLE[id(value)] for name, value in stock.items() if id(value) in IMPORTABLE})
     with ExitStack() as stack:
-        for name in added:
-            own = scope.get(name, _ABSENT)
-            stack.callback(*((scope.pop, name) if own is _ABSENT else (scope.__setitem__, name, own)))
-        scope.update(added)
+        for name, shadow in added.items():
+            stack.enter_context(patches.SHADOWS.global_name(scope, name, shadow))
         yield
 
 

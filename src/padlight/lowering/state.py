@@ -3,10 +3,25 @@
 import inspect
 import itertools
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, NoReturn, Optional, Set, Tuple, TypeVar
+from types import FrameType
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Hashable,
+    Iterator,
+    List,
+    NamedTuple,
+    NoReturn,
+    Optional,
+    Set,
+    Tuple,
+    TypeVar,
+)
 
 import torch
 from torch import Tensor
@@ -14,7 +29,9 @@ from torch import Tensor
 from padlight.utils.patching import assigned
 
 T = TypeVar("T")
-Frames = List[Tuple[Any, int]]  # Each frame with its line, from the outside in.
+Frames = List[Tuple[FrameType, int]]  # Each frame with its line, from the outside in.
+
+ADD_A_RULE = "give it a rule with padlight.register_rowwise or padlight.register_rule"
 
 
 class NoRuleError(RuntimeError):
@@ -22,7 +39,9 @@ class NoRuleError(RuntimeError):
 
     def __init__(self, problem: str, remedy: str, frames: Frames) -> None:
         super().__init__(f"The step is not static: {problem}. {remedy}")
-        self.problem, self.remedy, self.frames = problem, remedy, frames
+        self.problem = problem
+        self.remedy = remedy
+        self.frames = frames
 
 
 class Restart(BaseException):
@@ -46,12 +65,15 @@ class Hints:
         values: By name, the batch's counts, and after a run on real tensors the numbers that the step computed.
         scopes: The globals in which ``len`` and the like are shadowed, each with the names.
         may_pin: Whether Python may take a count as a constant. That is futile unless each batch is the same graph.
+        needs_values: Whether a run on real tensors has to come first, to find the numbers that the step computes.
+        custom_rules: The names of the operators that were lowered by a rule of the user's.
     """
 
     values: Dict[Any, Any] = field(default_factory=dict)
     scopes: Dict[int, Tuple[Dict[str, Any], Set[str]]] = field(default_factory=dict)
     may_pin: bool = False
     needs_values: bool = False
+    custom_rules: Set[str] = field(default_factory=set)
 
 
 class Lowering:
@@ -64,6 +86,9 @@ class Lowering:
         stock_draws: Whether random numbers are drawn for the real rows only, to equal an eager step's.
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
         deferrals: Where the step made each of those calls, by its number.
+        watch_object: Has the Python state of an object followed, under a label, although the step does not name it.
+        mode: The function mode that lowers torch calls.
+        watching: Makes a block in which each Python function that starts is noticed.
         leaves: What gives the tensor behind each number that is not computed from others.
         touched: The ids of the plain tensors that any torch call was given.
         rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
@@ -72,11 +97,16 @@ class Lowering:
     """
 
     def __init__(self, hints: Hints, device: torch.device, has_values: bool = False) -> None:
-        self.hints, self.device, self.has_values = hints, device, has_values
-        self.is_guarded, self.stock_ties, self.stock_draws = True, True, False
+        self.hints = hints
+        self.device = device
+        self.has_values = has_values
+        self.is_guarded = True
+        self.stock_ties = True
+        self.stock_draws = False
         self.defer: Optional[Callable[..., Any]] = None
+        self.watch_object: Optional[Callable[[Any, str], None]] = None
         self.mode: Any = None
-        self.watching: Any = None
+        self.watching: Callable[[], ContextManager[None]] = nullcontext
         self.touched: Set[int] = set()
         self.rebound: Dict[int, Tuple[Tensor, Tensor]] = {}
         self.texts: Dict[str, Any] = {}
@@ -85,17 +115,20 @@ class Lowering:
         self.guards: Dict[Hashable, Guard] = {}
         self.leaves: Dict[Any, Callable[[], Tensor]] = {}
         self.memos: Dict[Hashable, Any] = {}
-        self.serials, self.names = itertools.count(), itertools.count()
+        self.serials = itertools.count()
+        self.names = itertools.count()
         self.draws = 0
         self.refusal: Optional[NoRuleError] = None
         self.unsettled: List[Tuple[Any, Any, Frames]] = []  # See `counts.as_index`.
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return ``make()``, which is called only once for each key in this run."""
         if key not in self.memos:
             self.memos[key] = make()
         return self.memos[key]
 
     def guard(self, number: Any, expected: Any, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
+        """Note that the trace is right only for batches on which ``number`` equals ``expected``."""
         if number.key not in self.guards:
             stack = traceback.StackSummary.extract(iter(frames or current_frames()), lookup_lines=False)
             self.guards[number.key] = Guard(number, expected, stack, is_pin)
@@ -105,6 +138,7 @@ LOWERING: ContextVar[Optional[Lowering]] = ContextVar("padlight_lowering", defau
 
 
 def lowering() -> Lowering:
+    """Return the state of the lowering that is running in this thread."""
     state = LOWERING.get()
     if state is None:
         raise RuntimeError(
@@ -116,7 +150,10 @@ def lowering() -> Lowering:
 
 @contextmanager
 def resumed(state: Lowering) -> Iterator[None]:
-    """For the user's code, whose torch calls are lowered. A backward pass may call it from another thread."""
+    """Run the user's code in a block, with its torch calls lowered.
+
+    A backward pass may enter it from another thread.
+    """
     with assigned(LOWERING, state), state.mode, state.watching():
         yield
 
@@ -126,11 +163,16 @@ def current_frames() -> Frames:
 
 
 def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> NoReturn:
-    """The first refusal is kept, as code that catches it would go on along another path than it does eagerly."""
+    """Stop the lowering, saying what the step does and what to do instead.
+
+    The first refusal is kept even if the step catches it, as the step would then go on along another path than it does
+    eagerly.
+    """
     state, error = lowering(), NoRuleError(problem, remedy, frames or current_frames())
     state.refusal = state.refusal or error
     raise error
 
 
 def doubt(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:
+    """Note a refusal that takes effect at the end of the run, unless the run shows how another can do without it."""
     lowering().doubts.append(NoRuleError(problem, remedy, frames or current_frames()))

@@ -1,7 +1,7 @@
 """The tensor that a traced step sees: real sizes outside, fixed capacities inside."""
 
 import math
-from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,18 +10,18 @@ from padlight import compat
 from padlight.batching.planning.memory import machine_memory
 from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
-from padlight.lowering.state import LOWERING, Lowering, lowering, refuse
+from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
 from padlight.lowering.texts import stand_in
 
 Dims = Tuple[Size, ...]
 
 
 class Facts(NamedTuple):
-    """What is known of the real entries without reading them. Capacities of computed sizes come from this."""
+    """What is known of a tensor's real entries without reading them. Capacities of computed sizes come from this."""
 
     span: Span = ANY
     repeats: float = math.inf  # How often one value can occur in a row of the last dimension.
-    largest: Any = None  # As a number. With `is_sorted`, that is the last entry.
+    largest: Any = None  # The largest entry, as a symbolic number, if that is known.
     is_sorted: bool = False
 
     def of_a_part(self) -> "Facts":
@@ -29,7 +29,7 @@ class Facts(NamedTuple):
 
 
 class Shape(Tuple[Any, ...]):
-    """As ``torch.Size``, which cannot multiply counts."""
+    """Stands in for ``torch.Size``, which cannot hold or multiply symbolic sizes."""
 
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)
@@ -50,6 +50,8 @@ def shape_of(dims: Sequence[Size]) -> Any:
 
 
 class View(NamedTuple):
+    """How a view is taken from its base, so that it can be taken again after a write to the base."""
+
     base: "Padded"
     derive: Callable[["Padded"], "Padded"]
 
@@ -59,13 +61,15 @@ def _of_slots(name: str) -> Any:
 
 
 class Padded(Tensor):
-    """Along each dimension the real entries come first. Padding may hold anything, in values and in gradients.
+    """A tensor that reports its real, symbolic sizes to the step, and keeps its data in ``slots`` of fixed size.
 
-    So a rule fills the padding that it would read, and seals a result whose gradient it would sum. ``slots`` is never
-    changed in place: a write binds another tensor, and views follow it.
+    Along each dimension the real entries come first. Padding may hold anything, in values and in gradients. So a rule
+    fills the padding that it would read, and seals a result whose gradient it would sum. ``slots`` is never changed in
+    place: a write binds another tensor, and views follow it.
 
     Attributes:
         dims: The real sizes.
+        is_learned: Whether it depends on weights or on chance, so that Python must not branch on it.
         zeroed: Whether all padding is known to be zero.
         token: Equal for tensors that are computed alike, so that one mask gives one count.
         origin: The plain tensor that this one stands for, such as a buffer, which gets its writes.
@@ -85,7 +89,8 @@ class Padded(Tensor):
     @staticmethod
     def __new__(cls, slots: Tensor, dims: Sequence[Size], facts: Facts = Facts(), zeroed: bool = False) -> "Padded":  # noqa: B008
         self = compat.tensor_without_storage(cls, slots)
-        self.dims, self.owner = tuple(dims), lowering()
+        self.dims = tuple(dims)
+        self.owner = lowering()
         assert tuple(slots.shape) == tuple(map(capacity, dims)), f"{list(slots.shape)} slots for the sizes {dims}"
         self.bind(slots, facts, zeroed)
         return self
@@ -94,16 +99,21 @@ class Padded(Tensor):
         """Torch's takes no arguments."""
 
     def bind(self, slots: Tensor, facts: Facts, zeroed: bool) -> None:
-        self._slots, self._facts, self._zeroed, self._token = slots, facts, zeroed, next(self.owner.serials)
+        """Give this tensor new slots, as a write in place does."""
+        self._slots = slots
+        self._facts = facts
+        self._zeroed = zeroed
+        self._token = next(self.owner.serials)
         self.narrow_slots: Optional[Tensor] = None
         self.with_zeros: Optional[Tensor] = None
 
     def refresh(self) -> "Padded":
-        """Follow the writes to the base."""
+        """If this is a view, follow any writes to its base. Returns the tensor itself."""
         if self.view_of is not None and self.seen_writes != self.view_of.base.refresh().writes:
             fresh = self.view_of.derive(self.view_of.base)
             self.bind(fresh.slots, fresh.facts, fresh.zeroed)
-            self.seen_writes, self.writes = self.view_of.base.writes, self.writes + 1
+            self.seen_writes = self.view_of.base.writes
+            self.writes = self.writes + 1
             self.is_learned |= self.view_of.base.is_learned
         return self
 
@@ -156,7 +166,7 @@ class Padded(Tensor):
         return stand_in(self.snapshot, lambda value: format(value, spec), self._outline())
 
     def snapshot(self) -> "Padded":
-        """For the host. Later writes leave it as it is."""
+        """Return a detached copy for the host, which later writes leave as it is."""
         result = like(self, self.slots.detach().clone())
         result.wants_cpu = self.wants_cpu
         return result
@@ -191,12 +201,12 @@ class Padded(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         refuse(
             f"{func} is reached by compiled code, such as TorchScript or an extension, that cannot be followed",
-            "Use the plain Python version",
+            f"Use the plain Python version, or {ADD_A_RULE}",
         )
 
 
 def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
-    """``fn`` on all that is nested in the arguments or results of a torch call."""
+    """Apply ``fn`` to all that is nested in the arguments or results of a torch call, and keep the nesting."""
     kind = type(value)
     if kind is slice:
         return slice(fn(value.start), fn(value.stop), fn(value.step))
@@ -208,14 +218,22 @@ def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
     return fn(value)
 
 
+def flat_arguments(value: Any) -> List[Any]:
+    """Return all that is nested in the arguments or results of a torch call, in order."""
+    found: List[Any] = []
+    map_arguments(found.append, value)
+    return found
+
+
 def wrapped(value: Any) -> Any:
-    """A plain tensor as one without padding."""
+    """Present a plain tensor as a ``Padded`` without padding. Anything else is returned as it is."""
     if not isinstance(value, Tensor) or isinstance(value, Padded):
         return value
     if value.layout != torch.strided:
         refuse("it computes with a sparse tensor, whose entries cannot be padded", "Use an edge_index and weights")
     result = Padded(value, value.shape)
-    result.origin, result.is_learned = value, True
+    result.origin = value
+    result.is_learned = True
     return result
 
 
@@ -224,6 +242,7 @@ def slots_of(value: Any) -> Any:
 
 
 def like(x: Padded, slots: Tensor, zeroed: bool = False, facts: Facts = Facts()) -> Padded:  # noqa: B008
+    """Wrap ``slots`` in a ``Padded`` that has the real sizes of ``x``."""
     return Padded(slots, x.dims, facts, zeroed)
 
 
@@ -232,6 +251,7 @@ def same_dims(first: Sequence[Size], second: Sequence[Size]) -> bool:
 
 
 def capacities(dims: Sequence[Size], itemsize: int = 4) -> Tuple[int, ...]:
+    """Return the number of slots of each dimension, or refuse a tensor that would not fit into memory."""
     sizes = tuple(map(capacity, dims))
     if math.prod(sizes) * itemsize > lowering().memo("memory", machine_memory):
         refuse(

@@ -13,7 +13,10 @@ class Text(NamedTuple):
 
 
 def stand_in(value: Callable[[], Any], render: Callable[[Any], str], outline: str) -> str:
-    """For ``render(value())``. A library only makes messages, for which the ``outline`` will do."""
+    """Return a placeholder string that each replay replaces by ``render(value())``.
+
+    A library only makes messages from such strings, so it gets the plain ``outline``.
+    """
     state = LOWERING.get()
     if state is None:
         return outline

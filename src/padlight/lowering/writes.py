@@ -21,13 +21,16 @@ def as_view(x: Padded, derive: Callable[[Padded], Padded]) -> Padded:
 
     made = derive(x)
     view = like(made, made.slots, made.zeroed, made.facts)
-    view.narrow_slots, view.is_dense = made.narrow_slots, made.is_dense and x.is_dense
-    view.view_of, view.seen_writes, view.is_learned = View(x, again), x.writes, x.is_learned
+    view.narrow_slots = made.narrow_slots
+    view.is_dense = made.is_dense and x.is_dense
+    view.view_of = View(x, again)
+    view.seen_writes = x.writes
+    view.is_learned = x.is_learned
     return view
 
 
 def viewing(rule: Rule) -> Rule:
-    """For a rule whose result is a view of its first argument."""
+    """Decorate a rule whose result is a view of its first argument, so that the two share their writes."""
 
     @functools.wraps(rule)
     def view(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterable, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -27,19 +27,33 @@ from padlight.tracing.trace import TraceSettings, materialize, trace_step
 from padlight.tracing.trees import TraceError, named_leaves
 from padlight.utils.randomness import keeping_generators
 
-_GRAPHS, _USED = 64, 16  # The first number is enough to settle each field's level.
+_GRAPHS = 64  # How many graphs are read, which is enough to settle each field's level.
+_USED = 16  # How many of them make the batch.
 
-Call = Callable[[Any, Any], Any]
+Call = Callable[[Any, Batch], Any]
+Graphs = Union[Data, HeteroData, Iterable[Union[Data, HeteroData]], torch.utils.data.Dataset]
 
 
 @dataclass(frozen=True)
 class Report:
-    """What ``check`` found. Print it to read it.
+    """What ``check`` found. Print it to read it. It is true if the model is both exact and static.
 
     Attributes:
-        verdict: ``"exact"``, ``"wrong"`` or ``"unverifiable"``.
+        verdict: ``"exact"`` if padding changes no result, ``"wrong"`` if the traced step differs from the eager one,
+            or ``"unverifiable"`` if the two could not be compared.
         static: Whether the step can be traced once and replayed.
-        findings: Why it is not exact, then why it is not static. ``module``, ``line`` and ``remedy`` are the first's.
+        findings: The faults that were found. ``module``, ``line`` and ``remedy`` describe the first one.
+
+    Example:
+        >>> import torch, padlight
+        >>> from torch_geometric.data import Data
+        >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
+        >>> def branching(model, batch):
+        ...     out = model(batch.x)
+        ...     return out if out.sum() > 0 else -out
+        >>> report = padlight.check(torch.nn.Linear(4, 2), graphs, branching)
+        >>> report.verdict, report.static, bool(report)
+        ('exact', False, False)
     """
 
     verdict: str
@@ -48,14 +62,17 @@ class Report:
 
     @property
     def module(self) -> Optional[str]:
+        """The name and class of the submodule in which the first fault lies, if there is one."""
         return self.findings[0].module if self.findings else None
 
     @property
     def line(self) -> Optional[str]:
+        """The file, number and text of the line on which the first fault lies, if there is one."""
         return self.findings[0].line if self.findings else None
 
     @property
     def remedy(self) -> Optional[str]:
+        """What to change to mend the first fault, if there is one."""
         return self.findings[0].remedy if self.findings else None
 
     def __bool__(self) -> bool:
@@ -69,7 +86,7 @@ class Report:
 
 def check(
     model: torch.nn.Module,
-    graphs: Any,
+    graphs: Graphs,
     call: Optional[Call] = None,
     *,
     levels: Optional[Mapping[str, str]] = None,
@@ -78,14 +95,27 @@ def check(
 ) -> Report:
     """Trace ``model`` on a few of ``graphs``, and compare that with its eager run, in training and in evaluation mode.
 
-    The model, the graphs and the random generators stay as they are.
+    The batch is mostly padding. Results, gradients and buffers are compared in float64 on the CPU. The model, the
+    graphs and the random generators stay as they are.
 
     Args:
-        model: Any module. Of one with ``MaskedStepMixin``, the training step is checked.
-        graphs: A dataset, a list of graphs, a batch or one graph.
-        call: ``call(model, batch)`` runs the model. By default ``forward`` gets the fields that its parameters
-            name, or the whole batch if its first parameter names no field.
-        levels: As for ``pad``, like ``follow_batch`` and ``exclude_keys``.
+        model: Any module. If it has ``MaskedStepMixin``, its training step is checked.
+        graphs: A dataset, a list of graphs, a loader, a batch or one graph.
+        call: A function ``call(model, batch)`` that runs the model. By default ``forward`` gets the fields that its
+            parameters name, or the whole batch if its first parameter names no field.
+        levels: By field name, ``"node"``, ``"edge"`` or ``"graph"``, where that cannot be inferred, as for ``pad``.
+        follow_batch: The fields that get a batch vector of their own, as in PyG's ``DataLoader``.
+        exclude_keys: The fields to leave out of the batch, as in PyG's ``DataLoader``.
+
+    Returns:
+        A ``Report``, which is true if the model is both exact and static.
+
+    Example:
+        >>> import torch, padlight
+        >>> from torch_geometric.data import Data
+        >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
+        >>> print(padlight.check(torch.nn.Linear(4, 2), graphs, lambda model, batch: model(batch.x).mean(0)))
+        Exact under padding; static.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"check got a {type(model).__name__} as the model. Pass a torch.nn.Module, then the graphs.")
@@ -159,13 +189,13 @@ def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str
 
 
 def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Callable[[Any], Any]:
-    """The model's own training step. For any other, its outputs and a weighted sum of them."""
+    """Return the model's own training step, or else a step whose loss is a weighted sum of the model's outputs."""
     own_step = getattr(model, "_step_to_check", lambda: None)() if call is None else None
     if own_step is not None:
         return own_step
     chosen = call or _default_call(model, batch)
 
-    def step(batch: Any) -> Any:
+    def step(batch: Batch) -> Any:
         with on_real_rows(model, batch):
             outputs = [x for _, x in named_leaves(chosen(model, batch), "") if isinstance(x, Tensor)]
         flat = [x.flatten() for x in outputs if x.requires_grad]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from typing import Any, Callable, Dict, NamedTuple, Optional
+from typing import Any, Callable, Collection, Dict, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -31,28 +31,64 @@ _REMEDY = (
 
 
 class InexactError(RuntimeError):
-    """The traced step gives other results than the eager one."""
+    """The traced step gives other results than the eager one, so the run stops before its first update with that trace.
+
+    The cause is a wrong lowering rule, or Python that behaves differently while it is traced. Set ``check = "warn"`` on
+    the module to go on regardless.
+
+    Example:
+        >>> import torch, padlight
+        >>> from torch_geometric.data import Data
+        >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
+        >>> from lightning.pytorch import Trainer
+        >>> center = padlight.register_rowwise(lambda x: x - x.mean(0))  # This is wrong: it mixes rows.
+        >>> class Centered(torch.nn.Linear):
+        ...     def forward(self, x, edge_index):
+        ...         return super().forward(center(x))
+        >>> target = padlight.Target("x", "node", torch.nn.MSELoss())
+        >>> quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        >>> trainer = Trainer(accelerator="cpu", strategy="static", **quiet)
+        >>> data = padlight.PaddedDataModule(test_dataset=graphs, budget=padlight.Budget(9, 4, 3))
+        >>> try:
+        ...     trainer.test(padlight.GraphTask(Centered(4, 4), target), data)
+        ... except padlight.InexactError as error:
+        ...     print(str(error)[:15])
+        Tracing changes
+    """
 
 
 class Verdict(NamedTuple):
+    """The outcome of a comparison: the difference that was found, or why none could be made. Neither means equal."""
+
     wrong: Optional[Finding] = None
     unverifiable: Optional[str] = None
 
 
-def check_mode(model: Any) -> str:
+def check_mode(model: torch.nn.Module) -> str:
+    """Return what the module's ``check`` attribute asks for. A module without the mixin is not compared."""
     mode = getattr(model, "check", "error") if hasattr(model, "input_grads") else "off"
     if mode not in _MODES:
         raise ValueError(f"{type(model).__name__}.check is {mode!r}. Use one of {_MODES}.")
     return mode
 
 
-def require_agreement(spec: StepSpec, inputs: Inputs, differentiate: bool) -> None:
+def require_agreement(spec: StepSpec, inputs: Inputs, differentiate: bool, custom_rules: Collection[str] = ()) -> None:
+    """Compare the lowered step with the eager one, and raise or warn as the module's ``check`` asks.
+
+    ``custom_rules`` names the operators that the trace lowered by a rule of the user's.
+    """
     mode = check_mode(spec.model)
     verdict = Verdict() if mode == "off" else compare(spec, inputs, differentiate)
-    if verdict.wrong and mode == "error":
-        raise InexactError(f"{verdict.wrong} To go on regardless, set check = 'warn' on the module.")
-    if verdict.wrong:
-        warnings.warn(str(verdict.wrong), stacklevel=2)
+    fault = str(verdict.wrong) if verdict.wrong else None
+    if verdict.unverifiable and custom_rules:  # Unlike padlight's own rules, these have no other test.
+        fault = (
+            f"The rule of {', '.join(sorted(custom_rules))} cannot be compared with the eager step, as "
+            f"{verdict.unverifiable}. Let the step run in float64 on the CPU."
+        )
+    if fault and mode == "error":
+        raise InexactError(f"{fault} To go on regardless, set check = 'warn' on the module.")
+    if fault:
+        warnings.warn(fault, stacklevel=2)
 
 
 def compare(spec: StepSpec, inputs: Inputs, differentiate: bool, grad_enabled: bool = False) -> Verdict:
@@ -67,12 +103,13 @@ def compare(spec: StepSpec, inputs: Inputs, differentiate: bool, grad_enabled: b
     )
     hints = hints_for(inputs)
 
-    def eagerly(wanted: Any, copies: Copies) -> Record:
+    def eagerly(wanted: Sequence[Tensor], copies: Copies) -> Record:
         return record_eagerly(wide, map_leaves(_copied, inputs.batch), wanted, copies)
 
-    def lowered(wanted: Any, copies: Copies) -> Record:
+    def lowered(wanted: Sequence[Tensor], copies: Copies) -> Record:
         state = Lowering(hints, torch.device("cpu"), has_values=True)
-        state.stock_draws, state.defer = True, lambda *args, **kwargs: _at_once(state, *args, **kwargs)
+        state.stock_draws = True
+        state.defer = lambda *args, **kwargs: _at_once(state, *args, **kwargs)
         return record_step(
             wide, inputs.with_tensors(list(map(_copied, inputs.tensors))), state, None, None, wanted, copies
         )
@@ -92,7 +129,9 @@ def compare(spec: StepSpec, inputs: Inputs, differentiate: bool, grad_enabled: b
         # A replaced layer keeps other notes on itself than the stock one.
         if difference and ((name in expected and name in found) or not name.startswith(_ASSIGNED)):
             line = definition_of(spec.model.forward) if type(spec.model) is not torch.nn.Module else None
-            return Verdict(Finding(f"Tracing changes {name}: {difference},", type(spec.model).__name__, line, _REMEDY))
+            suspects = ", ".join(sorted(hints.custom_rules))
+            remedy = f"Look first at the rule that is registered for {suspects}." if suspects else _REMEDY
+            return Verdict(Finding(f"Tracing changes {name}: {difference},", type(spec.model).__name__, line, remedy))
     return Verdict()
 
 
@@ -100,7 +139,7 @@ def _copied(leaf: Any) -> Any:
     return widen(leaf.detach()).clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _at_once(state: Lowering, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _at_once(state: Lowering, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if call is print:
         return None
     collect = Collector(state, ())
@@ -108,7 +147,9 @@ def _at_once(state: Lowering, call: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call(*Filler(collect.outputs, state.hints.values)(template), **kwargs)
 
 
-def _values(model: torch.nn.Module, run: Callable[..., Record], differentiate: bool, known: Any) -> Dict[str, Tensor]:
+def _values(
+    model: torch.nn.Module, run: Callable[..., Record], differentiate: bool, known: Dict[Any, Any]
+) -> Dict[str, Tensor]:
     owners = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     originals = [(group[0].get(), group[0].key) for group in find_slots(model)]
     names = [owners.get(id(tensor), key) for tensor, key in originals]

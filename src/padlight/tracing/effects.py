@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from padlight.compat import patches
 from padlight.lowering.counts import shadow_in_caller
 from padlight.lowering.frames import is_library
 from padlight.lowering.state import LOWERING, current_frames, doubt, lowering, refuse
@@ -18,7 +19,7 @@ from padlight.lowering.tensor import Padded
 from padlight.lowering.texts import stand_in
 from padlight.masking.metrics import widen_integers
 from padlight.tracing.trees import TraceError, map_leaves
-from padlight.utils.patching import assigned, replaced
+from padlight.utils.patching import assigned
 
 _LOG_METHODS = ("log", "log_dict")
 _METRIC_METHODS = ("update", "forward", "compute", "reset")
@@ -30,6 +31,8 @@ _TOO_EARLY = (
 
 
 class Effect(NamedTuple):
+    """A call that the step made, and that the host makes again after each replay."""
+
     call: Callable[..., Any]
     args: Tuple[Any, ...]
     kwargs: Dict[str, Any]
@@ -108,7 +111,7 @@ def is_recording() -> bool:
 
 
 def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call now, or, while recording, after each replay."""
+    """Make a call now, or, while a step is recorded, have it made after each replay and return a ``Pending``."""
     effects = _EFFECTS.get()
     if effects is None:
         return call(*args, **kwargs)
@@ -120,7 +123,7 @@ def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _snapshot(leaf: Any) -> Any:
-    """The step may go on to change a tensor in place."""
+    """Copy a tensor that goes to the host, since the step may go on to change it in place."""
     if isinstance(leaf, Padded):
         return leaf.snapshot()
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
@@ -129,37 +132,46 @@ def _snapshot(leaf: Any) -> Any:
 @contextmanager
 def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
     """Collect the ``on_host`` calls, all that is logged and all calls to metrics, instead of making them."""
+    effects: List[Effect] = []
+    with ExitStack() as stack:
+        stack.enter_context(assigned(_EFFECTS, effects))
+        for metric_class in (Metric, MetricCollection):
+            stack.enter_context(patches.METRIC_CALLS.attribute(metric_class, "__getattribute__", _deferring_metric))
+        for kind in set(map(type, model.modules())):
+            for name in (*_LOG_METHODS, "print") if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
+                stack.enter_context(patches.MODULE_LOGS.attribute(kind, name, functools.partial(_deferring_log, name)))
+        for name in _LOGGER_METHODS:
+            stack.enter_context(patches.LOGGER_CALLS.attribute(logging.Logger, name, _deferring_message))
+        yield effects
 
-    def deferring(metric: torch.nn.Module, name: str) -> Any:
-        value = object.__getattribute__(metric, name)
+
+def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def look_up(metric: torch.nn.Module, name: str) -> Any:
+        value = stock(metric, name)
         if name in _METRIC_METHODS and is_recording():
             return functools.partial(on_host, call_metric, metric, name)
         return value
 
-    def deferring_log(name: str, stock: Any) -> Any:
-        def log(module: Any, /, *args: Any, **kwargs: Any) -> None:
-            on_host(call_method, module, name, *args, **kwargs) if is_recording() else stock(module, *args, **kwargs)
-
-        return log
-
-    effects: List[Effect] = []
-    with ExitStack() as stack:
-        stack.enter_context(assigned(_EFFECTS, effects))
-        # A metric holds its own wrapper of `update`, which replacing the method on the class would miss.
-        for metric_class in (Metric, MetricCollection):
-            stack.enter_context(replaced(metric_class, "__getattribute__", deferring))
-        for kind in set(map(type, model.modules())):
-            for name in (*_LOG_METHODS, "print") if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
-                stack.enter_context(replaced(kind, name, deferring_log(name, getattr(kind, name, None))))
-        for name in _LOGGER_METHODS:
-            stack.enter_context(replaced(logging.Logger, name, _deferring_message(getattr(logging.Logger, name))))
-        yield effects
+    return look_up
 
 
-def _deferring_message(stock: Any) -> Any:
+def _deferring_log(name: str, stock: Callable[..., None]) -> Callable[..., None]:
+    def log(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if is_recording():
+            on_host(call_method, module, name, *args, **kwargs)
+        else:
+            stock(module, *args, **kwargs)
+
+    return log
+
+
+def _deferring_message(stock: Callable[..., None]) -> Callable[..., None]:
     def emit(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
-        call = functools.partial(stock, logger)
-        call(*args, **kwargs) if is_library(logger.name) else on_host(call, *args, **kwargs)
+        if is_recording() and not is_library(logger.name):
+            on_host(functools.partial(stock, logger), *args, **kwargs)
+        else:
+            # The record is to name the caller's line, and not this one.
+            stock(logger, *args, **{**kwargs, "stacklevel": kwargs.get("stacklevel", 1) + 1})
 
     return emit
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from padlight.compat import patches
 from padlight.tracing.python_state.slots import find_slots, standing_in
 from padlight.utils.randomness import keeping_generators
 
@@ -24,15 +25,11 @@ def widened(model: torch.nn.Module) -> Iterator[List[Tensor]]:
     """Give ``model`` float64 copies of its tensors on the CPU. On exit it and the random generators are as before."""
     slots = find_slots(model)
     generator = torch.Generator().manual_seed(0)
-    default_dtype = torch.get_default_dtype()
+    in_float64 = patches.DEFAULT_DTYPE.setting(torch.get_default_dtype, torch.set_default_dtype, torch.float64)
     with torch.inference_mode(False), keeping_generators(), torch.autocast("cpu", enabled=False):
         state = [_stand_in(group[0].get(), generator) for group in slots]
-        try:
-            torch.set_default_dtype(torch.float64)
-            with standing_in(slots, state):
-                yield state
-        finally:
-            torch.set_default_dtype(default_dtype)
+        with in_float64, standing_in(slots, state):
+            yield state
 
 
 def _stand_in(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -14,6 +14,8 @@ _COPIES = ("alias", "detach", "clone")
 
 def name_of(target: Any) -> str:
     """``add`` for ``aten.add_.Tensor``, and for every other form of it."""
+    if compat.foreign_name(target):
+        return str(target)  # In full, so that an operator of the user's does not pass for one of torch's.
     name = getattr(target, "__name__", "").split(".")[0]
     return name if name.endswith("__") else name.rstrip("_")
 

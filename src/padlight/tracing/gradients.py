@@ -11,9 +11,10 @@ from padlight.tracing.trees import TraceError
 
 
 def gradients_of(seeded: Sequence[Tuple[Tensor, Optional[Tensor]]], wanted: Sequence[Tensor]) -> Dict[int, Tensor]:
-    """By position in ``wanted``, given pairs of an output and its gradient. One that no output uses gets none.
+    """Return the gradients of ``wanted`` by position, given pairs of an output and its gradient.
 
-    Autograd runs only the operators that lead to ``wanted``, so whatever else is frozen costs nothing.
+    A tensor that no output depends on has no entry. Autograd runs only the operators that lead to ``wanted``, so
+    whatever else is frozen costs nothing.
     """
     if not seeded or not wanted:
         return {}

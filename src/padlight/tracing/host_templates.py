@@ -1,12 +1,13 @@
 """What a step hands to the host, with a place for each value that a replay computes."""
 
 import copy
-from typing import Any, Callable, Container, Dict, List, Mapping, Sequence, Set, Tuple
+from typing import Any, Callable, Container, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
 
 from padlight.lowering.counts import Number
+from padlight.lowering.state import Lowering
 from padlight.lowering.tensor import Padded
 from padlight.tracing.effects import Pending
 from padlight.tracing.trees import HostValue, map_leaves
@@ -16,7 +17,9 @@ class Output:
     """The real entries of one of the graph's outputs."""
 
     def __init__(self, index: int, sizes: Sequence[Tuple[int, Number]], on_cpu: bool) -> None:
-        self.index, self.sizes, self.on_cpu = index, sizes, on_cpu
+        self.index = index
+        self.sizes = sizes
+        self.on_cpu = on_cpu
 
     def __repr__(self) -> str:
         return f"<output {self.index}>"
@@ -24,17 +27,19 @@ class Output:
 
 class _Text:
     def __init__(self, text: str, parts: Mapping[str, Tuple[Any, Callable[[Any], str]]]) -> None:
-        self.text, self.parts = text, parts
+        self.text = text
+        self.parts = parts
 
     def __repr__(self) -> str:
         return repr(self.text)
 
 
 class _Object:
-    """One that the step has made."""
+    """The template of an object that the step has made, which each replay copies and fills in."""
 
     def __init__(self, value: Any, attributes: Dict[str, Any]) -> None:
-        self.value, self.attributes = value, attributes
+        self.value = value
+        self.attributes = attributes
 
     def __repr__(self) -> str:
         return f"{type(self.value).__name__}({self.attributes})"
@@ -49,8 +54,9 @@ class Collector:
         texts: The stand-ins in strings that have turned up.
     """
 
-    def __init__(self, state: Any, older: Container[int]) -> None:
-        self.state, self.older = state, older
+    def __init__(self, state: Optional[Lowering], older: Container[int]) -> None:
+        self.state = state
+        self.older = older
         self.outputs: List[Tensor] = []
         self.leaves: Dict[Any, int] = {}
         self.texts: Set[str] = set()
@@ -60,8 +66,10 @@ class Collector:
         return map_leaves(self._leaf, tree, lambda item: id(item) in self.older and not isinstance(item, tuple))
 
     def need(self, number: Number) -> Number:
+        """Have the graph return what the host needs to compute ``number``."""
         for leaf in sorted(number.expression.leaves, key=lambda leaf: leaf.serial):
             if not leaf.on_host and leaf.name not in self.leaves:
+                assert self.state is not None  # An eager step has no symbolic numbers.
                 self.leaves[leaf.name] = len(self.outputs)
                 self.outputs.append(self.state.leaves[leaf.name]())
         return number
@@ -106,7 +114,8 @@ class Filler:
     """Fills templates in. ``values`` has the numbers and the ``HostValue``s by name."""
 
     def __init__(self, outputs: Sequence[Tensor], values: Mapping[Any, Any]) -> None:
-        self.outputs, self.values = outputs, values
+        self.outputs = outputs
+        self.values = values
         self.returned: List[Any] = []  # By each effect so far.
 
     def __call__(self, template: Any) -> Any:

@@ -9,7 +9,7 @@ from torch_geometric.data.data import BaseData
 from padlight import compat
 from padlight.batching.padding.metadata import known_padding, padding_of, set_padding
 from padlight.batching.padding.repadding import PaddedField, Repadder
-from padlight.batching.schema.field_names import base, fields_of, store_of
+from padlight.batching.schema.field_names import base_name, fields_of, store_of
 from padlight.lowering.batch import field_of
 from padlight.lowering.tensor import Padded
 from padlight.tracing.trees import (
@@ -24,13 +24,16 @@ from padlight.tracing.trees import (
 
 
 class Inputs(NamedTuple):
-    """One batch.
+    """One batch, taken apart into what a traced graph takes.
 
     Attributes:
-        batch: As hooks have left it.
+        batch: The batch of real rows, as hooks have left it.
         leaves: Its values by path, in the order of ``map_leaves``.
         fields: By path, those that have padding, or are a count.
-        forms: What a trace depends on.
+        counts: The real number of rows of each axis.
+        capacities: The number of slots of each axis.
+        tensors: The padded tensors, in the order of ``leaves``.
+        leaf_specs: The name, shape and dtype of each leaf, on which a trace depends.
     """
 
     batch: Any
@@ -39,16 +42,16 @@ class Inputs(NamedTuple):
     counts: Dict[str, int]
     capacities: Dict[str, int]
     tensors: List[Tensor]
-    forms: List[LeafSpec]
+    leaf_specs: List[LeafSpec]
 
     @property
     def names(self) -> List[str]:
-        """Of the tensors."""
+        """The path of each of ``tensors``."""
         return [name for name, leaf in self.leaves if isinstance(leaf, Tensor)]
 
     @property
-    def hints(self) -> List[Any]:
-        """What else a trace may have relied on. A batch that differs in it needs another trace."""
+    def bounds(self) -> List[Any]:
+        """The capacities, and the bounds on indices, that a trace may rely on. Other bounds need another trace."""
         return [self.capacities, *(field[1:] for field in self.fields.values())]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Inputs":
@@ -63,10 +66,11 @@ def _cut_batch(tree: Any) -> Tuple[str, Any]:
 
 
 def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
+    """Take a batch of real rows apart, and find the padded tensor behind each of its fields."""
     root, cut = _cut_batch(batch)
     found, leaves = (repadder or Repadder())(cut), named_leaves(batch, "batch")
     fields = {
-        f"{root}.{key}" if store_of(key) is None else f"{root}[{store_of(key)!r}].{base(key)}": field
+        f"{root}.{key}" if store_of(key) is None else f"{root}[{store_of(key)!r}].{base_name(key)}": field
         for key, field in found.fields.items()
     }
     padded = [(name, fields[name].value if name in fields else leaf) for name, leaf in leaves]
@@ -75,7 +79,7 @@ def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
 
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
-    """For the running lowering. ``counts`` has the symbol of each axis."""
+    """Return the batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
     tensors, names = inputs.tensors[::-1], [name for name, _ in reversed(inputs.leaves)]
 
     def symbolic(leaf: Any) -> Any:
@@ -101,7 +105,8 @@ class Edits:
     """What a step does to the fields of its batch, which hooks see afterwards."""
 
     def __init__(self, batch: Any) -> None:
-        self.batch, self.before = batch, self._fields(batch)
+        self.batch = batch
+        self.before = self._fields(batch)
 
     @staticmethod
     def _fields(batch: Any) -> Dict[str, Tuple[Any, Any]]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
 import torch
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Batch, HeteroData
 
 from padlight import compat
 from padlight.batching.padding.metadata import known_padding, padding_of
@@ -16,19 +16,35 @@ from padlight.batching.schema.field_names import fields_of, suffixed
 from padlight.lowering.batch import field_of
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
-from padlight.lowering.replacements.batch_norm import eager_batch_norm
+from padlight.lowering.replacements.batch_norm import allowing_single_rows
 from padlight.lowering.spelling import Spelled
 from padlight.lowering.state import LOWERING, Hints, Lowering, resumed
 from padlight.masking.running import running
-from padlight.utils.patching import replaced
 
 
 @contextmanager
-def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
-    """Cut a padded ``batch`` to its real rows, in place, and let maskers find its masks.
+def padded(model: torch.nn.Module, batch: Batch) -> Iterator[None]:
+    """Run a step of your own on a padded batch, outside a Trainer, with the results of stock PyG.
 
-    ``model`` then gives the results of stock PyG. The batch stays cut, so that it goes on matching those results.
-    Under a PopTorch executor of your own, where sizes must stay fixed, the calls inside are masked instead.
+    The batch is cut to its real rows in place, and maskers find its masks. It stays cut after the block, so that it
+    goes on matching the results. Under a PopTorch executor of your own, where sizes must stay fixed, the calls inside
+    the block are masked instead.
+
+    Args:
+        model: The module that runs inside the block.
+        batch: A batch from ``pad``, ``create_dataloader`` or a padded datamodule. A field of shape ``[num_slots, *]``
+            has the shape ``[num_real_rows, *]`` afterwards.
+
+    Example:
+        >>> import torch, padlight
+        >>> from torch_geometric.data import Data
+        >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
+        >>> model, batch = torch.nn.Linear(4, 2), padlight.pad(graphs, padlight.Budget(8, 4, 3))
+        >>> batch.x.shape
+        torch.Size([8, 4])
+        >>> with padlight.padded(model, batch):
+        ...     model(batch.x).shape
+        torch.Size([5, 2])
     """
     masks = ("graph_mask", "node_mask") if isinstance(batch, HeteroData) else ("graph_mask", "node_mask", "edge_mask")
     padding = padding_of(batch)
@@ -47,26 +63,35 @@ def padded(model: torch.nn.Module, batch: Any) -> Iterator[None]:
 
 
 def cut_in_place(batch: Any) -> None:
+    """Cut a padded batch to its real rows in place. Anything else is left as it is."""
     if is_padded(batch):
         compat.become(batch, real_rows(copy.copy(batch)))
 
 
 @contextmanager
 def on_real_rows(model: torch.nn.Module, batch: Any) -> Iterator[None]:
-    """All that sets an eager step apart from stock: BatchNorm takes a single row, as a short last batch may have."""
+    """Run an eager step on a batch that has been cut.
+
+    It differs from stock only in that maskers find the batch, and that BatchNorm takes a single row, as a short last
+    batch may have.
+    """
     padding = padding_of(batch)
     with ExitStack() as stack:
         stack.enter_context(running(model, batch))
         if padding is not None and LOWERING.get() is None and 1 in padding.sizes.values():
-            stack.enter_context(replaced(compat.BATCH_NORM, "forward", eager_batch_norm))
+            stack.enter_context(allowing_single_rows())
         yield
 
 
 @contextmanager
-def _masked_in_place(batch: Any) -> Iterator[None]:
-    """The counts come from the masks. Nobody checks guards here, so each axis is taken to have several rows."""
+def _masked_in_place(batch: Batch) -> Iterator[None]:
+    """Lower the calls in the block, with counts that come from the masks.
+
+    Nobody checks guards here, so each axis is taken to have several rows.
+    """
     padding, fields = known_padding(batch), fields_of(batch)
-    given, state = dict(fields.items()), Lowering(Hints(), batch.graph_mask.device)
+    given = dict(fields.items())
+    state = Lowering(Hints(), batch.graph_mask.device)
     state.is_guarded = state.stock_ties = False
     with Spelled(), lowered(state):
         masks = {axis: given[suffixed(axis, "mask")] for axis in padding.layout.masked_axes}

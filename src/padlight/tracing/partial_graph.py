@@ -24,7 +24,8 @@ class PartialGraph:
     """Computes those of the graph's ``wanted`` outputs that it can. They are its ``outputs``, by position."""
 
     def __init__(self, trace: Trace, wanted: Collection[int]) -> None:
-        self.graph, nodes = trace.graph, list(trace.graph.graph.nodes)
+        self.graph = trace.graph
+        nodes = list(trace.graph.graph.nodes)
         inputs, changed, returned = inputs_of(trace.graph), written_in(trace.graph), outputs_of(trace.graph)
         unknowable = {node for node, tensor in zip(inputs, trace.state()) if tensor.requires_grad or node in changed}
         for node in nodes:
@@ -43,8 +44,12 @@ class PartialGraph:
         values = {node: given[i].to(node.meta.get("val", given[i]).device, copy=True) for i, node in self.inputs}
 
         def value_of(node: Node) -> Any:
-            form: Any = node.meta.get("val")
-            return values[node] if node in values else torch.empty(form.shape, dtype=form.dtype, device=form.device)
+            example: Any = node.meta.get("val")
+            return (
+                values[node]
+                if node in values
+                else torch.empty(example.shape, dtype=example.dtype, device=example.device)
+            )
 
         for node in self.program:
             call: Any = node.target

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from padlight import compat
+from padlight.compat import patches
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY
@@ -29,25 +30,23 @@ from padlight.tracing.python_state.slots import Slot, find_slots
 from padlight.tracing.python_state.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
 from padlight.tracing.python_state.watcher import Read, Watcher, Write, set_contents
 from padlight.tracing.trees import map_leaves
-from padlight.utils.patching import replaced
 from padlight.utils.randomness import host_generator_states
 
 StepFunction = Callable[..., Any]
 Copy = Callable[[Tensor], Tensor]
 
-_STOCK_INIT = Metric.__init__
 _SPARE_NUMBERS = 32
 
 
 @dataclass
 class StepSpec:
-    """A step, with what has been learned of it.
+    """A step function to trace, with what earlier traces have shown of it.
 
     Attributes:
         step: Takes the batch, then ``arguments``.
         arguments: Numbers by name that change from call to call, such as ``batch_idx``.
         roots: What the step may read that the module does not lead to.
-        screen: Is lowered in place of the step, which it calls and watches.
+        screen: A wrapper of the step that is lowered in its place, to refuse what a device cannot run.
         returns_parts: As in ``BatchWeights.dividing``.
     """
 
@@ -75,7 +74,9 @@ def number_slots(inputs: Inputs) -> int:
 
 @dataclass
 class Record:
-    """What the host is to get is a template over ``outputs``.
+    """All that one run of a step has computed, logged and changed.
+
+    What the host is to get, such as ``result``, is a template with a placeholder for each tensor of ``outputs``.
 
     Attributes:
         leaves: For each computed number that the host needs, its position among the outputs.
@@ -101,6 +102,7 @@ class Record:
     stores: List[Tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def store(self) -> None:
+        """Write the values of ``stores`` into the module's tensors."""
         with torch.no_grad():
             for tensor, value in self.stores:
                 tensor.copy_(value)
@@ -114,7 +116,8 @@ class _Numbers:
     """Makes the symbols of what the host knows, and gives those that the device needs a place in ``vector``."""
 
     def __init__(self, state: Lowering, vector: Optional[Tensor]) -> None:
-        self.state, self.vector = state, vector
+        self.state = state
+        self.vector = vector
         self.sent: List[Any] = []
         self.lifted: Dict[str, Slot] = {}
 
@@ -166,9 +169,9 @@ def record_step(
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
         dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
-        with _indexing_seen(spec.model, state), resumed(state), dividing, replaced(
-            Metric, "__init__", _new_metric
-        ), without_files():
+        without_new_metrics = patches.NEW_METRICS.attribute(Metric, "__init__", _refusing_new_metrics)
+        state.watch_object = record.watcher.reach
+        with _indexing_seen(spec.model, state), without_new_metrics, without_files(), resumed(state), dividing:
             result = (spec.screen or spec.step)(batch, *arguments)
         if host_generator_states() != generators:
             refuse(
@@ -182,7 +185,8 @@ def record_step(
             record.objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
             record.gradients = gradients_of([(record.objective, None)], wanted)
         _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
-        record.numbers, record.lifted = numbers.sent, numbers.lifted
+        record.numbers = numbers.sent
+        record.lifted = numbers.lifted
     return record
 
 
@@ -192,7 +196,7 @@ def _indexing_seen(model: torch.nn.Module, state: Lowering) -> ContextManager[No
 
 
 def record_eagerly(spec: StepSpec, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:
-    """The same for the stock step on real rows."""
+    """Run the stock step on real rows, and record it as ``record_step`` records a lowered one."""
     with _watched(spec, StandIns(spec.habits, None, copy)) as (record, effects):
         edits = Edits(batch)
         with on_each_call(record.watcher.notice):
@@ -211,9 +215,10 @@ def record_eagerly(spec: StepSpec, batch: Any, wanted: Sequence[Tensor], copy: C
 
 @contextmanager
 def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Iterator[List[Effect]]:
-    """Python's state and the module's buffers are put back, and host calls are recorded instead of made.
+    """Run a block so that it leaves no trace.
 
-    The containers whose ids are ``spared`` keep their changes.
+    Python's state and the module's buffers are put back, and host calls are recorded instead of made. The containers
+    whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
     watched = _watched(StepSpec(model, print), StandIns(Habits(), None, copies), spared)
@@ -225,7 +230,8 @@ class Copies:
     """One stand-in for each tensor, wherever it is found."""
 
     def __init__(self, make: Copy, known: Iterable[Tuple[Tensor, Tensor]] = ()) -> None:
-        self.make, self.made = make, {id(key): (key, copy) for pair in known for key, copy in (pair, (pair[1],) * 2)}
+        self.make = make
+        self.made = {id(key): (key, copy) for pair in known for key, copy in (pair, (pair[1],) * 2)}
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.made:
@@ -246,22 +252,19 @@ def _watched(
             watcher.restore(spared)
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The garbage collector calls Python functions at any time, which would pass for the step's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _without_collecting() -> ContextManager[None]:
+    """Switch the garbage collector off. It calls Python functions at any time, which would pass for the step's."""
+    return patches.GARBAGE_COLLECTOR.setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
 
 
-def _new_metric(metric: Metric, **options: Any) -> None:
-    if LOWERING.get() is None:
-        return _STOCK_INIT(metric, **options)
-    refuse(f"it builds a {type(metric).__name__}, but Python runs only once in a traced step", "Build it in __init__")
+def _refusing_new_metrics(stock: Callable[..., None]) -> Callable[..., None]:
+    def build(metric: Metric, **options: Any) -> None:
+        if LOWERING.get() is not None:
+            problem = f"it builds a {type(metric).__name__}, but Python runs only once in a traced step"
+            refuse(problem, "Build it in __init__")
+        stock(metric, **options)
+
+    return build
 
 
 def _finish(record: Record, collect: Collector, result: Any, effects: List[Effect], edits: List[Any]) -> None:
@@ -275,7 +278,7 @@ def _finish(record: Record, collect: Collector, result: Any, effects: List[Effec
         holder, old = (None, None) if write.slot is None else (id(write.slot.holder), record.watcher.held(write.slot))
         if holder in fixed and collect.state is not None:
             refuse(f"it sets the layer or parameter {write.label}", "Make it in __init__, or use a lazy layer")
-        if holder in buffers and _form(old) == _form(write.value) and isinstance(old, Tensor):
+        if holder in buffers and _shape_and_dtype(old) == _shape_and_dtype(write.value) and isinstance(old, Tensor):
             record.stores.append((old, slots_of(write.value).detach().clone()))
             record.writes = [other for other in record.writes if other is not write]
         elif write.slot is None:
@@ -285,14 +288,15 @@ def _finish(record: Record, collect: Collector, result: Any, effects: List[Effec
     for guard in collect.state.guards.values() if collect.state else ():
         collect.need(guard.number)
     record.result = collect(result)
-    record.outputs, record.leaves = collect.outputs, collect.leaves
+    record.outputs = collect.outputs
+    record.leaves = collect.leaves
     for key, text in collect.state.texts.items() if collect.state else ():
         if key not in collect.texts:
             problem = "Python uses a string that is made from a value that changes from step to step"
             doubt(problem, "Such a string can only be printed, logged, returned or kept. Use it in a hook", text.frames)
 
 
-def _form(value: Any) -> Any:
+def _shape_and_dtype(value: Any) -> Any:
     is_fixed = isinstance(value, Tensor) and not getattr(value, "padded_axes", ())
     return (tuple(value.shape), value.dtype) if is_fixed else None
 

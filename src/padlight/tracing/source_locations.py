@@ -49,7 +49,10 @@ class Finding:
 
 
 def user_location(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> str:
-    """The innermost line of the user's step, and the PyG layer's if the fault lies below it. By default, of now."""
+    """Format the innermost line of the user's step in ``stack``, which defaults to the current one.
+
+    If the fault lies below it in one of PyG's layers, that line follows.
+    """
     frames = list(filter(_is_written, stack or traceback.extract_stack()))
     starts = [i for i, frame in enumerate(frames) if frame.name in _STEP_RUNNERS and frame.filename.startswith(OURS)]
     frames = frames[max(starts, default=0) :]
@@ -60,7 +63,7 @@ def user_location(stack: Optional[Sequence[traceback.FrameSummary]] = None) -> s
 
 
 def _is_written(frame: traceback.FrameSummary) -> bool:
-    """By a person: in a file, at a prompt or in a notebook."""
+    """Return whether a person wrote the frame's code: in a file, at a prompt or in a notebook."""
     name = frame.filename
     is_typed = name.startswith(("<stdin", "<python-input", "<ipython")) or "ipykernel" in name
     return is_typed or (os.path.exists(name) and not is_standard_file(name) and not _GENERATED.search(name))
@@ -85,7 +88,7 @@ def finding_of(model: torch.nn.Module, error: BaseException, problem: str, remed
 
 
 def not_static(model: torch.nn.Module, error: BaseException) -> Finding:
-    """For an ``error`` that the traced step raised, and the eager one does not."""
+    """Describe an ``error`` that the traced step raised and the eager one does not, with its line and a remedy."""
     frames = getattr(error, "frames", None) or list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, NoRuleError):
         problem, remedy = error.problem, error.remedy

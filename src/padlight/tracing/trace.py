@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from padlight.tracing.recording import (
     undoing_effects,
 )
 from padlight.tracing.source_locations import not_static
-from padlight.tracing.trees import TraceError, map_leaves, named_leaves, restore_host_notes
+from padlight.tracing.trees import LeafSpec, TraceError, map_leaves, named_leaves, restore_host_notes
 from padlight.utils.randomness import keeping_generators
 
 Values = Dict[Any, Any]  # One batch's numbers by name, and what its `HostValue`s stand for.
@@ -46,7 +46,7 @@ class TraceSettings:
         differentiate: Whether the graph returns the gradients of the loss.
         grad_enabled: Whether autograd is on even without that.
         stock_ties: Whether sorting may use torch's kernel for the CPU, as in ``Lowering``.
-        dtype: That of the vector of the host's numbers.
+        dtype: The dtype of the vector in which the graph gets counts and Python's numbers.
     """
 
     differentiate: bool = False
@@ -57,12 +57,19 @@ class TraceSettings:
 
 @dataclass(eq=False)
 class Trace:
-    """``graph(*state(), *arguments(...))`` returns the step's tensors, then a gradient for each of ``trained``.
+    """A traced step, with all that a replay needs.
+
+    ``graph(*state(), *arguments(...))`` returns the step's tensors, then a gradient for each of ``trained``.
 
     Attributes:
-        guards: On Python's state.
-        conditions: The guards on what the host knows of a batch.
-        checks: The guards on what the step computes.
+        slots: Where Python holds each tensor that the graph takes first, such as a weight or a buffer.
+        trained: The slots of the weights that get a gradient.
+        guards: The Python state that the step read, which must be unchanged before a replay.
+        conditions: What must hold of the numbers that the host knows before a replay, such as a batch's counts.
+        checks: What must hold of the numbers that the step computes, which is tested after a replay.
+        leaf_specs: The names, shapes and dtypes of the inputs that it was traced on.
+        bounds: The capacities of those inputs, and the bounds on their indices.
+        is_blind: Whether the step can reach state that no guard follows, such as the size of a file.
     """
 
     model: torch.nn.Module
@@ -75,17 +82,21 @@ class Trace:
     record: Record
     hints: Hints
     settings: TraceSettings
-    assumed: Tuple[Any, Any]  # The forms and the hints of its inputs.
+    leaf_specs: List[LeafSpec]
+    bounds: List[Any]
     is_blind: bool
 
     def state(self) -> List[Tensor]:
+        """Return the tensors that the graph takes first, as Python holds them now."""
         return [slot.get() for slot in self.slots]
 
     def values(self, inputs: Inputs, arguments: Dict[str, Any]) -> Values:
+        """Return by name all that the host knows before a replay: fields, counts and Python's numbers."""
         lifted = {name: plain_number(slot.get()) for name, slot in self.record.lifted.items()}
         return {**dict(inputs.leaves), **inputs.counts, **arguments, **lifted}
 
     def arguments(self, inputs: Inputs, values: Values, batch_weights: Optional[BatchWeights] = None) -> List[Tensor]:
+        """Return the tensors that the graph takes after ``state()``."""
         numbers = [values[name] for name in self.record.numbers]
         vector = torch.tensor(numbers + [0] * (number_slots(inputs) - len(numbers)), dtype=self.settings.dtype)
         vector = vector.to(device_of(self.model, inputs), non_blocking=True)
@@ -115,10 +126,10 @@ class Trace:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal for traces that compute the same."""
+        """A string that is equal for traces that compute the same."""
         literals = [value.tolist() for value in self.graph.buffers()]
         return repr(
-            (self.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in self.state()], self.assumed[0])
+            (self.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in self.state()], self.leaf_specs)
         )
 
     def fed_back(self) -> List[str]:
@@ -141,16 +152,15 @@ class Trace:
 
 
 def broken(guards: Sequence[Guard], values: Values) -> Optional[Guard]:
+    """Return the first guard that does not hold for ``values``, if any."""
     return next((guard for guard in guards if guard.number.expression.value(values) != guard.expected), None)
 
 
 def device_of(model: torch.nn.Module, inputs: Inputs) -> torch.device:
     tensor = next((x for x in inputs.tensors if not x.is_cpu), None)
-    return (
-        torch.device("cpu")
-        if tensor is None and inputs.tensors
-        else (next(model.parameters(), torch.empty(0)) if tensor is None else tensor).device
-    )
+    if tensor is not None:
+        return tensor.device
+    return torch.device("cpu") if inputs.tensors else next(model.parameters(), torch.empty(0)).device
 
 
 def hints_for(inputs: Inputs) -> Hints:
@@ -158,6 +168,7 @@ def hints_for(inputs: Inputs) -> Hints:
 
 
 def until_settled(run: Callable[[], Any]) -> Any:
+    """Call ``run`` again for as long as it learns something new and asks for a restart."""
     while True:
         try:
             return run()
@@ -260,7 +271,6 @@ def _traced(
     trained = [slots[trainable[position]][0] for position in record.gradients]
     conditions = [guard for guard in lowering.guards.values() if guard.number.expression.on_host]
     checks = [guard for guard in lowering.guards.values() if not guard.number.expression.on_host]
-    assumed = inputs.forms, inputs.hints
     return Trace(
         spec.model,
         graph,
@@ -272,7 +282,8 @@ def _traced(
         record,
         hints,
         settings,
-        assumed,
+        inputs.leaf_specs,
+        inputs.bounds,
         record.watcher.is_blind,
     )
 

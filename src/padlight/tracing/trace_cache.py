@@ -18,30 +18,37 @@ _FIRST_AUDIT, _AUDIT_SPACING = 256, 8
 
 
 class TraceCache:
-    """With ``is_compared``, each new graph is first compared with the eager step.
+    """Holds the traces of one step, picks one for each batch, and traces again when none fits.
+
+    With ``is_compared``, each new graph is first compared with the eager step.
 
     Attributes:
-        known: The last one used comes first.
-        miss: Why the latest batch could not use that one, as a sentence without its full stop.
+        known: The traces, with the one that was used last in front.
+        miss: Why the latest batch could not use the first trace, as a sentence without its full stop.
         revisions: How often something turned out to vary that had been taken for fixed.
     """
 
     def __init__(self, spec: StepSpec, settings: TraceSettings, is_compared: bool = True) -> None:
-        self.spec, self.settings, self.is_compared = spec, settings, is_compared
+        self.spec = spec
+        self.settings = settings
+        self.is_compared = is_compared
         self.first_use = ""
         self.repadder = Repadder()
         self.known: List[Trace] = []
         self.codes: Dict[str, None] = {}
         self.miss = ""
-        self.misses_in_a_row = self.replays = self.lifts = 0
+        self.misses_in_a_row = 0
+        self.replays = 0
+        self.lifts = 0
         self.next_audit = _FIRST_AUDIT
-        self.epoch: Any = None
+        self.epoch: object = None
 
     @property
     def revisions(self) -> int:
         return self.lifts + self.repadder.revisions
 
     def inputs(self, batch: Any) -> Inputs:
+        """Return the padded tensors behind ``batch``, which is cut to its real rows in place."""
         cut_in_place(batch)  # A module without the mixin has not done that.
         if not self.known:
             materialize(self.spec, batch)
@@ -51,7 +58,7 @@ class TraceCache:
         self,
         inputs: Inputs,
         batch_weights: Optional[BatchWeights] = None,
-        epoch: Any = None,
+        epoch: object = None,
         skip_guard_check: bool = False,
         may_trace: bool = True,
     ) -> Iterator[Tuple[Trace, Values]]:
@@ -60,24 +67,30 @@ class TraceCache:
         The caller takes the first whose ``checks`` hold too. If there is none, the step has to run eagerly.
         ``skip_guard_check`` says that no Python of the user's has run since the last replay.
         """
-        assumed, failed, is_stale = (inputs.forms, inputs.hints), None, False
+        bounds = inputs.bounds
+        failed: Optional[Guard] = None
+        is_stale = False
         for position, trace in enumerate(list(self.known)):
             is_trusted = skip_guard_check and position == 0 and not trace.record.writes
-            if trace.assumed != assumed or not (is_trusted or trace.guards.hold()):
-                is_stale |= position == 0 and trace.assumed == assumed
+            has_same_inputs = trace.leaf_specs == inputs.leaf_specs and trace.bounds == bounds
+            if not has_same_inputs or not (is_trusted or trace.guards.hold()):
+                is_stale |= position == 0 and has_same_inputs
                 continue
             values = trace.values(inputs, self.spec.arguments)
             guard = broken(trace.conditions, values)
             if guard is None:
                 self._audit(trace, inputs, batch_weights, epoch)
                 self.known.insert(0, self.known.pop(self.known.index(trace) if position else 0))
-                misses, self.misses_in_a_row = self.misses_in_a_row, 0
+                misses = self.misses_in_a_row
+                self.misses_in_a_row = 0
                 yield trace, values
-                guard, self.misses_in_a_row = broken(trace.checks, values), misses
+                guard = broken(trace.checks, values)
+                self.misses_in_a_row = misses
             failed = failed or guard
         if may_trace and self._may_trace(inputs, failed, is_stale):
             trace = self._new(inputs, batch_weights)
-            self.epoch, values = epoch, trace.values(inputs, self.spec.arguments)
+            self.epoch = epoch
+            values = trace.values(inputs, self.spec.arguments)
             yield trace, values
             self.miss = describe(broken(trace.checks, values))
 
@@ -95,7 +108,7 @@ class TraceCache:
             self.miss = changes[0].text
             self.lifts += sum(self.spec.habits.lift(change.number) for change in changes if change.number)
         elif self.known:
-            self.miss = self._shape_change(self.known[0].assumed[0], inputs.forms)
+            self.miss = _shape_change(self.known[0].leaf_specs, inputs.leaf_specs)
             if not inputs.counts:
                 raise TraceError(
                     f"{self.miss}. A traced step needs batches of one shape: load them with padlight.PaddedDataModule "
@@ -111,12 +124,13 @@ class TraceCache:
     def _new(self, inputs: Inputs, batch_weights: Optional[BatchWeights]) -> Trace:
         trace = trace_step(self.spec, inputs, self.settings, batch_weights)
         if trace.identity not in self.codes and self.is_compared:
-            require_agreement(self.spec, inputs, self.settings.differentiate or self.settings.grad_enabled)
+            has_gradients = self.settings.differentiate or self.settings.grad_enabled
+            require_agreement(self.spec, inputs, has_gradients, trace.hints.custom_rules)
         self.codes[trace.identity] = None
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace
 
-    def _audit(self, trace: Trace, inputs: Inputs, batch_weights: Optional[BatchWeights], epoch: Any) -> None:
+    def _audit(self, trace: Trace, inputs: Inputs, batch_weights: Optional[BatchWeights], epoch: object) -> None:
         """Trace again now and then, in case the guards have missed something."""
         self.replays += 1
         is_due = self.replays == self.next_audit
@@ -135,23 +149,25 @@ class TraceCache:
                 "a file. Read that in a hook such as on_train_batch_start, and keep it in an attribute."
             )
 
-    def _shape_change(self, traced: List[LeafSpec], found: List[LeafSpec]) -> str:
-        def show(forms: List[LeafSpec], others: List[LeafSpec]) -> str:
-            form = next((form for form in forms if form not in others), None)
-            if form is None:
-                return "the fields " + ", ".join(form.name for form in forms)
-            return (
-                f"{form.name} = {form.shape!r}"
-                if form.dtype is None
-                else f"{form.name} {list(form.shape)} {form.dtype}"
-            )
 
-        if traced == found:
-            return "This batch may have larger graphs or degrees than the step was traced for"
-        return f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}"
+def _shape_change(traced: List[LeafSpec], found: List[LeafSpec]) -> str:
+    """Describe the first input in which a batch differs from the one that was traced."""
+
+    def show(leaves: List[LeafSpec], others: List[LeafSpec]) -> str:
+        leaf = next((leaf for leaf in leaves if leaf not in others), None)
+        if leaf is None:
+            return "the fields " + ", ".join(leaf.name for leaf in leaves)
+        if leaf.dtype is None:
+            return f"{leaf.name} = {leaf.shape!r}"
+        return f"{leaf.name} {list(leaf.shape)} {leaf.dtype}"
+
+    if traced == found:
+        return "This batch may have larger graphs or degrees than the step was traced for"
+    return f"The step was traced for {show(traced, found)}, but this batch has {show(found, traced)}"
 
 
 def describe(guard: Optional[Guard]) -> str:
+    """Say which assumption of a trace a batch breaks, and on which line the step made it."""
     assert guard is not None
     taken = f"{guard.number!r} to be {guard.expected!r}"
     return (

@@ -14,7 +14,18 @@ from padlight.lowering.state import doubt, refuse
 
 
 class TraceError(RuntimeError):
-    """The step does something that a traced step cannot repeat correctly."""
+    """The step does something that a traced step cannot repeat correctly, such as branching on a tensor's value.
+
+    It is raised before any wrong update is made. The message names the module, the line and a remedy.
+
+    Example:
+        >>> import torch, padlight
+        >>> try:
+        ...     padlight.backward_graph(lambda x: x if x.sum() > 0 else -x, torch.ones(3, requires_grad=True))
+        ... except padlight.TraceError as error:
+        ...     print(str(error).partition(":")[0])
+        The step is not static
+    """
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[Any], bool]] = None) -> Any:
@@ -58,12 +69,12 @@ def named_leaves(tree: Any, name: str) -> List[Tuple[str, Any]]:
 
 
 def tensors_in(tree: Any) -> List[Tensor]:
-    """In the same order."""
+    """Return the tensors among the leaves of ``tree``, in the order of ``map_leaves``."""
     return [leaf for _, leaf in named_leaves(tree, "") if isinstance(leaf, Tensor)]
 
 
 def _holds_tensors(field: Any) -> bool:
-    """Any other container in a PyG object, such as a list of names, is one host value."""
+    """Return whether a field is a container of tensors. Any other container, such as a list of names, is one leaf."""
     if not isinstance(field, (dict, list, tuple)):
         return False
     items = field.values() if isinstance(field, dict) else field
@@ -75,7 +86,7 @@ def is_constant(leaf: Any) -> bool:
 
 
 class LeafSpec(NamedTuple):
-    """What a trace depends on in one input."""
+    """What a trace depends on in one input: the shape and dtype of a tensor, or in ``shape`` a constant's value."""
 
     name: str
     shape: Any

@@ -1,23 +1,27 @@
 """Every use of a private interface of Lightning, and every difference between its supported versions."""
 
 import functools
+import operator
 import pickle
 from contextlib import nullcontext
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-import lightning
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
+from lightning_utilities.core.imports import compare_version
 
 from padlight.batching.padding.metadata import padding_of
+from padlight.compat import patches
 from padlight.training.modules.predictions import batch_indices
 from padlight.utils.patching import replaced
 
+_REFUSES_LOADER_INDEX = compare_version("lightning", operator.lt, "2.6")
 _LOG_OPTIONS = (
     "name",
     "prog_bar",
@@ -31,14 +35,16 @@ _LOG_OPTIONS = (
 
 
 def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
-    """Lightning has no public way to do this, and gives an accelerator that it does not know the CPU's strategy."""
-    stock = _AcceleratorConnector._choose_strategy
+    """Make ``strategy_name`` the strategy that ``"auto"`` picks for an accelerator, until the process ends."""
 
-    @functools.wraps(stock)
-    def choose_strategy(connector: _AcceleratorConnector) -> Any:
-        return strategy_name if isinstance(connector.accelerator, accelerator_class) else stock(connector)
+    def choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def choose_strategy(connector: _AcceleratorConnector) -> Any:
+            return strategy_name if isinstance(connector.accelerator, accelerator_class) else stock(connector)
 
-    _AcceleratorConnector._choose_strategy = choose_strategy  # type: ignore[method-assign, assignment]
+        return choose_strategy
+
+    patches.DEFAULT_STRATEGY.for_good(_AcceleratorConnector, "_choose_strategy", choosing)
 
 
 def import_pytorch_lightning() -> Any:
@@ -51,12 +57,12 @@ def import_pytorch_lightning() -> Any:
 
 
 def attached_trainer(module: LightningModule) -> Optional[Trainer]:
-    """The public property raises if there is none."""
+    """Return the module's Trainer, or None where the public property would raise."""
     return module._trainer
 
 
 def evaluate_under_no_grad(trainer: Trainer) -> None:
-    """As ``Trainer(inference_mode=False)``, which has no public setter."""
+    """Switch a Trainer to ``inference_mode=False``, which has no public setter."""
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False
 
@@ -68,7 +74,7 @@ class _Unsearchable(str):
 
 def loggable(name: str) -> str:
     """Lightning 2.3 refuses a name that has its loader's index, which is the only way to log one at an epoch's end."""
-    return _Unsearchable(name) if "/dataloader_idx_" in name and lightning.__version__ < "2.6" else name
+    return _Unsearchable(name) if "/dataloader_idx_" in name and _REFUSES_LOADER_INDEX else name
 
 
 def detects_anomalies(trainer: Trainer) -> bool:
@@ -76,7 +82,7 @@ def detects_anomalies(trainer: Trainer) -> bool:
 
 
 def skips_backward(trainer: Trainer) -> bool:
-    """``StochasticWeightAveraging`` ends with such an epoch, to renew BatchNorm's statistics."""
+    """Return whether this epoch makes no updates, as the last of ``StochasticWeightAveraging`` does."""
     return trainer.fit_loop._skip_backward
 
 
@@ -84,7 +90,7 @@ def subcommand_parser(cli: Any, name: str) -> Any:
     return cli._subcommand_parsers[name]
 
 
-def configure_launcher(strategy: Any) -> None:
+def configure_launcher(strategy: Strategy) -> None:
     strategy._configure_launcher()
 
 
@@ -100,7 +106,7 @@ class ReceivingBatches:
 
 
 def before_transfer(module: LightningModule, batch: Any) -> Any:
-    """``on_before_batch_transfer``, of the datamodule or else the module."""
+    """Call ``on_before_batch_transfer`` of the datamodule, or else of the module."""
     return module._on_before_batch_transfer(batch)
 
 
@@ -123,7 +129,7 @@ def running_loaders(trainer: Trainer) -> List[Any]:
 
 
 def counted_and_due(trainer: Trainer, number: int) -> Tuple[float, float]:
-    """The batches that Lightning will take from one of those, as it counted at loading, and as it would count now."""
+    """Return how many batches Lightning takes from loader ``number``: as counted at loading, and as it would be now."""
     loop: Any = trainer._active_loop
     stage: Any = trainer.state.stage
     counted = loop._combined_loader.limits if trainer.training else loop.max_batches
@@ -156,7 +162,7 @@ def load_epoch_logs(trainer: Trainer, logs: List[Dict[str, Any]]) -> None:
 
 
 def finished_batches(trainer: Trainer) -> int:
-    """Over the whole fit."""
+    """Return how many training batches the whole fit has processed."""
     counters: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     return counters.processed
 
@@ -224,18 +230,23 @@ class IgnoringStoredHyperparameters:
 
 def return_from_spawned_processes(names: Sequence[str]) -> None:
     """Have the module in the main process get these attributes from the first process that it launched."""
-    launcher: Any = _MultiProcessingLauncher
-    send, receive = launcher.get_extra_results, launcher.update_main_process_results
 
-    @functools.wraps(send)
-    def get_extra_results(self: Any, trainer: Trainer) -> Dict[str, Any]:
-        own = {name: value for name, value in vars(trainer.lightning_module).items() if name in names}
-        # As bytes, since a tensor in a queue needs its process to stay alive.
-        return {**send(self, trainer), "padlight": pickle.dumps(move_data_to_device(own, "cpu"))}
+    def sending(stock: Callable[..., Dict[str, Any]]) -> Callable[..., Dict[str, Any]]:
+        @functools.wraps(stock)
+        def get_extra_results(launcher: _MultiProcessingLauncher, trainer: Trainer) -> Dict[str, Any]:
+            own = {name: value for name, value in vars(trainer.lightning_module).items() if name in names}
+            # As bytes, since a tensor in a queue needs its process to stay alive.
+            return {**stock(launcher, trainer), "padlight": pickle.dumps(move_data_to_device(own, "cpu"))}
 
-    @functools.wraps(receive)
-    def update_main_process_results(self: Any, trainer: Trainer, extra: Dict[str, Any]) -> None:
-        receive(self, trainer, extra)
-        vars(trainer.lightning_module).update(pickle.loads(extra["padlight"]))
+        return get_extra_results
 
-    launcher.get_extra_results, launcher.update_main_process_results = get_extra_results, update_main_process_results
+    def receiving(stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def update_results(launcher: _MultiProcessingLauncher, trainer: Trainer, extra: Dict[str, Any]) -> None:
+            stock(launcher, trainer, extra)
+            vars(trainer.lightning_module).update(pickle.loads(extra["padlight"]))
+
+        return update_results
+
+    patches.SPAWNED_RESULTS.for_good(_MultiProcessingLauncher, "get_extra_results", sending)
+    patches.SPAWNED_RESULTS.for_good(_MultiProcessingLauncher, "update_main_process_results", receiving)

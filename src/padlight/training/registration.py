@@ -14,6 +14,7 @@ from padlight.training.strategies.static import StaticStrategy
 
 
 def register() -> None:
+    """Register padlight's accelerator and strategies, and make the patches of Lightning that last from import on."""
     AcceleratorRegistry.register("ipu", IPUAccelerator, description="Graphcore IPU", override=True)
     for strategy in (IPUStrategy, StaticStrategy):
         # A command line gives a class path without arguments as a string, which Lightning looks up in lower case.

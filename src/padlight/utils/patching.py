@@ -2,15 +2,20 @@
 
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Iterator, TypeVar
+from types import ModuleType
+from typing import Iterator, TypeVar
 
 T = TypeVar("T")
 _ABSENT = object()
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a class, a Python module or an instance for the duration."""
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for the duration of a block.
+
+    All threads share a class or a Python module, so those are patched through ``padlight.compat.patches`` instead.
+    """
+    assert not isinstance(owner, (type, ModuleType)), f"Declare the patch of {owner} in padlight.compat.patches."
     own = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -24,7 +29,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """The same for a context variable."""
+    """Set a context variable for the duration of a block."""
     token = variable.set(value)
     try:
         yield

@@ -9,17 +9,18 @@ import torch
 
 
 def host_generator_states() -> Dict[str, Any]:
-    """Python's and NumPy's. Equal states compare equal."""
+    """Return the states of Python's and NumPy's global generators, as values that can be compared with ``==``."""
     state: Any = np.random.get_state()
     return {"python": random.getstate(), "numpy": (state[0], state[1].tolist(), *state[2:])}
 
 
 def generator_states() -> Dict[str, Any]:
-    """Those, and torch's for the CPU."""
+    """Return the states of the global generators of Python, NumPy and torch's CPU."""
     return {**host_generator_states(), "torch": torch.get_rng_state()}
 
 
 def set_generator_states(states: Mapping[str, Any]) -> None:
+    """Restore what ``generator_states`` returned."""
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
@@ -27,7 +28,7 @@ def set_generator_states(states: Mapping[str, Any]) -> None:
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    """Draws inside leave no trace outside."""
+    """Save and restore the random generators of Python, NumPy and torch's CPU around a block."""
     before = generator_states()
     try:
         yield
@@ -37,7 +38,7 @@ def keeping_generators() -> Iterator[None]:
 
 @contextmanager
 def seeded(*numbers: int) -> Iterator[None]:
-    """Likewise, and they depend on ``numbers`` alone."""
+    """Seed the generators of Python, NumPy and torch's CPU from ``numbers`` for a block, and then restore them."""
     seeds = np.random.SeedSequence(numbers).generate_state(3).tolist()
     with keeping_generators():
         random.seed(seeds[0])

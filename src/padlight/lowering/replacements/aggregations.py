@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import aggr
 
+from padlight.compat import patches
 from padlight.lowering.counts import apply, assume, capacity
 from padlight.lowering.replacements.dense import is_sorted
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.tensor import Padded
 
 
-@replacing(aggr.Aggregation, "assert_sorted_index")
-def _assert_sorted_index(stock: Stock, layer: Any, index: Optional[Tensor]) -> None:
+@replacing(patches.SORTED_INDEX, aggr.Aggregation, "assert_sorted_index")
+def _assert_sorted_index(stock: Stock, layer: aggr.Aggregation, index: Optional[Tensor]) -> None:
     if isinstance(index, Padded) and not is_sorted(index):
         raise ValueError("Can not perform aggregation since the 'index' tensor is not sorted.")
 
@@ -24,16 +25,16 @@ def _with_columns(x: Tensor, count: int, value: Any) -> Tensor:
     return torch.where((columns < x.size(1))[:, None], x[:, columns.clamp(max=apply("max", x.size(1) - 1, 0))], value)
 
 
-@replacing(aggr.SortAggregation, "forward")
+@replacing(patches.SORT_AGGREGATION, aggr.SortAggregation, "forward")
 def _sort(
     stock: Stock,
-    layer: Any,
+    layer: aggr.SortAggregation,
     x: Tensor,
-    index: Any = None,
-    ptr: Any = None,
-    dim_size: Any = None,
+    index: Optional[Tensor] = None,
+    ptr: Optional[Tensor] = None,
+    dim_size: Optional[int] = None,
     dim: int = -2,
-    max_num_elements: Any = None,
+    max_num_elements: Optional[int] = None,
 ) -> Tensor:
     lowest = x.detach().min() - 1
     dense, _ = layer.to_dense_batch(x, index, ptr, dim_size, dim, lowest, max_num_elements)
@@ -42,16 +43,16 @@ def _sort(
     return top.masked_fill(top == lowest, 0).flatten(1)
 
 
-@replacing(aggr.LCMAggregation, "forward")
+@replacing(patches.LCM_AGGREGATION, aggr.LCMAggregation, "forward")
 def _fold_pairs(
     stock: Stock,
-    layer: Any,
+    layer: aggr.LCMAggregation,
     x: Tensor,
-    index: Any = None,
-    ptr: Any = None,
-    dim_size: Any = None,
+    index: Optional[Tensor] = None,
+    ptr: Optional[Tensor] = None,
+    dim_size: Optional[int] = None,
     dim: int = -2,
-    max_num_elements: Any = None,
+    max_num_elements: Optional[int] = None,
 ) -> Tensor:
     """A tree as deep as the widest possible group needs. A column without a partner moves up as it is."""
     x = layer.lin(x).relu() if layer.project else x

@@ -1,6 +1,6 @@
 """BatchNorm on fewer than two rows, which the last batch of an epoch may have. The running statistics then serve."""
 
-from typing import Any
+from typing import Any, ContextManager
 
 import torch
 from torch import Tensor
@@ -8,8 +8,10 @@ from torch.nn import functional as F
 from torch_geometric.nn import BatchNorm
 
 from padlight import compat
+from padlight.compat import patches
 from padlight.lowering.counts import Number
 from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.state import LOWERING
 
 
 def _values_per_channel(x: Tensor) -> Any:
@@ -28,7 +30,7 @@ def _tracks_padded_rows(layer: Any, x: Tensor) -> bool:
     return is_tracking and x.dim() > 1 and isinstance(_values_per_channel(x), Number)
 
 
-@replacing(compat.BATCH_NORM, "forward")
+@replacing(patches.BATCH_NORM, compat.BATCH_NORM, "forward")
 def _batch_norm(stock: Stock, layer: Any, input: Tensor) -> Tensor:
     if not _tracks_padded_rows(layer, input):
         return stock(layer, input)
@@ -36,7 +38,7 @@ def _batch_norm(stock: Stock, layer: Any, input: Tensor) -> Tensor:
     return _counting_if(torch.as_tensor(_values_per_channel(input)) != 1, layer, input)
 
 
-@replacing(BatchNorm, "forward")
+@replacing(patches.PYG_BATCH_NORM, BatchNorm, "forward")
 def _lenient_batch_norm(stock: Stock, layer: BatchNorm, x: Tensor) -> Tensor:
     if not layer.allow_single_element or x.dim() != 2 or type(layer.module) is not torch.nn.BatchNorm1d:
         return stock(layer, x)
@@ -45,13 +47,20 @@ def _lenient_batch_norm(stock: Stock, layer: BatchNorm, x: Tensor) -> Tensor:
     return _counting_if(torch.as_tensor(x.size(0)) > 1, layer.module, x)
 
 
-_STOCK = compat.BATCH_NORM.forward
+def allowing_single_rows() -> ContextManager[None]:
+    """Let BatchNorm take a single real row in an eager step, as it does in a trace, instead of raising."""
+    return patches.SINGLE_ROW.entered(compat.BATCH_NORM, "forward", _eager_batch_norm)
 
 
-def eager_batch_norm(layer: Any, input: Tensor) -> Tensor:
-    """The same on real rows, in place of torch's error."""
-    if input.dim() < 2 or _values_per_channel(input) != 1 or not (layer.training or layer.running_mean is None):
-        return _STOCK(layer, input)
-    if layer.running_mean is None:
-        return F.batch_norm(torch.cat([input, input]), None, None, layer.weight, layer.bias, True, 0.0, layer.eps)[:1]
-    return F.batch_norm(input, layer.running_mean, layer.running_var, layer.weight, layer.bias, False, 0.0, layer.eps)
+def _eager_batch_norm(stock: Stock) -> Stock:
+    def forward(layer: Any, input: Tensor) -> Tensor:
+        is_wanted = patches.SINGLE_ROW.is_entered() and LOWERING.get() is None
+        uses_batch_statistics = layer.training or layer.running_mean is None
+        if not (is_wanted and uses_batch_statistics and input.dim() >= 2 and _values_per_channel(input) == 1):
+            return stock(layer, input)
+        weight, bias = layer.weight, layer.bias
+        if layer.running_mean is None:
+            return F.batch_norm(torch.cat([input, input]), None, None, weight, bias, True, 0.0, layer.eps)[:1]
+        return F.batch_norm(input, layer.running_mean, layer.running_var, weight, bias, False, 0.0, layer.eps)
+
+    return forward

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric import utils
 
+from padlight.compat import patches
 from padlight.lowering.counts import assume, capacity
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.state import lowering
@@ -19,14 +20,14 @@ def _groups(batch: Any, batch_size: Any) -> Tuple[Tensor, Tensor]:
     return counts, counts.cumsum(0) - counts
 
 
-@replacing(utils, "to_dense_batch")
+@replacing(patches.DENSE_BATCH, utils, "to_dense_batch")
 def _to_dense_batch(
     stock: Stock,
     x: Tensor,
     batch: Optional[Tensor] = None,
-    fill_value: Any = 0.0,
-    max_num_nodes: Any = None,
-    batch_size: Any = None,
+    fill_value: float = 0.0,
+    max_num_nodes: Optional[int] = None,
+    batch_size: Optional[int] = None,
 ) -> Tuple[Tensor, Tensor]:
     if not isinstance(batch, Padded) or not is_sorted(batch):
         return stock(x, batch, fill_value, max_num_nodes, batch_size)
@@ -48,14 +49,14 @@ def is_sorted(index: Padded) -> bool:
     return index.facts.is_sorted or assume("eq", (index[1:] < index[:-1]).sum().item(), 0)
 
 
-@replacing(utils, "to_dense_adj")
+@replacing(patches.DENSE_ADJACENCY, utils, "to_dense_adj")
 def _to_dense_adj(
     stock: Stock,
     edge_index: Tensor,
     batch: Optional[Tensor] = None,
     edge_attr: Optional[Tensor] = None,
-    max_num_nodes: Any = None,
-    batch_size: Any = None,
+    max_num_nodes: Optional[int] = None,
+    batch_size: Optional[int] = None,
 ) -> Tensor:
     if not isinstance(batch, Padded):
         return stock(edge_index, batch, edge_attr, max_num_nodes, batch_size)

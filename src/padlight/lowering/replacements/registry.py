@@ -1,33 +1,32 @@
-"""The list of everything that a lowering replaces."""
+"""Collects the stand-ins that are in place while a step is lowered. ``compat.patches`` has the reason for each."""
 
 import functools
-import threading
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, List, Tuple
 
+from padlight.compat.registry import Patch, Wrap
 from padlight.lowering.shadows import IMPORTABLE
 from padlight.lowering.state import LOWERING
-from padlight.utils.patching import replaced
 
 Stock = Callable[..., Any]
 
-REPLACEMENTS: List[Tuple[Any, str, Any]] = []  # A class or Python module, an attribute, and its stand-in.
-_lock, _undo = threading.Lock(), ExitStack()
-_users = 0
+# Each entry has a patch, a class or Python module, the name of its attribute, and what makes the stand-in.
+REPLACEMENTS: List[Tuple[Patch, Any, str, Wrap]] = []
 
 
-def replacing(owner: Any, name: str) -> Callable[[Stock], Stock]:
+def replacing(patch: Patch, owner: Any, name: str) -> Callable[[Stock], Stock]:
     """Have ``ours(stock, *arguments)`` stand in for ``owner.name``, also where a file has imported it by name."""
 
     def register(ours: Stock) -> Stock:
-        stock = getattr(owner, name)
+        def wrap(stock: Stock) -> Stock:
+            @functools.wraps(stock)
+            def stand_in(*args: Any, **kwargs: Any) -> Any:
+                return stock(*args, **kwargs) if LOWERING.get() is None else ours(stock, *args, **kwargs)
 
-        @functools.wraps(stock)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            return stock(*args, **kwargs) if LOWERING.get() is None else ours(stock, *args, **kwargs)
+            return stand_in
 
-        REPLACEMENTS.append((owner, name, stand_in))
-        IMPORTABLE[id(stock)] = stand_in
+        REPLACEMENTS.append((patch, owner, name, wrap))
+        IMPORTABLE[id(getattr(owner, name))] = wrap(getattr(owner, name))
         return ours
 
     return register
@@ -35,16 +34,8 @@ def replacing(owner: Any, name: str) -> Callable[[Stock], Stock]:
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """They stay while any thread is lowering. In the other threads each one defers to stock."""
-    global _users
-    with _lock:
-        for replacement in REPLACEMENTS if _users == 0 else ():
-            _undo.enter_context(replaced(*replacement))
-        _users += 1
-    try:
+    """Put all stand-ins in place for the duration. In a thread that is not lowering, each calls the stock function."""
+    with ExitStack() as stack:
+        for patch, owner, name, wrap in REPLACEMENTS:
+            stack.enter_context(patch.attribute(owner, name, wrap))
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _undo.close()

@@ -6,13 +6,14 @@ import torch
 import torch_geometric.nn as gnn
 from torch import Tensor
 
+from padlight.compat import patches
 from padlight.lowering.replacements.registry import Stock, replacing
 
 _PLAIN = ("add", "sum", "mean", "min", "max")
 
 
-@replacing(gnn.RGCNConv, "forward")
-def _rgcn(stock: Stock, conv: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
+@replacing(patches.RGCN, gnn.RGCNConv, "forward")
+def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
     """Stock lowers too, but then each relation has the capacity of all edges."""
     is_stock = all(getattr(type(conv), m) is getattr(gnn.RGCNConv, m) for m in ("message", "aggregate", "update"))
     is_plain = is_stock and conv.aggr in _PLAIN and conv.flow == "source_to_target"
@@ -43,8 +44,8 @@ def _rgcn(stock: Stock, conv: Any, x: Any, edge_index: Any, edge_type: Any = Non
     return out if conv.bias is None else out + conv.bias
 
 
-@replacing(gnn.HeteroLinear, "forward")
-def _hetero_linear(stock: Stock, layer: Any, x: Tensor, type_vec: Tensor) -> Tensor:
+@replacing(patches.HETERO_LINEAR, gnn.HeteroLinear, "forward")
+def _hetero_linear(stock: Stock, layer: gnn.HeteroLinear, x: Tensor, type_vec: Tensor) -> Tensor:
     types, inputs, outputs = layer.weight.shape
     type_vec = type_vec.to(x.device)
     # Whichever is smaller: each row's result for all types, or each row's own matrix.

@@ -9,7 +9,7 @@ from padlight import compat
 from padlight.lowering.masks import expanded
 from padlight.lowering.rules.registry import no_rule, rule
 from padlight.lowering.state import lowering, resumed
-from padlight.lowering.tensor import Padded, like, map_arguments, slots_of
+from padlight.lowering.tensor import Padded, flat_arguments, like, map_arguments, slots_of
 
 
 def _learned(x: Padded) -> Padded:
@@ -158,9 +158,8 @@ def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
     def run() -> Any:
         fresh = {id(x): x.detach().requires_grad_() for x in inputs}
         result = function(*(fresh.get(id(x), x) for x in args), **kwargs)
-        found: List[Any] = []
-        map_arguments(found.append, result)
-        return result, [y for y in found if isinstance(y, Tensor) and y.requires_grad], [fresh[id(x)] for x in inputs]
+        outputs = [y for y in flat_arguments(result) if isinstance(y, Tensor) and y.requires_grad]
+        return result, outputs, [fresh[id(x)] for x in inputs]
 
     def gradients(grad_outputs: Sequence[Tensor]) -> Any:
         if torch.is_grad_enabled():

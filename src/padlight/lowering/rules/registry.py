@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Callable, Dict, List, Sequence
+from typing import Any, Callable, Dict, List, NoReturn, Sequence
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def reads_shape_only(name: str) -> bool:
 
 
 def rule(*keys: Any) -> Callable[[Rule], Rule]:
-    """Each key is a function, or names with spaces between them."""
+    """Register the decorated function as the rule for each key: a torch function, or names with spaces between them."""
 
     def register(ours: Rule) -> Rule:
         for key in keys:
@@ -47,7 +47,7 @@ def rule(*keys: Any) -> Callable[[Rule], Rule]:
 
 
 def composite(ours: Rule) -> Rule:
-    """For a rule that is written with torch calls on padded tensors, which are lowered in turn."""
+    """Decorate a rule that is written with torch calls on padded tensors, which are lowered in turn."""
 
     @functools.wraps(ours)
     def lowered(*args: Any, **kwargs: Any) -> Any:
@@ -64,18 +64,18 @@ def axis_of(dim: Any, ndim: int) -> int:
 
 
 def axes_of(dim: Any, ndim: int) -> List[int]:
-    """All of them for None or an empty list."""
+    """Return ``dim`` as a list of non-negative axes. None or an empty list means all of them."""
     dims = [dim] if isinstance(dim, int) else dim
     return [axis_of(each, ndim) for each in dims] if dims and ndim else list(range(ndim))
 
 
 def scalar(value: Any) -> Any:
-    """A number, for one that may have come as a tensor."""
+    """Return ``value`` as a number, which may be symbolic, even if it came as a tensor of one element."""
     return RULES["item"](None, value) if isinstance(value, Padded) else value
 
 
 def bounded(size: Any) -> Any:
-    """For a size. A number of Python's that has no bound is taken as it is now."""
+    """Return a size that has a capacity. A Python number that has no bound is fixed at its present value."""
     size = scalar(size)
     return pin(size) if isinstance(size, Number) and size.expression.on_host and span(size)[1] == math.inf else size
 
@@ -88,8 +88,9 @@ def sizes_in(given: Sequence[Any], options: Any = None) -> List[Any]:
 
 
 def constant(value: Any) -> Any:
+    """Return the plain value of an argument that cannot be symbolic, with a guard that it stays."""
     return pin(scalar(value))
 
 
-def no_rule(what: str) -> Any:
+def no_rule(what: str) -> NoReturn:
     refuse(f"{what} has no rule for padded tensors", "Write it with other operators")

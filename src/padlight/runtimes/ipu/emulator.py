@@ -107,7 +107,8 @@ class _Twin:
         if saved_state(update.optimizer) and has_memory(update.optimizer.param_groups):
             refuse_lost_state("PopTorch", "the emulator")
         forget_state(update.optimizer)
-        self.update, self.weights = update, weights
+        self.update = update
+        self.weights = weights
         # An IPU keeps the state of a half-precision weight in float32 too.
         self.wide = [w.copy.to(torch.promote_types(w.copy.dtype, torch.float32), copy=True) for w in weights]
         self.groups = update.groups_over(weights, self.wide)

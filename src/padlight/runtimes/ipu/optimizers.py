@@ -28,7 +28,9 @@ class Update:
     """An optimizer and the clipping before it, checked. ``where`` is the line that made the optimizer."""
 
     def __init__(self, optimizer: Optimizer, max_grad_norm: Optional[float], where: str) -> None:
-        self.optimizer, self.max_grad_norm, self.where = optimizer, max_grad_norm, where
+        self.optimizer = optimizer
+        self.max_grad_norm = max_grad_norm
+        self.where = where
         self.kind = type(optimizer).__name__
         groups = optimizer.param_groups
         self.fixed = {
@@ -89,7 +91,8 @@ class PopTorchTwin:
     def __init__(
         self, poptorch: Any, update: Update, groups: Dict[int, List[Tensor]], loss_scaling: Optional[float]
     ) -> None:
-        self.source, self.indices = update.optimizer, list(groups)
+        self.source = update.optimizer
+        self.indices = list(groups)
         twin_class = getattr(poptorch.optim, update.kind)
         arguments = [name for name in inspect.signature(twin_class).parameters if name not in _TORCH_ONLY]
         self.names = [name for name in arguments if name in self.source.defaults]

@@ -19,6 +19,14 @@ def register_poptorch_parser() -> None:
 
     They come back as the same type, with every input key and those that the model added. This holds for the whole
     process, and replaces the parser of ``poptorch_geometric``. ``IPUStrategy`` does not need it.
+
+    Raises:
+        ImportError: If PopTorch is not installed.
+
+    Example:
+        >>> import importlib.util, padlight
+        >>> if importlib.util.find_spec("poptorch"):
+        ...     padlight.register_poptorch_parser()
     """
     poptorch = load_poptorch()
     parser = type("GraphParser", (_GraphParser, poptorch.ICustomArgParser), {})()
@@ -75,7 +83,7 @@ class _GraphParser:
 
 
 def _tensors(graphs: Any) -> Dict[str, Tensor]:
-    """In the order of their names, since PopTorch matches them by position."""
+    """Return the tensors of a PyG object in the order of their names, since PopTorch matches them by position."""
     leaves = dict(named_leaves(graphs, "batch"))
     return {name: leaves[name] for name in sorted(leaves) if isinstance(leaves[name], Tensor)}
 

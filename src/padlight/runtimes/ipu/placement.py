@@ -29,7 +29,10 @@ class Placement(TorchFunctionMode):
         self, device: torch.device, held: Dict[Weight, Tensor], written: Sequence[Weight], is_real: Optional[Tensor]
     ) -> None:
         super().__init__()
-        self.device, self.held, self.written, self.is_real = device, held, written, is_real
+        self.device = device
+        self.held = held
+        self.written = written
+        self.is_real = is_real
         self.owners = {id(weight.host): weight for weight in held}
         self.working: Dict[Weight, Tensor] = {}
         self.unstored: Dict[Weight, Tensor] = {}

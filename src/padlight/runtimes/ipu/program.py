@@ -47,8 +47,12 @@ class Rehearsals:
         narrowed: Mapping[torch.dtype, torch.dtype],
         emulated: bool,
     ) -> None:
-        self.spec, self.training, self.settings, self.weights = spec, training, settings, weights
-        self.narrowed, self.emulated = narrowed, emulated
+        self.spec = spec
+        self.training = training
+        self.settings = settings
+        self.weights = weights
+        self.narrowed = narrowed
+        self.emulated = emulated
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
         self.first_uses: Dict[str, str] = {}
         screened = dataclasses.replace(spec, screen=self._screened)
@@ -59,8 +63,12 @@ class Rehearsals:
     def fit(self, batch: Any, batch_weights: BatchWeights, epoch: Any, may_trace: bool = True) -> Optional[Fitted]:
         """Raises if the batch needs another program, unless that is because something has turned out to vary."""
         inputs, program = self.traces.inputs(batch), self.program
-        if program is not None and inputs.forms != program.trace.assumed[0] and self.traces.revisions == self.revisions:
-            changed = [form.name for form in program.trace.assumed[0] if form not in inputs.forms]
+        if (
+            program is not None
+            and inputs.leaf_specs != program.trace.leaf_specs
+            and self.traces.revisions == self.revisions
+        ):
+            changed = [leaf.name for leaf in program.trace.leaf_specs if leaf not in inputs.leaf_specs]
             self.traces.first_use = self._first_use(next((name for name in changed if name in self.first_uses), ""))
         for trace, values in self.traces.fitting(inputs, batch_weights, epoch, may_trace=may_trace):
             if program is None or (not program.takes(trace) and self.traces.revisions > self.revisions):
@@ -68,7 +76,8 @@ class Rehearsals:
                 self.program = program = Program(self, trace, inputs, batch_weights)
             if not program.takes(trace):
                 break
-            self.revisions, tensors = self.traces.revisions, [x.detach() for x in trace.arguments(inputs, values)]
+            self.revisions = self.traces.revisions
+            tensors = [x.detach() for x in trace.arguments(inputs, values)]
             if program.passes(trace, tensors, values, batch_weights):
                 names = [*inputs.names, "A number of the step"]
                 for index in program.sent:
@@ -127,11 +136,16 @@ class Program:
     """
 
     def __init__(self, rehearsals: Rehearsals, trace: Trace, given: Inputs, batch_weights: BatchWeights) -> None:
-        self.spec, self.training, self.settings = rehearsals.spec, rehearsals.training, rehearsals.settings
-        self.model, self.trace, self.inputs, self.batch_weights = trace.model, trace, given, batch_weights
+        self.spec = rehearsals.spec
+        self.training = rehearsals.training
+        self.settings = rehearsals.settings
+        self.model = trace.model
+        self.trace = trace
+        self.inputs = given
+        self.batch_weights = batch_weights
         self.call_shape = self.settings.call_shape(self.training)
         self.weights = rehearsals.weights.of(self.model, trace.slots)
-        self.excerpt = PartialGraph(trace, trace.record.leaves.values()) if trace.checks else None
+        self.partial_graph = PartialGraph(trace, trace.record.leaves.values()) if trace.checks else None
 
         inputs, graph = inputs_of(trace.graph), trace.graph.graph
         state, fields = inputs[: len(self.weights)], inputs[len(self.weights) : -1]
@@ -161,11 +175,10 @@ class Program:
 
     def passes(self, trace: Trace, tensors: List[Tensor], values: Values, batch_weights: BatchWeights) -> bool:
         """Whether those checks hold that the host can make before the call, as they depend on the batch alone."""
-        if self.excerpt is None:
+        if self.partial_graph is None:
             return True
-        return not broken(
-            self.excerpt.read(trace, self.excerpt([*trace.state(), *tensors, batch_weights.vector]), values), values
-        )
+        outputs = self.partial_graph([*trace.state(), *tensors, batch_weights.vector])
+        return not broken(self.partial_graph.read(trace, outputs, values), values)
 
     def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> Any:
         """Make the step's host calls with the ``returned`` outputs, and give its result."""

@@ -60,7 +60,8 @@ class FunctionScreen(TorchFunctionMode):
 
     def __init__(self, strict: bool, training: bool) -> None:
         super().__init__()
-        self.strict, self.training = strict, training
+        self.strict = strict
+        self.training = training
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
@@ -125,7 +126,10 @@ class OperatorScreen(compat.OperatorMode):
         aliases: Aliases,
     ) -> None:
         super().__init__()
-        self.strict, self.narrowed, self.inputs, self.first_uses = strict, narrowed, inputs, first_uses
+        self.strict = strict
+        self.narrowed = narrowed
+        self.inputs = inputs
+        self.first_uses = first_uses
         self.aliases = aliases
 
     def __torch_dispatch__(

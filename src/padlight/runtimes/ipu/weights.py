@@ -19,7 +19,9 @@ class Weight:
     """A parameter, buffer or other tensor that a step reads. Executors upload from ``copy`` and download into it."""
 
     def __init__(self, slot: Slot, name: str, convert: Callable[[Tensor, str], Tensor]) -> None:
-        self.slot, self.name, self.convert = slot, name, convert
+        self.slot = slot
+        self.name = name
+        self.convert = convert
         self.host = slot.get()
         self.seen = _values(self.host).clone()
         self.copy = convert(self.seen, name).clone(memory_format=torch.contiguous_format)
@@ -77,7 +79,9 @@ class Weights:
 
     def fetch(self) -> None:
         """Bring the user's tensors up to date."""
-        outdated, self.outdated, self.is_viewed = self.outdated, [], False
+        outdated = self.outdated
+        self.outdated = []
+        self.is_viewed = False
         for weight in outdated:
             weight.host.__class__, weight.own_class = weight.own_class, None  # type: ignore[assignment]
         if not outdated:

@@ -33,7 +33,8 @@ class Wrapper(torch.nn.Module):
 
     def __init__(self, poptorch: Any, program: Program, trained: Sequence[Weight]) -> None:
         super().__init__()
-        self.poptorch, self.program = poptorch, program
+        self.poptorch = poptorch
+        self.program = program
         self.wraps = Wraps()
         self.names = {weight: "model__" + weight.name.replace(".", "__") for weight in program.weights}
         self.names = {weight: name for weight, name in self.names.items() if weight.copy.numel()}

@@ -53,7 +53,8 @@ class BackwardGraph:
     """
 
     def __init__(self, call: "_Call", joint: "_Joint", keep_seeds: bool) -> None:
-        self._call, self._trace = call, joint.trace
+        self._call = call
+        self._trace = joint.trace
         whole, slots = joint.trace.graph, joint.trace.slots
         known = {id(tensor): ("buffer", name) for name, tensor in call.model.named_buffers()}
         known.update({id(tensor): ("parameter", name) for name, tensor in call.model.named_parameters()})
@@ -85,7 +86,7 @@ class BackwardGraph:
         for change in trace.guards.changes():
             raise TraceError(f"{change.text} after tracing. Call backward_graph again.")
         given = inputs_from(self._call.checked(inputs))
-        if given.hints != trace.assumed[1]:
+        if given.bounds != trace.bounds:
             raise TraceError("This batch has another budget, or may have larger graphs. Call backward_graph again.")
         values = trace.values(given, {})
         tensors = trace.arguments(given, values)[: len(self.forward_inputs) - len(trace.slots)]
@@ -119,9 +120,21 @@ def backward_graph(
         grads_required: The inputs and parameters whose gradients it returns, in order: positions, names or the
             tensors themselves. By default all that can have one, inputs first.
 
+    Returns:
+        A ``BackwardGraph``. Its ``forward(*inputs)`` gives the result and the kept tensors. Its ``graph`` takes those,
+        then a gradient of each provided output's shape, and returns one of each required tensor's shape.
+
     Raises:
         ValueError: If a required gradient cannot be had.
         TraceError: If ``fn`` is not static.
+
+    Example:
+        >>> import torch, padlight
+        >>> x = torch.tensor([1.0, 2.0, 3.0])
+        >>> backward = padlight.backward_graph(lambda x: x * x, x)
+        >>> y, kept = backward.forward(x)
+        >>> backward.graph(*kept, torch.ones(3))
+        (tensor([2., 4., 6.]),)
     """
     call = _Call(fn, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
     materialize(StepSpec(call.model, call.run), call.traced)
@@ -165,13 +178,14 @@ class _Call:
         if not callable(fn):
             raise TypeError(f"backward_graph got a {type(fn).__name__} as fn. Pass a function or a module.")
         owner = getattr(fn, "__self__", fn)
-        self.fn, self.model = fn, owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        self.fn = fn
+        self.model = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
         self.tensors = named_tensors(args, "inputs")
         self.constants = {index: arg for index, arg in enumerate(args) if not named_tensors(arg, "")}
         self.traced = tuple(
             real_rows(arg) if padding_of(arg) else map_leaves(_contiguous, arg) for arg in self._without_constants(args)
         )
-        self.forms = self._forms(args)
+        self.structure = self._structure(args)
 
     def run(self, traced: Sequence[Any]) -> Any:
         args = [self.constants.get(index, arg) for index, arg in enumerate(traced)]
@@ -179,10 +193,12 @@ class _Call:
             return self.fn(*args)
 
     def checked(self, args: Tuple[Any, ...]) -> Tuple[Any, ...]:
-        """As the trace takes them. The graphs check the forms of tensors, and this compares all else."""
-        forms = self._forms(args)
-        if forms != self.forms:
-            raise ValueError(f"The graph was traced for {self.forms}, but got {forms}. Call backward_graph again.")
+        """Return ``args`` as the trace takes them. The graphs check tensors, and this compares all else."""
+        structure = self._structure(args)
+        if structure != self.structure:
+            raise ValueError(
+                f"The graph was traced for {self.structure}, but got {structure}. Call backward_graph again."
+            )
         for index, constant in self.constants.items():
             if args[index] is not constant and (args[index] == constant) is not True:
                 raise ValueError(f"The graph was traced for another inputs[{index}]. Call backward_graph again.")
@@ -191,12 +207,12 @@ class _Call:
     def _without_constants(self, args: Tuple[Any, ...]) -> Tuple[Any, ...]:
         return tuple(None if index in self.constants else arg for index, arg in enumerate(args))
 
-    def _forms(self, args: Tuple[Any, ...]) -> List[str]:
-        forms = inputs_from(tuple(map(real_rows, self._without_constants(args)))).forms
-        forms = [form._replace(name=form.name.replace("batch", "inputs", 1)) for form in forms]
-        shown = {form.name: form.shape for form in forms if form.dtype is None and form.shape != ""}
+    def _structure(self, args: Tuple[Any, ...]) -> List[str]:
+        leaves = inputs_from(tuple(map(real_rows, self._without_constants(args)))).leaf_specs
+        leaves = [leaf._replace(name=leaf.name.replace("batch", "inputs", 1)) for leaf in leaves]
+        shown = {leaf.name: leaf.shape for leaf in leaves if leaf.dtype is None and leaf.shape != ""}
         shown.update({f"inputs[{index}]": arg for index, arg in enumerate(args) if index in self.constants})
-        return [f"{form.name}={shown[form.name]!r}" if form.name in shown else form.name for form in forms]
+        return [f"{leaf.name}={shown[leaf.name]!r}" if leaf.name in shown else leaf.name for leaf in leaves]
 
 
 class _Joint(NamedTuple):

@@ -59,14 +59,17 @@ def cut_forward(joint: GraphModule, boundary: Node, results: Sequence[Node], kep
 def guard_inputs(module: GraphModule, names: Sequence[str]) -> None:
     """Have each call check its inputs, as a graph with sizes baked in can give wrong numbers on other shapes."""
     written = written_in(module)
-    forms = [_Form(name, node.meta["val"], node in written) for name, node in zip(names, inputs_of(module))]
-    module.register_forward_pre_hook(functools.partial(_conformed, forms))
+    specs = [_InputSpec(name, node.meta["val"], node in written) for name, node in zip(names, inputs_of(module))]
+    module.register_forward_pre_hook(functools.partial(_conformed, specs))
 
 
-class _Form:
+class _InputSpec:
     def __init__(self, name: str, example: Tensor, is_written: bool) -> None:
-        self.name, self.is_written = name, is_written
-        self.shape, self.dtype, self.is_contiguous = example.shape, example.dtype, example.is_contiguous()
+        self.name = name
+        self.is_written = is_written
+        self.shape = example.shape
+        self.dtype = example.dtype
+        self.is_contiguous = example.is_contiguous()
 
     def conformed(self, given: Any) -> Tensor:
         if not isinstance(given, Tensor) or (given.shape, given.dtype) != (self.shape, self.dtype):
@@ -80,10 +83,10 @@ class _Form:
         return given.detach().contiguous() if self.is_contiguous else given.detach()
 
 
-def _conformed(forms: Sequence[_Form], module: GraphModule, given: Tuple[Any, ...]) -> Tuple[Tensor, ...]:
-    if len(given) != len(forms):
-        raise TypeError(f"The graph got {len(given)} inputs, but takes {[form.name for form in forms]}.")
-    return tuple(form.conformed(tensor) for form, tensor in zip(forms, given))
+def _conformed(specs: Sequence[_InputSpec], module: GraphModule, given: Tuple[Any, ...]) -> Tuple[Tensor, ...]:
+    if len(given) != len(specs):
+        raise TypeError(f"The graph got {len(given)} inputs, but takes {[spec.name for spec in specs]}.")
+    return tuple(spec.conformed(tensor) for spec, tensor in zip(specs, given))
 
 
 def _halves(joint: GraphModule, boundary: Node) -> Tuple[List[Node], List[Node]]:

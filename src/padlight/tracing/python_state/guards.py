@@ -11,7 +11,7 @@ from torch import Tensor
 from padlight.tracing.python_state.slots import ABSENT, Slot
 from padlight.tracing.python_state.watcher import WHOLES, Watcher, contents_of, is_unchanged, same_contents
 
-_tensor_form = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
+_tensor_spec = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
 
 
 class Change(NamedTuple):
@@ -33,19 +33,21 @@ class Guards:
     """The present values of what was read. They are compared before every replay.
 
     Of the slots in ``loose`` only the kind of value matters. So it is with tensors, which each replay fetches anew, but
-    of those in the slots that are ``used`` the form matters too.
+    of those in the slots that are ``used`` the shape and dtype matter too.
     """
 
     def __init__(self, watcher: Watcher, loose: Collection[Any], used: Collection[Any]) -> None:
         # Those in dictionaries come first, as they can be fetched without running any Python.
         self.reads = sorted(watcher.reads.values(), key=lambda read: not isinstance(read.slot.holder, dict))
         plain = [read.slot for read in self.reads if isinstance(read.slot.holder, dict)]
-        self.holders, self.keys = [slot.holder for slot in plain], [slot.key for slot in plain]
+        self.holders = [slot.holder for slot in plain]
+        self.keys = [slot.key for slot in plain]
         self.others = [read.slot for read in self.reads[len(plain) :]]
-        self.loose, self.values = loose, self._values()
+        self.loose = loose
+        self.values = self._values()
         is_used = [isinstance(v, Tensor) and r.slot.identity in used for r, v in zip(self.reads, self.values)]
         self.tensors = list(itertools.compress(range(len(is_used)), is_used))
-        self.forms = [_tensor_form(self.values[index]) for index in self.tensors]
+        self.tensor_specs = [_tensor_spec(self.values[index]) for index in self.tensors]
         # The graph has one input for a tensor that several slots hold.
         first = {id(self.values[index]): index for index in reversed(self.tensors)}
         self.twins = [(index, first[id(self.values[index])]) for index in self.tensors]
@@ -75,8 +77,8 @@ class Guards:
             shown = f" from {before!r} to {now!r}" if isinstance(before, (int, float, str)) else ""
             yield Change(f"{label} changed{shown}", slot if is_liftable(before) and is_liftable(now) else None)
         tensors = list(map(self.values.__getitem__, self.tensors))
-        if list(map(_tensor_form, tensors)) != self.forms:
-            index = next(i for i, x, form in zip(self.tensors, tensors, self.forms) if _tensor_form(x) != form)
+        if list(map(_tensor_spec, tensors)) != self.tensor_specs:
+            index = next(i for i, x, spec in zip(self.tensors, tensors, self.tensor_specs) if _tensor_spec(x) != spec)
             yield Change(f"{self.reads[index].label} changed its shape, dtype or requires_grad")
         for index, first in self.twins:
             if values[index] is not values[first]:

@@ -11,11 +11,12 @@ import time
 import types
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterator, List, NoReturn, Set
+from typing import Any, Callable, Dict, Iterator, List, NoReturn, Optional, Set
 
 import numpy as np
 from torch import Tensor
 
+from padlight.compat import patches
 from padlight.lowering.frames import is_library
 from padlight.lowering.state import LOWERING, Restart, current_frames, refuse
 from padlight.masking.metrics import widen_integers
@@ -24,7 +25,6 @@ from padlight.tracing.python_state.guards import is_liftable
 from padlight.tracing.python_state.slots import Slot
 from padlight.tracing.python_state.watcher import ATOMS, Read, Watcher, Write
 from padlight.tracing.trees import HostValue, map_leaves
-from padlight.utils.patching import replaced
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
@@ -51,7 +51,7 @@ class Habits:
     has_deferred: bool = False
 
     def lift(self, slot: Slot) -> bool:
-        """Whether that is news."""
+        """Make the number in ``slot`` an input of the graph, unless it cannot be. Returns whether that is a change."""
         is_news = slot.identity not in self.lifted and slot.identity not in self.needed
         self.lifted.update({slot.identity: slot} if is_news else {})
         return is_news
@@ -66,7 +66,7 @@ class Habits:
         return is_news
 
     def learn(self, watcher: Watcher, writes: List[Write]) -> bool:
-        """From what a run wrote. True if the step has to run again."""
+        """Learn from what a run wrote, and return whether the step has to run again."""
         slots = [write.slot for write in writes if write.slot is not None]
         grown = {id(write.whole if write.slot is None else write.slot.holder) for write in writes}
         written = {slot.identity for slot in slots}
@@ -139,12 +139,20 @@ def add_to(container: Callable[[], Any], method: str, *args: Any) -> None:
 
 
 class StandIns:
-    """For a ``Watcher``. ``number`` makes a lifted slot's symbol, or is None in an eager run.
+    """Chooses what each slot that a ``Watcher`` finds is to hold during the step.
 
-    ``tensor`` may replace a tensor by a copy."""
+    Args:
+        habits: What earlier runs have shown of the step.
+        number: Makes the symbol for a Python number that changes from step to step. None in an eager run.
+        tensor: Gives what stands in for a tensor, such as a copy.
+    """
 
-    def __init__(self, habits: Habits, number: Any, tensor: Callable[[Tensor], Tensor]) -> None:
-        self.habits, self.number, self.tensor = habits, number, tensor
+    def __init__(
+        self, habits: Habits, number: Optional[Callable[[Read], Any]], tensor: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.habits = habits
+        self.number = number
+        self.tensor = tensor
 
     def __call__(self, read: Read) -> Any:
         value, identity = read.value, read.slot.identity
@@ -175,7 +183,7 @@ class StandIns:
             return _Namespace(value, self._deferring)
         return value
 
-    def _defer(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _defer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.habits.has_deferred = True
         return on_host(_compute_metric, function, *args, **kwargs)
 
@@ -190,20 +198,21 @@ def _is_clock(value: Any) -> bool:
     return any(owner is clock for clock in (time, datetime, datetime.datetime))
 
 
-def _compute_metric(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _compute_metric(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))
 
 
 class _Namespace:
-    def __init__(self, module: Any, convert: Callable[[Any], Any]) -> None:
-        self._module, self._convert = module, convert
+    def __init__(self, module: types.ModuleType, convert: Callable[[Any], Any]) -> None:
+        self._module = module
+        self._convert = convert
 
     def __getattr__(self, name: str) -> Any:
         return self._convert(getattr(self._module, name))
 
 
 class _Refusing:
-    """For an object whose state lies outside Python's slots."""
+    """Stands in for a clock, an iterator or a random generator, whose state no replay could follow."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
@@ -239,16 +248,22 @@ class _File:
 
 @contextmanager
 def without_files() -> Iterator[None]:
-    with replaced(builtins, "open", _open), replaced(io, "open", _open):
+    """Refuse a lowered step that opens a file, which a replay would not read again."""
+    with patches.OPEN.attribute(builtins, "open", _refusing_files), patches.OPEN.attribute(io, "open", _refusing_files):
         yield
 
 
-def _open(file: Any, *args: Any, _stock: Any = open, **kwargs: Any) -> Any:
+def _refusing_files(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def open_file(file: Any, *args: Any, **kwargs: Any) -> Any:
+        if LOWERING.get() is not None and not _is_opened_by_library():
+            refuse(f"it opens the file {str(file)!r}", _FILE_ADVICE)
+        return stock(file, *args, **kwargs)
+
+    return open_file
+
+
+def _is_opened_by_library() -> bool:
     """A library may open files by itself, as when it imports or reads source code."""
-    names = [frame.f_globals.get("__name__") or "__main__" for frame, _ in current_frames()] if LOWERING.get() else []
+    names = [frame.f_globals.get("__name__") or "__main__" for frame, _ in current_frames()]
     below = names[max((place for place, name in enumerate(names) if not is_library(name)), default=-1) + 1 :]
-    if names and not any(
-        name.startswith(("importlib", "padlight.lowering.dispatch", "padlight.compat")) for name in below
-    ):
-        refuse(f"it opens the file {str(file)!r}", _FILE_ADVICE)
-    return _stock(file, *args, **kwargs)
+    return any(name.startswith(("importlib", "padlight.lowering.dispatch", "padlight.compat")) for name in below)

@@ -86,7 +86,9 @@ def _names_in(code: types.CodeType) -> FrozenSet[str]:
 
 
 class Watcher:
-    """``stand_in(read)`` gives what a slot is to hold during the step, which is mostly its own value.
+    """Finds the Python state that a step can reach, notices what the step changes, and puts it back.
+
+    ``stand_in(read)`` gives what a slot is to hold during the step, which is mostly its own value.
 
     Attributes:
         reads: By the identity of each slot that was named.
@@ -96,7 +98,8 @@ class Watcher:
     """
 
     def __init__(self, model: torch.nn.Module, stand_in: Callable[[Read], Any]) -> None:
-        self.model, self.stand_in = model, stand_in
+        self.model = model
+        self.stand_in = stand_in
         self.reads: Dict[Any, Read] = {}
         self.given: Dict[Any, Any] = {}  # What `stand_in` put into a slot.
         self.containers: Dict[int, Tuple[Any, Any, str]] = {}

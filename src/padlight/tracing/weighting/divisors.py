@@ -23,7 +23,7 @@ from padlight.utils.randomness import keeping_generators
 
 
 class Divisors(NamedTuple):
-    """Of one micro-batch's loss."""
+    """What the means in one micro-batch's loss divide by."""
 
     targets: Sequence[float] = ()
     counts: Sequence[float] = ()  # Of hand-written means.
@@ -64,10 +64,10 @@ class DivisorProbe:
         self.spec = spec
         noting = StepSpec(spec.model, self._noting_divisors, spec.arguments, spec.roots)
         self.traces: Optional[TraceCache] = TraceCache(noting, TraceSettings(grad_enabled=True), is_compared=False)
-        self.excerpts: Dict[str, PartialGraph] = {}
+        self.partial_graphs: Dict[str, PartialGraph] = {}
 
     def measure(self, batch: Any) -> Optional[Divisors]:
-        """None if the step returns no loss."""
+        """Return the divisors of the step's loss on ``batch``, or None if the step returns no loss."""
         if not weighs_by_labels(self.spec.model):
             return Divisors([], [])
         try:
@@ -86,22 +86,22 @@ class DivisorProbe:
     def _from_trace(self, traces: TraceCache, batch: Any) -> Any:
         inputs = traces.inputs(batch)
         for trace, values in traces.fitting(inputs):
-            excerpt = self._excerpt(trace)
-            outputs = excerpt(trace.state() + trace.arguments(inputs, values))
-            if not broken(excerpt.read(trace, outputs, values), values):
+            partial_graph = self._partial_graph(trace)
+            outputs = partial_graph(trace.state() + trace.arguments(inputs, values))
+            if not broken(partial_graph.read(trace, outputs, values), values):
                 return Filler(outputs, values)(trace.record.result)  # type: ignore[arg-type]
         return None
 
-    def _excerpt(self, trace: Trace) -> PartialGraph:
-        if trace.identity not in self.excerpts:
+    def _partial_graph(self, trace: Trace) -> PartialGraph:
+        if trace.identity not in self.partial_graphs:
             counts = [leaf for _, leaf in named_leaves(trace.record.result, "")]
             needed = [count.index for count in counts if isinstance(count, Output)]
             names = {leaf.name for count in counts if hasattr(count, "expression") for leaf in count.expression.leaves}
             needed += [index for name, index in trace.record.leaves.items() if name in names]
-            self.excerpts[trace.identity] = PartialGraph(trace, [*needed, *trace.record.leaves.values()])
-            if not set(needed) <= set(self.excerpts[trace.identity].outputs):
+            self.partial_graphs[trace.identity] = PartialGraph(trace, [*needed, *trace.record.leaves.values()])
+            if not set(needed) <= set(self.partial_graphs[trace.identity].outputs):
                 raise UnshareableError(f"The step picks its labels by learned or random values. {REMEDY}")
-        return self.excerpts[trace.identity]
+        return self.partial_graphs[trace.identity]
 
     def _noting_divisors(self, batch: Any, *arguments: Any) -> List[List[Any]]:
         means, divisors = Means(tensors_in(batch)), []

@@ -13,7 +13,7 @@ from padlight.lowering.frames import on_each_call
 from padlight.lowering.rules.losses import LOSSES, arguments_of, terms_of
 from padlight.lowering.rules.registry import axes_of, reads_shape_only
 from padlight.lowering.state import LOWERING
-from padlight.lowering.tensor import Padded, map_arguments
+from padlight.lowering.tensor import Padded, flat_arguments
 from padlight.tracing.source_locations import user_location
 from padlight.tracing.trees import TraceError
 
@@ -105,11 +105,12 @@ class Means(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
-        kwargs, name, given, made = kwargs or {}, name_of_function(func), [], []  # type: ignore[var-annotated]
+        kwargs = kwargs or {}
+        name = name_of_function(func)
         with on_each_call(None):
             result = func(*args, **kwargs)
-            map_arguments(given.append, (args, kwargs))
-            map_arguments(made.append, args[0] if changes_first_argument(name) else result)
+            given = flat_arguments((args, kwargs))
+            made = flat_arguments(args[0] if changes_first_argument(name) else result)
             made = [x for x in made if isinstance(x, Tensor)]
             sources = [] if reads_shape_only(name) else [x for x in given if isinstance(x, Tensor)]
             terms = [term for term in map(self._term, sources) if term is not None]

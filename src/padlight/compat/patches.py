@@ -1,0 +1,229 @@
+"""Every patch of another library. ``python tests/patch_table.py`` writes docs/patches.md from this file.
+
+To add one, declare it here, and apply it with one of the methods of ``Patch``. Those of the scope ``ON_INSTANCE``
+change one object that belongs to a run, so they need no lock and are only listed.
+"""
+
+from padlight.compat.registry import Patch
+
+AT_IMPORT = "From `import padlight` on"
+IN_TRACE = "While a step is traced or recorded"
+IN_EAGER_STEP = "During an eager step that has an axis of one row"
+IN_COMPILER = "While a trace is compiled"
+SETTING = "Settings of the whole process"
+ON_INSTANCE = "Single objects of a run"
+
+_LIGHTNING = "https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/pytorch"
+_METRIC = "https://github.com/Lightning-AI/torchmetrics/blob/master/src/torchmetrics/metric.py"
+_PYG = "https://github.com/pyg-team/pytorch_geometric/blob/master/torch_geometric"
+_PYTHON = "https://github.com/python/cpython/blob/main"
+_TORCH = "https://github.com/pytorch/pytorch/blob/main/torch"
+
+DEFAULT_STRATEGY = Patch(
+    "Lightning's `_AcceleratorConnector._choose_strategy`",
+    AT_IMPORT,
+    "Lightning gives an accelerator that it does not know the CPU's strategy, and has no public way to name another. "
+    "Only `IPUAccelerator` gets a different answer.",
+    f"{_LIGHTNING}/trainer/connectors/accelerator_connector.py",
+)
+SPAWNED_RESULTS = Patch(
+    "Lightning's `_MultiProcessingLauncher.get_extra_results` and `update_main_process_results`",
+    AT_IMPORT,
+    "After `ddp_spawn`, the module in the main process needs the metric results and the split of the first process. "
+    "They travel under one more key.",
+    f"{_LIGHTNING}/strategies/launchers/multiprocessing.py",
+)
+DENSE_BATCH = Patch(
+    "PyG's `to_dense_batch`",
+    IN_TRACE,
+    "It branches on whether the width cuts a graph, and its mask forgets how many rows it selects.",
+    f"{_PYG}/utils/_to_dense_batch.py",
+)
+DENSE_ADJACENCY = Patch(
+    "PyG's `to_dense_adj`",
+    IN_TRACE,
+    "It branches on whether the width cuts a graph.",
+    f"{_PYG}/utils/_to_dense_adj.py",
+)
+SORTED_INDEX = Patch(
+    "PyG's `Aggregation.assert_sorted_index`",
+    IN_TRACE,
+    "It reads the values of the index. The stand-in checks them in each replay, unless they are known to be sorted.",
+    f"{_PYG}/nn/aggr/base.py",
+)
+SORT_AGGREGATION = Patch(
+    "PyG's `SortAggregation.forward`",
+    IN_TRACE,
+    "It branches on the size of the largest group.",
+    f"{_PYG}/nn/aggr/sort.py",
+)
+LCM_AGGREGATION = Patch(
+    "PyG's `LCMAggregation.forward`",
+    IN_TRACE,
+    "The number of rounds of its loop depends on the size of the largest group.",
+    f"{_PYG}/nn/aggr/lcm.py",
+)
+RGCN = Patch(
+    "PyG's `RGCNConv.forward`",
+    IN_TRACE,
+    "Its loop over relations would give each relation the capacity of all edges.",
+    f"{_PYG}/nn/conv/rgcn_conv.py",
+)
+HETERO_LINEAR = Patch(
+    "PyG's `HeteroLinear.forward`",
+    IN_TRACE,
+    "It splits the rows by type in a Python loop.",
+    f"{_PYG}/nn/dense/linear.py",
+)
+PYG_BATCH_NORM = Patch(
+    "PyG's `BatchNorm.forward`",
+    IN_TRACE,
+    "With `allow_single_element`, it branches on the number of rows.",
+    f"{_PYG}/nn/norm/batch_norm.py",
+)
+REVERSIBLE = Patch(
+    "The name `np` in PyG's `rev_gnn`",
+    IN_TRACE,
+    "It multiplies a shape out with NumPy, to free and restore memory, which would fix the number of rows.",
+    f"{_PYG}/nn/models/rev_gnn.py",
+)
+BATCH_NORM = Patch(
+    "torch's `_BatchNorm.forward`",
+    IN_TRACE,
+    "A batch of one row must leave the running statistics alone, without a branch on the number of rows.",
+    f"{_TORCH}/nn/modules/batchnorm.py",
+)
+CUSTOM_FUNCTIONS = Patch(
+    "`apply` of the base class of `torch.autograd.Function`",
+    IN_TRACE,
+    "The call does not reach a function mode, so its `forward` and `backward` would not be lowered.",
+    f"{_TORCH}/autograd/function.py",
+)
+CHECKPOINT = Patch(
+    "`torch.utils.checkpoint.checkpoint`",
+    IN_TRACE,
+    "It runs the function a second time in the backward pass, where that would not be lowered.",
+    f"{_TORCH}/utils/checkpoint.py",
+)
+EARLY_SYMBOLS = Patch(
+    "On torch 2.0 only: `randint`, `randperm`, `eye`, `linspace`, `triu_indices`, `tril_indices`, `topk`, `kthvalue`, "
+    "`bincount`, `roll`, `multinomial`, `repeat_interleave`, `one_hot`, `_convert_indices_from_coo_to_csr` and "
+    "`Tensor.__setitem__`",
+    IN_TRACE,
+    "Their argument parser rejects a symbolic size before a function mode sees the call.",
+    f"{_TORCH}/overrides.py",
+)
+METRIC_CALLS = Patch(
+    "`__getattribute__` of torchmetrics' `Metric` and `MetricCollection`",
+    IN_TRACE,
+    "Calls to a metric are recorded, and made after each replay. A metric holds its own wrapper of `update`, which a "
+    "patch of that method would miss.",
+    _METRIC,
+)
+NEW_METRICS = Patch(
+    "torchmetrics' `Metric.__init__`",
+    IN_TRACE,
+    "A metric that the step builds would be built only once, so the step is refused.",
+    _METRIC,
+)
+MODULE_LOGS = Patch(
+    "`log`, `log_dict` and `print`, on the class of each `LightningModule` in the model",
+    IN_TRACE,
+    "These calls are recorded, and made after each replay.",
+    f"{_LIGHTNING}/core/module.py",
+)
+LOGGER_CALLS = Patch(
+    "`debug`, `info`, `warning`, `error`, `critical` and `log` of `logging.Logger`",
+    IN_TRACE,
+    "The messages of your own loggers are recorded, and emitted after each replay.",
+    f"{_PYTHON}/Lib/logging/__init__.py",
+)
+OPEN = Patch(
+    "`builtins.open` and `io.open`",
+    IN_TRACE,
+    "A file that the step opens would be read only once, so the step is refused.",
+    f"{_PYTHON}/Doc/library/functions.rst",
+)
+SHADOWS = Patch(
+    "In the globals of the files that the step runs: `len`, `min`, `max`, `print`, `int`, `float`, `math` and its "
+    "functions, and any function above that the file has imported by name",
+    IN_TRACE,
+    "The builtins can only return plain numbers, which would fix a size. Another thread gets stock results from the "
+    "stand-ins, but `type(x) is int` is false in a file while its `int` is shadowed.",
+    f"{_PYTHON}/Doc/library/functions.rst",
+)
+SINGLE_ROW = Patch(
+    "torch's `_BatchNorm.forward`",
+    IN_EAGER_STEP,
+    "A short last batch may have a single row, on which torch raises. The running statistics serve instead, as they "
+    "do in a trace.",
+    f"{_TORCH}/nn/modules/batchnorm.py",
+)
+SCHEDULER = Patch(
+    "Before torch 2.14 only: Inductor's `SchedulerNode.recompute_size_and_body`",
+    IN_COMPILER,
+    "When Inductor reshapes a CPU loop to fuse it, it forgets that the loop waits for a scatter into its input, and "
+    "computes wrong gradients.",
+    "https://github.com/pytorch/pytorch/pull/185873",
+)
+CUDNN = Patch(
+    "`torch.backends.cudnn.enabled`",
+    SETTING,
+    "It is off during a trace. cuDNN's recurrent layers read the addresses of their weights, which fake tensors do "
+    "not have.",
+    f"{_TORCH}/backends/cudnn/__init__.py",
+)
+ONEDNN = Patch(
+    "`torch.backends.mkldnn.enabled`",
+    SETTING,
+    "It is off during a trace. oneDNN's recurrent layers keep nothing for the backward pass when they are replayed "
+    "without autograd.",
+    f"{_TORCH}/backends/mkldnn/__init__.py",
+)
+DEFAULT_DTYPE = Patch(
+    "torch's default dtype",
+    SETTING,
+    "It is float64 while a trace is compared with the eager step, so that rounding cannot hide a fault.",
+    f"{_TORCH}/__init__.py",
+)
+GARBAGE_COLLECTOR = Patch(
+    "Python's garbage collector",
+    SETTING,
+    "It is off while a step is recorded. It calls Python functions at any time, which would pass for the step's.",
+    f"{_PYTHON}/Doc/library/gc.rst",
+)
+BYTECODE = Patch(
+    "`sys.dont_write_bytecode`",
+    SETTING,
+    "It is set while an object is built from the config in a checkpoint, when an audit hook refuses every write. "
+    "Python cannot remove that hook again, but it does nothing at other times.",
+    f"{_PYTHON}/Doc/library/sys.rst",
+)
+PREDICTION_INDICES = Patch(
+    "`_predict_step` and `_get_batch_indices` of a Trainer's prediction loop",
+    ON_INSTANCE,
+    "A `BasePredictionWriter` gets its indices from the padded batch, as there is no batch sampler. The first stays "
+    "on the loop.",
+    f"{_LIGHTNING}/loops/prediction_loop.py",
+)
+RESUMED_LOOP = Patch(
+    "`on_run_start`, `_should_check_val_fx`, the restart flags and the progress counters of a Trainer's fit loop, and "
+    "the module's `_current_fx_name`",
+    ON_INSTANCE,
+    "A resumed fit starts its epoch afresh and skips ahead, since Lightning's own way back skips or repeats work. The "
+    "methods are replaced for one call.",
+    f"{_LIGHTNING}/loops/training_epoch_loop.py",
+)
+METRIC_SYNC = Patch(
+    "`dist_sync_fn` and `_TORCH_GREATER_EQUAL_2_1` of the module's metrics",
+    ON_INSTANCE,
+    "With several processes, one that had no entries must still take part in the gathering. Both stay on the metric.",
+    _METRIC,
+)
+TENSOR_CLASSES = Patch(
+    "`__class__` of a module's weights and of a step's tensors",
+    ON_INSTANCE,
+    "On torch 2.0, indexing reaches a function mode only for a subclass. In an IPU run, a subclass also fetches a "
+    "weight from the device when the host reads it.",
+    f"{_TORCH}/overrides.py",
+)

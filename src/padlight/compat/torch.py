@@ -1,0 +1,211 @@
+"""The private interfaces of torch that padlight uses, and the differences between its supported versions."""
+
+import functools
+from contextlib import contextmanager
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
+
+from padlight.compat import patches
+
+# A recurrent layer sets these anew whenever its weights are other tensors, as they are in a trace.
+SCRATCH_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+
+# Torch 2.0 lets `x[:n]` pass function modes by, and some of its functions take no symbolic size. Torch's version is no
+# plain string: it compares as a version.
+HAS_EARLY_SYMBOLS = torch.__version__ < "2.1"
+HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
+# A base for modes that see each operator, after torch has decomposed what it can.
+OperatorMode: Any = _python_dispatch.TorchDispatchMode
+# Each `apply` of a custom autograd.Function ends in that of this class, however early it was looked up.
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
+_KNOWN_NAMESPACES = ("aten::", "prim::", "prims::", "poptorch::", "padlight::")
+
+
+def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
+    """Record ``fn`` on tensors that have the shapes of ``examples`` and no values, so that no value is baked in."""
+    inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
+    for blank, example in zip(inputs, examples):
+        blank.requires_grad_(example.requires_grad)
+    if torch.__version__ >= "2.1":
+        # Left alone, make_fx brings a shape environment, which accepts data-dependent sizes as symbols.
+        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        inputs = [mode.from_tensor(blank) for blank in inputs]
+    without_cudnn = patches.CUDNN.flag(torch.backends.cudnn, "enabled", False)
+    without_onednn = patches.ONEDNN.flag(torch.backends.mkldnn, "enabled", False)
+    with without_cudnn, without_onednn:
+        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def spellings_of(operator: object) -> List[Callable[..., Any]]:
+    """Return each object that a function mode may be given for a ``torch.library`` operator, or none for all else."""
+    operator = getattr(operator, "_opoverload", operator)  # Of what `torch.library.custom_op` returns.
+    if isinstance(operator, OpOverloadPacket):
+        return [operator, *(getattr(operator, name) for name in operator.overloads())]
+    if isinstance(operator, OpOverload):
+        return [operator, operator.overloadpacket] if len(operator.overloadpacket.overloads()) == 1 else [operator]
+    return []
+
+
+def foreign_name(operator: object) -> Optional[str]:
+    """Return ``namespace::name`` for a ``torch.library`` operator of a user or an extension, and None for all else."""
+    packet = operator.overloadpacket if isinstance(operator, OpOverload) else operator
+    name = packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else None
+    return None if name is None or name.startswith(_KNOWN_NAMESPACES) else name
+
+
+def needs_values(error: Optional[BaseException]) -> Optional[str]:
+    """If tracing raised ``error`` because an operator needs a tensor's values, return that operator's name."""
+    if isinstance(error, (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)):
+        return str(error.func)
+    method, found, _ = str(error).partition(" is not supported for tensor subclasses")
+    return method if found and isinstance(error, RuntimeError) else None
+
+
+def autocast_dtypes() -> Dict[str, torch.dtype]:
+    """Return the dtype of autocast for each type of device on which it is enabled."""
+    if torch.__version__ >= "2.4":
+        return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    on_cpu = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
+    return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
+
+
+def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
+    """Copy each source into its target, in as few kernels as possible."""
+    torch._foreach_copy_(targets, sources)
+
+
+def writes_in_place(operator: Any) -> bool:
+    """Return whether an operator declares that it changes an argument."""
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def written_arguments(operator: Any) -> List[str]:
+    """Return the names of the arguments that an operator declares that it changes."""
+    declared = operator._schema.arguments if hasattr(operator, "_schema") else []
+    return [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+
+
+def results_written(operator: Any) -> List[bool]:
+    """For each result of an operator, whether it is an argument that was changed in place."""
+    declared = operator._schema.returns if hasattr(operator, "_schema") else []
+    return [bool(result.alias_info and result.alias_info.is_write) for result in declared]
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dict[str, Any]:
+    """All arguments of an operator's call, defaults included. Empty for anything but an operator."""
+    declared = operator._schema.arguments if hasattr(operator, "_schema") else []
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
+
+
+def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+    """Call ``func`` without the ``__torch_function__`` of any tensor subclass."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def indexing_seen_by_modes(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Let function modes see the indexing of ``tensors`` in a block.
+
+    In torch 2.0, ``x[i]`` passes them by unless ``x`` or ``i`` is of a subclass.
+    """
+    classes = [type(tensor) for tensor in tensors]
+    try:
+        for tensor in tensors:
+            show_indexing_to_modes(tensor)
+        yield
+    finally:
+        for tensor, own in zip(tensors, classes):
+            tensor.__class__ = own
+
+
+def show_indexing_to_modes(tensor: Tensor) -> None:
+    """Give ``tensor`` a subclass for good, so that function modes see its indexing on torch 2.0.
+
+    Replacing ``Tensor.__getitem__`` instead would make Python take every tensor for a sequence.
+    """
+    tensor.__class__ = _plain_subclass(type(tensor))
+
+
+@functools.lru_cache(maxsize=None)
+def _plain_subclass(own: type) -> type:
+    return type(own.__name__, (own,), {"__torch_function__": torch._C._disabled_torch_function_impl})
+
+
+def custom_function_of(backward_node: object) -> Optional[type]:
+    """The ``autograd.Function`` behind a node of the autograd graph, unless it is one of torch's operators."""
+    return getattr(backward_node, "_forward_cls", None)
+
+
+def drop_cublas_workspaces() -> None:
+    """Free the scratch memory of cuBLAS, which must not be shared between a CUDA graph and other work."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:
+    """The dictionaries in which a module holds its own parameters, buffers and plain attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def children_of(module: torch.nn.Module) -> Dict[str, Any]:
+    """Return the dictionary in which a module holds its submodules, not a copy."""
+    return module._modules
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def version_of(value: Any) -> Optional[int]:
+    """Return a number that changes with each write to a tensor, or None if ``value`` does not count its writes."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def tensor_without_storage(kind: type, like: Tensor) -> Any:
+    """Make an instance of the tensor subclass ``kind`` that has the shape and dtype of ``like``, and no memory."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype)  # type: ignore[arg-type]
+
+
+def check_input_of_batch_norm(layer: torch.nn.Module, x: Tensor) -> None:
+    layer._check_input_dim(x)  # type: ignore[operator]
+
+
+def stock_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call ``apply`` of the ``autograd.Function`` ``kind``, past padlight's stand-in."""
+    return super(FUNCTION_BASE, kind).apply(*args, **kwargs)
+
+
+def has_setup_context(kind: Any) -> bool:
+    return kind.setup_context is not FUNCTION_BASE.setup_context
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Return whether another tensor shares the memory of ``tensor``.
+
+    Torch 2.0 cannot count the users of a storage, so the tensor lets go of it, to see whether it lives on.
+    """
+    place, watched = (tensor.storage_offset(), tensor.shape, tensor.stride()), StorageWeakRef(tensor.untyped_storage())
+    tensor.data = tensor.detach().clone()
+    storage = torch.UntypedStorage._new_with_weak_ptr(watched.cdata)
+    if storage is not None:
+        tensor.data = tensor.new_empty(0).set_(storage, *place)
+    return storage is not None
+
+
+def total_version(tensors: Sequence[Tensor]) -> int:
+    """Sum ``version_of`` over many tensors, quickly. None of them may have been made in inference mode."""
+    return sum([tensor._version for tensor in tensors])
