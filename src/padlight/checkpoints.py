@@ -1,6 +1,6 @@
 """padlight's entry in a Lightning checkpoint."""
 
-from typing import Any, Dict, List
+from typing import Any, Dict
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -32,8 +32,3 @@ def require_known_format(checkpoint: Dict[str, Any]) -> None:
         raise ValueError(
             f"The checkpoint has padlight's format {found}, but this version reads up to {FORMAT}. Upgrade padlight."
         )
-
-
-def differing(stored: Dict[str, str], found: Dict[str, str]) -> List[str]:
-    """The fields whose digests differ. One that is not read alike twice has none."""
-    return [key for key in stored if stored[key] != found.get(key, stored[key])]

@@ -191,6 +191,17 @@ def test_a_second_prediction_covers_the_data_as_it_is(serve):
         close(collect(run.predict(module, served)).output["y"], module(Batch.from_data_list(pool))["y"])
 
 
+def test_a_shallow_copy_tries_another_batch_size_without_disturbing_the_original():
+    module = PaddedDataModule(alike(16), batch_size=8)
+    budget = module.train_dataloader().budget
+    trial = copy.copy(module)
+    trial.batch_size = 2
+    assert len(trial.train_dataloader()) == 8
+    assert module.train_dataloader().budget is budget
+    module.batch_size = 4
+    assert len(module.train_dataloader()) == 4
+
+
 def test_the_budget_stays_while_it_fits():
     pool = alike(16)
     module = PaddedDataModule(pool, batch_size=8)

@@ -1,8 +1,12 @@
 """A graph that is edited is served as it now is."""
 
+import copy
+import pickle
+
 import lightning as L
 import pytest
 import torch
+from torch_geometric.data import InMemoryDataset
 
 import padlight
 from padlight import PaddedLinkDataModule, PaddedNodeDataModule
@@ -51,6 +55,28 @@ def test_a_graph_that_is_not_edited_is_indexed_once():
     loader = module.val_dataloader()
     module.data.x += 1
     assert module.val_dataloader() is loader
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copied_datamodule_follows_its_own_dataset(duplicate):
+    dataset = InMemoryDataset()
+    dataset.data = large_graph()
+    module = PaddedNodeDataModule(dataset, loader="full")
+    module.setup()
+    module = duplicate(module)
+    module.data.transform = lambda data: data.update({"x": torch.zeros_like(data.x)})
+    (batch,) = module.train_dataloader()
+    assert not batch.x.any()
+
+
+def test_a_large_tensor_is_followed_when_two_of_its_entries_swap():
+    data = large_graph()
+    data.x = torch.arange(data.num_nodes * 200.0).view(-1, 200)
+    module = PaddedNodeDataModule(data, loader="full")
+    module.setup()
+    data.x.numpy()[[3, 70], 5] = data.x.numpy()[[70, 3], 5]
+    (batch,) = module.train_dataloader()
+    assert torch.equal(batch.x[batch.node_mask], data.x)
 
 
 def test_edited_seeds_and_labels_are_followed():

@@ -149,7 +149,7 @@ def test_a_rare_hub_among_alike_seeds_fits_wherever_it_comes(budget):
     loader = PaddedNodeDataModule(data, num_neighbors=[-1], budget=budget).train_dataloader()
     items = torch.randperm(3001)
     items = torch.cat([items[items != 17], torch.tensor([17])])[:, None].expand(-1, 2)
-    steps = list(loader.dealer.in_steps(items, loader.shares, 0, shuffle=True))
+    steps = list(loader.packer.in_steps(items, loader.shares, 0, shuffle=True))
     assert len(steps) == len(loader) and sum(len(step.items) for step in steps) == 3001
 
 

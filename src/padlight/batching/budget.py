@@ -5,11 +5,22 @@ from typing import Any, Dict, Iterator, Mapping, Optional, Sequence, Union
 
 import torch
 
-from padlight.batching.planning.sizing import Part, choose_sizes, serve_as_well
-from padlight.batching.planning.sources import open_sources
-from padlight.batching.schema.field_names import LEVELS, Store, as_name, base, is_store, own_axis, store_of, typed
-from padlight.batching.schema.missing_types import Blanks
+from padlight.batching.planning.sizing import GraphSubset, choose_sizes, serve_as_well
+from padlight.batching.planning.sources import Graphs, ReadOptions, open_sources
+from padlight.batching.schema.field_names import (
+    LEVELS,
+    Store,
+    as_name,
+    base_name,
+    is_store,
+    own_axis,
+    store_of,
+    typed_name,
+)
+from padlight.batching.schema.missing_types import EmptyStores
 from padlight.utils.arguments import positive_int
+
+DEFAULT_BATCH_SIZE = 32
 
 
 class _FrozenSizes(Mapping[Any, int]):
@@ -45,6 +56,14 @@ class Budget:
         num_graphs: Rows of a graph-level field.
         extra: Sizes of further axes by name, such as ``{"face": 512}``. A key such as ``("paper", "face")``
             sizes the axis of one type only.
+
+    Example:
+        >>> from padlight import Budget
+        >>> budget = Budget(num_nodes=512, num_edges=1024, num_graphs=33)  # For up to 32 real graphs.
+        >>> budget.num_nodes
+        512
+        >>> Budget({"paper": 64}, {("paper", "cites", "paper"): 256}, num_graphs=9).num_nodes
+        {'paper': 64}
     """
 
     num_nodes: Union[int, Mapping[Any, int]]
@@ -66,31 +85,52 @@ class Budget:
             as_name(axis): positive_int(f"Budget.extra[{axis!r}]", size) for axis, size in (self.extra or {}).items()
         }
         for level in LEVELS:
-            if level in map(base, extra):
+            if level in map(base_name, extra):
                 raise ValueError(f"Budget.extra names the {level!r} axis. Give its size as num_{level}s.")
         object.__setattr__(self, "extra", _FrozenSizes(extra) if extra else None)
 
     @classmethod
     def from_dataset(
         cls,
-        dataset: Any,
+        dataset: Graphs,
         batch_size: int,
         *,
         levels: Optional[Mapping[Any, str]] = None,
         follow_batch: Optional[Sequence[Any]] = None,
         exclude_keys: Optional[Sequence[Any]] = None,
     ) -> "Budget":
-        """A tight budget for a mean of ``batch_size`` real graphs a step, which holds the largest graph too."""
-        (source,) = open_sources({"the dataset": dataset}, levels, follow_batch, exclude_keys)
-        return choose_budget([Part(source, source.table.ids)], batch_size)
+        """Choose a tight budget for a dataset, which also holds its largest graph.
+
+        Args:
+            dataset: A PyG or torch dataset, or a list of graphs. It is read once.
+            batch_size: The mean number of real graphs in a step.
+            levels: A field's level, where its sizes do not settle it. See ``pad``.
+            follow_batch: Fields that get a batch vector of their own, as in PyG.
+            exclude_keys: Fields to leave out.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from padlight import Budget
+            >>> graphs = [Data(x=torch.ones(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3, 4, 5)]
+            >>> Budget.from_dataset(graphs, batch_size=2).num_nodes > 5
+            True
+        """
+        (source,) = open_sources({"the dataset": dataset}, ReadOptions(levels, follow_batch, exclude_keys))
+        return choose_budget([GraphSubset(source, source.table.ids)], batch_size)
 
     @classmethod
-    def from_sizes(cls, sizes: Mapping[str, int], blanks: Optional[Blanks] = None) -> "Budget":
-        """The reverse of ``sizes``. With ``blanks``, the budget can fill in a type that all graphs of a batch lack."""
-        extra = {axis: size for axis, size in sizes.items() if base(axis) not in LEVELS}
-        nodes, edges = ({store_of(a): n for a, n in sizes.items() if base(a) == level} for level in ("node", "edge"))
+    def from_sizes(cls, sizes: Mapping[str, int], empty_stores: Optional[EmptyStores] = None) -> "Budget":
+        """Make a budget from the size of each axis, as ``sizes`` returns them.
+
+        With ``empty_stores``, the budget can fill in a type that all graphs of a batch lack.
+        """
+        extra = {axis: size for axis, size in sizes.items() if base_name(axis) not in LEVELS}
+        nodes, edges = (
+            {store_of(a): n for a, n in sizes.items() if base_name(a) == level} for level in ("node", "edge")
+        )
         budget = cls(sizes.get("node", nodes), sizes.get("edge", edges), sizes["graph"], extra)
-        object.__setattr__(budget, "_blanks", blanks)
+        object.__setattr__(budget, "_blanks", empty_stores)
         return budget
 
     @property
@@ -99,7 +139,7 @@ class Budget:
         sizes: Dict[str, int] = {}
         for level, given in zip(LEVELS, (self.num_nodes, self.num_edges, self.num_graphs)):
             by_type = given if isinstance(given, Mapping) else {None: given}
-            sizes.update({typed(store, level): size for store, size in by_type.items()})
+            sizes.update({typed_name(store, level): size for store, size in by_type.items()})
         return {**sizes, **(self.extra or {})}
 
 
@@ -111,34 +151,34 @@ def level_sizes(level: str, given: Any, least: int = 1, owner: str = "") -> Dict
     if level == "edge":  # YAML has no tuples for keys, so it takes PyG's other spelling.
         given = {tuple(k.split("__")) if isinstance(k, str) and k.count("__") == 2 else k: n for k, n in given.items()}
     for store in given:
-        if not is_store(store) or base(own_axis(store)) != level:
+        if not is_store(store) or base_name(own_axis(store)) != level:
             example = "'paper'" if level == "node" else "('author', 'writes', 'paper') or 'author__writes__paper'"
             raise ValueError(f"{name} has the key {store!r}. Its keys are {level} types, such as {example}.")
     return {own_axis(store): positive_int(f"{name}[{store!r}]{note}", size, least) for store, size in given.items()}
 
 
-def types_of(budget: Any) -> Blanks:
-    """The types that batches of this budget have, whether or not their graphs do."""
+def types_of(budget: Any) -> EmptyStores:
+    """Return the node and edge types that batches of this budget have, whether or not their graphs do."""
     if not isinstance(budget, Budget) or not isinstance(budget.num_nodes, Mapping):
         return {}
     assert isinstance(budget.num_edges, Mapping)
-    blanks: Dict[Store, Optional[Dict[str, Any]]] = dict.fromkeys(budget.num_nodes)
-    blanks.update({store: {"edge_index": torch.empty(2, 0, dtype=torch.long)} for store in budget.num_edges})
-    return {**blanks, **(getattr(budget, "_blanks", None) or {})}
+    empty_stores: Dict[Store, Optional[Dict[str, Any]]] = dict.fromkeys(budget.num_nodes)
+    empty_stores.update({store: {"edge_index": torch.empty(2, 0, dtype=torch.long)} for store in budget.num_edges})
+    return {**empty_stores, **(getattr(budget, "_blanks", None) or {})}
 
 
 def choose_budget(
-    parts: Sequence[Part],
+    subsets: Sequence[GraphSubset],
     batch_size: int,
     fixed: Optional[Mapping[str, int]] = None,
     without_outliers: bool = False,
     earlier: Optional[Budget] = None,
 ) -> Budget:
-    """The budget for ``parts``, as in ``choose_sizes``.
+    """Choose the budget for ``subsets``. The arguments are those of ``choose_sizes``.
 
     Other sizes would have the step compiled again, so an ``earlier`` budget stays while it serves as well.
     """
-    sizes = choose_sizes(parts, batch_size, fixed, without_outliers)
-    if earlier is not None and serve_as_well(earlier.sizes, sizes, parts, batch_size):
+    sizes = choose_sizes(subsets, batch_size, fixed, without_outliers)
+    if earlier is not None and serve_as_well(earlier.sizes, sizes, subsets, batch_size):
         return earlier
-    return Budget.from_sizes(sizes, parts[0].source.table.blanks)
+    return Budget.from_sizes(sizes, subsets[0].source.table.empty_stores)

@@ -10,7 +10,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from padlight.batching.budget import Budget, types_of
 from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import Padding, known_padding, padding_of
-from padlight.batching.schema.field_names import LEVELS, base, fields_of, store_of, typed
+from padlight.batching.schema.field_names import LEVELS, base_name, fields_of, store_of, typed_name
 from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.table import NUMBER, TENSOR
@@ -41,8 +41,23 @@ def pad(
             further axis, or ``"node_index"`` and ``"edge_index"`` for an index-valued mask.
         follow_batch: Fields that get a batch vector of their own, as in PyG.
         exclude_keys: Fields to leave out.
+
+    Returns:
+        A ``Batch`` with ``x`` of shape ``[budget.num_nodes, *]``, ``edge_index`` of shape ``[2, budget.num_edges]``,
+        graph-level fields of shape ``[budget.num_graphs, *]``, and a boolean mask for each of those axes.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import Budget, pad
+        >>> graphs = [Data(x=torch.ones(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3, 4, 5)]
+        >>> batch = pad(graphs[:2], Budget(num_nodes=10, num_edges=8, num_graphs=4))
+        >>> batch.x.shape, batch.edge_index.shape
+        (torch.Size([10, 4]), torch.Size([2, 8]))
+        >>> batch.graph_mask
+        tensor([ True,  True, False, False])
     """
-    table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or (), blanks=types_of(budget))
+    table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or (), empty_stores=types_of(budget))
     layout = settle_layout([table], levels or {}, follow_batch or ())
     return Gatherer(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
 
@@ -52,7 +67,7 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
     if not isinstance(budget, Budget):
         raise TypeError(f"The budget is {budget!r}. Pass a padlight.Budget(num_nodes, num_edges, num_graphs).")
     given = budget.sizes
-    sized = [axis for axis in given if base(axis) in LEVELS]
+    sized = [axis for axis in given if base_name(axis) in LEVELS]
     if set(sized) != set(layout.basic_axes):
         found, wanted = [store for store in map(store_of, sized) if store is not None], list(layout.stores)
         raise ValueError(
@@ -64,8 +79,8 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
             )
         )
     for key, field in layout.fields.items():
-        if base(field.level) in given:
-            given.setdefault(field.level, given[base(field.level)])
+        if base_name(field.level) in given:
+            given.setdefault(field.level, given[base_name(field.level)])
         if field.level not in given and not field.selects:
             raise ValueError(
                 f"The field {key!r} lies along a further axis, {field.level!r}, which the budget does not size. Pass "
@@ -75,22 +90,40 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
     return {**{axis: given[axis] for axis in layout.masked_axes}, **selectors}
 
 
-def unpad(batch: Batch) -> List[Any]:
-    """The real graphs of a padded batch, without masks. Tensor fields added since padding are split too."""
+def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
+    """Split a padded batch into its real graphs. This undoes ``pad``.
+
+    Args:
+        batch: A batch from ``pad`` or from a padded loader. A tensor field that has been added to it is split too, if
+            it has a row for each node, edge or graph slot.
+
+    Returns:
+        One ``Data`` or ``HeteroData`` for each real graph, in its own shapes and without masks.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import Budget, pad, unpad
+        >>> graphs = [Data(x=torch.ones(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3, 4, 5)]
+        >>> batch = pad(graphs[:2], Budget(num_nodes=10, num_edges=8, num_graphs=4))
+        >>> batch.score = torch.arange(10)
+        >>> [graph.score.tolist() for graph in unpad(batch)]
+        [[0, 1], [2, 3, 4]]
+    """
     padding = padding_of(batch)
     if padding is None:
         raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
-    if padding.seeds is not None and not isinstance(batch, Batch):
+    if padding.seed_axis is not None and not isinstance(batch, Batch):
         return unpad(padding.source)
     graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
     fields, parts = fields_of(batch), list(map(fields_of, graphs))
     for key, field in padding.layout.fields.items():
-        form = field.form
-        if key in fields and (form.kind == NUMBER or (form.kind == TENSOR and form.dim is None and not form.shape)):
+        spec = field.spec
+        if key in fields and (spec.kind == NUMBER or (spec.kind == TENSOR and spec.dim is None and not spec.shape)):
             for graph in parts:
-                graph[key] = graph[key].item() if form.kind == NUMBER else graph[key].reshape(())
+                graph[key] = graph[key].item() if spec.kind == NUMBER else graph[key].reshape(())
     for axis in padding.layout.axes_of("node"):
-        key = typed(store_of(axis), "num_nodes")
+        key = typed_name(store_of(axis), "num_nodes")
         if key in fields:
             for graph, num_nodes in zip(parts, padding.rows_per_graph(axis).tolist()):
                 graph[key] = num_nodes
@@ -101,7 +134,7 @@ def unpad(batch: Batch) -> List[Any]:
 
 
 def regather(batch: Batch) -> Gatherer:
-    """A gatherer over the real graphs of a padded batch."""
+    """Make a gatherer over the real graphs of a padded batch, so that they can be batched in another way."""
     padding = known_padding(batch)
     assert padding.ids is not None
     levels = {key: level for key, level in padding.layout.levels.items() if key in fields_of(batch)}

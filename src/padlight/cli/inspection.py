@@ -6,7 +6,7 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from padlight.batching.loading.padded_loader import PaddedLoader
-from padlight.batching.schema.field_names import typed
+from padlight.batching.schema.field_names import typed_name
 from padlight.cli.measuring import fill, step_rows
 from padlight.cli.messages import without_news
 from padlight.tracing.check import check
@@ -57,7 +57,7 @@ def _print_sizes(split: str, loader: Any) -> None:
         outliers = _outliers(ids, rows)
     else:
         is_typed, rows = loader.batcher.graph.is_hetero, step_rows(loader)
-        levels = {typed(f.kind if is_typed else None, f.key): f.level for f in loader.batcher.fields.fields}
+        levels = {typed_name(f.kind if is_typed else None, f.key): f.level for f in loader.batcher.fields.fields}
         print(f"Rows in the first steps over {loader.seeds.given:,} {split} seeds")
     width, sizes = max(map(len, rows)), loader.budget.sizes
     print(f"  {'':{width}}", *(f"{name:>9}" for name in ("min", "median", "mean", "99 %", "max", "budget")))

@@ -9,7 +9,7 @@ from typing import Any, Dict
 import numpy as np
 
 from padlight.batching.loading.padded_loader import PaddedLoader
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.cli.messages import without_news
 from padlight.sampling.batches import axis_name
 from padlight.training.datamodules.fill import fill_of, rows_per_step
@@ -23,7 +23,7 @@ def step_rows(loader: Any) -> Dict[str, np.ndarray]:
         return rows_per_step(loader)
     loads = [step.load for step in itertools.islice(loader.steps(0), _STEPS)]
     rows = {axis_name(loader.batcher.graph, *axis): np.array([load[axis] for load in loads]) for axis in loads[0]}
-    return {name if name in loader.budget.sizes else base(name): counts for name, counts in rows.items()}
+    return {name if name in loader.budget.sizes else base_name(name): counts for name, counts in rows.items()}
 
 
 def fill(loader: Any) -> Dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from padlight.batching.loading.padded_loader import PaddedLoader
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.cli.measuring import fill_by_batch_size, step_rows
 
 try:
@@ -23,7 +23,7 @@ def draw(data: Any, split: str, path: str) -> None:
     if isinstance(loader, PaddedLoader):
         groups["a graph"] = loader.source.counts_at(loader.ids)
     for panel, level in zip(sized, ("node", "edge")):
-        axes = [axis for axis in groups["a step"] if base(axis) == level]
+        axes = [axis for axis in groups["a step"] if base_name(axis) == level]
         slots = sum(loader.budget.sizes[axis] for axis in axes)
         totals = {label: np.maximum(sum(rows[axis] for axis in axes), 1) for label, rows in groups.items()}
         least, most = min(map(np.min, totals.values())), max(slots, *map(np.max, totals.values()))

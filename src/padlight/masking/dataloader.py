@@ -6,28 +6,28 @@ from typing import Any, Dict, Mapping, Optional, Union
 import torch
 from torch_geometric.loader import DataLoader
 
-from padlight.batching.budget import Budget, choose_budget, level_sizes, types_of
+from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, level_sizes
+from padlight.batching.loading.dataset_cache import DatasetCache, ServedGraphs
 from padlight.batching.loading.micro_batches import CallShape, CombinedLoader
-from padlight.batching.loading.padded_loader import PaddedLoader, Serving, check_loader_options
+from padlight.batching.loading.options import check_loader_options
+from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.loading.planned_loader import Ranks
-from padlight.batching.planning.oversized import Oversized, exceeding
-from padlight.batching.planning.sizing import Part
-from padlight.batching.planning.sources import open_sources
+from padlight.batching.planning.oversized import Oversized
+from padlight.batching.planning.sizing import GraphSubset
+from padlight.batching.planning.sources import Graphs, ReadOptions
 from padlight.batching.schema.field_names import LEVELS
 from padlight.masking.maskers import NoMasker, PaddingMasker
 
-DEFAULT_BATCH_SIZE = 32
-
 
 def create_dataloader(
-    dataset: Any,
+    dataset: Graphs,
     num_nodes: Union[int, Mapping[str, int], None] = None,
     options: Any = None,
     fixed_size: bool = True,
     collater_args: Optional[Mapping[str, Any]] = None,
     **kwargs: Any,
 ) -> Any:
-    """A loader of padded batches that has a ``.masker`` and a ``.budget``.
+    """Make a loader of padded batches, for a loop of your own or to pass to a Trainer.
 
     Args:
         dataset: A PyG or torch dataset, or a list of graphs.
@@ -39,6 +39,21 @@ def create_dataloader(
             ``exclude_keys`` and the loader options, as for ``PaddedDataModule``. Under ``torch.distributed`` the
             processes share the steps out, unless ``distributed=False``. ``oversized`` needs ``shuffle=True``, as it is
             for training only; the loader's ``num_oversized`` then has the count.
+
+    Returns:
+        An iterable of batches like those of ``pad``. Its ``budget`` has their sizes, and its ``masker`` zeroes their
+        padding rows.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import create_dataloader
+        >>> graphs = [Data(x=torch.ones(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3, 4, 5)]
+        >>> loader = create_dataloader(graphs, batch_size=2)
+        >>> all(len(batch.x) == loader.budget.num_nodes for batch in loader)
+        True
+        >>> sum(int(batch.node_mask.sum()) for batch in loader)
+        14
     """
     distributed = kwargs.pop("distributed", True)
     oversized = Oversized(kwargs.pop("oversized", "error"))
@@ -57,55 +72,55 @@ def create_dataloader(
         stock.masker = NoMasker()
         return stock
 
-    unknown = set(collater_args or ()) - {"num_edges", "num_graphs"}
-    if unknown:
-        raise ValueError(f"collater_args has {sorted(unknown)}. It takes num_edges and num_graphs.")
-    named = {"num_nodes": num_nodes, **(collater_args or {})}
-    fixed: Dict[str, int] = {}
-    for level in LEVELS:
-        if named.get(f"num_{level}s") is not None:
-            fixed.update(level_sizes(level, named[f"num_{level}s"]))
-    batch_size, budget = kwargs.pop("batch_size", None), kwargs.pop("budget", None)
-    if budget is not None and fixed:
+    fixed_sizes = _fixed_sizes(num_nodes, collater_args or {})
+    batch_size = kwargs.pop("batch_size", None)
+    budget = kwargs.pop("budget", None)
+    if budget is not None and fixed_sizes:
         raise ValueError("Got a budget as well as num_nodes or collater_args. Pass the sizes in one way.")
-    shuffle, seed = kwargs.pop("shuffle", False), kwargs.pop("seed", None)
+    if batch_size is None and not fixed_sizes:
+        batch_size = DEFAULT_BATCH_SIZE
+    shuffle = kwargs.pop("shuffle", False)
+    random_seed = kwargs.pop("seed", None)
     fields = {name: kwargs.pop(name, None) for name in ("levels", "follow_batch", "exclude_keys")}
     loader_options = check_loader_options(kwargs)
 
-    reading = {**fields, "num_workers": kwargs.get("num_workers", 0)}
-    serve = functools.partial(_serving, dataset, reading, budget, batch_size, fixed, oversized.allowed)
-    loader = PaddedLoader(serve, shuffle, seed, oversized, is_scored=shuffle, **loader_options)
-    loader.masker, loader.ranks = PaddingMasker(), None if distributed else Ranks()
+    reading = ReadOptions(**fields, num_workers=loader_options.get("num_workers", 0))
+    serve = functools.partial(_serve, dataset, reading, budget, batch_size, fixed_sizes, oversized.allowed)
+    loader = PaddedLoader(serve, shuffle, random_seed, oversized, is_scored=shuffle, **loader_options)
+    loader.masker = PaddingMasker()
+    loader.ranks = None if distributed else Ranks()
     loader.is_reused = True
-    if seed is None and shuffle:
-        loader.default_seed = int(torch.randint(2**31, ()))
+    if random_seed is None and shuffle:
+        loader.default_random_seed = int(torch.randint(2**31, ()))
     return CombinedLoader(loader, call_shape) if call_shape.per_call > 1 else loader
 
 
-def _serving(
-    dataset: Any,
-    reading: Dict[str, Any],
+def _fixed_sizes(num_nodes: Union[int, Mapping[str, int], None], collater_args: Mapping[str, Any]) -> Dict[str, int]:
+    """Return the padded sizes that the user has given, by axis."""
+    unknown = set(collater_args) - {"num_edges", "num_graphs"}
+    if unknown:
+        raise ValueError(f"collater_args has {sorted(unknown)}. It takes num_edges and num_graphs.")
+    given = {"num_nodes": num_nodes, **collater_args}
+    sizes: Dict[str, int] = {}
+    for level in LEVELS:
+        if given.get(f"num_{level}s") is not None:
+            sizes.update(level_sizes(level, given[f"num_{level}s"]))
+    return sizes
+
+
+def _serve(
+    dataset: Graphs,
+    reading: ReadOptions,
     given: Optional[Budget],
     batch_size: Optional[int],
-    fixed: Dict[str, int],
-    lenient: bool,
+    fixed_sizes: Mapping[str, int],
+    without_outliers: bool,
     earlier: Optional[Budget],
-) -> Serving:
-    (source,) = open_sources({"the dataset": dataset}, **reading, blanks=types_of(given))
-    if given is not None:
-        return Serving(source, None, given, None, False)
-    whole = Part(source, source.table.ids)
-    if batch_size is None and not fixed:
-        batch_size = DEFAULT_BATCH_SIZE
-    graphs = _graphs_in(whole, fixed) if batch_size is None else batch_size
-    budget = choose_budget([whole], graphs, fixed, lenient, earlier)
-    return Serving(source, None, budget, batch_size, not fixed)
-
-
-def _graphs_in(part: Part, fixed: Mapping[str, int]) -> int:
-    """How many average graphs the ``fixed`` sizes hold."""
-    counts = part.counts
-    fits = ~exceeding(counts, fixed)
-    means = {axis: counts[axis][fits].mean() for axis in fixed if axis in counts and fits.any()}
-    graphs = min((fixed[axis] / mean for axis, mean in means.items() if mean), default=DEFAULT_BATCH_SIZE)
-    return int(graphs) + 1
+) -> ServedGraphs:
+    """Read the whole dataset for its loader, whose budget so far is ``earlier``."""
+    cache = DatasetCache(fixed_sizes, chosen=earlier if given is None else None, batch_size=batch_size)
+    budget = earlier if given is None else given
+    cache = cache.read({"the dataset": dataset}, budget, reading)
+    (source,) = cache.sources.values()
+    cache, budget = cache.settle_budget(budget, [GraphSubset(source, source.table.ids)], batch_size, without_outliers)
+    return cache.serve(source, None, budget)

@@ -26,7 +26,7 @@ class LossTerms(NamedTuple):
 
 
 def mean_of(total: Tensor, divisor: Tensor) -> Tensor:
-    """Zero, with zero gradients, when nothing is labelled."""
+    """Divide a summed loss by its count. The result is zero, with zero gradients, when nothing is labelled."""
     return total / torch.where(divisor > 0, divisor, 1)
 
 

@@ -13,27 +13,60 @@ Layer = Callable[..., Any]
 
 
 class Masker(ABC):
-    """Each method takes a tensor or a tuple of tensors and returns the same shapes, with padding rows set to zero.
+    """The interface of maskers, which set the padding rows of tensors to zero. Subclass it to mask in another way.
 
-    ``mask`` is boolean with one entry per row, and True is real. On a heterogeneous batch, the entries may be a dict
-    by type, such as ``x_dict``.
+    Each method takes ``entries``: a tensor of shape ``[rows, *]``, a tuple of those, or for a heterogeneous batch a
+    dict by type, such as ``x_dict``. It returns the same shapes. Its ``mask`` is boolean with shape ``[rows]``, and
+    True marks a real row.
+
+    Example:
+        >>> import torch
+        >>> from padlight import Masker
+        >>> class Multiplying(Masker):
+        ...     def node_masker(self, entries, mask=None):
+        ...         return entries if mask is None else entries * mask
+        ...     edge_masker = graph_masker = node_masker
+        >>> Multiplying().node_masker(torch.ones(2), torch.tensor([True, False]))
+        tensor([1., 0.])
     """
 
     @abstractmethod
     def node_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
-        """For entries with one row per node."""
+        """Mask tensors that have one row for each node.
+
+        Args:
+            entries: A tensor of shape ``[num_nodes, *]``, or a tuple or dict of such tensors.
+            mask: ``[num_nodes]``, True for real nodes, such as ``batch.node_mask``. It is optional inside a step.
+        """
 
     @abstractmethod
     def edge_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
-        """For entries with one row per edge."""
+        """Mask tensors that have one row for each edge.
+
+        Args:
+            entries: A tensor of shape ``[num_edges, *]``, or a tuple or dict of such tensors.
+            mask: ``[num_edges]``, True for real edges, such as ``batch.edge_mask``. It is optional inside a step.
+        """
 
     @abstractmethod
     def graph_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
-        """For entries with one row per graph."""
+        """Mask tensors that have one row for each graph.
+
+        Args:
+            entries: A tensor of shape ``[num_graphs, *]``, or a tuple or dict of such tensors.
+            mask: ``[num_graphs]``, True for real graphs, such as ``batch.graph_mask``. It is optional inside a step.
+        """
 
 
 class NoMasker(Masker):
-    """Returns its entries unchanged: the masker of batches that have no padding."""
+    """The masker of batches that have no padding. It returns its entries unchanged.
+
+    Example:
+        >>> import torch
+        >>> from padlight import NoMasker
+        >>> NoMasker().node_masker(torch.ones(2))
+        tensor([1., 1.])
+    """
 
     def node_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
         return entries
@@ -46,7 +79,18 @@ class NoMasker(Masker):
 
 
 class PaddingMasker(Masker):
-    """Zeroes padding rows, even if they hold NaN. Without ``mask`` it needs a running step, which has none."""
+    """The masker of padded batches. It sets padding rows to zero, even if they hold NaN.
+
+    Outside a step, pass the batch's mask. Inside a step, or under ``padlight.padded``, it can be left out: such code
+    sees real rows only, so the entries are returned unchanged.
+
+    Example:
+        >>> import torch
+        >>> from padlight import PaddingMasker
+        >>> values = torch.tensor([1.0, 2.0, float("nan")])
+        >>> PaddingMasker().node_masker(values, mask=torch.tensor([True, True, False]))
+        tensor([1., 2., 0.])
+    """
 
     def node_masker(self, entries: Entries, mask: Optional[Tensor] = None) -> Entries:
         return _zero_padding(entries, mask, "node")
@@ -91,23 +135,51 @@ def _check_rows(entry: Any, mask: Tensor, level: str) -> None:
 
 
 class LayerMasker:
-    """Each method takes a layer and returns ``layer(*args, mask=None)``, which masks every argument first."""
+    """Wraps a layer, so that the padding rows of its arguments are set to zero before it runs.
+
+    Each method takes a module or a function, and returns a module that is called as ``layer(*args, mask=None)``. Every
+    argument must have the shape ``[rows, *]``, and ``mask`` is as in ``Masker``.
+
+    Args:
+        masker: The masker to apply, such as a loader's ``masker``.
+
+    Example:
+        >>> import torch
+        >>> from padlight import LayerMasker, PaddingMasker
+        >>> total = LayerMasker(PaddingMasker()).node_masker(torch.sum)
+        >>> total(torch.ones(3), mask=torch.tensor([True, True, False]))
+        tensor(2.)
+    """
 
     def __init__(self, masker: Masker) -> None:
         self.masker = masker
 
     def node_masker(self, layer: Layer) -> Layer:
+        """Wrap a ``layer`` whose arguments all have one row for each node."""
         return _MaskedLayer(layer, self.masker.node_masker)
 
     def edge_masker(self, layer: Layer) -> Layer:
+        """Wrap a ``layer`` whose arguments all have one row for each edge."""
         return _MaskedLayer(layer, self.masker.edge_masker)
 
     def graph_masker(self, layer: Layer) -> Layer:
+        """Wrap a ``layer`` whose arguments all have one row for each graph."""
         return _MaskedLayer(layer, self.masker.graph_masker)
 
 
 class PreLayerMasker(LayerMasker):
-    """A ``LayerMasker`` under the name that says when it masks: before the layer."""
+    """The same as ``LayerMasker``, under a name that says when it masks: before the layer runs.
+
+    Args:
+        masker: The masker to apply, such as a loader's ``masker``.
+
+    Example:
+        >>> import torch
+        >>> from padlight import PaddingMasker, PreLayerMasker
+        >>> total = PreLayerMasker(PaddingMasker()).node_masker(torch.sum)
+        >>> total(torch.ones(3), mask=torch.tensor([True, True, False]))
+        tensor(2.)
+    """
 
 
 class _MaskedLayer(torch.nn.Module):
@@ -115,7 +187,8 @@ class _MaskedLayer(torch.nn.Module):
 
     def __init__(self, layer: Layer, mask_entries: Callable[..., Entries]) -> None:
         super().__init__()
-        self.layer, self.mask_entries = layer, mask_entries
+        self.layer = layer
+        self.mask_entries = mask_entries
 
     def forward(self, *args: Tensor, mask: Optional[Tensor] = None) -> Any:
         return self.layer(*self.mask_entries(args, mask))

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def _feed_outputs(wrapper: MultioutputWrapper, entries: Labelled) -> None:
         feed(metric, Labelled(*parts).compact())
 
 
-def _ignored_by(metric: Any, classifiers: List[Any]) -> int:
+def _ignored_by(metric: Union[Metric, MetricCollection], classifiers: List[Any]) -> int:
     """A label that all ``classifiers`` leave out. Those without an ``ignore_index`` are given it."""
     for part in classifiers:
         if isinstance(part, _COUNT_IGNORED):
@@ -111,11 +111,11 @@ def widen_integers(value: Any) -> Any:
     return value.long() if isinstance(value, Tensor) and value.dtype == torch.int32 else value
 
 
-def _parts_of(metric: Any) -> List[Any]:
+def _parts_of(metric: Union[Metric, MetricCollection]) -> List[Any]:
     return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
-def _skips_missing_labels(metric: Any) -> bool:
+def _skips_missing_labels(metric: Union[Metric, MetricCollection]) -> bool:
     if isinstance(metric, MultioutputWrapper):
         return True
     scorers = [part for part in _parts_of(metric) if not isinstance(part, (WrapperMetric, CompositionalMetric))]
@@ -172,7 +172,8 @@ class EpochMetrics:
     def load(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts().items():
             vars(part).update(state["metrics"].get(name, {}))
-        self.held, self.has_labels = [Labelled(*entries) for entries in state["held"]], state["has_labels"]
+        self.held = [Labelled(*entries) for entries in state["held"]]
+        self.has_labels = state["has_labels"]
 
     def _parts(self) -> Dict[str, Metric]:
         found = (pair for name, metric in self.metrics.items() for pair in metric.named_modules(prefix=name))

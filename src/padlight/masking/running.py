@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.schema.field_names import Store, axis_in, base, fields_of, store_of, suffixed, typed
+from padlight.batching.schema.field_names import Store, axis_in, base_name, fields_of, store_of, suffixed, typed_name
 from padlight.utils.patching import assigned
 
 
@@ -72,19 +72,20 @@ def scored_mask(batch: Any, level: str, store: Optional[Store] = None) -> Option
     padding = padding_of(batch)
     if padding is None:
         return None
-    if padding.seeds is None:
+    if padding.seed_axis is None:
         if level == "link" and not padding.layout.axes_of("link"):
             raise ValueError("level='link' needs the batches of a PaddedLinkDataModule. Use that, or another level.")
         level_mask(batch, level, store)
         return None
-    own = store_of(padding.seeds)
-    if level != base(padding.seeds) or store not in (None, own):
+    own = store_of(padding.seed_axis)
+    if level != base_name(padding.seed_axis) or store not in (None, own):
         raise ValueError(
             f"Only seeds are scored, as other rows recur from batch to batch or belong to another split. They have "
-            f"level={base(padding.seeds)!r} and store={own!r}, not level={level!r} and store={store!r}. Change the "
-            "level or the seeds: nodes come from PaddedNodeDataModule, and edges as links from PaddedLinkDataModule."
+            f"level={base_name(padding.seed_axis)!r} and store={own!r}, not level={level!r} and store={store!r}. "
+            "Change the level or the seeds: nodes come from PaddedNodeDataModule, and edges as links from "
+            "PaddedLinkDataModule."
         )
-    return fields_of(batch)[typed(own, "seed_mask")] if level == "node" else None
+    return fields_of(batch)[typed_name(own, "seed_mask")] if level == "node" else None
 
 
 def expand_rows(mask: Tensor, like: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Un
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
 from torchmetrics import Metric, MetricCollection, MinMaxMetric
 from torchmetrics.wrappers import Running
 
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.schema.field_names import LEVELS, axis_in, base, fields_of, is_store, stores_of, typed
+from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fields_of, is_store, stores_of, typed_name
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
@@ -31,6 +33,9 @@ class Score(NamedTuple):
 class Target:
     """A label field, the output that predicts it, and how the two are compared.
 
+    Labels and predictions have one row for each node, edge, graph or link. Their shapes must match up to a trailing 1,
+    or be ``[rows]`` and ``[rows, classes]`` for a class loss. Nothing is broadcast.
+
     Args:
         key: The batch's field that holds the labels. NaN marks a missing one.
         level: ``"node"``, ``"edge"``, ``"graph"`` or ``"link"``. In a batch of one large graph, only seeds count.
@@ -44,6 +49,16 @@ class Target:
         output: The entry of ``forward``'s dict or ``Data`` that holds the predictions. A dict defaults to
             ``store``, then to ``key``. An entry may itself be a dict by type.
         activation: Applied to the predictions before the metrics, not before the loss.
+
+    Example:
+        >>> import torch
+        >>> from torchmetrics import MeanAbsoluteError
+        >>> from padlight import Target
+        >>> energy = Target("y", "graph", torch.nn.MSELoss(), metrics={"mae": MeanAbsoluteError()})
+        >>> masks = {"train": "train_mask", "val": "val_mask", "test": "test_mask"}
+        >>> topic = Target("y", "node", torch.nn.CrossEntropyLoss(), mask=masks, store="paper")
+        >>> list(energy.metrics), topic.level
+        (['mae'], 'node')
     """
 
     def __init__(
@@ -71,8 +86,14 @@ class Target:
         if isinstance(mask, Mapping) and not set(mask) <= set(STAGES):
             raise ValueError(f"Target {key!r} has masks for {sorted(mask)}. The stages are {STAGES}.")
         check_loss(loss)
-        self.key, self.level, self.loss, self.weight = key, level, loss, weight
-        self.mask, self.store, self.output, self.activation = mask, store, output, activation
+        self.key = key
+        self.level = level
+        self.loss = loss
+        self.weight = weight
+        self.mask = mask
+        self.store = store
+        self.output = output
+        self.activation = activation
         self.metrics = _named_metrics(key, {} if metrics is None else metrics)
 
     @property
@@ -80,6 +101,7 @@ class Target:
         return axis_in(self.store, self.level)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Target":
+        """Return a copy whose loss has its class weights on ``device`` and in ``dtype``."""
         moved = copy.copy(self)
         moved.loss = move_loss(self.loss, device, dtype)
         return moved
@@ -91,8 +113,8 @@ class Target:
         name = self.key if self.output is None and isinstance(output, Mapping) else self.output
         if isinstance(output, Mapping) and self.output is None and output.get(self.store) is not None:
             return output[self.store]
-        if isinstance(output, HeteroData) and name is not None and typed(self.store, name) in fields_of(output):
-            return fields_of(output)[typed(self.store, name)]
+        if isinstance(output, HeteroData) and name is not None and typed_name(self.store, name) in fields_of(output):
+            return fields_of(output)[typed_name(self.store, name)]
         if isinstance(output, (Mapping, Data)) and name is not None and name in output:
             entry = output[name].get(self.store) if isinstance(output[name], Mapping) else output[name]
             if entry is not None:
@@ -104,7 +126,8 @@ class Target:
             "Return a tensor and leave output unset, or return a dict or Data and name the entry with output=."
         )
 
-    def score(self, batch: Any, output: Any, stage: str, masker: Masker) -> Score:
+    def score(self, batch: BaseData, output: Any, stage: str, masker: Masker) -> Score:
+        """Compare ``forward``'s ``output`` with the labels of ``batch``, on the rows that ``stage`` scores."""
         self._holder(batch)
         real = scored_mask(batch, self.level, self.store)
         preds, labels = self._rows(batch, self.predictions(output))
@@ -123,7 +146,7 @@ class Target:
             raise ValueError(f"Target {self.key!r}: {error}") from error
         return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
 
-    def _holder(self, batch: Any) -> Any:
+    def _holder(self, batch: BaseData) -> Union[BaseData, BaseStorage]:
         """The batch, or its store that has this target's fields."""
         stores: Dict[Any, Any] = stores_of(batch) if isinstance(batch, HeteroData) else {None: batch}
         if self.store not in stores or (len(stores) > 1 and self.store is None and self.level != "graph"):
@@ -132,7 +155,7 @@ class Target:
             raise ValueError(f"Target {self.key!r} has store={self.store!r}, but the batch {remedy}")
         return stores[self.store]
 
-    def _field(self, batch: Any, key: str) -> Tensor:
+    def _field(self, batch: BaseData, key: str) -> Tensor:
         holder = self._holder(batch)
         value = getattr(holder, key, None)
         if not isinstance(value, Tensor):
@@ -140,19 +163,19 @@ class Target:
             where = "the batch" if self.store is None else f"batch[{self.store!r}]"
             raise ValueError(f"Target {self.key!r} needs the tensor field {key!r}, but {where} has {tensors}.")
         padding = padding_of(batch)
-        field = padding.layout.fields.get(typed(self.store, key)) if padding else None
+        field = padding.layout.fields.get(typed_name(self.store, key)) if padding else None
         if field is not None:
             level = field.selects or field.level
             if key != self.key and field.points and value.dtype != torch.bool:
                 level = field.points[0] or level
             if level != self.axis:
                 raise ValueError(
-                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {base(level)}-level. "
+                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {base_name(level)}-level. "
                     "Change the target's level, or state the field's with levels=."
                 )
         return value
 
-    def _rows(self, batch: Any, preds: Tensor) -> Tuple[Tensor, Tensor]:
+    def _rows(self, batch: BaseData, preds: Tensor) -> Tuple[Tensor, Tensor]:
         """Predictions and labels with one row for each node, edge or graph."""
         labels = self._field(batch, self.key)
         rows = getattr(batch if self.level == "graph" else self._holder(batch), f"num_{self.level}s", 1)
@@ -170,8 +193,8 @@ class Target:
             )
         return preds, labels
 
-    def _selection(self, batch: Any, stage: str, rows: int) -> Optional[Tensor]:
-        """A boolean vector, or indices."""
+    def _selection(self, batch: BaseData, stage: str, rows: int) -> Optional[Tensor]:
+        """Return the rows that ``mask`` picks in this stage, as a boolean vector or as indices. None stands for all."""
         if isinstance(self.mask, Mapping) and stage not in self.mask:
             raise ValueError(f"Target {self.key!r} has masks for {sorted(self.mask)}. Add one for {stage!r}.")
         key = self.mask[stage] if isinstance(self.mask, Mapping) else self.mask
@@ -179,7 +202,7 @@ class Target:
             return None
         selection = self._field(batch, key)
         padding = padding_of(batch)
-        field = padding.layout.fields.get(typed(self.store, key)) if padding else None
+        field = padding.layout.fields.get(typed_name(self.store, key)) if padding else None
         if selection.dtype == torch.bool or (field is not None and not field.points):
             if selection.numel() != rows:
                 raise ValueError(

@@ -33,7 +33,9 @@ class Adjacency:
     """
 
     def __init__(self, near: Tensor, far: Tensor, num_nodes: int, weight: Optional[Tensor] = None) -> None:
-        self.near, self.far, self.weight = near, far, weight
+        self.near = near
+        self.far = far
+        self.weight = weight
         self.ptr = torch.zeros(num_nodes + 1, dtype=torch.long, device=near.device)
         for ends in near.split(CHUNK):
             self.ptr[1:].index_add_(0, ends.long(), torch.ones_like(ends, dtype=torch.long))

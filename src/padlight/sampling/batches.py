@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, List, Mapping, Optional
 
 import torch
 from torch_geometric.data import Batch
@@ -14,6 +14,7 @@ from padlight.sampling.padder import Padder
 from padlight.sampling.samplers import Sampler, WholeGraph
 from padlight.sampling.seed_fields import mark_seeds
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
+from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity
 from padlight.sampling.steps import Axis, SampledStep
 
 # What the padding graph needs to look like data: no edge or link of it is then a loop.
@@ -62,7 +63,10 @@ class Batcher:
     """Pads the steps of one sampler. A batch is one real graph, and the padding another."""
 
     def __init__(self, fields: Fields, sampler: Sampler, budget: Budget, capacity: Dict[Axis, int]) -> None:
-        self.fields, self.sampler, self.budget, self.capacity = fields, sampler, budget, capacity
+        self.fields = fields
+        self.sampler = sampler
+        self.budget = budget
+        self.capacity = capacity
         self.graph = graph = fields.graph
         self.max_degree = max(budget.sizes.values())
         if isinstance(sampler, WholeGraph) or (sampler.neighbors is not None and not sampler.neighbors.replace):
@@ -96,6 +100,19 @@ class Batcher:
         if seeds.name not in self._padders:
             self._padders[seeds.name] = Padder(self.fields, self.budget, self.max_degree, axis, added)
         return self._padders[seeds.name](step.sample, added)
+
+
+def make_batcher(
+    fields: Fields, sampler: Sampler, splits: List[Seeds], budget: Optional[Budget], batch_size: int, shuffle: bool
+) -> Batcher:
+    """Make the batcher that ``splits`` share. A given ``budget`` is checked, and otherwise one is learned."""
+    links = link_capacity(sampler, splits, batch_size)
+    if budget is None:
+        budget = budget_for(fields.graph, learn_capacity(sampler, splits, batch_size, shuffle))
+        return Batcher(fields, sampler, budget, capacity_of(sampler, budget, links))
+    capacity = capacity_of(sampler, budget, links)
+    check_budget(sampler, splits, capacity)
+    return Batcher(fields, sampler, with_link_sizes(fields.graph, budget, capacity), capacity)
 
 
 def _seed_fields(seeds: NodeSeeds, step: SampledStep, rows: int) -> Dict[str, torch.Tensor]:

@@ -24,7 +24,9 @@ class Clusters(Sampler):
             raise NotImplementedError("loader='cluster' needs a homogeneous graph. Use loader='neighbor'.")
         if (partitions is None) == (num_parts is None):
             raise ValueError("loader='cluster' needs either partitions, with each node's part, or num_parts for METIS.")
-        self.graph, count, edges = graph, graph.num_nodes[NODE], graph.edge_index[EDGE].cpu()
+        self.graph = graph
+        count = graph.num_nodes[NODE]
+        edges = graph.edge_index[EDGE].cpu()
         if partitions is None:
             partitions = _metis(edges, count, positive_int("num_parts", num_parts))
         part = tensor_or_field(graph, NODE, graph.node_stores[NODE], partitions, "partitions")
@@ -53,7 +55,7 @@ class Clusters(Sampler):
             ("edge", EDGE): int(edges[seeds.ids].max()),
         }
 
-    def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
         assert isinstance(seeds, PartSeeds)
         first, members = seeds.by_part.far[seeds.places(items)], self.members.all(items[:, 1])[1]
         nodes = torch.cat([first, members[~torch.isin(members, first)]])

@@ -1,17 +1,19 @@
 """Which fields of the large graph a batch carries, and reading a sample's rows of them."""
 
 from functools import cached_property
-from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import Index
 from torch_geometric.data import HeteroData
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from padlight.batching.schema.digest import digest_of
-from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed
+from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed_name
 from padlight.batching.schema.levels import FIXED_LEVELS
 from padlight.sampling.graph import LargeGraph, describe
 from padlight.sampling.stores import Stored, whole
@@ -48,7 +50,8 @@ class Fields:
     ) -> None:
         if isinstance(exclude_keys, str):
             raise TypeError(f"exclude_keys takes a list of field names. Pass [{exclude_keys!r}].")
-        self.graph, self.declared = graph, {as_name(key): level for key, level in (levels or {}).items()}
+        self.graph = graph
+        self.declared = {as_name(key): level for key, level in (levels or {}).items()}
         excluded, names = set(map(as_name, exclude_keys)), [key for key, _ in fields_of(graph.data).items()]
         for key, level in self.declared.items():
             if not meant_by(key, names) or level not in ("node", "edge", "graph"):
@@ -63,9 +66,9 @@ class Fields:
             kinds = {level: kind for level, stores in by_level for kind, held in stores.items() if held is store}
             for key, values in store.items():
                 own = next(iter(kinds.values()), None) if graph.is_hetero else None
-                declared = self.declared.get(typed(own, key), self.declared.get(key))
+                declared = self.declared.get(typed_name(own, key), self.declared.get(key))
                 is_input = any(each is values or (isinstance(each, str) and each == key) for each in inputs)
-                is_excluded = bool(excluded & {key, typed(own, key)})
+                is_excluded = bool(excluded & {key, typed_name(own, key)})
                 is_of_split = key in _OF_NODES or (is_input and (is_indices(key) or key in OF_LINKS))
                 found = None
                 if not is_excluded and key not in ("edge_index", "num_nodes") and (declared or not is_of_split):
@@ -78,14 +81,14 @@ class Fields:
 
     def in_digest(self, field: _Field) -> bool:
         """Whether a loader's digest covers it. More would make the data of released checkpoints look changed."""
-        is_declared = field.key in self.declared or typed(field.kind, field.key) in self.declared
+        is_declared = field.key in self.declared or typed_name(field.kind, field.key) in self.declared
         return is_declared or not (field.level == "graph" or is_indices(field.key) or field.key in OF_LINKS)
 
     @cached_property
     def other_digests(self) -> Dict[str, str]:
-        """Of each field that it does not cover."""
+        """A digest of each field that the loader's own digest does not cover."""
         others = [field for field in self.fields if not self.in_digest(field)]
-        return {str(typed(field.kind, field.key)): digest_of([field.values]) for field in others}
+        return {str(typed_name(field.kind, field.key)): digest_of([field.values]) for field in others}
 
     def _level(
         self, kinds: Mapping[str, Any], key: str, values: Any, declared: Optional[str], is_input: bool
@@ -143,7 +146,7 @@ def is_indices(key: str) -> bool:
     return "index" in key or key == "face"
 
 
-def store_in(data: Any, kind: Any) -> Any:
+def store_in(data: BaseData, kind: Any) -> Union[BaseData, BaseStorage]:
     """The store of a node or edge type, in a graph of either sort."""
     return data[kind] if isinstance(data, HeteroData) and kind is not None else data
 

@@ -1,15 +1,16 @@
 """One large graph as node types and edge types. A homogeneous graph has one of each."""
 
 import copy
-from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
-from padlight.batching.schema.field_names import typed
+from padlight.batching.schema.field_names import typed_name
 from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, whole
 
 EdgeType = Tuple[str, str, str]
@@ -32,11 +33,13 @@ class LargeGraph:
         kept: For a type whose ``edge_index`` here lacks some of those, the id in ``data`` of each edge that it has.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Union[Data, HeteroData]) -> None:
         self.data = data
         self.is_hetero = isinstance(data, HeteroData)
-        self.node_stores: Dict[str, Any] = dict(data.node_items()) if self.is_hetero else {NODE: data.stores[0]}
-        self.edge_stores: Dict[EdgeType, Any] = dict(data.edge_items()) if self.is_hetero else {EDGE: data.stores[0]}
+        self.node_stores: Dict[str, BaseStorage] = dict(data.node_items()) if self.is_hetero else {NODE: data.stores[0]}
+        self.edge_stores: Dict[EdgeType, BaseStorage] = (
+            dict(data.edge_items()) if self.is_hetero else {EDGE: data.stores[0]}
+        )
         self.num_nodes = {kind: self._count_nodes(kind) for kind in self.node_stores}
         self.edge_index = {kind: self._edges(kind) for kind in self.edge_stores}
         self.device = next((edges.device for edges in self.edge_index.values()), torch.device("cpu"))
@@ -55,7 +58,7 @@ class LargeGraph:
         return self.kept[kind][edges] if kind in self.kept else edges
 
     def name(self, kind: Any) -> str:
-        """For messages."""
+        """Return how messages refer to the store of a node or edge type."""
         return f"data[{kind!r}]" if self.is_hetero else "data"
 
     def node_type(self, kind: Any, argument: str) -> str:
@@ -119,7 +122,7 @@ class LargeGraph:
 
 def axis_name(graph: LargeGraph, level: str, kind: Any) -> str:
     """What a batch calls this level, or field, of the type ``kind``."""
-    return typed(kind if graph.is_hetero else None, level)
+    return typed_name(kind if graph.is_hetero else None, level)
 
 
 def is_pairs(value: Any) -> bool:
@@ -134,7 +137,7 @@ def describe(value: Any) -> str:
     return "missing" if value is None else f"a {type(value).__name__}"
 
 
-def only_graph(data: Any) -> Any:
+def only_graph(data: Any) -> Union[Data, HeteroData]:
     """The graph itself, that of a dataset of one, or that of two stores."""
     if isinstance(data, (Data, HeteroData)):
         return data

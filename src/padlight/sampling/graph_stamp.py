@@ -1,76 +1,76 @@
-"""Telling whether a graph, or an argument, has been edited since it was read."""
+"""Noticing that a large graph, or an argument of its datamodule, has been edited since it was read."""
 
-from typing import Any, Dict, Sequence
+import itertools
+from typing import Any, Iterator, List, Sequence, Set, Union
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from torch_geometric import EdgeIndex, Index
-from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
+from torch_geometric.data import FeatureStore, GraphStore
+from torch_geometric.data.data import BaseData
 
-from padlight.batching.schema.digest import digest_of
+from padlight.batching.stamp import Stamp, checksums
 from padlight.sampling.stores import Stored, whole
 
-_WIDTH = 1021  # A prime, so that the rows of a field do not line up with it.
-_PLAIN = (bool, int, float, str)
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+class GraphStamp(Stamp):
+    """A stamp that also looks into datasets, NumPy arrays, and PyG's feature and graph stores.
 
-class GraphStamp:
-    """Of ``sources``. The entries of the arrays in ``uncopied`` do not count, as nothing has been made from them."""
+    Args:
+        roots: The graph, and the arguments that were read with it.
+        uncopied: Tensors and arrays whose entries do not count, since each step reads its rows from them anew.
+    """
 
-    def __init__(self, sources: Sequence[Any], uncopied: Sequence[Any]) -> None:
-        self.sources, self.uncopied = sources, uncopied
-        self.marks = self._mark(sources, {})
+    def __init__(self, roots: Sequence[object], uncopied: Sequence[Any]) -> None:
+        self._uncopied = uncopied
+        self._arrays: List[Union[np.ndarray, Stored]] = []
+        self._stores: List[Union[FeatureStore, GraphStore]] = []
+        self._owners: List[object] = []  # Objects whose attributes count.
+        self._visited: Set[int] = {id(each) for each in uncopied if isinstance(each, (Tensor, np.ndarray, Stored))}
+        super().__init__(roots)
 
     def is_current(self) -> bool:
-        return bool(self._mark(self.sources, {}) == self.marks)
+        return self.has_same_objects() and self.has_same_values()
 
-    def _mark(self, value: Any, seen: Dict[int, Any]) -> Any:
-        if id(value) not in seen:
-            seen[id(value)] = value, None  # Holding the value keeps its id from being used again.
-            seen[id(value)] = value, self._new_mark(value, seen)
-        return seen[id(value)][1]
+    def _watch(self, item: object) -> None:
+        if id(item) in self._visited:
+            return
+        self._visited.add(id(item))
+        if isinstance(item, Stored) or (isinstance(item, np.ndarray) and item.dtype.kind in "biufc"):
+            self._arrays.append(item)
+        elif isinstance(item, BaseData):  # It is a FeatureStore too.
+            self._watch_attributes(item)
+        elif isinstance(item, (FeatureStore, GraphStore)):
+            self._stores.append(item)
+        elif isinstance(item, Dataset):
+            self._watch_attributes(item)
+        else:
+            super()._watch(item)
 
-    def _new_mark(self, value: Any, seen: Dict[int, Any]) -> Any:
-        if isinstance(value, (Tensor, np.ndarray, Stored)):
-            is_uncopied = any(value is each for each in self.uncopied)
-            return tuple(value.shape), _Same(value) if is_uncopied else _checksum(value)
-        if isinstance(value, (Data, HeteroData)):
-            return self._mark([(store._key, dict(store.items())) for store in value.stores], seen)
-        if isinstance(value, (FeatureStore, GraphStore)):
-            fields = value.get_all_tensor_attrs() if isinstance(value, FeatureStore) else []
-            edges = value.get_all_edge_attrs() if isinstance(value, GraphStore) else []
-            sizes = [(each.group_name, each.attr_name, Stored(value, each).shape) for each in fields]
-            return sizes, self._mark([value.get_edge_index(each) for each in edges], seen)
-        if isinstance(value, (dict, Dataset)):
-            held = value if isinstance(value, dict) else vars(value)
-            return list(held), self._mark(list(held.values()), seen)
-        if isinstance(value, (list, tuple)):
-            return [each if type(each) in _PLAIN and each == each else self._mark(each, seen) for each in value]
-        return _Same(value)
+    def _watch_attributes(self, owner: object) -> None:
+        # The dict of attributes itself cannot be held, as a pickled copy of the owner gets another one.
+        self._owners.append(owner)
+        for value in vars(owner).values():
+            self._watch(value)
 
+    def _items(self) -> Iterator[object]:
+        return itertools.chain(*(vars(owner).values() for owner in self._owners), super()._items())
 
-class _Same:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+    def _values(self) -> List[object]:
+        shapes = [getattr(values, "shape", None) for values in (*self._uncopied, *self._arrays)]
+        return [*super()._values(), shapes, checksums(map(_as_tensor, self._arrays)), *map(_read_store, self._stores)]
 
 
-def _checksum(values: Any) -> Any:
-    """Sums of the bits by row and by column. A hash is too slow for every epoch, and torch's count of a tensor's
-    changes misses those through NumPy or ``.data``."""
+def _as_tensor(values: Union[np.ndarray, Stored, Tensor]) -> Tensor:
     if isinstance(values, np.ndarray):
-        if values.dtype.kind not in "biufc":
-            return _Same(values)
-        values = torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
-    values = values.as_tensor() if isinstance(values, (Index, EdgeIndex)) else whole(values)
-    if values.layout != torch.strided or not values.numel():
-        return values.dtype
-    words = values.detach().contiguous().view(-1).view(_WORDS[min(values.element_size(), 8)])
-    end = len(words) // _WIDTH * _WIDTH
-    grid, dtype = words[:end].view(-1, _WIDTH), torch.int64 if words.dtype == torch.int64 else torch.int32
-    return values.dtype, values.device, digest_of([grid.sum(0, dtype=dtype), grid.sum(1, dtype=dtype), words[end:]])
+        return torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
+    return whole(values)
+
+
+def _read_store(store: Union[FeatureStore, GraphStore]) -> object:
+    """Summarise the shapes of a store's features, and its edges. It may return new tensors each time it is asked."""
+    features = store.get_all_tensor_attrs() if isinstance(store, FeatureStore) else []
+    edges = store.get_all_edge_attrs() if isinstance(store, GraphStore) else []
+    shapes = [(each.group_name, each.attr_name, Stored(store, each).shape) for each in features]
+    return shapes, [checksums(map(_as_tensor, store.get_edge_index(each))) for each in edges]

@@ -10,37 +10,39 @@ from torch_geometric.data import Batch
 from padlight.batching.loading.micro_batches import CallShape
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.schema.digest import digest_of
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
 from padlight.sampling.graph_stamp import GraphStamp
 from padlight.sampling.seeds import LinkSeeds, Seeds
-from padlight.sampling.steps import TAIL, Dealer, SampledStep, draw, key_of
+from padlight.sampling.steps import TAIL, SampledStep, SeedPacker, derive_seed, draw
 
 _STEPS_MEASURED = 32
 
 
 class SampledLoader(PlannedLoader):
-    """Serves a split's seeds. The batches depend on ``seed`` and the epoch only.
+    """Serves a split's seeds. The batches depend on ``random_seed`` and the epoch only.
 
     Attributes:
-        snapshot: Of the graph that the batches are made from.
+        stamp: Tells whether the graph that the batches are made from has been edited.
         renew: Makes this split's loader for the graph as it is now.
     """
 
     device = torch.device("cpu")
-    snapshot: GraphStamp
+    stamp: GraphStamp
     renew: Callable[[], "SampledLoader"]
-    _FROM_GRAPH = ("batcher", "seeds", "budget", "dealer", "snapshot", "shares", "key", "items", "most", "_plan")
+    _FROM_GRAPH = ("batcher", "seeds", "budget", "packer", "stamp", "shares", "sampling_seed", "items", "most", "_plan")
 
-    def __init__(self, batcher: Batcher, seeds: Seeds, seed: int) -> None:
-        super().__init__(seed)
-        self.batcher, self.seeds, self.budget = batcher, seeds, batcher.budget
-        self.dealer = Dealer(batcher.sampler, seeds, batcher.capacity)
+    def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int) -> None:
+        super().__init__(random_seed)
+        self.batcher = batcher
+        self.seeds = seeds
+        self.budget = batcher.budget
+        self.packer = SeedPacker(batcher.sampler, seeds, batcher.capacity)
 
     def __iter__(self) -> Iterator[Batch]:
         # Lightning keeps a loader, and its length, from epoch to epoch.
-        if not self.snapshot.is_current():
+        if not self.stamp.is_current():
             fresh = self.renew()
             if fresh.num_steps() != self.num_steps():
                 raise RuntimeError(
@@ -74,7 +76,7 @@ class SampledLoader(PlannedLoader):
         for level in dict.fromkeys(level for level, _ in loads[0]):
             axes = [axis for axis in loads[0] if axis[0] == level]
             names = [axis_name(self.batcher.graph, *axis) for axis in axes]
-            slots = sum(sizes[name if name in sizes else base(name)] for name in names)
+            slots = sum(sizes[name if name in sizes else base_name(name)] for name in names)
             shares[level] = sum(load[axis] for load in loads for axis in axes) / (len(loads) * slots)
         return shares
 
@@ -82,25 +84,28 @@ class SampledLoader(PlannedLoader):
 class TrainingLoader(SampledLoader):
     """Draws anew in each epoch, always in one step for each of ``shares``."""
 
-    def __init__(self, batcher: Batcher, seeds: Seeds, seed: int, shares: List[int], shuffle: bool) -> None:
-        super().__init__(batcher, seeds, seed)
-        self.shares, self.shuffle = list(shares), shuffle
+    def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int, shares: List[int], shuffle: bool) -> None:
+        super().__init__(batcher, seeds, random_seed)
+        self.shares = list(shares)
+        self.shuffle = shuffle
 
     def num_steps(self) -> int:
         return len(self.shares)
 
     def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
-        key = key_of(self.plan_seed(), 0)
-        items, shares = self.seeds.items(key_of(key, epoch), self.shuffle), self.shares
+        random_seed = derive_seed(self.plan_seed(), 0)
+        items, shares = self.seeds.items(derive_seed(random_seed, epoch), self.shuffle), self.shares
         # A step depends on what earlier ones left over, so those that are passed over must be drawn too. Where each
         # process has steps enough to even out overflows, it deals out a part of the seeds by itself instead.
         if stride == 1 or not self.shuffle or len(shares) < TAIL * stride:
-            steps = self.dealer.in_steps(items, shares, key_of(key, epoch, 0), self.shuffle)
+            steps = self.packer.in_steps(items, shares, derive_seed(random_seed, epoch, 0), self.shuffle)
             return itertools.islice(steps, first, None, stride)
         done, rank = divmod(first, stride)
         before = (sum(sum(shares[other::stride]) for other in range(end)) for end in (rank, rank + 1))
         start, stop = (len(items) * share // sum(shares) for share in before)
-        steps = self.dealer.in_steps(items[start:stop], shares[rank::stride], key_of(key, epoch, 1 + rank), True)
+        steps = self.packer.in_steps(
+            items[start:stop], shares[rank::stride], derive_seed(random_seed, epoch, 1 + rank), True
+        )
         return itertools.islice(steps, done, None)
 
     def fill_last_call(self, call_shape: CallShape) -> None:
@@ -114,9 +119,10 @@ class TrainingLoader(SampledLoader):
 class EvaluationLoader(SampledLoader):
     """Yields the same batches in every pass, with the seeds in input order."""
 
-    def __init__(self, batcher: Batcher, seeds: Seeds, key: int, batch_size: int) -> None:
-        super().__init__(batcher, seeds, key)
-        self.key, self.items = key, seeds.items(key_of(key), shuffle=False)
+    def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int, batch_size: int) -> None:
+        super().__init__(batcher, seeds, random_seed)
+        self.sampling_seed = random_seed
+        self.items = seeds.items(derive_seed(random_seed), shuffle=False)
         self.most = math.ceil(batch_size * seeds.total / seeds.given)
         self._plan: Optional[List[range]] = None
 
@@ -124,7 +130,7 @@ class EvaluationLoader(SampledLoader):
     def plan(self) -> List[range]:
         """Found by sampling the split once, which settles the length whatever overflows."""
         if self._plan is None:
-            self._plan = self.dealer.in_order(self.items, self.most, self.key)
+            self._plan = self.packer.in_order(self.items, self.most, self.sampling_seed)
         return self._plan
 
     def num_steps(self) -> int:
@@ -133,4 +139,4 @@ class EvaluationLoader(SampledLoader):
     def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
         for part in self.plan[first::stride]:
             items = self.items[part.start : part.stop]
-            yield draw(self.batcher.sampler, self.seeds, items, key_of(self.key, part.start))
+            yield draw(self.batcher.sampler, self.seeds, items, derive_seed(self.sampling_seed, part.start))

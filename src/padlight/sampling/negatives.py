@@ -15,7 +15,7 @@ _MAX_ROUNDS = 64
 
 
 def negative_ratio(neg_sampling: Any, ratio: Optional[float]) -> float:
-    """From either of PyG's two arguments."""
+    """Return the number of negatives for each link, from either of PyG's two arguments for it."""
     if neg_sampling is not None:
         options = NegativeSampling.cast(neg_sampling)
         if ratio is not None:
@@ -32,12 +32,14 @@ class Negatives:
     """Draws uniformly and independently from the pairs that are no edge of ``kind``, no loop, and none of ``links``."""
 
     def __init__(self, graph: LargeGraph, kind: EdgeType, links: Sequence[Tensor]) -> None:
-        self.name, self.known = graph.name(kind), [graph.edge_index[kind], *links]
-        self.sizes, self.same_type = [graph.num_nodes[end] for end in kind[::2]], kind[0] == kind[2]
+        self.name = graph.name(kind)
+        self.known = [graph.edge_index[kind], *links]
+        self.sizes = [graph.num_nodes[end] for end in kind[::2]]
+        self.same_type = kind[0] == kind[2]
 
-    def __call__(self, count: int, key: int) -> Tensor:
-        """``[2, count]``"""
-        generator = torch.Generator().manual_seed(key)
+    def __call__(self, count: int, random_seed: int) -> Tensor:
+        """Draw ``count`` pairs of node ids, as a tensor of shape ``[2, count]``."""
+        generator = torch.Generator().manual_seed(random_seed)
         found, wanted = torch.zeros(2, 0, dtype=torch.long), count
         for attempt in range(_MAX_ROUNDS):
             # Each round reads all edges, so it draws more than it needs.

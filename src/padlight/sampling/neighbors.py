@@ -35,7 +35,9 @@ class NeighborSampler:
     ) -> None:
         if sample_direction not in _DIRECTIONS:
             raise ValueError(f"sample_direction is {sample_direction!r}. Use one of {_DIRECTIONS}.")
-        self.graph, self.replace, self.fan_outs = graph, replace, _fan_outs(graph, num_neighbors)
+        self.graph = graph
+        self.replace = replace
+        self.fan_outs = _fan_outs(graph, num_neighbors)
         self.near = int(sample_direction == "forward")  # The row of edge_index from which edges are found.
         self.adjacency: Dict[EdgeType, Adjacency] = {}
         for kind, edges in graph.edge_index.items():
@@ -47,7 +49,8 @@ class NeighborSampler:
     def with_fan_outs(self, num_neighbors: Any, replace: bool) -> "NeighborSampler":
         """Another sampler on the same index."""
         other = copy.copy(self)
-        other.fan_outs, other.replace = _fan_outs(self.graph, num_neighbors), replace
+        other.fan_outs = _fan_outs(self.graph, num_neighbors)
+        other.replace = replace
         return other
 
     @property
@@ -58,14 +61,14 @@ class NeighborSampler:
     def is_random(self) -> bool:
         return any(count > 0 for counts in self.fan_outs.values() for count in counts)
 
-    def __call__(self, seeds: Mapping[str, Tensor], key: int) -> Sample:
-        """The neighbourhood of distinct ``seeds``, which come first. ``key`` settles every draw.
+    def __call__(self, seed_nodes: Mapping[str, Tensor], random_seed: int) -> Sample:
+        """The neighbourhood of distinct ``seed_nodes``, which come first. ``random_seed`` settles every draw.
 
         A node's edges are drawn once, in the hop after the one that first reached it.
         """
-        generator = torch.Generator(self.graph.device).manual_seed(key)
+        generator = torch.Generator(self.graph.device).manual_seed(random_seed)
         nothing = torch.zeros(0, dtype=torch.long, device=self.graph.device)
-        nodes = {kind: [seeds.get(kind, nothing).to(nothing)] for kind in self._rows}
+        nodes = {kind: [seed_nodes.get(kind, nothing).to(nothing)] for kind in self._rows}
         edges: Dict[EdgeType, List[Tensor]] = {kind: [nothing] for kind in self.adjacency}
         pairs: Dict[EdgeType, List[Tensor]] = {kind: [nothing.expand(2, 0)] for kind in self.adjacency}
         try:

@@ -1,7 +1,7 @@
 """Padding samples as ``pad`` would. What they all share is settled once, and features are copied once."""
 
 from dataclasses import replace
-from typing import Any, Dict, Iterator, Mapping, Tuple
+from typing import Any, Dict, Iterator, Mapping, Tuple, Union
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from padlight.batching.budget import Budget, types_of
 from padlight.batching.pad import axis_sizes
 from padlight.batching.padding.gather import Gatherer
 from padlight.batching.schema.bounds import Bounds
-from padlight.batching.schema.field_names import base, store_of
+from padlight.batching.schema.field_names import base_name, store_of
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.tabulate import tabulate
 from padlight.sampling.fields import Fields, read_rows, store_in
@@ -26,7 +26,8 @@ class _Unread:
     """Stands for ``values[ids]`` until the gatherer has added the padding rows."""
 
     def __init__(self, values: Tensor, ids: Tensor) -> None:
-        self.values, self.ids = values, ids
+        self.values = values
+        self.ids = ids
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -39,22 +40,24 @@ class Padder:
     """For the samples of one split. ``added`` shows the fields that its seeds bring along ``axis``."""
 
     def __init__(self, fields: Fields, budget: Budget, max_degree: int, axis: str, added: Mapping[str, Tensor]) -> None:
-        self.fields, self.max_degree = fields, max_degree
+        self.fields = fields
+        self.max_degree = max_degree
         data, levels = _specimen(fields, axis, added)
-        table = tabulate([data], "the sample", blanks=types_of(budget))
+        table = tabulate([data], "the sample", empty_stores=types_of(budget))
         layout = settle_layout([table], levels, ())
         # PyG takes a name such as `batch_id` or `class_index` for a numbering that goes on in the next graph. Here it
         # is a feature.
         own = {axis_name(fields.graph, field.key, field.kind) for field in fields.fields}
         plain = {key: replace(field, points=()) for key, field in layout.fields.items() if key in own}
         layout = replace(layout, fields={**layout.fields, **plain})
-        self.gatherer, self.sizes = Gatherer(table, layout), axis_sizes(budget, layout)
+        self.gatherer = Gatherer(table, layout)
+        self.sizes = axis_sizes(budget, layout)
 
     def __call__(self, sample: Sample, added: Mapping[str, Tensor]) -> Batch:
         table, layout = self.gatherer.table, self.gatherer.layout
         counts, columns = dict(self.gatherer.counts), dict(table.columns)
         for key, values in (*added.items(), *self._values(sample)):
-            values = torch.stack(tuple(values), 1) if base(key) in PAIRS else values
+            values = torch.stack(tuple(values), 1) if base_name(key) in PAIRS else values
             counts[layout.fields[key].level] = rows = np.array([len(values)])
             columns[key] = replace(columns[key], rows=rows, values=values)
         for key, field in layout.fields.items():
@@ -82,7 +85,7 @@ def _on_cpu(by_type: Mapping[Any, Tensor]) -> Dict[Any, Tensor]:
     return {kind: tensor.cpu() for kind, tensor in by_type.items()}
 
 
-def _specimen(fields: Fields, axis: str, added: Mapping[str, Tensor]) -> Tuple[Any, Dict[str, str]]:
+def _specimen(fields: Fields, axis: str, added: Mapping[str, Tensor]) -> Tuple[Union[Data, HeteroData], Dict[str, str]]:
     """A sample with the first row of each type, and the levels of its fields."""
     graph = fields.graph
     data, levels = HeteroData() if graph.is_hetero else Data(), {}
@@ -99,6 +102,6 @@ def _specimen(fields: Fields, axis: str, added: Mapping[str, Tensor]) -> Tuple[A
         store_in(data, relation).update({"e_id": first[relation], "edge_index": first[relation].expand(2, -1)})
         levels["e_id"] = "edge"
     for key, given in added.items():
-        store_in(data, store_of(axis))[base(key)] = 0 * given[:, :1] if base(key) in PAIRS else given[:1]
-        levels[key] = base(axis)
+        store_in(data, store_of(axis))[base_name(key)] = 0 * given[:, :1] if base_name(key) in PAIRS else given[:1]
+        levels[key] = base_name(axis)
     return data, levels

@@ -1,10 +1,10 @@
 """The ways from a step's seeds to its subgraph."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
-from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, HeteroSamplerOutput, NodeSamplerInput
+from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, HeteroSamplerOutput, NodeSamplerInput, SamplerOutput
 
 from padlight.sampling.adjacency import at
 from padlight.sampling.graph import EDGE, NODE, LargeGraph, Sample
@@ -13,18 +13,22 @@ from padlight.sampling.seeds import NodeSeeds, Seeds
 
 
 class Sampler:
-    """Called with rows of ``Seeds.items``. Returns a sample, and ``[ends, items]``: the row in it of each id."""
+    """Finds the subgraph of a step.
+
+    It is called with rows of ``Seeds.items``, and returns a ``Sample`` and a tensor of shape ``[ends, items]``. That
+    has the row in the sample of each seed node, or of both ends of each link.
+    """
 
     neighbors: Optional[NeighborSampler] = None
 
     def __init__(self, graph: LargeGraph) -> None:
         self.graph = graph
 
-    def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
         raise NotImplementedError
 
     def units(self, seeds: Seeds) -> Seeds:
-        """What is dealt out to the steps."""
+        """Return what is dealt out to the steps: the seeds themselves, or groups of them."""
         return seeds
 
     def largest(self, seeds: Seeds) -> Dict[Any, int]:
@@ -33,45 +37,49 @@ class Sampler:
 
 
 class WholeGraph(Sampler):
-    """Nodes keep their order, for models that have weights for each."""
+    """Gives every step the whole graph. Nodes keep their order, for models that have weights for each."""
 
-    def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
         nodes = {kind: torch.arange(count) for kind, count in self.graph.num_nodes.items()}
         edges = {kind: torch.arange(pairs.size(1)) for kind, pairs in self.graph.edge_index.items()}
         return Sample(nodes, edges, {kind: e.long() for kind, e in self.graph.edge_index.items()}), items[:, 1:].t()
 
 
 class Neighbors(Sampler):
+    """Samples around the seeds with the built-in ``NeighborSampler``."""
+
     neighbors: NeighborSampler
 
     def __init__(self, neighbors: NeighborSampler) -> None:
-        self.graph, self.neighbors = neighbors.graph, neighbors
+        self.graph = neighbors.graph
+        self.neighbors = neighbors
 
-    def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
         ids = items[:, 1:].t()
         if isinstance(seeds, NodeSeeds):
-            return self.neighbors({seeds.kind: ids[0]}, key), torch.arange(len(items))[None]
+            return self.neighbors({seeds.kind: ids[0]}, random_seed), torch.arange(len(items))[None]
         source, _, target = seeds.kind
         if source == target:
             nodes, rows = ids.unique(return_inverse=True)
-            return self.neighbors({source: nodes}, key), rows
+            return self.neighbors({source: nodes}, random_seed), rows
         (sources, first), (targets, second) = (end.unique(return_inverse=True) for end in ids)
-        return self.neighbors({source: sources, target: targets}, key), torch.stack([first, second])
+        return self.neighbors({source: sources, target: targets}, random_seed), torch.stack([first, second])
 
 
 class Custom(Sampler):
     """One of PyG's samplers. It draws from torch's generator, which is seeded for the call and then put back."""
 
-    def __init__(self, graph: LargeGraph, sampler: Any) -> None:
+    def __init__(self, graph: LargeGraph, sampler: BaseSampler) -> None:
         if not isinstance(sampler, BaseSampler):
             raise TypeError(f"The sampler is {sampler!r}. Pass an instance of torch_geometric.sampler.BaseSampler.")
-        self.graph, self.sampler = graph, sampler
+        self.graph = graph
+        self.sampler = sampler
 
-    def __call__(self, seeds: Seeds, items: Tensor, key: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
         places, *ids = items.t().contiguous()
         kind = seeds.kind if self.graph.is_hetero else None
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key)
+            torch.default_generator.manual_seed(random_seed)
             if isinstance(seeds, NodeSeeds):
                 output = self.sampler.sample_from_nodes(NodeSamplerInput(places, ids[0], input_type=kind))
                 rows = torch.arange(len(items))[None]
@@ -87,7 +95,7 @@ class Custom(Sampler):
                 )
         return sample, rows
 
-    def _sample(self, output: Any) -> Sample:
+    def _sample(self, output: Union[SamplerOutput, HeteroSamplerOutput]) -> Sample:
         def by_type(value: Any, only: Any) -> Dict[Any, Any]:
             return (value or {}) if isinstance(output, HeteroSamplerOutput) else {only: value}
 

@@ -14,6 +14,8 @@ from padlight.sampling.negatives import Negatives
 
 @dataclass(frozen=True, eq=False)
 class NodeSeeds:
+    """The seed nodes of one split. ``given`` and ``total`` both count them."""
+
     name: str  # The argument that gave them.
     kind: str
     ids: Tensor
@@ -26,9 +28,9 @@ class NodeSeeds:
     def total(self) -> int:
         return len(self.ids)
 
-    def items(self, key: int, shuffle: bool) -> Tensor:
+    def items(self, random_seed: int, shuffle: bool) -> Tensor:
         """``[total, 2]``: each seed's place in the input, and its id."""
-        places = _order(self.given, key, shuffle)
+        places = _order(self.given, random_seed, shuffle)
         return torch.stack([places, self.ids[places]], 1)
 
     def ends(self) -> Sequence[Tuple[str, Optional[Tensor]]]:
@@ -57,6 +59,8 @@ class PartSeeds(NodeSeeds):
 
 
 class LinkSeeds(NamedTuple):
+    """The seed links of one split. ``given`` counts them, and ``total`` adds the negatives of an epoch."""
+
     name: str
     kind: EdgeType
     pairs: Tensor
@@ -73,14 +77,14 @@ class LinkSeeds(NamedTuple):
     def total(self) -> int:
         return self.given + math.ceil(self.given * self.ratio)
 
-    def items(self, key: int, shuffle: bool) -> Tensor:
+    def items(self, random_seed: int, shuffle: bool) -> Tensor:
         """``[total, 3]``: each link's place in the input, and its ends. Negatives are numbered after the input."""
-        places = _order(self.given, key, shuffle)
+        places = _order(self.given, random_seed, shuffle)
         items = torch.cat([places[None], self.pairs[:, places]]).t()
         if self.negatives is None:
             return items
         count = self.total - self.given
-        drawn = torch.cat([torch.arange(self.given, self.total)[None], self.negatives(count, key + 1)]).t()
+        drawn = torch.cat([torch.arange(self.given, self.total)[None], self.negatives(count, random_seed + 1)]).t()
         # Evenly mixed, so that every run of items has the same share of negatives.
         turns = torch.cat([torch.arange(self.given) * count, torch.arange(count) * self.given])
         return torch.cat([items, drawn])[turns.sort(stable=True)[1]]
@@ -113,5 +117,7 @@ class LinkSeeds(NamedTuple):
 Seeds = Union[NodeSeeds, LinkSeeds]
 
 
-def _order(count: int, key: int, shuffle: bool) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(key)) if shuffle else torch.arange(count)
+def _order(count: int, random_seed: int, shuffle: bool) -> Tensor:
+    return (
+        torch.randperm(count, generator=torch.Generator().manual_seed(random_seed)) if shuffle else torch.arange(count)
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Sampler, WholeGraph
 from padlight.sampling.seeds import LinkSeeds, Seeds
-from padlight.sampling.steps import TAIL, Axis, Dealer, draw, key_of, load_of, overflow_error
+from padlight.sampling.steps import TAIL, Axis, SeedPacker, derive_seed, draw, load_of, overflow_error
 
 _TRIALS, _TRIAL_EPOCHS, _MOST_LONE_DRAWS, _SUSPECTS = 32, 4, 256, 8
 _CAUTION = 0.85  # On a tight budget, the share of what was seen to fit that a step is planned to take.
@@ -20,9 +20,9 @@ def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, i
     """Steps from all over an epoch, or from several short ones. They do not depend on the user's seed."""
     count = math.ceil(seeds.total / steps)
     for epoch in range(math.ceil(_TRIALS / steps)):
-        items = seeds.items(key_of(epoch), shuffle)
+        items = seeds.items(derive_seed(epoch), shuffle)
         for start in np.linspace(0, seeds.total - count, min(steps, _TRIALS)).astype(int).tolist():
-            yield items[start : start + count], key_of(epoch, start)
+            yield items[start : start + count], derive_seed(epoch, start)
 
 
 def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, shuffle: bool) -> Dict[Axis, int]:
@@ -35,7 +35,7 @@ def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, s
     # A split of another type is a different load, while one of the same type can make do with fewer seeds a step.
     for seeds in {seeds.kind: seeds for seeds in reversed(splits)}.values():
         steps = math.ceil(seeds.given / batch_size)
-        loads = [draw(sampler, seeds, items, key).load for items, key in _trials(seeds, steps, shuffle)]
+        loads = [draw(sampler, seeds, items, random_seed).load for items, random_seed in _trials(seeds, steps, shuffle)]
         for axis in loads[0]:
             rows = np.array([load[axis] for load in loads])
             # The margin lets a step take the seeds that an earlier one has left.
@@ -68,26 +68,26 @@ def link_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int) ->
     return links
 
 
-def plan_epoch(dealer: Dealer, batch_size: int, shuffle: bool, is_learned: bool) -> List[int]:
+def plan_epoch(packer: SeedPacker, batch_size: int, shuffle: bool, is_learned: bool) -> List[int]:
     """Each training step's share of the seeds. There are more steps than ``batch_size`` makes if those overflow."""
-    seeds, steps = dealer.seeds, math.ceil(dealer.seeds.given / batch_size)
-    if isinstance(dealer.sampler, WholeGraph):
+    seeds, steps = packer.seeds, math.ceil(packer.seeds.given / batch_size)
+    if isinstance(packer.sampler, WholeGraph):
         return [1]
     if not shuffle:
         # The large neighbourhoods may lie side by side, and they do so in every epoch.
-        return list(map(len, dealer.in_order(seeds.items(0, False), math.ceil(seeds.total / steps), 0, _CAUTION)))
-    wanted = {} if is_learned else learn_capacity(dealer.sampler, [seeds], batch_size, shuffle)
-    if all(rows <= dealer.capacity[axis] for axis, rows in wanted.items()):
+        return list(map(len, packer.in_order(seeds.items(0, False), math.ceil(seeds.total / steps), 0, _CAUTION)))
+    wanted = {} if is_learned else learn_capacity(packer.sampler, [seeds], batch_size, shuffle)
+    if all(rows <= packer.capacity[axis] for axis, rows in wanted.items()):
         return [1] * steps
-    taken = [len(dealer.fit(items, key).items) for items, key in _trials(seeds, steps, shuffle)]
+    taken = [len(packer.fit(items, random_seed).items) for items, random_seed in _trials(seeds, steps, shuffle)]
     steps = min(math.ceil(seeds.total / (_CAUTION * float(np.mean(taken)))), seeds.total)
 
-    def fits(key: int) -> bool:
+    def fits(random_seed: int) -> bool:
         """Whether the end of an epoch does so with ease."""
-        items = seeds.items(key, shuffle)[: math.ceil(seeds.total * min(TAIL / steps, 1))]
-        return dealer.ahead(items, [1] * min(steps, TAIL), key, shuffle, attempts=2) is not None
+        items = seeds.items(random_seed, shuffle)[: math.ceil(seeds.total * min(TAIL / steps, 1))]
+        return packer.ahead(items, [1] * min(steps, TAIL), random_seed, shuffle, attempts=2) is not None
 
-    while steps < seeds.total and not all(fits(key_of(steps, trial)) for trial in range(_TRIAL_EPOCHS)):
+    while steps < seeds.total and not all(fits(derive_seed(steps, trial)) for trial in range(_TRIAL_EPOCHS)):
         steps = min(math.ceil(1.1 * steps), seeds.total)
     return [1] * steps
 
@@ -104,14 +104,14 @@ def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Ax
         for axis, rows in sampler.largest(seeds).items():
             if rows > capacity[axis]:
                 raise overflow_error(sampler.graph, "The largest part", axis, rows, capacity[axis])
-        items, dealer = seeds.items(0, False), Dealer(sampler, seeds, capacity)
+        items, packer = seeds.items(0, False), SeedPacker(sampler, seeds, capacity)
         suspects = {0}
         for axis, by_type in bounds.items():
             most = sum(by_type[kind][items[:, 1 + end]] for end, (kind, _) in enumerate(seeds.ends()))
             highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
             suspects.update(places[highest > capacity[axis]].tolist())
         for place in sorted(suspects):
-            dealer.fit(items[place : place + 1], 0)
+            packer.fit(items[place : place + 1], 0)
 
 
 def _limit(neighbors: NeighborSampler, axis: Axis) -> int:

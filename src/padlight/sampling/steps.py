@@ -16,22 +16,25 @@ Axis = Tuple[str, Any]  # "node", "edge" or "link", and the type.
 TAIL, _ATTEMPTS = 16, 64
 
 
-def key_of(*numbers: int) -> int:
-    """A generator's seed that depends on all of ``numbers``."""
+def derive_seed(*numbers: int) -> int:
+    """Derive one random seed that depends on all of ``numbers``."""
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1, np.uint64)[0] >> np.uint64(2))
 
 
 class SampledStep(NamedTuple):
+    """One step before padding: its rows of ``Seeds.items``, their subgraph, and its real rows on each axis."""
+
     items: Tensor
     sample: Sample
     rows: Tensor  # As from a `Sampler`.
     load: Dict[Axis, int]
 
 
-def draw(sampler: Sampler, seeds: Seeds, items: Tensor, key: int) -> SampledStep:
+def draw(sampler: Sampler, seeds: Seeds, items: Tensor, random_seed: int) -> SampledStep:
+    """Sample the subgraph around ``items``, however large it turns out."""
     if isinstance(seeds, LinkSeeds):
         items = items[(items[:, 0] >= seeds.given).to(torch.uint8).sort(stable=True)[1]]  # Negatives go last.
-    sample, rows = sampler(seeds, items, key)
+    sample, rows = sampler(seeds, items, random_seed)
     load = load_of(sample)
     if isinstance(seeds, LinkSeeds):
         load["link", seeds.kind] = len(items)
@@ -52,16 +55,21 @@ def overflow_error(graph: LargeGraph, what: str, axis: Axis, needed: int, capaci
     )
 
 
-class Dealer:
-    """A step that overflows keeps its first seeds, is drawn again, and leaves the others to later steps."""
+class SeedPacker:
+    """Packs seed nodes or links into steps whose samples fit a ``capacity``.
+
+    A step that overflows keeps its first seeds, is drawn again, and leaves the others to later steps.
+    """
 
     def __init__(self, sampler: Sampler, seeds: Seeds, capacity: Mapping[Axis, int]) -> None:
-        self.sampler, self.seeds, self.capacity = sampler, seeds, capacity
+        self.sampler = sampler
+        self.seeds = seeds
+        self.capacity = capacity
 
-    def fit(self, items: Tensor, key: int) -> SampledStep:
+    def fit(self, items: Tensor, random_seed: int) -> SampledStep:
         """A step of as many of the first ``items`` as were found to fit."""
         for attempt in itertools.count():
-            step = draw(self.sampler, self.seeds, items, key)
+            step = draw(self.sampler, self.seeds, items, random_seed)
             share, axis = min((self.capacity[axis] / max(rows, 1e-9), axis) for axis, rows in step.load.items())
             if step.load[axis] <= self.capacity[axis]:
                 break
@@ -72,15 +80,16 @@ class Dealer:
             items = items[: max(int(len(items) * share * 0.98 ** (attempt**2)), 1)]
         return step
 
-    def in_order(self, items: Tensor, most: int, key: int, caution: float = 1.0) -> List[range]:
-        """The items of each step, up to ``most``. With the key ``key_of(key, start)``, a step is drawn as it was here.
+    def in_order(self, items: Tensor, most: int, random_seed: int, caution: float = 1.0) -> List[range]:
+        """Plan consecutive steps of up to ``most`` items each, and return the range of each.
 
-        For other draws, a ``caution`` below 1 keeps only that share of a step that is limited by the budget.
+        Drawing a step with ``derive_seed(random_seed, start)`` repeats it. For other draws, a ``caution`` below 1
+        keeps only that share of a step that is limited by the budget.
         """
         steps: List[range] = []
         start, count = 0, most
         while start < len(items):
-            taken = len(self.fit(items[start : start + count], key_of(key, start)).items)
+            taken = len(self.fit(items[start : start + count], derive_seed(random_seed, start)).items)
             is_limited = taken < min(most, len(items) - start)
             steps.append(range(start, start + (math.ceil(caution * taken) if is_limited else taken)))
             start, count = (
@@ -89,13 +98,13 @@ class Dealer:
             )
         return steps
 
-    def in_steps(self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool) -> Iterator[SampledStep]:
+    def in_steps(self, items: Tensor, shares: Sequence[int], random_seed: int, shuffle: bool) -> Iterator[SampledStep]:
         """All ``items`` in one step for each of ``shares``, in proportion to them as far as they fit. None is empty."""
-        for step in self._deal(items, shares, max(len(shares) - TAIL, 0), key):
+        for step in self._deal(items, shares, max(len(shares) - TAIL, 0), random_seed):
             items = items[len(step.items) :]
             yield step
         # The last step can pass nothing on. So the last few are drawn ahead, until they hold all that is left.
-        tail = self.ahead(items, shares[-TAIL:], key, shuffle, _ATTEMPTS)
+        tail = self.ahead(items, shares[-TAIL:], random_seed, shuffle, _ATTEMPTS)
         if tail is None:
             raise RuntimeError(
                 f"The last {len(items)} seeds of {self.seeds.name} do not fit the epoch's last steps, as their "
@@ -104,23 +113,30 @@ class Dealer:
         yield from tail
 
     def ahead(
-        self, items: Tensor, shares: Sequence[int], key: int, shuffle: bool, attempts: int
+        self, items: Tensor, shares: Sequence[int], random_seed: int, shuffle: bool, attempts: int
     ) -> Optional[List[SampledStep]]:
+        """Draw steps that hold all ``items``, one for each of ``shares``. Return None if all ``attempts`` fail."""
         for attempt in range(attempts):
-            steps = list(self._deal(items, shares, len(shares), key_of(key, 0, attempt), greed=attempt % 8))
+            steps = list(
+                self._deal(items, shares, len(shares), derive_seed(random_seed, 0, attempt), greed=attempt % 8)
+            )
             if sum(len(step.items) for step in steps) == len(items):
                 return steps
             if shuffle and attempt % 2:
-                items = items[torch.randperm(len(items), generator=torch.Generator().manual_seed(key + attempt))]
+                items = items[
+                    torch.randperm(len(items), generator=torch.Generator().manual_seed(random_seed + attempt))
+                ]
         return None
 
     def _deal(
-        self, items: Tensor, shares: Sequence[int], steps: int, key: int, greed: int = 0
+        self, items: Tensor, shares: Sequence[int], steps: int, random_seed: int, greed: int = 0
     ) -> Iterator[SampledStep]:
         """The first ``steps``. Each tries to take ``greed`` eighths more than its part of what is left."""
         rest = sum(shares)
         for number, share in enumerate(shares[:steps]):
             count = -(-len(items) * share * (8 + greed) // (8 * rest))
-            step = self.fit(items[: min(count, len(items) - (len(shares) - number - 1))], key_of(key, number))
+            step = self.fit(
+                items[: min(count, len(items) - (len(shares) - number - 1))], derive_seed(random_seed, number)
+            )
             items, rest = items[len(step.items) :], rest - share
             yield step

@@ -1,18 +1,19 @@
 """PyG's ``FeatureStore`` and ``GraphStore`` as a graph whose features stay in the store."""
 
 import copy
-from typing import Any, Tuple
+from typing import Any, Tuple, Union
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
+from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, TensorAttr
 
 
 class Stored:
     """A tensor in a feature store. Indexing it reads those rows only."""
 
-    def __init__(self, store: FeatureStore, attribute: Any) -> None:
-        self.store, self.attribute = store, attribute
+    def __init__(self, store: FeatureStore, attribute: TensorAttr) -> None:
+        self.store = store
+        self.attribute = attribute
         self.shape: Tuple[int, ...] = tuple(store.get_tensor_size(copy.copy(attribute)))
 
     def __len__(self) -> int:
@@ -25,6 +26,7 @@ class Stored:
 
 
 def whole(values: Any) -> Any:
+    """Read all rows of a tensor in a feature store. Anything else is returned as it is."""
     return values[torch.arange(len(values))] if isinstance(values, Stored) else values
 
 
@@ -33,8 +35,8 @@ def is_pair_of_stores(data: Any) -> bool:
     return is_pair and isinstance(data[0], FeatureStore) and isinstance(data[1], GraphStore)
 
 
-def from_stores(features: FeatureStore, structure: GraphStore) -> Any:
-    """The edges are read into memory."""
+def from_stores(features: FeatureStore, structure: GraphStore) -> Union[Data, HeteroData]:
+    """Make a graph whose edges are read into memory, and whose features stay in the store."""
     if features is structure and isinstance(features, (Data, HeteroData)):
         return features  # As stores, these would hide the fields of their edges.
     rows, columns, orders = structure.coo()

@@ -8,24 +8,23 @@ import torch
 from torch.utils.data import Dataset
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import Budget
-from padlight.batching.loading.padded_loader import LOADER_OPTIONS
-from padlight.batching.schema.digest import digest_of
-from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
+from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget
+from padlight.batching.loading.options import LOADER_OPTIONS
 from padlight.masking.maskers import Masker
-from padlight.sampling.batches import Batcher, budget_for, capacity_of, with_link_sizes
+from padlight.sampling.batches import Batcher, make_batcher
 from padlight.sampling.fields import Fields
 from padlight.sampling.graph import LargeGraph, only_graph
 from padlight.sampling.graph_stamp import GraphStamp
 from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
-from padlight.sampling.seeds import NodeSeeds, Seeds
-from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity, plan_epoch
+from padlight.sampling.seeds import Seeds
+from padlight.sampling.sizing import plan_epoch
 from padlight.sampling.splits import Splits
-from padlight.sampling.steps import Dealer, key_of
+from padlight.sampling.steps import SeedPacker, derive_seed
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line
+from padlight.training.datamodules.split_record import Record, are_seeds_untrained, record_seeds
 from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
 from padlight.utils.randomness import (
@@ -37,19 +36,23 @@ from padlight.utils.randomness import (
 )
 
 OneGraph = Union[Dataset, Data, HeteroData, Sequence[Any]]
-_NEIGHBOR = ("neighbor", "link_neighbor")
+_NEIGHBOR_LOADERS = ("neighbor", "link_neighbor")
 _EVALUATION_OPTIONS = ("loader", "batch_size", "budget", "num_neighbors", "replace")
-_SHAPING = (
+# If one of these attributes is replaced or edited, the graph is read and indexed again.
+_WATCHED_ARGUMENTS = (
     *("data", "levels", "exclude_keys", "graph_sampler", "weight_attr", "sample_direction", "shuffle", "split_seed"),
     *("neg_sampling_ratio", "partitions", "num_parts", "link_split", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
 )
-_NAMING = ("weight_attr", "partitions")
+# Beside those that start with `input_`, these arguments may name a field of the graph.
+_FIELD_ARGUMENTS = ("weight_attr", "partitions")
 # Arguments of PyG's loaders that are taken with these values only, which ask for what padlight does anyway.
-_AS_USUAL = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
+_SUPPORTED_VALUES = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
 
 
 class SampledDataModule(PaddedDataBase):
-    """Serves one large graph in batches of one size.
+    """Serves one large graph in batches of one size: the base of ``PaddedNodeDataModule`` and ``PaddedLinkDataModule``.
+
+    The seeds are the nodes or links that a step scores. They have nothing to do with ``seed``, which is a random seed.
 
     Args:
         data: A ``Data``, a ``HeteroData``, a dataset that holds one, or ``(feature_store, graph_store)``.
@@ -63,7 +66,7 @@ class SampledDataModule(PaddedDataBase):
         eval_loader_kwargs: Another ``loader``, ``num_neighbors``, ``replace``, ``batch_size`` or ``budget`` for
             the stages other than training.
         shuffle: Whether the training seeds are dealt anew in each epoch.
-        seed: Seeds the shuffle, all draws and a random split. If None, the split uses 0 and the others
+        seed: The random seed of the shuffle, all draws and a random split. If None, the split uses 0 and the others
             ``seed_everything``'s seed.
         masker: The masker that modules get as ``self.masker``.
         levels: ``"node"``, ``"edge"`` or ``"graph"`` for a field whose size does not settle it.
@@ -74,7 +77,7 @@ class SampledDataModule(PaddedDataBase):
     Attributes:
         eval_budget: After ``setup``, the sizes outside training. They are ``budget`` without ``eval_loader_kwargs``.
         fill: After ``setup``, the share of real rows in the first batches, by level.
-        split_seed: Seeds a dataset's transform and ``link_split``. It starts as ``seed``, or 0.
+        split_seed: The random seed of a dataset's transform and ``link_split``. It starts as ``seed``, or 0.
         split_is_drawn: After ``setup``, whether either of them drew random numbers.
     """
 
@@ -101,11 +104,18 @@ class SampledDataModule(PaddedDataBase):
         **loader_options: Any,
     ) -> None:
         super().__init__(seed, masker, require_mixin)
-        self.data, self.loader, self.num_neighbors = data, loader, num_neighbors
-        self.replace, self.weight_attr, self.sample_direction = replace, weight_attr, sample_direction
-        self.batch_size, self.budget, self.shuffle = positive_int("batch_size", batch_size), budget, shuffle
+        self.data = data
+        self.loader = loader
+        self.num_neighbors = num_neighbors
+        self.replace = replace
+        self.weight_attr = weight_attr
+        self.sample_direction = sample_direction
+        self.batch_size = positive_int("batch_size", batch_size)
+        self.budget = budget
+        self.shuffle = shuffle
         self.eval_loader_kwargs = dict(eval_loader_kwargs or {})
-        self.levels, self.exclude_keys = levels, exclude_keys
+        self.levels = levels
+        self.exclude_keys = exclude_keys
         self.loader_options = loader_options
         self.eval_budget: Optional[Budget] = None
         self.fill: Dict[str, float] = {}
@@ -117,8 +127,8 @@ class SampledDataModule(PaddedDataBase):
         self._chosen: Optional[Budget] = None
         self._evaluation: Dict[Tuple[str, int], SampledLoader] = {}
 
-    def _read_data(self) -> Any:
-        """The graph. A dataset's transform may draw its split, which must not depend on what was drawn before."""
+    def _read_data(self) -> Union[Data, HeteroData]:
+        """Return the graph. A dataset's transform may draw its split, which must not depend on earlier draws."""
         if self._drawn_from is not None:
             with keeping_generators():
                 set_generator_states(self._drawn_from)
@@ -127,16 +137,9 @@ class SampledDataModule(PaddedDataBase):
         with self._drawing():
             return only_graph(self.data)
 
-    def _split_state(self) -> Dict[str, Any]:
-        seeds = self._seeds["train"]
-        return {
-            "seed": self.split_seed,
-            "generators": self._drawn_from,
-            "is_drawn": self.split_is_drawn,
-            "graph": self._digest_of_edges(),
-            "seeds": {split: _digest_of_seeds(each) for split, each in self._seeds.items()},
-            "trained": (seeds.kind, seeds.ids) if isinstance(seeds, NodeSeeds) else None,
-        }
+    def _split_state(self) -> Record:
+        drawing = {"seed": self.split_seed, "generators": self._drawn_from, "is_drawn": self.split_is_drawn}
+        return {**drawing, **record_seeds(self._graph, self._seeds)}
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
         state = trained.state
@@ -154,17 +157,18 @@ class SampledDataModule(PaddedDataBase):
                 "could hold what was trained on. Use the fit's data and split, or pass others that it has not seen."
             )
 
-    def _cannot_leak(self, state: Dict[str, Any], split: str, is_from_checkpoint: bool) -> bool:
-        seeds, is_same_graph = self._seeds[split], state["graph"] == self._digest_of_edges()
-        if is_same_graph and _digest_of_seeds(seeds) == state["seeds"].get(split):
-            return True
-        if is_same_graph and isinstance(seeds, NodeSeeds) and state["trained"] is not None:
-            kind, ids = state["trained"]
-            return kind != seeds.kind or not torch.isin(seeds.ids, ids.cpu()).any()
-        return not (state["is_drawn"] and self.split_is_drawn and is_from_checkpoint)
+    def _cannot_leak(self, record: Record, split: str, is_from_checkpoint: bool) -> bool:
+        are_untrained = are_seeds_untrained(record, self._graph, split, self._seeds[split])
+        if are_untrained is not None:
+            return are_untrained
+        # Other data is the user's own choice, unless it comes from a random split that has turned out differently.
+        return not (record["is_drawn"] and self.split_is_drawn and is_from_checkpoint)
 
     def _find_split_of_format_1(self, digest: str) -> bool:
-        """There, a transform drew from the global generators as set-up found them."""
+        """Try to draw a split whose training loader has this ``digest``, and return whether that succeeded.
+
+        In checkpoints of format 1, a transform drew from the global generators as set-up found them.
+        """
         for generators in (self._drawn_from, self._found_generators):
             self._redraw(self.split_seed, generators)
             if self._has("train") and self._make_loader("train", 0).digest() == digest:
@@ -172,13 +176,18 @@ class SampledDataModule(PaddedDataBase):
         self._redraw(self.split_seed, None)
         return False
 
-    def _redraw(self, seed: int, generators: Optional[Dict[str, Any]]) -> None:
-        if seed != self.split_seed or generators is not self._drawn_from:
-            self.split_seed, self._drawn_from, self._prepared_for = seed, generators, {}
+    def _redraw(self, split_seed: int, generators: Optional[Dict[str, Any]]) -> None:
+        """Read and split the data again, with another random seed or else with these generator states."""
+        if split_seed != self.split_seed or generators is not self._drawn_from:
+            self.split_seed = split_seed
+            self._drawn_from = generators
+            self._prepared_for = {}
             self._prepare()
 
-    def _digest_of_edges(self) -> str:
-        return digest_of(next(iter(self._batchers.values())).graph.edge_index.values())
+    @property
+    def _graph(self) -> LargeGraph:
+        """The graph that messages pass over, which all splits share."""
+        return next(iter(self._batchers.values())).graph
 
     @contextmanager
     def _drawing(self) -> Iterator[None]:
@@ -197,11 +206,14 @@ class SampledDataModule(PaddedDataBase):
             self.split_is_drawn |= states() != before
 
     def _read_splits(self, graph: LargeGraph) -> Splits:
+        """Read each split's seed nodes or links from the subclass's arguments."""
         raise NotImplementedError
 
     def _input_fields(self) -> List[Any]:
         """The arguments that may be fields of the graph, or their names."""
-        given = [value for name, value in self._arguments().items() if name.startswith("input_") or name in _NAMING]
+        given = [
+            value for name, value in self._arguments().items() if name.startswith("input_") or name in _FIELD_ARGUMENTS
+        ]
         return [value[1] if isinstance(value, (tuple, list)) and len(value) == 2 else value for value in given]
 
     def _has(self, split: str) -> bool:
@@ -209,7 +221,7 @@ class SampledDataModule(PaddedDataBase):
 
     def _check_options(self) -> None:
         for name, value in self.loader_options.items():
-            is_usual = name in _AS_USUAL and getattr(value, "value", value) == _AS_USUAL[name]
+            is_usual = name in _SUPPORTED_VALUES and getattr(value, "value", value) == _SUPPORTED_VALUES[name]
             if not is_usual and name not in (*LOADER_OPTIONS, "is_sorted") and value is not None:
                 raise TypeError(
                     f"{type(self).__name__} does not support {name}={value!r}. It samples directional subgraphs "
@@ -220,14 +232,17 @@ class SampledDataModule(PaddedDataBase):
             raise TypeError(f"eval_loader_kwargs has {name!r}. It can set {', '.join(_EVALUATION_OPTIONS)}.")
 
     def _arguments(self) -> Dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in _SHAPING or name.startswith("input_")}
+        return {
+            name: value for name, value in vars(self).items() if name in _WATCHED_ARGUMENTS or name.startswith("input_")
+        }
 
     def _prepare(self) -> None:
         known = self._prepared_for
         is_same = known and all(known.get(name) is value for name, value in self._arguments().items())
-        if is_same and self._snapshot.is_current():
+        if is_same and self._stamp.is_current():
             return
-        self._prepared_for, self.split_is_drawn = {}, self._drawn_from is not None
+        self._prepared_for = {}
+        self.split_is_drawn = self._drawn_from is not None
         # The sampler writes to its index, which it could not do later if that was made in inference mode.
         with torch.inference_mode(False):
             data = self._read_data()
@@ -238,41 +253,49 @@ class SampledDataModule(PaddedDataBase):
         is_padded_once = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
         copied = {id(field.values) for field in fields.fields if is_padded_once}
         uncopied = [values for values in fields.uncopied if id(values) not in copied]
-        self._snapshot: GraphStamp = GraphStamp([data, *self._arguments().values()], uncopied)
-        self._evaluation, self._prepared_for = {}, self._arguments()
+        self._stamp: GraphStamp = GraphStamp([data, *self._arguments().values()], uncopied)
+        self._evaluation = {}
+        self._prepared_for = self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
         self._announce(budget_line(self.budget, self.fill))
 
     def _make_batchers(self, fields: Fields, splits: Dict[str, Seeds]) -> None:
-        other = {name: value for name, value in self.eval_loader_kwargs.items() if name in _EVALUATION_OPTIONS}
+        """Set up the samplers, the budgets, and the steps of a training epoch."""
+        eval_options = {name: value for name, value in self.eval_loader_kwargs.items() if name in _EVALUATION_OPTIONS}
         sampler = self._sampler(fields.graph)
-        eval_sampler = self._eval_sampler(sampler, other)
+        eval_sampler = self._eval_sampler(sampler, eval_options)
         self._splits = {s: (sampler if s == "train" else eval_sampler).units(seeds) for s, seeds in splits.items()}
-        self._eval_size = positive_int("batch_size", other.get("batch_size", self.batch_size))
+        self._eval_size = positive_int("batch_size", eval_options.get("batch_size", self.batch_size))
         given = None if self.budget is self._chosen else self.budget
         self._batchers: Dict[str, Batcher] = {}
-        apart = [split for split in splits if split != "train" and other]
-        for names, used, budget, size in (
-            ([split for split in splits if split not in apart], sampler, given, self.batch_size),
-            (apart, eval_sampler, other.get("budget", given if eval_sampler is sampler else None), self._eval_size),
-        ):
-            if names:
-                served, shuffle = [self._splits[name] for name in names], self.shuffle and "train" in names
-                self._batchers.update(dict.fromkeys(names, _batcher(fields, used, served, budget, size, shuffle)))
+        # With eval_loader_kwargs, the splits other than training have a budget of their own.
+        apart = [split for split in splits if split != "train" and eval_options]
+        together = [split for split in splits if split not in apart]
+        if together:
+            seeds = [self._splits[split] for split in together]
+            shuffle = self.shuffle and "train" in together
+            batcher = make_batcher(fields, sampler, seeds, given, self.batch_size, shuffle)
+            self._batchers.update(dict.fromkeys(together, batcher))
+        if apart:
+            seeds = [self._splits[split] for split in apart]
+            budget = eval_options.get("budget", given if eval_sampler is sampler else None)
+            batcher = make_batcher(fields, eval_sampler, seeds, budget, self._eval_size, shuffle=False)
+            self._batchers.update(dict.fromkeys(apart, batcher))
         if "train" in splits:
-            dealer = Dealer(sampler, self._splits["train"], self._batchers["train"].capacity)
-            self._shares = plan_epoch(dealer, self.batch_size, self.shuffle, is_learned=given is None)
+            packer = SeedPacker(sampler, self._splits["train"], self._batchers["train"].capacity)
+            self._shares = plan_epoch(packer, self.batch_size, self.shuffle, is_learned=given is None)
         budgets = [batcher.budget for batcher in self._batchers.values()]
-        self.budget, self.eval_budget = budgets[0], budgets[-1]
+        self.budget = budgets[0]
+        self.eval_budget = budgets[-1]
         self._chosen = self.budget if given is None else None
 
     def _sampler(self, graph: LargeGraph) -> Sampler:
-        if self.graph_sampler is None and self.loader in _NEIGHBOR:
+        if self.graph_sampler is None and self.loader in _NEIGHBOR_LOADERS:
             options = self.replace, self.weight_attr, self.sample_direction
             return Neighbors(NeighborSampler(graph, self.num_neighbors, *options))
         if self.graph_sampler is None and self.loader == "full":
             return WholeGraph(graph)
-        if self.graph_sampler is None or self.loader not in (*_NEIGHBOR, "custom"):
+        if self.graph_sampler is None or self.loader not in (*_NEIGHBOR_LOADERS, "custom"):
             raise ValueError(
                 f"loader is {self.loader!r}. Use 'neighbor', 'full' or, for nodes, 'cluster'; or leave it out and pass "
                 "one of PyG's samplers."
@@ -284,49 +307,36 @@ class SampledDataModule(PaddedDataBase):
             )
         return Custom(graph, self.graph_sampler)
 
-    def _eval_sampler(self, sampler: Sampler, other: Mapping[str, Any]) -> Sampler:
-        if other.get("loader", "neighbor") not in (*_NEIGHBOR, "full"):
-            raise ValueError(f"eval_loader_kwargs has loader={other['loader']!r}. Use 'neighbor' or 'full'.")
-        if other.get("loader") == "full":
+    def _eval_sampler(self, sampler: Sampler, eval_options: Mapping[str, Any]) -> Sampler:
+        if eval_options.get("loader", "neighbor") not in (*_NEIGHBOR_LOADERS, "full"):
+            raise ValueError(f"eval_loader_kwargs has loader={eval_options['loader']!r}. Use 'neighbor' or 'full'.")
+        if eval_options.get("loader") == "full":
             return WholeGraph(sampler.graph)
-        if not {"loader", "num_neighbors", "replace"} & other.keys():
+        if not {"loader", "num_neighbors", "replace"} & eval_options.keys():
             return sampler
-        options = other.get("num_neighbors", self.num_neighbors), other.get("replace", self.replace)
+        options = eval_options.get("num_neighbors", self.num_neighbors), eval_options.get("replace", self.replace)
         if sampler.neighbors is not None:
             return Neighbors(sampler.neighbors.with_fan_outs(*options))
         return Neighbors(NeighborSampler(sampler.graph, *options, self.weight_attr, self.sample_direction))
 
-    def _make_loader(self, split: str, seed: int) -> SampledLoader:
+    def _make_loader(self, split: str, random_seed: int) -> SampledLoader:
         batcher, seeds = self._batchers[split], self._splits[split]
         if split == "train":
-            return TrainingLoader(batcher, seeds, seed, self._shares, self.shuffle)
-        if (split, seed) not in self._evaluation:
+            return TrainingLoader(batcher, seeds, random_seed, self._shares, self.shuffle)
+        if (split, random_seed) not in self._evaluation:
             size = seeds.given if isinstance(batcher.sampler, WholeGraph) else self._eval_size
-            self._evaluation[split, seed] = EvaluationLoader(batcher, seeds, key_of(seed, SPLITS.index(split)), size)
-        return self._evaluation[split, seed]
+            self._evaluation[split, random_seed] = EvaluationLoader(
+                batcher, seeds, derive_seed(random_seed, SPLITS.index(split)), size
+            )
+        return self._evaluation[split, random_seed]
 
-    def _loader(self, split: str, seed: int) -> SampledLoader:
+    def _loader(self, split: str, random_seed: int) -> SampledLoader:
         if split in self._refusals:
             raise ValueError(self._refusals[split])
-        loader = self._make_loader(split, seed)
-        loader.snapshot, loader.renew = self._snapshot, partial(self._served, split)
+        loader = self._make_loader(split, random_seed)
+        loader.stamp = self._stamp
+        loader.renew = partial(self._served, split)
         loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)
         loader.pin_memory = pinned and torch.cuda.is_available()
         return loader
-
-
-def _batcher(
-    fields: Fields, sampler: Sampler, splits: List[Seeds], budget: Optional[Budget], batch_size: int, shuffle: bool
-) -> Batcher:
-    links = link_capacity(sampler, splits, batch_size)
-    if budget is None:
-        budget = budget_for(fields.graph, learn_capacity(sampler, splits, batch_size, shuffle))
-        return Batcher(fields, sampler, budget, capacity_of(sampler, budget, links))
-    capacity = capacity_of(sampler, budget, links)
-    check_budget(sampler, splits, capacity)
-    return Batcher(fields, sampler, with_link_sizes(fields.graph, budget, capacity), capacity)
-
-
-def _digest_of_seeds(seeds: Seeds) -> str:
-    return digest_of([seeds.kind, seeds.ids if isinstance(seeds, NodeSeeds) else seeds.pairs])

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import warnings
+from operator import itemgetter
 from typing import Any, Deque, Iterable, Iterator, List, NamedTuple, Optional
 
 import numpy as np
@@ -29,7 +30,7 @@ class CallShape(NamedTuple):
 
     @classmethod
     def of_options(cls, options: Any) -> "CallShape":
-        """What a ``poptorch.Options`` says."""
+        """Read the three numbers from a ``poptorch.Options``."""
         if not hasattr(options, "device_iterations"):
             raise TypeError(f"The options are {options!r}. Pass a poptorch.Options, or None.")
         if options.input_group_size != 1 or options.Distributed.numProcesses != 1:
@@ -57,33 +58,36 @@ class MicroBatches(List[Any]):
     """The real micro-batches of one call, in order."""
 
     def padding(self) -> Optional[Padding]:
-        """Counts the real rows of them all."""
+        """Return padding metadata that counts the real rows of all micro-batches, or None if they are not padded."""
         parts: List[Any] = [padding_of(batch) for batch in self]
         if parts[0] is None:
             return None
-        counts = {axis: np.concatenate([part.counts[axis] for part in parts]) for axis in parts[0].counts}
+        all_counts = [part.counts for part in parts]
+        counts = {axis: np.concatenate([*map(itemgetter(axis), all_counts)]) for axis in parts[0].counts}
         ids = np.concatenate([part.ids for part in parts])
-        spare_rows = min(part.spare_rows for part in parts)
+        spare_rows = min([part.spare_rows for part in parts])
         return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts, spare_rows=spare_rows)
 
 
-def _shared_bounds(batches: List[Any]) -> Bounds:
-    return functools.reduce(Bounds.covering, (known_padding(batch).bounds for batch in batches))
+def _shared_bounds(batches: List[Batch]) -> Bounds:
+    distinct = {id(padding.bounds): padding.bounds for padding in map(known_padding, batches)}
+    return functools.reduce(Bounds.covering, distinct.values())
 
 
-def real_graphs(batch: Any) -> int:
-    """A batch that is not padded counts as one, as it cannot be divided."""
+def real_graphs(batch: object) -> int:
+    """Count the real graphs of a batch. One that is not padded counts as one, as it cannot be divided."""
     padding = padding_of(batch)
     return 1 if padding is None else padding.real("graph")
 
 
-def real_samples(batch: Any) -> int:
-    """The same, but the seeds in a batch of one large graph."""
+def real_samples(batch: object) -> int:
+    """Count a batch's real graphs, or its seeds if it comes from one large graph. Any other batch counts as one."""
     padding = padding_of(batch)
     return 1 if padding is None else padding.samples
 
 
 def chunks(batches: Iterable[Any], size: int) -> Iterator[MicroBatches]:
+    """Group ``batches`` into lists of ``size``. The last may be shorter."""
     remaining = iter(batches)
     return iter(lambda: MicroBatches(itertools.islice(remaining, size)), [])
 
@@ -154,7 +158,8 @@ class CallLoader:
     """Yields what another loader does, in calls. All else, such as the sampler and the masker, is that loader's."""
 
     def __init__(self, loader: Any, call_shape: CallShape) -> None:
-        self.loader, self.call_shape = loader, call_shape
+        self.loader = loader
+        self.call_shape = call_shape
         self.resumed_in: Optional[int] = None
 
     def __getattr__(self, name: str) -> Any:
@@ -178,7 +183,7 @@ class CallLoader:
 
 
 class ShortEndLoader(CallLoader):
-    """For a device whose last call of an epoch may make fewer updates."""
+    """Yields calls for a device whose last call of an epoch may make fewer updates."""
 
     def _calls(self) -> Iterator[MicroBatches]:
         return chunks(self.loader, self.call_shape.per_call)
@@ -202,7 +207,7 @@ class LookAheadLoader(CallLoader):
 
 
 class CombinedLoader(CallLoader):
-    """For those who call PopTorch themselves, whether to train or not."""
+    """Yields each call as one batch, for users who call PopTorch themselves, whether to train or not."""
 
     def __iter__(self) -> Iterator[Batch]:
         return (combine(call, self.call_shape) for call in training_calls(self.loader, self.call_shape, strict=False))

@@ -1,65 +1,44 @@
 """Iterating over a source in padded batches."""
 
-import itertools
 import warnings
-from dataclasses import dataclass
-from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Subset
 from torch_geometric.data import Batch
 
 from padlight.batching.budget import Budget
+from padlight.batching.loading.arrival_packer import ArrivalPacker
+from padlight.batching.loading.dataset_cache import ServedGraphs
 from padlight.batching.loading.planned_loader import PlannedLoader
+from padlight.batching.loading.step_reader import StepReader, StepRequest
 from padlight.batching.pad import axis_sizes
+from padlight.batching.padding.deferred import deferred_batches
 from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import known_padding
-from padlight.batching.padding.spare_rows import SpareRows, reserve_spare_rows
-from padlight.batching.padding.trimming import trim
+from padlight.batching.padding.spare_rows import reserve_spare_rows
+from padlight.batching.planning.admission import admit
 from padlight.batching.planning.epoch_plan import ShuffledPlan, pack_in_order
-from padlight.batching.planning.oversized import Oversized, exceeding, trimmed_sizes
+from padlight.batching.planning.oversized import Oversized, trimmed_sizes
 from padlight.batching.planning.sizing import check_batches_fit, check_every_graph_fits
 from padlight.batching.planning.sources import Source
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.digest import digest_of
-from padlight.batching.schema.table import Table
-from padlight.utils.randomness import seeded
 
 _MOST_NAMED = 10
-LOADER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "persistent_workers",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-)
-
-
-def check_loader_options(options: Mapping[str, Any]) -> Dict[str, Any]:
-    for name, value in options.items():
-        if name not in LOADER_OPTIONS and not (name == "drop_last" and not value):
-            raise TypeError(
-                f"{name}={value!r} is not an option of a padded loader, which plans its own batches and yields every "
-                f"graph once. The loader options are {', '.join(LOADER_OPTIONS)}."
-            )
-    return {name: value for name, value in options.items() if name in LOADER_OPTIONS}
-
-
-class Serving(NamedTuple):
-    """The graphs of a source, or those at ``ids``, and how they are batched."""
-
-    source: Source
-    ids: Optional[np.ndarray]
-    budget: Budget
-    batch_size: Optional[int]
-    chosen: bool  # Whether the budget was chosen from the data, and so with room for padding.
 
 
 class PaddedLoader(PlannedLoader):
     """Serves a dataset as it is at the start of each pass.
+
+    Args:
+        serve: Reads the data, at first and after each change. It is given the budget so far, or None at first.
+        shuffle: Whether the graphs are shuffled anew in each epoch.
+        random_seed: Seeds the shuffle. See ``PlannedLoader``.
+        oversized: What becomes of graphs that exceed the budget. None in a loader that is known not to train.
+        is_scored: Whether graphs without nodes are refused. Otherwise they cause a warning.
+        **options: Any of ``LOADER_OPTIONS``.
 
     Attributes:
         empty_graphs: The sorted dataset indices of the served graphs that have no nodes. A stream's come as they pass.
@@ -70,69 +49,84 @@ class PaddedLoader(PlannedLoader):
 
     def __init__(
         self,
-        serve: Callable[[Optional[Budget]], Serving],
+        serve: Callable[[Optional[Budget]], ServedGraphs],
         shuffle: bool = False,
-        seed: Optional[int] = 0,
+        random_seed: Optional[int] = 0,
         oversized: Optional[Oversized] = None,
         is_scored: bool = False,
         **options: Any,
     ) -> None:
-        """``serve`` reads the data, at first and after each change. It gets the budget so far.
-
-        ``oversized`` is None in a loader that is known not to train. One that ``is_scored`` refuses empty graphs.
-        """
-        super().__init__(seed)
-        self.serve, self.shuffle, self.is_scored = serve, shuffle, is_scored
-        self.oversized, self.may_train = oversized or Oversized(), oversized is not None
+        super().__init__(random_seed)
+        self.serve = serve
+        self.shuffle = shuffle
+        self.is_scored = is_scored
+        self.oversized = oversized or Oversized()
+        self.may_train = oversized is not None
         self.pin_memory = options.pop("pin_memory", False) and torch.cuda.is_available()
-        self.options, self.has_new_length, self._is_passing = options, False, False
+        self.options = options
+        self.has_new_length = False
+        self._is_passing = False
         self._steps: Optional[int] = None
         self._plan()
 
-    def _follow(self, quickly: bool) -> None:
+    def _follow_edits(self, quickly: bool) -> None:
+        """Plan again if the dataset has changed. ``quickly`` looks at its outline only, and at no graph."""
         stamp, steps = self.source.stamp, self._steps
-        if not self._is_planned or not (stamp.same_outline() if quickly else stamp.holds()):
+        if not self._is_planned or not (stamp.has_same_outline() if quickly else stamp.is_current()):
             self._plan()
             self.has_new_length |= steps != self._steps
 
     def _plan(self) -> None:
+        """Read the data as it is now, check it against the budget, and work out which graphs share a step."""
         self._is_planned = False  # Until the end, so that a refusal is repeated.
-        source, ids, self.budget, batch_size, chosen = self.serve(self.budget)
-        self.source, self.batch_size, options = source, batch_size, dict(self.options)
+        source, ids, self.budget, self.batch_size, is_budget_chosen = self.serve(self.budget)
+        self.source: Source = source
+        self.ids = source.table.ids if ids is None else ids
         self.sizes = axis_sizes(self.budget, source.layout)
         check_batches_fit(source, self.sizes)
-        self.limits = trimmed_sizes(source.needs(), self.sizes, chosen) if self.oversized.mode == "trim" else None
-        self.ids = source.table.ids if ids is None else ids
+        self.limits = (
+            trimmed_sizes(source.needs(), self.sizes, is_budget_chosen) if self.oversized.mode == "trim" else None
+        )
+
         # The whole source counts: to drop a test graph after the fit would change the split.
         self._report_empty(source.empty)
         self.empty_graphs: List[int] = np.intersect1d(self.ids, source.empty).astype(int).tolist()
-        table, counts, degrees = self._admit()
+        if not self.oversized.allowed:
+            check_every_graph_fits(source.table, source.counts, self.sizes, self.ids, self.may_train)
+        table, self.ids, counts, degrees = admit(source, self.ids, self.sizes, self.oversized, self.limits)
         is_whole = ids is None and len(self.ids) == len(table)
         self.dataset = source.dataset if is_whole else Subset(source.dataset, self.ids.tolist())
+
         self.bounds = Bounds.of_graphs(counts, degrees) if source.sizes_known else Bounds.of_sizes(self.sizes)
         served = {axis: rows[self.ids] for axis, rows in counts.items()}
-        self.spare_rows, loads, capacity = reserve_spare_rows(source.needs(), served, source.axes(), self.sizes, chosen)
-        self.shuffled = ShuffledPlan(loads, capacity, batch_size) if self.shuffle else None
-        self.ordered = [] if self.shuffle else pack_in_order(loads, capacity, batch_size)
+        self.spare_rows, loads, capacity = reserve_spare_rows(
+            source.needs(), served, source.axes(), self.sizes, is_budget_chosen
+        )
+        self.shuffled = ShuffledPlan(loads, capacity, self.batch_size) if self.shuffle else None
+        self.ordered = [] if self.shuffle else pack_in_order(loads, capacity, self.batch_size)
+
         self.gather = Gatherer(table, source.layout) if source.stamp.in_memory else None
         self.runs_transforms = self.gather is None
-        self.orders: List[_Order] = []  # What the workers are to read in this pass.
-        self.workers: Any = None
-        if isinstance(source.dataset, IterableDataset):
-            self.workers = DataLoader(source.dataset, batch_size=None, collate_fn=_unchanged, **options)
-        elif self.gather is None:
-            reader: Any = _Reader(source, self.sizes, self.bounds, self.spare_rows, self.limits)
-            # Without a generator of its own, it would draw from torch's, and so move the model's dropout.
-            options["generator"] = torch.Generator()
-            self.workers = DataLoader(reader, batch_size=None, sampler=self.orders, collate_fn=_unchanged, **options)
-        self._steps, self._is_planned = len(self.shuffled or self.ordered) if source.sizes_known else None, True
+        self.requests: List[StepRequest] = []  # What the workers are to read in this pass.
+        self.workers = self._make_workers() if self.gather is None else None
+        self._steps = len(self.shuffled or self.ordered) if source.sizes_known else None
+        self._is_planned = True
+
+    def _make_workers(self) -> DataLoader:
+        """Make the ``DataLoader`` that reads a dataset that is not in memory."""
+        if self.source.is_stream:
+            return DataLoader(self.source.dataset, batch_size=None, collate_fn=_unchanged, **self.options)
+        reader: Any = StepReader(self.source, self.sizes, self.bounds, self.spare_rows, self.limits)
+        # Without a generator of its own, it would draw from torch's, and so move the model's dropout.
+        options = {**self.options, "generator": torch.Generator()}
+        return DataLoader(reader, batch_size=None, sampler=self.requests, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
-        self._follow(quickly=self._is_passing or not self.is_reused)
+        self._follow_edits(quickly=self._is_passing or not self.is_reused)
         return super().__len__()
 
     def __iter__(self) -> Iterator[Batch]:
-        self._follow(quickly=False)
+        self._follow_edits(quickly=False)
         self._is_passing = True
         try:
             yield from super().__iter__()
@@ -140,7 +134,7 @@ class PaddedLoader(PlannedLoader):
             self._is_passing = False
 
     def set_scored(self, is_scored: bool) -> None:
-        """For a loader that was made without knowing its stage."""
+        """Tell a loader that was made without knowing its stage whether it must refuse graphs without nodes."""
         if is_scored:
             self._report_empty(self.empty_graphs if self.source.is_stream else self.source.empty, refuse=True)
         self.is_scored = is_scored
@@ -157,8 +151,8 @@ class PaddedLoader(PlannedLoader):
             )
         warnings.warn(f"{found} A prediction for it means nothing. The loader's empty_graphs lists all.", stacklevel=2)
 
-    def _noting_empty(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """For graphs that are read anew, and so may differ from those at set-up."""
+    def _noting_empty(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Keep ``empty_graphs`` up to date for graphs that are read anew, and so may differ from those at set-up."""
         source = self.source
         if source.is_stream:
             self.empty_graphs = []
@@ -177,36 +171,6 @@ class PaddedLoader(PlannedLoader):
         """The graphs that an epoch skips or trims. Where sizes are not known ahead, those of the latest so far."""
         return self.oversized.count
 
-    def _admit(self) -> Tuple[Table, Dict[str, np.ndarray], np.ndarray]:
-        """Refuse, skip or trim what is oversized. Returns the table to serve, and bounds on its rows and degrees."""
-        source, table = self.source, self.source.table
-        if not self.oversized.allowed:
-            check_every_graph_fits(table, source.counts, self.sizes, self.ids, self.may_train)
-        over = exceeding(source.counts, self.sizes)
-        own = self.ids[over[self.ids]]
-        if source.sizes_known:
-            self.oversized.reset()
-            self.oversized.add(self.ids, over[self.ids])
-            if self.limits is None:
-                self.ids = self.ids[~over[self.ids]]
-            elif source.stamp.in_memory:
-                table = trim(table, source.layout, own, self.limits) if len(own) else table
-            else:
-                for index in own.tolist():  # So that a refusal comes before the first update.
-                    with seeded(index):
-                        trim(
-                            source.tabulate([source.dataset[index]], [index]), source.layout, np.arange(1), self.limits
-                        )
-            if not len(self.ids):
-                raise ValueError(f"Every graph of {table.name} exceeds the padded sizes {self.sizes}. Raise them.")
-            self.oversized.report(table.name, self.sizes)
-        # A transform may rewire a graph, so the plan does not rely on what trimming leaves of it.
-        limits = self.limits or dict.fromkeys(self.sizes, 0)
-        counts = {axis: np.where(over, np.minimum(rows, limits[axis]), rows) for axis, rows in source.counts.items()}
-        counts["graph"] = source.counts["graph"]
-        most = Bounds.of_sizes(self.sizes).max_degree if self.limits else 0
-        return table, counts, np.where(over, np.minimum(table.degrees, most), table.degrees)
-
     def num_steps(self) -> int:
         name = self.source.table.name
         if not self.source.sizes_known and self.sharing().size > 1:
@@ -223,7 +187,7 @@ class PaddedLoader(PlannedLoader):
         # A stream, or a transform that draws sizes, shows other graphs at each set-up.
         graphs = self.source.digest if self.source.sizes_known else None
         trimmed = [self.limits] if self.limits and self.source.sizes_known and self.num_oversized else []
-        return digest_of([graphs, None if isinstance(self.source.dataset, IterableDataset) else self.ids, *trimmed])
+        return digest_of([graphs, None if self.source.is_stream else self.ids, *trimmed])
 
     def contents(self) -> Dict[str, str]:
         return self.source.contents()
@@ -233,100 +197,21 @@ class PaddedLoader(PlannedLoader):
         picked = range(first, len(plan), stride) if self.source.sizes_known else range(len(plan))
         if self.gather is not None:
             steps = [self.ids[plan[step]] for step in picked]
-            yield from self.gather.in_turn(steps, self.sizes, self.bounds, self.spare_rows)
+            how = steps, self.sizes, self.bounds, self.spare_rows
+            yield from deferred_batches(self.gather, *how, self.defers) if self.defers else self.gather.in_turn(*how)
             return
-        self.orders[:] = [_Order(self.ids[plan[step]], (entropy, step)) for step in picked]
-        yield from self._noting_empty(
-            self.workers if self.source.sizes_known else self._pack_on_arrival(first, entropy)
-        )
-
-    def _pack_on_arrival(self, skipped: int, entropy: int) -> Iterator[Batch]:
-        with seeded(entropy):
-            streamed = isinstance(self.source.dataset, IterableDataset)
-            arrivals = enumerate(self.workers) if streamed else itertools.chain.from_iterable(self.workers)
-        waiting: List[Tuple[int, Any]] = []
-        self.oversized.reset()
-        for turn in itertools.count(1):
-            with seeded(entropy, turn):
-                fresh = list(itertools.islice(arrivals, 4 * (self.sizes["graph"] - 1)))
-            waiting += fresh
-            if not waiting and turn == 1:
-                raise ValueError(
-                    f"{self.source.table.name} had graphs at set-up, but yields none now. Let its __iter__ start from "
-                    "the first graph each time."
-                )
-            if not waiting:
-                self.oversized.report(self.source.table.name, self.sizes)
-                return
-            ids, graphs = zip(*waiting)
-            table = self.source.tabulate(graphs, ids)
-            if turn == 1:
-                self.opening = table.digest()
-            gather, served = self._admit_arrivals(table, len(fresh))
-            counts = {axis: rows[served] for axis, rows in gather.counts.items()}
-            _, loads, capacity = reserve_spare_rows(
-                gather.needs, counts, self.source.axes(), self.sizes, self.spare_rows is SpareRows.EVERY_GRAPH
-            )
-            steps = [served[step] for step in pack_in_order(loads, capacity)]
-            # The last step may have room for graphs that are still to come.
-            waiting = [waiting[position] for position in steps.pop()] if fresh and steps else []
-            for step in steps[skipped:]:
-                yield gather(step, self.sizes, self.bounds, self.spare_rows)
-            skipped = max(skipped - len(steps), 0)
-
-    def _admit_arrivals(self, table: Table, fresh: int) -> Tuple[Gatherer, np.ndarray]:
-        """A gatherer, and the positions to serve. All but the last ``fresh`` graphs have been counted before."""
-        gather = Gatherer(table, self.source.layout)
-        if not self.oversized.allowed:
-            check_every_graph_fits(table, gather.counts, self.sizes, None, self.may_train)
-        over, new, before = exceeding(gather.counts, self.sizes), slice(len(table) - fresh, None), self.num_oversized
-        self.oversized.add(table.ids[new], over[new])
-        if self.limits and over.any():
-            gather = Gatherer(trim(table, gather.layout, np.flatnonzero(over), self.limits), self.source.layout)
-        if not before:  # A stream may never end.
-            self.oversized.report(table.name, self.sizes, so_far=True)
-        return gather, np.arange(len(table)) if self.limits else np.flatnonzero(~over)
-
-
-class _Order(NamedTuple):
-    step: np.ndarray  # Dataset indices.
-    seeds: Tuple[int, ...]  # For the transforms, whose draws then do not depend on which worker reads, or when.
-
-
-@dataclass
-class _Reader:
-    """Loads one planned step in a worker: padded if the plan holds, else as numbered graphs to be packed anew."""
-
-    source: Source
-    sizes: Dict[str, int]
-    bounds: Bounds
-    spare_rows: SpareRows
-    limits: Optional[Dict[str, int]]  # What oversized graphs are trimmed to, if they are.
-
-    def __getitem__(self, order: _Order) -> Any:
-        step, ids = order.step, order.step.tolist()
-        with seeded(*order.seeds):
-            graphs = [self.source.dataset[index] for index in ids]
+        assert self.workers is not None
+        self.requests[:] = [StepRequest(self.ids[plan[step]], (entropy, step)) for step in picked]
+        batches: Iterable[Batch] = self.workers
         if not self.source.sizes_known:
-            return list(zip(ids, graphs))
-        table = self.source.tabulate(graphs, ids)
-        # Only those that were counted: one that has grown since is an error below.
-        counted = np.flatnonzero(exceeding(self.source.counts_at(step), self.sizes))
-        if self.limits and len(counted):
-            table = trim(table, self.source.layout, counted, self.limits)
-        gather = Gatherer(table, self.source.layout)
-        for axis, rows in gather.counts.items():
-            if rows.sum() >= self.sizes[axis]:
-                planned = self.source.counts[axis][step]
-                grown = int((rows - planned).argmax())
-                raise ValueError(
-                    f"{gather.table.graph(grown)} now has {rows[grown]} {axis} rows, but had {planned[grown]} at "
-                    "set-up, and its batch no longer fits. Keep the transform from changing sizes, or wrap the "
-                    "dataset in an IterableDataset, whose graphs are packed as they arrive."
-                )
-        # A transform may rewire a graph, or enlarge one now and then. A trace that relies on the bounds will notice.
-        positions = np.arange(len(ids))
-        return gather(positions, self.sizes, self.bounds.covering(gather.bounds(positions)), self.spare_rows)
+            packer = ArrivalPacker(
+                self.source, self.sizes, self.bounds, self.spare_rows, self.oversized, self.limits, self.may_train
+            )
+            batches = packer.batches(self.workers, first, entropy, self._set_opening)
+        yield from self._noting_empty(batches)
+
+    def _set_opening(self, digest: str) -> None:
+        self.opening = digest
 
 
 def _unchanged(item: Any) -> Any:

@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import SequentialSampler
 from torch_geometric.data import Batch
 
+from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.metadata import known_padding, set_padding
-from padlight.batching.schema.field_names import base, fields_of, store_of, suffixed, typed
+from padlight.batching.schema.field_names import base_name, fields_of, store_of, suffixed, typed_name
 
 
 class Ranks(NamedTuple):
@@ -34,8 +35,8 @@ class Ranks(NamedTuple):
         return values
 
 
-def shared_seed() -> int:
-    """That of ``seed_everything``. Torch's own differs from process to process until someone sets it."""
+def shared_random_seed() -> int:
+    """Return the seed of ``seed_everything``, or 0. Torch's own differs among processes until someone sets it."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
@@ -61,7 +62,9 @@ class Pass:
     """
 
     def __init__(self, batches: Iterator[Batch], first: int, entropy: int) -> None:
-        self.source, self.first, self.entropy = enumerate(batches, first), first, entropy
+        self.source = enumerate(batches, first)
+        self.first = first
+        self.entropy = entropy
         self.held: Dict[int, Batch] = {}
 
     def __iter__(self) -> Iterator[Batch]:
@@ -91,27 +94,30 @@ class PlannedLoader:
 
     Attributes:
         ranks: The processes that share the steps. If None, those of ``torch.distributed``.
-        seed: Seeds the plan. If None, ``default_seed`` in one process, and a seed that all share in several.
+        random_seed: Seeds the plan. If None, one process uses ``default_random_seed``, and several a shared seed.
         repeats: Whether every epoch has the plan of the first.
+        defers: If not 0, batches of data in memory are built only when looked into, and this many make one call.
     """
 
     batch_sampler = None
-    masker: Any = None
+    masker: Any = None  # A `Masker`, which belongs to a later layer.
     budget: Any = None
     pin_memory = False
     repeats = False
+    defers = 0
     runs_transforms = False
     opening: Optional[str] = None  # Of a stream, the digest of the first graphs of the latest pass.
 
-    def __init__(self, seed: Optional[int]) -> None:
-        self.seed, self.default_seed = seed, 0
+    def __init__(self, random_seed: Optional[int]) -> None:
+        self.random_seed = random_seed
+        self.default_random_seed = 0
         self.ranks: Optional[Ranks] = None
         self.sampler = Epochs()
         self.current: Optional[Pass] = None
         self._resumed: Dict[int, Tuple[int, int]] = {}
 
     def num_steps(self) -> int:
-        """In an epoch, over all processes."""
+        """Return the number of steps in an epoch, summed over all processes."""
         raise NotImplementedError
 
     def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
@@ -119,20 +125,22 @@ class PlannedLoader:
         raise NotImplementedError
 
     def digest(self) -> str:
-        """Changes with the samples, but not with how they are batched."""
+        """Return a short text that changes with the samples, but not with how they are batched."""
         raise NotImplementedError
 
     def contents(self) -> Dict[str, str]:
-        """A digest of each field's values, where they are known and repeat. Compare two on their common keys."""
+        """Return a digest of each field whose values are known and repeat. Compare two with ``same_contents``."""
         return {}
 
     def sharing(self) -> Ranks:
+        """Return the processes that share the steps of an epoch."""
         return self.ranks or Ranks.of_process_group()
 
     def plan_seed(self) -> int:
-        if self.seed is not None:
-            return self.seed
-        return self.default_seed if self.sharing().size == 1 else shared_seed()
+        """Return the random seed that decides which samples share a step."""
+        if self.random_seed is not None:
+            return self.random_seed
+        return self.default_random_seed if self.sharing().size == 1 else shared_random_seed()
 
     def resume(self, epoch: int, first: int, entropy: int) -> None:
         """Let the next pass, if it is of ``epoch``, go on with an earlier one from its batch ``first``."""
@@ -146,7 +154,8 @@ class PlannedLoader:
         resumed = self._resumed.get(self.sampler.epoch)
         first, entropy = resumed or (0, int(torch.randint(2**62, ())) if self.runs_transforms else 0)
         batches = self._own_batches(0 if self.repeats else self.sampler.epoch, first, entropy)
-        self.current, self._resumed = Pass(batches, first, entropy), {}
+        self.current = Pass(batches, first, entropy)
+        self._resumed = {}
         self.sampler.epoch += 1
         yield from self.current
 
@@ -156,7 +165,7 @@ class PlannedLoader:
         if size > 1 and rank >= (self.num_steps() % size or size) and first < len(self):
             batches = itertools.chain(batches, self._filler(epoch, entropy))
         for batch in batches:
-            yield batch.pin_memory() if self.pin_memory else batch
+            yield batch.pin_memory() if self.pin_memory and not planned_step(batch) else batch
 
     def _filler(self, epoch: int, entropy: int) -> Iterator[Batch]:
         yield all_padding(next(self.batches(epoch, 0, self.sharing().size, entropy)))
@@ -170,9 +179,9 @@ def all_padding(batch: Batch) -> Batch:
     for axis in padding.layout.masked_axes:
         fields[suffixed(axis, "mask")].fill_(False)
     counts = {axis: np.zeros(0, np.int64) for axis in padding.counts or ()}
-    if padding.seeds:
-        fields[typed(store_of(padding.seeds), "input_id")].fill_(-1)
-        if base(padding.seeds) == "node":
-            fields[typed(store_of(padding.seeds), "seed_mask")].fill_(False)
+    if padding.seed_axis:
+        fields[typed_name(store_of(padding.seed_axis), "input_id")].fill_(-1)
+        if base_name(padding.seed_axis) == "node":
+            fields[typed_name(store_of(padding.seed_axis), "seed_mask")].fill_(False)
     set_padding(blank, replace(padding, ids=np.zeros(0, np.int64), counts=counts, copy_of=batch))
     return blank

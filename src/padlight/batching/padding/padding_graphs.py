@@ -4,10 +4,10 @@ from typing import Dict, Mapping, Sequence
 
 import numpy as np
 
-from padlight.batching.padding.spare_rows import Entry, Needs
+from padlight.batching.padding.spare_rows import Entry, PaddingNeeds
 
 
-def share_out(needs: Needs, spare: Mapping[str, int]) -> Dict[str, np.ndarray]:
+def share_out(needs: PaddingNeeds, spare: Mapping[str, int]) -> Dict[str, np.ndarray]:
     """Each padding graph's rows on each axis: even shares, as edges piled on few nodes overflow half precision.
 
     If rows are short, the last graphs are proper ones, and those before them get a lone node while any are left.
@@ -37,8 +37,8 @@ def copies(source: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return source[turns % len(source)]
 
 
-def wire(
-    needs: Needs,
+def connect_padding_rows(
+    needs: PaddingNeeds,
     shares: Mapping[str, np.ndarray],
     level: str,
     owner: np.ndarray,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout
 
 _NAME = re.compile(r"(.*_)?(pos|positions?|coords?|coordinates)(_.*|\d+)?")
@@ -21,9 +21,9 @@ def position_keys(layout: Layout) -> List[str]:
     return [
         key
         for key, field in layout.fields.items()
-        if base(field.level) not in ("edge", "graph") and _NAME.fullmatch(base(key)) and not field.points
-        if field.form.dtype is not None and field.form.dtype.is_floating_point
-        if len(field.form.shape) < 2 and all(field.form.shape)
+        if base_name(field.level) not in ("edge", "graph") and _NAME.fullmatch(base_name(key)) and not field.points
+        if field.spec.dtype is not None and field.spec.dtype.is_floating_point
+        if len(field.spec.shape) < 2 and all(field.spec.shape)
     ]
 
 

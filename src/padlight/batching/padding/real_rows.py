@@ -4,12 +4,14 @@ import copy
 from dataclasses import replace
 from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
+import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
+from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.padding.metadata import Padding, PaddingError, known_padding, padding_of, set_padding
-from padlight.batching.schema.field_names import base, fields_of, store_of, typed
+from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
 from padlight.batching.schema.layout import Extent
 
 
@@ -31,13 +33,16 @@ def is_padded(batch: Any) -> bool:
 
 
 def real_rows(batch: Any) -> Any:
-    """As PyG's own loader would give it, and with masks that are all True. Anything else is returned as it is."""
+    """Cut a padded batch to what PyG's own loader would give, with masks that are all True.
+
+    Anything that is not a padded batch is returned as it is.
+    """
     if not is_padded(batch):
         return batch
     padding = known_padding(batch)
     sizes = {axis: padding.real(axis) for axis in padding.sizes}
     # A `Batch` answers `batch_size` with its number of graphs, where a sampled graph's is its number of seeds.
-    is_sample = padding.seeds is not None and not isinstance(batch, HeteroData)
+    is_sample = padding.seed_axis is not None and not isinstance(batch, HeteroData)
     real = compat.as_single_graph(batch) if is_sample else copy.copy(batch)
     fields, extents, cuts = fields_of(real), padding.layout.extents, {}
     for key, value in fields_of(batch).items():
@@ -46,7 +51,7 @@ def real_rows(batch: Any) -> Any:
         cuts[key] = Cut(part, compat.version_of(part), value, extent)
     numbers = {"num_graphs": ("graph", sizes["graph"])} if is_sample else {}
     if padding.seeds_come_first:
-        numbers[typed(store_of(padding.seeds), "batch_size")] = "seed", padding.real("seed")
+        numbers[typed_name(store_of(padding.seed_axis), "batch_size")] = "seed", padding.real("seed")
     for key, (axis, count) in numbers.items():
         fields[key], cuts[key] = count, Cut(count, None, None, Extent(axis, None))
     compat.set_num_graphs(real, sizes["graph"])
@@ -70,14 +75,16 @@ def _first_rows(key: str, value: Any, extent: Extent, padding: Padding, sizes: D
 
 
 def _extent_of_added(padding: Padding, key: str, value: Any) -> Optional[Extent]:
-    """Of a field that was set after padding, which is known by its length."""
+    """Tell from its length which axis a field lies along that was set after padding, if any."""
     if not isinstance(value, Tensor) or not value.dim():
         return None
-    dim = value.dim() - 1 if "index" in base(key) else 0
+    dim = value.dim() - 1 if "index" in base_name(key) else 0
     return None if value.size(dim) not in padding.sizes.values() else Extent(padding.axis_with(key, value, dim), dim)
 
 
-def moved_together(reals: List[Any], transfer: Callable[[List[Any]], List[Any]], device: Any) -> List[Any]:
+def moved_together(
+    reals: List[BaseData], transfer: Callable[[List[BaseData]], List[BaseData]], device: torch.device
+) -> List[BaseData]:
     """Batches of real rows on a ``device``, to which ``transfer`` takes their padded sources."""
     sources = transfer([copy.copy(known_padding(real).source) for real in reals])
 
@@ -93,7 +100,7 @@ def converted(batch: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(batch) if source is None else _after_edits(batch, real_rows(convert(source)), convert)
 
 
-def _after_edits(real: Any, fresh: Any, convert: Callable[[Any], Any]) -> Any:
+def _after_edits(real: BaseData, fresh: BaseData, convert: Callable[[Any], Any]) -> BaseData:
     """``fresh`` with the changes that hooks have made to ``real``."""
     cuts, old, new = known_padding(real).cuts, fields_of(real), fields_of(fresh)
     for key, value in old.items():

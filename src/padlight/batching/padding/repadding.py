@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.padding.metadata import Padding, padding_of
-from padlight.batching.schema.field_names import base, fields_of
+from padlight.batching.schema.field_names import base_name, fields_of
 from padlight.batching.schema.layout import Extent
 
 _GROWTH = 1.5
@@ -56,8 +56,8 @@ class Repadder:
             return Repadded({}, {}, {})
         source: Any = padding_of(padding.source)
         result = Repadded({}, dict(padding.sizes), dict(source.sizes))
-        if padding.seeds is not None:
-            result.counts["seed"], result.capacities["seed"] = padding.real("seed"), source.sizes[padding.seeds]
+        if padding.seed_axis is not None:
+            result.counts["seed"], result.capacities["seed"] = padding.real("seed"), source.sizes[padding.seed_axis]
         indices = self._indices(source)
         for key, value in fields_of(batch).items():
             cut = padding.cuts.get(key)
@@ -104,31 +104,32 @@ class Repadder:
         fitting = [result.capacities[axis] for axis, count in result.counts.items() if count == size]
         if extent is not None and extent.dim == dim and size <= extent.rows(result.capacities):
             slots: Any = extent.rows(result.capacities)
-        elif known is None and dim != (extent.dim if extent else ndim - 1 if "index" in base(key) else 0):
+        elif known is None and dim != (extent.dim if extent else ndim - 1 if "index" in base_name(key) else 0):
             slots = (size,)
         elif fitting:
             slots = max(fitting)
         else:
             slots = (size,) if known is None and extent is None else math.ceil(_GROWTH * size) + 1
-        self.slots[key, dim], self.revisions = slots, self.revisions + (known is not None)
+        self.slots[key, dim] = slots
+        self.revisions = self.revisions + (known is not None)
         return slots
 
 
 def indices_of(padding: Padding) -> Dict[str, Optional[Indices]]:
-    """Of the fields of a padded batch as the loader made them."""
+    """Return what is known of each field of indices or flags, in a padded batch as the loader made it."""
     layout, sizes, bounds = padding.layout, padding.sizes, padding.bounds
     found: Dict[str, Optional[Indices]] = {}
     for key, extent in layout.extents.items():
         field = layout.fields.get(key)
-        if field is None and base(key).endswith("batch"):
+        if field is None and base_name(key).endswith("batch"):
             width = bounds.widths[extent.axis] * extent.factor
             found[key] = Indices(sizes["graph"] - 1, width, f"graphs up to the last in {key}")
-        elif field is None and base(key).endswith("mask"):
+        elif field is None and base_name(key).endswith("mask"):
             found[key] = Indices(1, are_true=True)
-        elif field is None and base(key).endswith("ptr"):
+        elif field is None and base_name(key).endswith("ptr"):
             found[key] = Indices(max(layout.extents[each].rows(sizes) for each in layout.extents))
         elif field is not None and field.points and field.level != "graph" and set(field.points) <= set(sizes):
-            repeats = bounds.max_degree if base(key) == "edge_index" else bounds.widths.get(field.level)
+            repeats = bounds.max_degree if base_name(key) == "edge_index" else bounds.widths.get(field.level)
             found[key] = Indices(max(sizes[str(axis)] for axis in field.points) - 1, repeats)
     return found
 

@@ -19,7 +19,8 @@ class RowMap:
     """
 
     def __init__(self, steps: Sequence[np.ndarray], counts: Sequence[PerGraph], shares: Sequence[PerGraph]) -> None:
-        self.steps, self.positions = steps, np.concatenate(steps)
+        self.steps = steps
+        self.positions = np.concatenate(steps)
         self.shares = {axis: np.concatenate([each[axis] for each in shares]) for axis in shares[0]}
         self.lengths: Dict[str, np.ndarray] = {}
         for axis in self.shares:
@@ -28,7 +29,7 @@ class RowMap:
         self.is_real = np.arange(self.lengths["graph"].shape[1]) < np.array([[len(step)] for step in steps])
 
 
-class Axis:
+class AxisRows:
     """The rows of one level, of which a field may have ``repeat`` for each. Arrays have one row for each batch.
 
     ``starts`` is each graph's first row in the table. Padding repeats real rows.
@@ -39,17 +40,17 @@ class Axis:
         real: How many rows are real.
     """
 
-    def __init__(self, slots: RowMap, level: str, repeat: int, starts: np.ndarray) -> None:
-        self.lengths = slots.lengths[level] * repeat
+    def __init__(self, row_map: RowMap, level: str, repeat: int, starts: np.ndarray) -> None:
+        self.lengths = row_map.lengths[level] * repeat
         self.ptr = np.zeros((len(self.lengths), self.lengths.shape[1] + 1), np.int64)
         self.lengths.cumsum(1, out=self.ptr[:, 1:])
-        self.real: List[int] = [int(ptr[len(step)]) for ptr, step in zip(self.ptr, slots.steps)]
+        self.real: List[int] = [int(ptr[len(step)]) for ptr, step in zip(self.ptr, row_map.steps)]
         self.size = int(self.ptr[0, -1])
         first = np.zeros_like(self.lengths)
-        first[slots.is_real] = starts[slots.positions] * repeat
+        first[row_map.is_real] = starts[row_map.positions] * repeat
         self.index = self._for_each_row(first - self.ptr[:, :-1])
         self.index += np.arange(self.size)
-        for index, lengths, real, step in zip(self.index, self.lengths, self.real, slots.steps):
+        for index, lengths, real, step in zip(self.index, self.lengths, self.real, row_map.steps):
             index[real:] = copies(index[:real], lengths[len(step) :])
 
     def owners(self) -> np.ndarray:

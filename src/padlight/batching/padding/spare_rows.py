@@ -6,7 +6,7 @@ from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout
 
 # Four distinct rows make a dihedral. A wider row, such as a list of neighbours, may repeat itself.
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     among: int
 
 
-class Needs:
+class PaddingNeeds:
     """What a layout asks of a padding graph.
 
     Attributes:
@@ -51,7 +51,7 @@ class Needs:
             if entry.target in self.bare
         ]
         for level, entry in pointers:
-            if base(level) not in ("node", "graph") and level != entry.target:
+            if base_name(level) not in ("node", "graph") and level != entry.target:
                 self.links.setdefault(level, []).append(str(entry.target))
         for level, (target, _, among) in pointers:
             # The links of a triplet share no node, so they span an angle whichever ends a model takes.
@@ -60,7 +60,7 @@ class Needs:
                 self.bare[axis] = max(self.bare[axis], wanted)
         used = {*levels, *(entry.target for _, entry in pointers), *(layout.axes_of("node") if has_nodes else [])}
         self.least = {
-            axis: max(rows, 1 if axis in self.links and base(axis) != "edge" else 2)
+            axis: max(rows, 1 if axis in self.links and base_name(axis) != "edge" else 2)
             if axis in used and axis in layout.masked_axes
             else 0
             for axis, rows in self.bare.items()
@@ -87,11 +87,15 @@ class Needs:
 
 
 def reserve_spare_rows(
-    needs: Needs, counts: Mapping[str, np.ndarray], axes: Sequence[str], sizes: Mapping[str, int], insist: bool
+    needs: PaddingNeeds, counts: Mapping[str, np.ndarray], axes: Sequence[str], sizes: Mapping[str, int], insist: bool
 ) -> Tuple[SpareRows, np.ndarray, np.ndarray]:
-    """The most room that every step can leave, then the graphs' loads and a step's capacity for a plan that does.
+    """Set aside as many rows for padding graphs as every step can spare.
 
-    Unless told to ``insist``, it gives up room that would make the epoch more than half as long again.
+    Unless told to ``insist``, it does without spare rows that would make the epoch more than half as long again.
+
+    Returns:
+        What has been set aside, each graph's load of shape ``[graphs, axes]``, and a step's capacity of shape
+        ``[axes]``. The last two are the input of a plan.
     """
 
     def packing(spare_rows: SpareRows) -> Tuple[SpareRows, np.ndarray, np.ndarray]:
@@ -112,7 +116,7 @@ def _entries(layout: Layout) -> Dict[str, List[Entry]]:
     # Vectors along one axis, such as `idx_kj` and `idx_ji`, are the columns of one index.
     members: List[Tuple[str, Tuple[str, bool], Optional[str]]] = []
     for key, field in layout.fields.items():
-        width = int(np.prod(field.form.shape))
+        width = int(np.prod(field.spec.shape))
         group = (field.level, True) if width == 1 else (key, False)
         targets = field.points * width if len(field.points) == 1 else field.points
         members += [(key, group, target) for target in targets]

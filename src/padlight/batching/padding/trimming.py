@@ -7,7 +7,7 @@ from typing import Dict, Iterator, Mapping, NoReturn, Tuple
 import numpy as np
 import torch
 
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout, count_rows
 from padlight.batching.schema.table import OBJECT, Table
 
@@ -36,22 +36,26 @@ def trim(table: Table, layout: Layout, positions: np.ndarray, limits: Mapping[st
     for key, field in layout.fields.items():
         column = columns[key]
         if field.level != "graph":
-            column.values, column.rows = column.values[torch.from_numpy(keep[field.level])], left[field.level]
+            column.values = column.values[torch.from_numpy(keep[field.level])]
+            column.rows = left[field.level]
         for entry, target in enumerate(field.points):
             if target is not None:
                 column.high = column.high.copy()
                 column.high[:, entry] = np.minimum(column.high[:, entry], left[target] - 1)
                 column.steps[positions, entry] = 0 if field.selects else left[target][positions]
-    typed = {axis: left[axis] for axis in table.typed_nodes}
+    typed_nodes = {axis: left[axis] for axis in table.typed_nodes}
     num_nodes = np.sum([left[axis] for axis in table.nodes], 0)
-    return replace(table, columns=columns, num_nodes=num_nodes, typed_nodes=typed)
+    return replace(table, columns=columns, num_nodes=num_nodes, typed_nodes=typed_nodes)
 
 
 class _Graph:
     """One graph of a table, whose rows are at ``spans``."""
 
     def __init__(self, table: Table, layout: Layout, position: int, spans: Mapping[str, slice]) -> None:
-        self.table, self.layout, self.position, self.spans = table, layout, position, spans
+        self.table = table
+        self.layout = layout
+        self.position = position
+        self.spans = spans
         self.counts = {axis: span.stop - span.start for axis, span in spans.items()}
 
     def largest_part(self, limits: Mapping[str, int]) -> Kept:
@@ -97,7 +101,7 @@ class _Graph:
         links = [
             (level, target, index)
             for key, level, target, index in self._indices()
-            if base(key) == "edge_index" or base(level) not in ("node", "edge", "graph", base(target))
+            if base_name(key) == "edge_index" or base_name(level) not in ("node", "edge", "graph", base_name(target))
         ]
         before = None
         while before != (before := sum(int(rows.sum()) for rows in kept.values())):
@@ -111,7 +115,7 @@ class _Graph:
             for entry, target in enumerate(field.points):
                 if target is not None:
                     index = self._values(key).numpy()
-                    index = index.reshape(len(index), math.prod(field.form.shape))
+                    index = index.reshape(len(index), math.prod(field.spec.shape))
                     yield key, field.level, target, index if len(field.points) == 1 else index[:, entry : entry + 1]
 
     def _values(self, key: str) -> torch.Tensor:
@@ -122,9 +126,9 @@ class _Graph:
     def _number_in(self, key: str) -> object:
         """The value of a graph-level integer, or the length of a list or an array."""
         values = self._values(key)
-        if self.layout.fields[key].form.kind == OBJECT:
+        if self.layout.fields[key].spec.kind == OBJECT:
             return len(values[0]) if isinstance(values[0], (list, tuple)) or np.ndim(values[0]) else None
-        is_count = values.numel() == 1 and values.dtype in (torch.int64, torch.int32) and base(key) != "y"
+        is_count = values.numel() == 1 and values.dtype in (torch.int64, torch.int32) and base_name(key) != "y"
         return values.item() if is_count else None
 
     def _refuse(self, reason: str, remedy: str) -> NoReturn:

@@ -3,122 +3,87 @@
 import itertools
 import operator
 import random
-import zlib
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence
+from typing import Any, Iterable, Iterator, List, Optional, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torch_geometric.data import Dataset, InMemoryDataset
 from torch_geometric.data.data import BaseData
-from torch_geometric.data.storage import BaseStorage
 
-from padlight.batching.schema.digest import bytes_of
+from padlight import compat
+from padlight.batching.stamp import Stamp, checksums
 
-_SAMPLED_TENSORS, _SAMPLED_ENTRIES, _NAMED_STORES, _TENSORS_AT_ONCE = 32, 1024, 256, 1024
-_flat, _version = itertools.chain.from_iterable, operator.attrgetter("_version")
+_SAMPLED_TENSORS = 32
+_SAMPLED_ENTRIES = 1024
+_NAMED_STORES = 256
 
 
-class DatasetStamp:
-    """What a dataset is made of at one time. Graphs are looked at only ``in_memory``, as others are read anew anyway.
+class DatasetStamp(Stamp):
+    """A stamp of a dataset, with checks that are cheap enough for every pass over it.
 
-    It holds the objects themselves, since the ``id`` of one that is freed can return.
+    The graphs are watched only if they are ``in_memory``, as those of other datasets are read anew in each pass.
     """
 
     def __init__(self, dataset: Any, in_memory: bool) -> None:
-        self.dataset, self.in_memory = dataset, in_memory
-        self.length, self.outline = _length(dataset), list(_outline(dataset, in_memory))
-        self.caches = [(part, part._data_list) for part in self.outline if isinstance(part, InMemoryDataset)]
-        self.lists: List[Any] = []
-        self.dicts: List[Dict[Any, Any]] = []
-        self.tensors: List[Tensor] = []
-        for part in self.outline:
-            self._watch(part)
-        self.items = list(self._items())
-        self.counting = [tensor for tensor in self.tensors if not tensor.is_inference()]
-        self.uncounted = [tensor for tensor in self.tensors if tensor.is_inference()]
-        self.sampled = random.Random(0).sample(self.counting, min(len(self.counting), _SAMPLED_TENSORS))
-        self.marks, self.checksum = self._marks(), _checksum(self.tensors)
+        self.dataset = dataset
+        self.in_memory = in_memory
+        self._length = _length(dataset)
+        self._outline = list(_outline(dataset, in_memory))
+        super().__init__(self._outline)
+        stored = [part for part in self._outline if isinstance(part, InMemoryDataset)]
+        self._caches = [(part, compat.cached_graphs_of(part)) for part in stored]
+        self._versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+        self._unversioned = [tensor for tensor in self.tensors if tensor.is_inference()]
+        self._sampled = random.Random(0).sample(self._versioned, min(len(self._versioned), _SAMPLED_TENSORS))
+        self._held_spot_checks = self._spot_checks()
 
-    def _watch(self, item: Any) -> None:
-        inside: Iterable[Any] = ()
-        if isinstance(item, Tensor):
-            if item.layout == torch.strided and not item.is_nested:  # Others can only be excluded fields.
-                self.tensors.append(item)
-        elif isinstance(item, BaseData):
-            inside = vars(item).values()
-        elif isinstance(item, BaseStorage):
-            inside = [item._mapping]
-        elif isinstance(item, dict):
-            self.dicts.append(item)
-            inside = item.values()
-        elif isinstance(item, (list, tuple)):
-            self.lists.append(item)
-            inside = item if item and isinstance(item[0], BaseData) else ()
-        for each in inside:
-            self._watch(each)
-
-    def _items(self) -> Iterator[Any]:
-        """The last is the stamp's own, so that a comparison in pairs notices another length."""
-        return itertools.chain(_flat(self.lists), _flat(map(dict.values, self.dicts)), [self.dicts])
-
-    def _marks(self) -> List[Any]:
-        # A write through NumPy or `.data` leaves the version as it is, but seldom spares most graphs.
-        entries = [tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_ENTRIES + 1] for tensor in self.sampled]
-        indices = [part.tobytes() for part in self.outline if isinstance(part, np.ndarray)]
-        names = list(_flat(self.dicts[:_NAMED_STORES]))  # All graphs have the fields of the first.
-        return [sum(map(_version, self.counting)), _checksum([*entries, *self.uncounted]), indices, names]
-
-    def same_outline(self) -> bool:
-        """Whether it has the same length, parts and transforms. This takes no time."""
+    def has_same_outline(self) -> bool:
+        """Return whether the dataset has the same length, parts and transforms. This looks at no graph."""
+        outline = list(_outline(self.dataset, self.in_memory))
         return (
-            self.length == _length(self.dataset)
-            and _identical(list(_outline(self.dataset, self.in_memory)), self.outline)
+            self._length == _length(self.dataset)
+            and len(outline) == len(self._outline)
+            and all(map(operator.is_, outline, self._outline))
             # Graphs that PyG has cached hide the store's own, until it drops them.
-            and all(cache is None or cache is part._data_list for part, cache in self.caches if self.in_memory)
+            and all(cache is None or cache is compat.cached_graphs_of(part) for part, cache in self._caches)
         )
 
-    def holds(self, thorough: bool = False) -> bool:
-        """Whether it has the same graphs, fields and tensor versions, and if ``thorough`` the same bytes."""
+    def is_current(self, thorough: bool = False) -> bool:
+        """Return whether it has the same graphs, fields and tensor versions, and if ``thorough`` the same entries."""
         return (
-            self.same_outline()
-            and all(map(operator.is_, self._items(), self.items))
-            and self._marks() == self.marks
-            and (not thorough or _checksum(self.tensors) == self.checksum)
+            self.has_same_outline()
+            and self.has_same_objects()
+            and self._spot_checks() == self._held_spot_checks
+            and (not thorough or self.has_same_values())
         )
+
+    def _items_to_watch(self, items: Sequence[object]) -> Iterable[object]:
+        # Any other list holds indices or Python objects, which batches do not copy.
+        return items if items and isinstance(items[0], BaseData) else ()
+
+    def _spot_checks(self) -> List[object]:
+        # A write through NumPy or `.data` leaves the version as it is, but seldom spares most graphs.
+        entries = [tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_ENTRIES + 1] for tensor in self._sampled]
+        indices = [part.tobytes() for part in self._outline if isinstance(part, np.ndarray)]
+        names = list(itertools.chain(*self.dicts[:_NAMED_STORES]))  # All graphs have the fields of the first.
+        return [compat.total_version(self._versioned), checksums([*entries, *self._unversioned]), indices, names]
 
 
 def _length(dataset: Any) -> Optional[int]:
     return None if isinstance(dataset, IterableDataset) else len(dataset)
 
 
-def _outline(dataset: Any, in_memory: bool) -> Iterator[Any]:
+def _outline(dataset: Any, in_memory: bool) -> Iterator[object]:
+    """Yield the few objects that make up a dataset, looking through ``Subset`` and ``ConcatDataset``."""
     if in_memory:
         yield dataset
     if isinstance(dataset, Subset):
         yield dataset.indices
         yield from _outline(dataset.dataset, in_memory)
     elif isinstance(dataset, ConcatDataset):
-        yield from _flat(_outline(part, in_memory) for part in dataset.datasets)
+        for part in dataset.datasets:
+            yield from _outline(part, in_memory)
     elif isinstance(dataset, Dataset):
-        names = ["transform", "_indices", *(["_data", "slices"] if in_memory else [])]
-        yield from map(vars(dataset).get, names)
-
-
-def _identical(found: Sequence[Any], held: Sequence[Any]) -> bool:
-    return len(found) == len(held) and all(map(operator.is_, found, held))
-
-
-@torch.no_grad()
-def _checksum(tensors: Iterable[Tensor]) -> int:
-    """Many are joined at a time, as a call costs more than a small tensor."""
-    alike: Dict[Any, List[Tensor]] = {}
-    for tensor in tensors:
-        alike.setdefault((tensor.dtype, tensor.device), []).append(tensor)
-    found = 0
-    for group in alike.values():
-        for first in range(0, len(group), _TENSORS_AT_ONCE):
-            joined = torch.cat([tensor.reshape(-1) for tensor in group[first : first + _TENSORS_AT_ONCE]])
-            found = zlib.crc32(bytes_of(joined), found)
-    return found
+        yield from compat.view_settings_of(dataset)
+        if in_memory:
+            yield from compat.collated_storage_of(dataset)

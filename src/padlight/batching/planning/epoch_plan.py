@@ -1,6 +1,6 @@
 """Which graphs share a step.
 
-``sizes`` is ``[num_graphs, num_axes]`` and ``spare_rows`` is ``[num_axes]``, the real rows that a step can hold. Axis 0
+``sizes`` is ``[num_graphs, num_axes]`` and ``capacity`` is ``[num_axes]``, the real rows that a step can hold. Axis 0
 counts graphs. A plan is a list with one array of graph positions per step.
 """
 
@@ -14,16 +14,16 @@ _SLACKS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64)
 _MAX_ROUNDS, _PATIENCE, _TRIALS = 300, 12, 3
 
 
-def pack_in_order(sizes: np.ndarray, spare_rows: np.ndarray, batch_size: Optional[int] = None) -> List[np.ndarray]:
+def pack_in_order(sizes: np.ndarray, capacity: np.ndarray, batch_size: Optional[int] = None) -> List[np.ndarray]:
     """Consecutive graphs, as many as fit, but no more than ``batch_size`` a step on average."""
-    totals = np.concatenate([np.zeros_like(spare_rows)[None], np.cumsum(sizes, 0)]).T.copy()
+    totals = np.concatenate([np.zeros_like(capacity)[None], np.cumsum(sizes, 0)]).T.copy()
 
     def pack(pace: int) -> List[np.ndarray]:
         steps: List[np.ndarray] = []
         start = 0
         while start < len(sizes):
             fits = (
-                int(total.searchsorted(total[start] + limit, "right")) - 1 for total, limit in zip(totals, spare_rows)
+                int(total.searchsorted(total[start] + limit, "right")) - 1 for total, limit in zip(totals, capacity)
             )
             end = min(*fits, (len(steps) + 1) * pace)
             assert end > start, "every graph fits the budget"
@@ -42,36 +42,37 @@ class ShuffledPlan:
     all fit, which moves few graphs. If that stalls, a packing found at set-up is stirred instead, so no epoch fails.
     """
 
-    def __init__(self, sizes: np.ndarray, spare_rows: np.ndarray, batch_size: Optional[int] = None) -> None:
-        self.sizes, self.spare_rows = sizes, spare_rows
+    def __init__(self, sizes: np.ndarray, capacity: np.ndarray, batch_size: Optional[int] = None) -> None:
+        self.sizes = sizes
+        self.capacity = capacity
         self.known = self._first_packing(batch_size)
 
     def __len__(self) -> int:
         return len(self.known)
 
-    def __call__(self, seed: int, epoch: int) -> List[np.ndarray]:
-        rng = np.random.default_rng([seed, epoch])
-        grid = _deal(self.sizes, self.spare_rows, len(self), rng)
+    def __call__(self, random_seed: int, epoch: int) -> List[np.ndarray]:
+        rng = np.random.default_rng([random_seed, epoch])
+        grid = _deal(self.sizes, self.capacity, len(self), rng)
         if grid is None:
-            grid = _Packing(self.known.copy(), self.sizes, self.spare_rows, rng).stir()
+            grid = _Packing(self.known.copy(), self.sizes, self.capacity, rng).stir()
         return [step[step >= 0] for step in rng.permutation(grid)]
 
     def _first_packing(self, batch_size: Optional[int]) -> np.ndarray:
         wanted = math.ceil(len(self.sizes) / batch_size) if batch_size else 1
         rng = np.random.default_rng(0)
         order = rng.permutation(len(self.sizes))
-        greedy = pack_in_order(self.sizes[order], self.spare_rows)
-        perfect = (self.sizes.sum(0) / np.maximum(self.spare_rows, 1)).max()
+        greedy = pack_in_order(self.sizes[order], self.capacity)
+        perfect = (self.sizes.sum(0) / np.maximum(self.capacity, 1)).max()
         for steps in sorted({max(wanted, math.ceil(perfect * (1 + slack))) for slack in (0, *_SLACKS)}):
             if steps > max(wanted, len(greedy)):
                 break
-            grid = _deal(self.sizes, self.spare_rows, steps, rng)
+            grid = _deal(self.sizes, self.capacity, steps, rng)
             if grid is not None:
                 return grid
             if batch_size and steps == wanted:
                 # Dealing can fail by chance. A budget chosen from the data has a packing that it was chosen for.
                 needed, grid = tight_packing(self.sizes, batch_size)
-                if (needed <= self.spare_rows).all():
+                if (needed <= self.capacity).all():
                     return grid
         grid = np.full((len(greedy), max(map(len, greedy))), -1)
         for row, step in zip(grid, greedy):
@@ -80,41 +81,42 @@ class ShuffledPlan:
 
 
 def tight_packing(sizes: np.ndarray, batch_size: int) -> Tuple[np.ndarray, np.ndarray]:
-    """The least room in which shuffled steps of ``batch_size`` graphs on average fit, and one such grid."""
+    """Find the least capacity that holds shuffled steps of ``batch_size`` graphs on average, and one such packing."""
     steps = math.ceil(len(sizes) / batch_size)
     rng = np.random.default_rng(0)
     for slack in _SLACKS:
-        spare_rows = np.maximum(np.ceil(sizes.sum(0) / steps * (1 + slack)).astype(np.int64), sizes.max(0))
+        capacity = np.maximum(np.ceil(sizes.sum(0) / steps * (1 + slack)).astype(np.int64), sizes.max(0))
         # Spare graph slots let small graphs fill a step, but each unused one takes nodes and edges for its padding.
-        spare_rows[0] = min(batch_size + min(batch_size // 2, math.ceil(batch_size * max(slack, 1 / 32))), len(sizes))
+        capacity[0] = min(batch_size + min(batch_size // 2, math.ceil(batch_size * max(slack, 1 / 32))), len(sizes))
         for _ in range(_TRIALS):
-            grid = _deal(sizes, spare_rows, steps, rng)
+            grid = _deal(sizes, capacity, steps, rng)
             if grid is None:
                 break
         if grid is not None:
-            return spare_rows, grid
-    spare_rows = np.maximum(spare_rows, np.sort(sizes, 0)[-batch_size:].sum(0))
-    grid = _deal(sizes, spare_rows, steps, rng)
+            return capacity, grid
+    capacity = np.maximum(capacity, np.sort(sizes, 0)[-batch_size:].sum(0))
+    grid = _deal(sizes, capacity, steps, rng)
     assert grid is not None, "any batch_size graphs fit"
-    return spare_rows, grid
+    return capacity, grid
 
 
-def _deal(sizes: np.ndarray, spare_rows: np.ndarray, steps: int, rng: np.random.Generator) -> Optional[np.ndarray]:
+def _deal(sizes: np.ndarray, capacity: np.ndarray, steps: int, rng: np.random.Generator) -> Optional[np.ndarray]:
     """A random ``[steps, slots]`` grid of graph positions (-1 is an empty slot) that fits, if one is found."""
-    slots = min(int(spare_rows[0]), 2 * math.ceil(len(sizes) / steps))
+    slots = min(int(capacity[0]), 2 * math.ceil(len(sizes) / steps))
     if slots * steps < len(sizes):
         return None
     grid = np.full(slots * steps, -1)
     grid[: len(sizes)] = rng.permutation(len(sizes))
-    return _Packing(grid.reshape(slots, steps).T.copy(), sizes, spare_rows, rng).balance()
+    return _Packing(grid.reshape(slots, steps).T.copy(), sizes, capacity, rng).balance()
 
 
 class _Packing:
-    def __init__(self, grid: np.ndarray, sizes: np.ndarray, spare_rows: np.ndarray, rng: np.random.Generator) -> None:
-        self.grid, self.rng = grid, rng
+    def __init__(self, grid: np.ndarray, sizes: np.ndarray, capacity: np.ndarray, rng: np.random.Generator) -> None:
+        self.grid = grid
+        self.rng = rng
         # The grid's width bounds the graph count. Position -1 finds the appended zero.
         self.sizes = np.pad(sizes[:, 1:], ((0, 1), (0, 0))).T.copy()
-        self.spare_rows = np.maximum(spare_rows[1:], 1)
+        self.capacity = np.maximum(capacity[1:], 1)
         self.load = self.sizes[:, grid].sum(-1)
 
     def balance(self) -> Optional[np.ndarray]:
@@ -127,7 +129,7 @@ class _Packing:
                 break
             heavy = self.rng.permutation(np.flatnonzero(overfull))[: len(self.grid) // 2]
             # Noise varies the partners, so that a pair with no useful trade does not meet for ever.
-            fill = (self.load / self.spare_rows[:, None]).max(0)
+            fill = (self.load / self.capacity[:, None]).max(0)
             fill += self.rng.random(len(fill)) * 0.01 * 2**stalled
             fill[heavy] = np.inf
             light = np.argsort(fill, kind="stable")[: len(heavy)]
@@ -144,7 +146,7 @@ class _Packing:
 
     def _excess(self, load: np.ndarray) -> Any:
         # Squared, so that spreading an excess over two steps counts as progress.
-        return sum((np.maximum(rows - limit, 0) / limit) ** 2 for rows, limit in zip(load, self.spare_rows))
+        return sum((np.maximum(rows - limit, 0) / limit) ** 2 for rows, limit in zip(load, self.capacity))
 
     def _trade(self, left: np.ndarray, right: np.ndarray, tries: int, must_improve: bool) -> bool:
         """For each pair of steps, make the best of ``tries`` random swaps. Returns whether any was made."""

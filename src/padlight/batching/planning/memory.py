@@ -30,8 +30,8 @@ def row_bytes(layout: Layout) -> Dict[str, int]:
     """What one slot of each axis takes, over all fields."""
     found: Dict[str, int] = {}
     for field in layout.fields.values():
-        entry = torch.empty(0, dtype=field.form.dtype or torch.int64).element_size()
-        found[field.level] = found.get(field.level, 0) + entry * field.rows * math.prod(field.form.shape)
+        entry = torch.empty(0, dtype=field.spec.dtype or torch.int64).element_size()
+        found[field.level] = found.get(field.level, 0) + entry * field.rows * math.prod(field.spec.shape)
     return found
 
 

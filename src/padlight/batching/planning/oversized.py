@@ -5,7 +5,7 @@ from typing import Dict, List, Mapping
 
 import numpy as np
 
-from padlight.batching.padding.spare_rows import Needs, SpareRows
+from padlight.batching.padding.spare_rows import PaddingNeeds, SpareRows
 
 _DONE = {"skip": "skipped", "trim": "trimmed"}
 _MOST_NAMED = 5
@@ -17,7 +17,8 @@ class Oversized:
     def __init__(self, mode: str = "error") -> None:
         if mode not in ("error", *_DONE):
             raise ValueError(f"Got oversized={mode!r}. Pass 'error', 'skip' or 'trim'.")
-        self.mode, self.allowed = mode, mode != "error"
+        self.mode = mode
+        self.allowed = mode != "error"
         self.reset()
 
     def reset(self) -> None:
@@ -25,7 +26,8 @@ class Oversized:
         self.first: List[int] = []
 
     def add(self, ids: np.ndarray, over: np.ndarray) -> None:
-        self.count, self.seen = self.count + int(over.sum()), self.seen + len(over)
+        self.count = self.count + int(over.sum())
+        self.seen = self.seen + len(over)
         self.first = [*self.first, *ids[over][:_MOST_NAMED].tolist()][:_MOST_NAMED]
 
     def report(self, name: str, sizes: Mapping[str, int], so_far: bool = False) -> None:
@@ -47,7 +49,7 @@ def exceeding(counts: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> np.
     return over
 
 
-def trimmed_sizes(needs: Needs, sizes: Mapping[str, int], chosen: bool) -> Dict[str, int]:
-    """The most rows of a trimmed graph. One that filled the budget would cost the whole loader its room for padding."""
+def trimmed_sizes(needs: PaddingNeeds, sizes: Mapping[str, int], chosen: bool) -> Dict[str, int]:
+    """Return the most rows that a trimmed graph may keep. One that filled the budget would leave no spare rows."""
     spare_rows, slots = (SpareRows.EVERY_GRAPH if chosen else SpareRows.LAST_GRAPH), sizes["graph"] - 1
     return {axis: max(size - needs.reserved(axis, slots, spare_rows), 0) for axis, size in sizes.items()}

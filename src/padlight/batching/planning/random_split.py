@@ -8,13 +8,21 @@ import torch
 from padlight.batching.planning.sources import Source
 
 
-class Split(NamedTuple):
+class DatasetSplit(NamedTuple):
+    """A dataset, and whether each of its graphs is for training (0), validation (1) or testing (2)."""
+
     source: Source
-    parts: np.ndarray  # For each graph, the number of the share that it went to.
+    parts: np.ndarray
 
 
-def random_split(source: Source, shares: Sequence[float], seed: int, earlier: Optional[Split]) -> Optional[Split]:
-    """Graphs keep the part that they had ``earlier``, and appended ones are dealt. None if some have changed places."""
+def random_split(
+    source: Source, shares: Sequence[float], random_seed: int, earlier: Optional[DatasetSplit]
+) -> Optional[DatasetSplit]:
+    """Split the graphs at random into parts with these ``shares``.
+
+    Graphs keep the part that they had ``earlier``, and only appended ones are dealt out. Returns None if some have been
+    removed or have changed places.
+    """
     count, kept = len(source.table), np.zeros(0, np.int64)
     if earlier is not None:
         old, new = _identities(earlier.source, source), _identities(source, earlier.source)
@@ -24,9 +32,9 @@ def random_split(source: Source, shares: Sequence[float], seed: int, earlier: Op
             kept = earlier.parts
     wanted = np.diff([0, *np.rint(np.cumsum(shares[:-1]) * count).astype(int), count])
     lacking = np.maximum(wanted - np.bincount(kept, minlength=len(shares)), 0)
-    order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(seed)).numpy()
+    order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(random_seed)).numpy()
     dealt = np.arange(len(shares)).repeat(lacking)[order.argsort()]
-    return Split(source, np.concatenate([kept, dealt])[:count])
+    return DatasetSplit(source, np.concatenate([kept, dealt])[:count])
 
 
 def _identities(source: Source, other: Source) -> Dict[Optional[str], np.ndarray]:

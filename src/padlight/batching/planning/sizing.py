@@ -21,7 +21,7 @@ _TRAINING_CHOICE = ", or, for training only, pass oversized='skip' or 'trim'"
 _LEAST_STEP = 4
 
 
-class Part(NamedTuple):
+class GraphSubset(NamedTuple):
     """The graphs of a source that one stage serves."""
 
     source: Source
@@ -34,15 +34,18 @@ class Part(NamedTuple):
 
 
 def choose_sizes(
-    parts: Sequence[Part], batch_size: int, fixed: Optional[Mapping[str, int]] = None, without_outliers: bool = False
+    subsets: Sequence[GraphSubset],
+    batch_size: int,
+    fixed: Optional[Mapping[str, int]] = None,
+    without_outliers: bool = False,
 ) -> Dict[str, int]:
-    """Padded sizes by axis that shuffled steps of the first part fill, and that hold any one graph.
+    """Padded sizes by axis that shuffled steps of the first subset fill, and that hold any one graph.
 
-    Each step has room left for proper padding graphs. The sizes in ``fixed`` are taken as they are.
-    ``without_outliers`` leaves out the first part's graphs that exceed those, or would leave most slots empty.
+    Each step has spare rows for proper padding graphs. The sizes in ``fixed`` are taken as they are.
+    ``without_outliers`` leaves out the first subset's graphs that exceed those, or would leave most slots empty.
     """
     batch_size, fixed = positive_int("batch_size", batch_size), fixed or {}
-    main, *others = parts
+    main, *others = subsets
     for axis in fixed:
         if axis not in main.source.counts:
             raise ValueError(
@@ -67,24 +70,26 @@ def choose_sizes(
 
     settle("graph", int(tight[0]) + 1)
     wanted: Dict[str, int] = {}
-    for part in (main, *others):
-        needs, axes = part.source.needs(), part.source.axes()
-        for column, (axis, loads) in enumerate(zip(axes, needs.loads(part.counts, axes).T)):
+    for subset in (main, *others):
+        needs, axes = subset.source.needs(), subset.source.axes()
+        for column, (axis, loads) in enumerate(zip(axes, needs.loads(subset.counts, axes).T)):
             typical = 0 if axis in main.source.counts else math.ceil(loads.mean() * batch_size)
-            load = max(int(loads.max()), int(tight[column]) if part is main else typical)
+            load = max(int(loads.max()), int(tight[column]) if subset is main else typical)
             wanted[axis] = max(wanted.get(axis, 0), load + needs.reserved(axis, sizes["graph"]))
     for axis, least in wanted.items():
         settle(axis, least)
     return sizes
 
 
-def serve_as_well(earlier: Mapping[str, int], fresh: Mapping[str, int], parts: Sequence[Part], batch_size: int) -> bool:
+def serve_as_well(
+    earlier: Mapping[str, int], fresh: Mapping[str, int], subsets: Sequence[GraphSubset], batch_size: int
+) -> bool:
     """Whether the ``earlier`` sizes hold the data in as few steps as the ``fresh`` ones, with little more padding."""
     if earlier == fresh or earlier.keys() != fresh.keys():
         return earlier == fresh
     if any(size > 2 * fresh[axis] for axis, size in earlier.items()):
         return False
-    for number, (source, ids, trains) in enumerate(parts):
+    for number, (source, ids, trains) in enumerate(subsets):
         counts = source.counts_at(ids[~exceeding(source.counts_at(ids), fresh)])
         spare_rows, loads, capacity = reserve_spare_rows(source.needs(), counts, source.axes(), earlier, True)
         if spare_rows is not SpareRows.EVERY_GRAPH or not len(loads):
@@ -112,27 +117,28 @@ def _excess(counts: Mapping[str, np.ndarray], step: Mapping[str, float]) -> np.n
     return np.sum(added, 0) / sum(step.values())
 
 
-def _warn_of_outliers(parts: Sequence[Part], step: Mapping[str, float], batch_size: int) -> None:
-    excess = [_excess(part.counts, step) for part in parts]
-    part, added = max(zip(parts, excess), key=lambda pair: pair[1].max())
+def _warn_of_outliers(subsets: Sequence[GraphSubset], step: Mapping[str, float], batch_size: int) -> None:
+    excess = [_excess(subset.counts, step) for subset in subsets]
+    subset, added = max(zip(subsets, excess), key=lambda pair: pair[1].max())
     if added.max() <= 1:
         return
-    position, scale = part.ids[added.argmax()], batch_size / max(batch_size, _LEAST_STEP)
-    rows = {axis: int(part.source.counts[axis][position]) for axis in step if axis in part.source.counts}
+    position, scale = subset.ids[added.argmax()], batch_size / max(batch_size, _LEAST_STEP)
+    rows = {axis: int(subset.source.counts[axis][position]) for axis in step if axis in subset.source.counts}
     axis = max(rows, key=lambda axis: rows[axis] - step[axis])
     others = int((added > 1).sum()) - 1
     warnings.warn(
-        f"{part.source.table.graph(position)} has {rows[axis]:,} {axis} rows, where a usual step of "
+        f"{subset.source.table.graph(position)} has {rows[axis]:,} {axis} rows, where a usual step of "
         f"batch_size={batch_size} has {step[axis] * scale:,.0f}. Every batch must be able to hold it, so a usual "
         f"one is about {1 - scale / (1 + added.max()):.0%} padding."
         + (f" {others:,} more of its graphs would leave most slots empty too." if others else "")
         + f" Raise batch_size to about {math.ceil(max(batch_size, _LEAST_STEP) * (1 + added.max())):,}, or take the "
-        + f"graph out of the dataset{_TRAINING_CHOICE if part.trains else ' and give it a datamodule of its own'}.",
+        + f"graph out of the dataset{_TRAINING_CHOICE if subset.trains else ' and give it a datamodule of its own'}.",
         stacklevel=4,
     )
 
 
 def check_batches_fit(source: Source, sizes: Mapping[str, int]) -> None:
+    """Raise ``MemoryError`` if batches of these padded ``sizes`` cannot fit in memory."""
     check_memory(
         sizes,
         row_bytes(source.layout),
@@ -144,7 +150,7 @@ def check_batches_fit(source: Source, sizes: Mapping[str, int]) -> None:
 def check_every_graph_fits(
     table: Table, counts: Mapping[str, np.ndarray], sizes: Mapping[str, int], ids: Optional[np.ndarray], trains: bool
 ) -> None:
-    """Of the graphs at ``ids``, or of all."""
+    """Raise ``ValueError`` if a graph exceeds ``sizes``. Only those at ``ids`` are checked, or all if that is None."""
     ids = np.arange(len(table)) if ids is None else ids
     for axis, rows in counts.items():
         largest = ids[rows[ids].argmax()]

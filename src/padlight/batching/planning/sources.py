@@ -5,25 +5,26 @@ import hashlib
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
-from torch_geometric.data import Dataset, InMemoryDataset
+from torch_geometric.data import Data, Dataset, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.spare_rows import Needs
+from padlight.batching.padding.spare_rows import PaddingNeeds
 from padlight.batching.planning.dataset_stamp import DatasetStamp
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout, count_rows
 from padlight.batching.schema.levels import settle_layout
-from padlight.batching.schema.missing_types import Blanks
+from padlight.batching.schema.missing_types import EmptyStores
 from padlight.batching.schema.table import Table, join_measurements
 from padlight.batching.schema.tabulate import tabulate
 from padlight.utils.progress import progress_bar
 from padlight.utils.randomness import seeded
 
+Graphs = Union[torch.utils.data.Dataset, Sequence[Data], Sequence[HeteroData]]
 _CHUNK = 256
 _STREAM_SAMPLE = 4 * _CHUNK
 _DRAWS = 32  # A graph that a random transform leaves empty this many times is taken to be empty.
@@ -31,6 +32,8 @@ _DRAWS = 32  # A graph that a random transform leaves empty this many times is t
 
 @dataclass
 class Source:
+    """What set-up has learned of one dataset. ``counts`` has each graph's number of rows on each axis."""
+
     dataset: Any
     table: Table  # With values only if the dataset is in memory.
     layout: Layout
@@ -42,7 +45,7 @@ class Source:
 
     @cached_property
     def hashes(self) -> Dict[str, np.ndarray]:
-        """The table's, of the fields that repeat. A stream has none, as only its start has been read."""
+        """A hash of each graph, for each field that is read alike every time. A stream has none."""
         return {} if self.is_stream else {k: found for k, found in self.table.hashes().items() if k not in self.drawn}
 
     def contents(self, count: Optional[int] = None) -> Dict[str, str]:
@@ -57,22 +60,23 @@ class Source:
 
     def is_current(self, thorough: bool = False) -> bool:
         """Whether the dataset is as it was read. To be ``thorough``, some graphs of a lazy one are read again."""
-        if not self.stamp.holds(thorough):
+        if not self.stamp.is_current(thorough):
             return False
         if not thorough or self.stamp.in_memory or self.is_stream:
             return True
         ids = sorted({*_spread(len(self.table)).tolist(), *self.empty[:_CHUNK]})
         graphs = self.read_again(ids)
         try:
-            return not self.differing(self.tabulate(graphs, ids))
+            return not self.changed_fields(self.tabulate(graphs, ids))
         except ValueError:  # It has other fields.
             return False
 
-    def read_again(self, ids: Sequence[int], draw: int = 0) -> List[Any]:
+    def read_again(self, ids: Sequence[int], draw: int = 0) -> List[BaseData]:
         with seeded(0, 1 + draw):
             return [self.dataset[index] for index in ids]
 
-    def differing(self, again: Table) -> Tuple[str, ...]:
+    def changed_fields(self, again: Table) -> Tuple[str, ...]:
+        """Return the fields in which the graphs that were read ``again`` differ from those at set-up."""
         found = again.hashes()
         return tuple(key for key, held in self.hashes.items() if not np.array_equal(held[again.ids], found[key]))
 
@@ -82,7 +86,7 @@ class Source:
 
     @cached_property
     def _has_node_set(self) -> bool:
-        levels = {base(field.level) for field in self.layout.fields.values()}
+        levels = {base_name(field.level) for field in self.layout.fields.values()}
         return self.table.has_nodes and bool(self.table.num_nodes.any() or levels & {"node", "edge"})
 
     @cached_property
@@ -93,15 +97,16 @@ class Source:
             found = [index for index, graph in zip(found, self.read_again(found, draw)) if not graph.num_nodes]
         return found
 
-    def tabulate(self, graphs: Sequence[Any], ids: Sequence[int]) -> Table:
-        table = tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.forms, self.table.blanks)
-        for store in (table.blanks or {}).keys() - set(self.layout.stores):
+    def tabulate(self, graphs: Sequence[BaseData], ids: Sequence[int]) -> Table:
+        """Make a table of newly read ``graphs``, which must have the fields and types that set-up found."""
+        table = tabulate(graphs, self.table.name, ids, self.exclude_keys, self.table.specs, self.table.empty_stores)
+        for store in (table.empty_stores or {}).keys() - set(self.layout.stores):
             raise ValueError(
                 f"{table.name} now has the type {store!r}, which it did not show at set-up. Give it to the first "
                 "graph too, with no rows."
             )
         # Whether a store states its `num_nodes` must not change from batch to batch.
-        return replace(table, blanks=self.table.blanks)
+        return replace(table, empty_stores=self.table.empty_stores)
 
     @property
     def is_stream(self) -> bool:
@@ -113,30 +118,37 @@ class Source:
         return self.is_stream and len(self.table) == _STREAM_SAMPLE
 
     def axes(self) -> List[str]:
-        """In the order that plans use: graphs first."""
+        """Return the axes in the order that plans use, which has the graphs first."""
         return sorted(self.counts, key=lambda axis: axis != "graph")
 
-    def needs(self) -> Needs:
-        return Needs(self.layout, self.table.has_nodes)
+    def needs(self) -> PaddingNeeds:
+        return PaddingNeeds(self.layout, self.table.has_nodes)
 
     def counts_at(self, positions: Optional[np.ndarray]) -> Dict[str, np.ndarray]:
         return self.counts if positions is None else {axis: rows[positions] for axis, rows in self.counts.items()}
 
 
+class ReadOptions(NamedTuple):
+    """How datasets are read. The first three are the arguments of ``pad`` with those names."""
+
+    levels: Optional[Mapping[Any, str]] = None
+    follow_batch: Optional[Sequence[Any]] = None
+    exclude_keys: Optional[Sequence[Any]] = None
+    num_workers: int = 0
+    shows_progress: bool = False
+
+
 def open_sources(
     datasets: Mapping[str, Any],
-    levels: Optional[Mapping[Any, str]] = None,
-    follow_batch: Optional[Sequence[Any]] = None,
-    exclude_keys: Optional[Sequence[Any]] = None,
-    num_workers: int = 0,
-    blanks: Optional[Blanks] = None,
-    progress: bool = False,
+    options: ReadOptions,
+    empty_stores: Optional[EmptyStores] = None,
     current: Optional[Mapping[str, Source]] = None,
 ) -> List[Source]:
     """Read and check the named datasets, and settle one layout for them all. Each gets the types of all.
 
     Those that have a ``current`` source are not read again.
     """
+    levels, follow_batch, exclude_keys, num_workers, progress = options
     for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
         if isinstance(keys, str):
             raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
@@ -146,12 +158,12 @@ def open_sources(
         [current[name].table] if name in current else _read(dataset, name, excluded, num_workers, progress)
         for name, dataset in datasets.items()
     ]
-    if len({part.blanks is None for chunks in parts for part in chunks}) > 1:
+    if len({part.empty_stores is None for chunks in parts for part in chunks}) > 1:
         raise TypeError(f"There are both Data and HeteroData in {' and '.join(datasets)}. Use one of the two.")
-    types = {**(blanks or {}), **_types_in(itertools.chain(*parts))}
+    types = {**(empty_stores or {}), **_types_in(itertools.chain(*parts))}
     tables = []
     for (name, dataset), chunks in zip(datasets.items(), parts):
-        if any(part.blanks is not None and part.blanks.keys() != types.keys() for part in chunks):
+        if any(part.empty_stores is not None and part.empty_stores.keys() != types.keys() for part in chunks):
             chunks = _read(dataset, name, excluded, num_workers, progress, {**types, **_types_in(chunks)})
         tables.append(chunks[0] if is_in_memory(dataset) else join_measurements(chunks))
     shared = settle_layout(tables, levels or {}, follow_batch or ())
@@ -164,8 +176,8 @@ def open_sources(
     return sources
 
 
-def _types_in(tables: Iterable[Table]) -> Blanks:
-    return {store: blank for table in tables for store, blank in (table.blanks or {}).items()}
+def _types_in(tables: Iterable[Table]) -> EmptyStores:
+    return {store: fields for table in tables for store, fields in (table.empty_stores or {}).items()}
 
 
 def is_in_memory(dataset: Any) -> bool:
@@ -186,7 +198,7 @@ def _read(
     exclude_keys: Tuple[str, ...],
     num_workers: int,
     progress: bool,
-    blanks: Optional[Blanks] = None,
+    empty_stores: Optional[EmptyStores] = None,
 ) -> List[Table]:
     """Consecutive parts of the dataset, which may differ in their types."""
 
@@ -197,7 +209,7 @@ def _read(
         held = [value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, Iterator)]
         items = iter(dataset)
         graphs = list(scanning(None, iterable=itertools.islice(items, _STREAM_SAMPLE)))
-        table = tabulate(graphs, name, None, exclude_keys, None, blanks)
+        table = tabulate(graphs, name, None, exclude_keys, None, empty_stores)
         is_held = any(items is value for value in getattr(dataset, "__dict__", {}).values())
         if is_held or (held and _reads_on(dataset, held, table, exclude_keys)):
             raise TypeError(
@@ -213,14 +225,14 @@ def _read(
         # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
         reader = copy.copy(dataset)
         graphs = [reader[index] for index in scanning(len(reader), iterable=range(len(reader)))]
-        return [tabulate(graphs, name, None, exclude_keys, None, blanks)]
+        return [tabulate(graphs, name, None, exclude_keys, None, empty_stores)]
     with scanning(len(dataset)) as bar:
         graphs = []
         with seeded(0):
             for index in range(min(len(dataset), _CHUNK)):
                 graphs.append(dataset[index])
                 bar.update()
-        tables = [tabulate(graphs, name, None, exclude_keys, None, blanks).measurements()]
+        tables = [tabulate(graphs, name, None, exclude_keys, None, empty_stores).measurements()]
         rest: Iterable[Table] = DataLoader(
             _Measure(dataset, tables[0], exclude_keys),  # type: ignore[arg-type]
             batch_size=None,
@@ -245,7 +257,7 @@ class _Measure:
         with seeded(start):  # So that a rare augmentation hits the same graphs at every set-up.
             graphs = [self.dataset[index] for index in ids]
         return tabulate(
-            graphs, self.first.name, ids, self.exclude_keys, self.first.forms, self.first.blanks
+            graphs, self.first.name, ids, self.exclude_keys, self.first.specs, self.first.empty_stores
         ).measurements()
 
 
@@ -256,7 +268,10 @@ def _reads_on(stream: Any, held: List[Any], start: Table, exclude_keys: Tuple[st
         return False
     if not first:
         return True
-    before, again = start.hashes(), tabulate(first, start.name, None, exclude_keys, start.forms, start.blanks).hashes()
+    before, again = (
+        start.hashes(),
+        tabulate(first, start.name, None, exclude_keys, start.specs, start.empty_stores).hashes(),
+    )
     return any(before[key][0] != again[key][0] for key in before)
 
 
@@ -265,9 +280,10 @@ def _spread(count: int) -> np.ndarray:
 
 
 def _with_what_repeats(source: Source) -> Source:
+    """Read some graphs a second time, to learn which sizes and fields a random transform changes."""
     if source.is_stream:
         return replace(source, sizes_known=False)
     table, ids = source.table, _spread(len(source.table)).tolist()
-    again = tabulate(source.read_again(ids), table.name, ids, source.exclude_keys, table.forms, table.blanks)
+    again = tabulate(source.read_again(ids), table.name, ids, source.exclude_keys, table.specs, table.empty_stores)
     known = all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())
-    return replace(source, sizes_known=known, drawn=source.differing(again))
+    return replace(source, sizes_known=known, drawn=source.changed_fields(again))

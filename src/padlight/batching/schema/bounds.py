@@ -5,7 +5,7 @@ from typing import Dict, Mapping
 
 import numpy as np
 
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Bounds:
 
     @classmethod
     def of_sizes(cls, sizes: Mapping[str, int]) -> "Bounds":
-        """True of whatever fits the padded ``sizes``."""
+        """Return the bounds that hold for any graph that fits the padded ``sizes``."""
         widths = {axis: size - 1 for axis, size in sizes.items()}
-        return cls(widths, max((width for axis, width in widths.items() if base(axis) == "edge"), default=0))
+        return cls(widths, max((width for axis, width in widths.items() if base_name(axis) == "edge"), default=0))
 
     def covering(self, other: "Bounds") -> "Bounds":
         widths = {axis: max(width, other.widths.get(axis, 0)) for axis, width in self.widths.items()}

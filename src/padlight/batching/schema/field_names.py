@@ -16,7 +16,8 @@ class Typed(str):
 
     def __new__(cls, store: Store, base: str) -> "Typed":
         name = super().__new__(cls, f"{base}[{store!r}]")
-        name.store, name.base = store, base
+        name.store = store
+        name.base = base
         return name
 
     def __reduce__(self) -> Any:
@@ -26,30 +27,33 @@ class Typed(str):
         return repr((self.store, self.base))  # As users write it in `levels` and `exclude_keys`.
 
 
-def typed(store: Optional[Store], name: str) -> str:
+def typed_name(store: Optional[Store], name: str) -> str:
     """``name`` within ``store``. None is a homogeneous graph, or the top level of a heterogeneous one."""
     return name if store is None or isinstance(name, Typed) else Typed(store, name)
 
 
-def base(name: str) -> str:
+def base_name(name: str) -> str:
+    """Return the name of a field or an axis without its node or edge type, such as ``"x"`` or ``"node"``."""
     return name.base if isinstance(name, Typed) else name
 
 
 def store_of(name: Optional[str]) -> Optional[Store]:
+    """Return the node or edge type that a name belongs to, or None if it has none."""
     return name.store if isinstance(name, Typed) else None
 
 
 def suffixed(name: str, suffix: str) -> str:
-    """As ``node_mask`` is to ``node``, in the same store."""
+    """Append a suffix to a name and keep its type, as in going from ``node`` to ``node_mask``."""
     return Typed(name.store, f"{name.base}_{suffix}") if isinstance(name, Typed) else f"{name}_{suffix}"
 
 
 def axis_in(store: Optional[Store], level: str) -> str:
     """The axis that ``level`` means in ``store``. All stores share that of the graphs."""
-    return level if level == "graph" else typed(store, level)
+    return level if level == "graph" else typed_name(store, level)
 
 
 def own_axis(store: Store) -> str:
+    """Return the axis of a node type's nodes, or of an edge type's edges."""
     return Typed(store, "node" if isinstance(store, str) else "edge")
 
 
@@ -64,7 +68,7 @@ def is_store(value: Any) -> bool:
 
 
 def as_name(given: Any) -> str:
-    """A user's ``"y"`` or ``("paper", "y")``."""
+    """Turn a user's ``"y"`` or ``("paper", "y")`` into a field's name."""
     if isinstance(given, str):
         return given
     if isinstance(given, tuple) and len(given) == 2 and is_store(given[0]) and isinstance(given[1], str):
@@ -75,7 +79,7 @@ def as_name(given: Any) -> str:
 def meant_by(given: Any, names: Iterable[str]) -> List[str]:
     """Those of ``names`` that a user's name stands for. Without a type, it stands for the field in every store."""
     wanted = as_name(given)
-    return [name for name in names if wanted in (name, base(name))]
+    return [name for name in names if wanted in (name, base_name(name))]
 
 
 def stores_of(graph: HeteroData) -> Dict[Optional[Store], Any]:
@@ -92,16 +96,16 @@ class _Fields:
         self.stores = stores_of(graph)
 
     def __contains__(self, key: str) -> bool:
-        return base(key) in self.stores.get(store_of(key), ())
+        return base_name(key) in self.stores.get(store_of(key), ())
 
     def __getitem__(self, key: str) -> Any:
-        return self.stores[store_of(key)][base(key)]
+        return self.stores[store_of(key)][base_name(key)]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.stores[store_of(key)][base(key)] = value
+        self.stores[store_of(key)][base_name(key)] = value
 
     def __delitem__(self, key: str) -> None:
-        del self.stores[store_of(key)][base(key)]
+        del self.stores[store_of(key)][base_name(key)]
 
     def items(self) -> List[Tuple[str, Any]]:
-        return [(typed(kind, key), value) for kind, store in self.stores.items() for key, value in store.items()]
+        return [(typed_name(kind, key), value) for kind, store in self.stores.items() for key, value in store.items()]

@@ -6,13 +6,15 @@ from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
-from padlight.batching.schema.field_names import LEVELS, Store, base, own_axis, store_of, suffixed, typed
+from padlight.batching.schema.field_names import LEVELS, Store, base_name, own_axis, store_of, suffixed, typed_name
 from padlight.batching.schema.table import FieldSpec, Table
 
 
 @dataclass(frozen=True)
 class Field:
-    form: FieldSpec
+    """How one field is batched."""
+
+    spec: FieldSpec
     level: str  # "node", "edge", "graph" or the name of a further axis.
     rows: int = 1  # Rows of a graph-level field in each graph.
     # For a field that batching shifts, the axis that its values index: one for all of a row, or one for each entry.
@@ -35,6 +37,8 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The fields of a dataset's graphs, each with the axis that it lies along."""
+
     fields: Dict[str, Field]
     follow_batch: Tuple[str, ...] = ()
     stores: Tuple[Store, ...] = ()  # The types of heterogeneous graphs. Each has an axis for its nodes or edges.
@@ -45,7 +49,7 @@ class Layout:
 
     def axes_of(self, level: str) -> List[str]:
         """The axis of that name, or that of each type."""
-        return [axis for axis in self.masked_axes if base(axis) == level]
+        return [axis for axis in self.masked_axes if base_name(axis) == level]
 
     @property
     def masked_axes(self) -> List[str]:
@@ -57,19 +61,19 @@ class Layout:
     def bookkeeping_keys(self) -> List[str]:
         """The fields that batching adds."""
         followed = (suffixed(key, suffix) for key in self.follow_batch for suffix in ("batch", "ptr"))
-        owners = (typed(store_of(axis), key) for axis in self.axes_of("node") for key in ("batch", "ptr"))
+        owners = (typed_name(store_of(axis), key) for axis in self.axes_of("node") for key in ("batch", "ptr"))
         return [*owners, *followed, *(suffixed(axis, "mask") for axis in self.masked_axes)]
 
     @cached_property
     def extents(self) -> Dict[str, Extent]:
-        """Of each field that a batch may have."""
+        """For each field that a batch may have, how its size follows from the sizes of the axes."""
         found = {suffixed(axis, "mask"): Extent(axis, 0) for axis in self.masked_axes}
         pointers = Extent("graph", 0, extra=1)
         for axis in self.axes_of("node"):
             own = {"batch": Extent(axis, 0), "ptr": pointers, "num_nodes": Extent(axis, None)}
-            found.update({typed(store_of(axis), key): extent for key, extent in own.items()})
+            found.update({typed_name(store_of(axis), key): extent for key, extent in own.items()})
         for key, field in self.fields.items():
-            found[key] = Extent(field.level, field.form.dim or 0, field.rows)
+            found[key] = Extent(field.level, field.spec.dim or 0, field.rows)
             if key in self.follow_batch:
                 found.update({suffixed(key, "batch"): found[key]._replace(dim=0), suffixed(key, "ptr"): pointers})
         return found
@@ -77,7 +81,7 @@ class Layout:
     @property
     def levels(self) -> Dict[str, str]:
         """The ``levels=`` argument that declares this layout."""
-        return {key: f"{base(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
+        return {key: f"{base_name(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
 
     def restricted_to(self, table: Table) -> "Layout":
         fields = {key: self.fields[key] for key in table.columns}
@@ -86,11 +90,11 @@ class Layout:
 
 def basic_counts(table: Table) -> Dict[str, np.ndarray]:
     counts = dict(table.nodes)
-    stores: List[Optional[Store]] = [None] if table.blanks is None else [*table.blanks]
+    stores: List[Optional[Store]] = [None] if table.empty_stores is None else [*table.empty_stores]
     for store in stores:
         if not isinstance(store, str):
-            edges = table.columns.get(typed(store, "edge_index"))
-            counts[typed(store, "edge")] = np.zeros_like(table.num_nodes) if edges is None else edges.rows
+            edges = table.columns.get(typed_name(store, "edge_index"))
+            counts[typed_name(store, "edge")] = np.zeros_like(table.num_nodes) if edges is None else edges.rows
     return {**counts, "graph": np.ones_like(table.num_nodes)}
 
 
@@ -103,8 +107,8 @@ def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
         for position in np.flatnonzero(rows != expected)[:1]:
             raise ValueError(
                 f"{table.graph(position)} has {rows[position]} rows in {key!r}, but as a field of level "
-                f"{base(field.level)!r} it needs {expected[position]}. Mend that graph, or state another level with "
-                f"levels={{{key!r}: ...}}."
+                f"{base_name(field.level)!r} it needs {expected[position]}. Mend that graph, or state another level "
+                f"with levels={{{key!r}: ...}}."
             )
     for key, field in layout.fields.items():
         # PyG also shifts a graph's own number if its name contains "index". That is no fault of the data.
@@ -132,8 +136,8 @@ def _check_range(table: Table, key: str, field: Field, counts: Dict[str, np.ndar
 def overflow_error(what: str, axis: str, needed: int, size: int, advice: str = "") -> ValueError:
     setting = f"num_{axis}s" if axis in LEVELS else f"extra[{axis!r}]"
     rows = f"{axis}s" if axis in LEVELS else f"{axis!r} rows"
-    if base(axis) in LEVELS and store_of(axis) is not None:
-        setting, rows = f"num_{base(axis)}s[{store_of(axis)!r}]", f"{store_of(axis)!r} {base(axis)}s"
+    if base_name(axis) in LEVELS and store_of(axis) is not None:
+        setting, rows = f"num_{base_name(axis)}s[{store_of(axis)!r}]", f"{store_of(axis)!r} {base_name(axis)}s"
     return ValueError(
         f"{what} has {needed} {rows}, but {setting}={size} holds at most {size - 1} (one slot is kept for padding). "
         f"Raise {setting} to {needed + 1} or more{advice}."

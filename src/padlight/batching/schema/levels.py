@@ -12,15 +12,15 @@ from padlight.batching.schema.field_names import (
     Typed,
     as_name,
     axis_in,
-    base,
+    base_name,
     end_axes,
     meant_by,
     own_axis,
     store_of,
-    typed,
+    typed_name,
 )
 from padlight.batching.schema.layout import Field, Layout, basic_counts
-from padlight.batching.schema.table import OBJECT, FieldSpec, Table, form_error
+from padlight.batching.schema.table import OBJECT, FieldSpec, Table, spec_error
 
 # PyG fixes the meaning of these names, so another size is a fault in the data.
 FIXED_LEVELS = {
@@ -36,32 +36,32 @@ def settle_layout(tables: Sequence[Table], levels: Mapping[Any, str], follow_bat
     survey = _Survey(tables)
     for argument, keys in (("levels", levels), ("follow_batch", follow_batch)):
         for key in keys:
-            if not meant_by(key, survey.forms):
-                raise ValueError(f"{argument} names {key!r}, but the graphs have the fields {sorted(survey.forms)}.")
-    follow_batch = [key for given in follow_batch for key in meant_by(given, survey.forms)]
+            if not meant_by(key, survey.specs):
+                raise ValueError(f"{argument} names {key!r}, but the graphs have the fields {sorted(survey.specs)}.")
+    follow_batch = [key for given in follow_batch for key in meant_by(given, survey.specs)]
     # What is said of one type's field overrules what is said of all.
     declared = sorted(levels.items(), key=lambda item: isinstance(as_name(item[0]), Typed))
-    levels = {key: axis_in(store_of(key), level) for given, level in declared for key in meant_by(given, survey.forms)}
-    for key in meant_by("edge_index", survey.forms):
+    levels = {key: axis_in(store_of(key), level) for given, level in declared for key in meant_by(given, survey.specs)}
+    for key in meant_by("edge_index", survey.specs):
         _check_edge_index(survey.holders(key)[0], key)
 
-    selectors = {key: _selected_level(survey, key, levels.get(key)) for key in survey.forms}
-    found = {key: key if selectors[key] else levels.get(key) or _inferred_level(survey, key) for key in survey.forms}
+    selectors = {key: _selected_level(survey, key, levels.get(key)) for key in survey.specs}
+    found = {key: key if selectors[key] else levels.get(key) or _inferred_level(survey, key) for key in survey.specs}
     for key, level in found.items():
         if level and not selectors[key]:
             survey.add_axis(level, key)
-    for key in survey.forms:
+    for key in survey.specs:
         # A ragged field starts a further axis only if something shows that it is one.
         if not found[key] and (survey.is_shifted(key) or key in follow_batch or survey.is_pointed_into(key)):
             survey.add_axis((survey.axes_along(key) or [key])[0], key)
 
     fields = {}
-    for key, form in survey.forms.items():
+    for key, spec in survey.specs.items():
         level = found[key] or _further_axis(survey, key)
         rows = int(survey.holders(key)[0].columns[key].rows[0]) if level == "graph" else 1
         points = (selectors[key],) if selectors[key] else _pointed_axes(survey, key)
-        fields[key] = Field(form, level, rows, points, selectors[key])
-    stores = sorted(tables[0].blanks or (), key=lambda store: isinstance(store, tuple))
+        fields[key] = Field(spec, level, rows, points, selectors[key])
+    stores = sorted(tables[0].empty_stores or (), key=lambda store: isinstance(store, tuple))
     layout = Layout(fields, tuple(follow_batch), tuple(stores))
     _check_names(survey, layout)
     return layout
@@ -73,11 +73,11 @@ class _Survey:
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tables
         self.counts = {id(table): basic_counts(table) for table in tables}
-        self.forms: Dict[str, FieldSpec] = {}
+        self.specs: Dict[str, FieldSpec] = {}
         for table in tables:
-            for key, form in table.forms.items():
-                if self.forms.setdefault(key, form) != form:
-                    raise form_error(table.graph(0), key, form, self.forms[key])
+            for key, spec in table.specs.items():
+                if self.specs.setdefault(key, spec) != spec:
+                    raise spec_error(table.graph(0), key, spec, self.specs[key])
 
     def holders(self, key: str) -> List[Table]:
         return [table for table in self.tables if key in table.columns]
@@ -123,24 +123,24 @@ class _Survey:
 
 
 def _check_edge_index(table: Table, key: str) -> None:
-    form = table.columns[key].form
-    if form.shape != (2,) or form.dim != 1 or form.dtype not in (torch.int64, torch.int32):
+    spec = table.columns[key].spec
+    if spec.shape != (2,) or spec.dim != 1 or spec.dtype not in (torch.int64, torch.int32):
         raise ValueError(
-            f"{table.graph(0)} has {form} as {key!r}. It must be a torch.int64 tensor of shape [2, num_edges]; "
+            f"{table.graph(0)} has {spec} as {key!r}. It must be a torch.int64 tensor of shape [2, num_edges]; "
             "a list of pairs becomes one with torch.tensor(pairs).t()."
         )
 
 
 def _selected_level(survey: _Survey, key: str, declared: Optional[str]) -> Optional[str]:
     """The level that ``key`` picks rows of, if it is an index-valued mask."""
-    form = survey.forms[key]
-    is_indices = form.dtype in (torch.int64, torch.int32) and form.dim == 0 and not form.shape
-    store, declared = store_of(key), declared and base(declared)
+    spec = survey.specs[key]
+    is_indices = spec.dtype in (torch.int64, torch.int32) and spec.dim == 0 and not spec.shape
+    store, declared = store_of(key), declared and base_name(declared)
     if declared in _SELECTOR_LEVELS and not is_indices:
-        raise ValueError(f"levels declares {key!r} as {declared!r}, which needs a vector of integers; it is {form}.")
+        raise ValueError(f"levels declares {key!r} as {declared!r}, which needs a vector of integers; it is {spec}.")
     if declared is not None:
-        return typed(store, _SELECTOR_LEVELS[declared]) if declared in _SELECTOR_LEVELS else None
-    if not is_indices or not _SELECTOR_NAME.fullmatch(base(key)) or survey.is_shifted(key):
+        return typed_name(store, _SELECTOR_LEVELS[declared]) if declared in _SELECTOR_LEVELS else None
+    if not is_indices or not _SELECTOR_NAME.fullmatch(base_name(key)) or survey.is_shifted(key):
         return None
     if store is None and not survey.has_axis("node"):
         return None
@@ -156,12 +156,12 @@ def _selected_level(survey: _Survey, key: str, declared: Optional[str]) -> Optio
 
 
 def _inferred_level(survey: _Survey, key: str) -> Optional[str]:
-    form = survey.forms[key]
-    if form.kind == OBJECT or form.dim is None:
+    spec = survey.specs[key]
+    if spec.kind == OBJECT or spec.dim is None:
         return "graph"
     store = store_of(key)
-    if base(key) in FIXED_LEVELS and survey.has_axis(typed(store, FIXED_LEVELS[base(key)])):
-        return typed(store, FIXED_LEVELS[base(key)])
+    if base_name(key) in FIXED_LEVELS and survey.has_axis(typed_name(store, FIXED_LEVELS[base_name(key)])):
+        return typed_name(store, FIXED_LEVELS[base_name(key)])
     if store is not None and own_axis(store) in survey.axes_along(key):
         return own_axis(store)
     if survey.joins_own_ends(key):
@@ -187,8 +187,8 @@ def _further_axis(survey: _Survey, key: str) -> str:
     # Blame a graph that departs from the level that most graphs suggest.
     rows = survey.rows(key)
     holders = survey.holders(key)
-    axes = filter(survey.has_axis, (typed(store_of(key), level) for level in ("node", "edge")))
-    guesses = {base(axis): np.concatenate([survey.counts[id(table)][axis] for table in holders]) for axis in axes}
+    axes = filter(survey.has_axis, (typed_name(store_of(key), level) for level in ("node", "edge")))
+    guesses = {base_name(axis): np.concatenate([survey.counts[id(table)][axis] for table in holders]) for axis in axes}
     guesses["graph"] = np.full_like(rows, np.bincount(rows).argmax())
     level = max(guesses, key=lambda level: (guesses[level] == rows).sum())
     first = int((guesses[level] != rows).argmax())
@@ -196,8 +196,8 @@ def _further_axis(survey: _Survey, key: str) -> str:
     raise ValueError(
         f"{table.graph(position)} has {rows[first]} rows in {key!r}, where a {level}-level field needs "
         f"{guesses[level][first]}; no other level fits every graph either. Mend the field, leave it out with "
-        f"exclude_keys=[{key!r}], give it an axis of its own with levels={{{key!r}: {base(key)!r}}}, or, if it lists "
-        f"nodes, pass levels={{{key!r}: 'node_index'}}."
+        f"exclude_keys=[{key!r}], give it an axis of its own with levels={{{key!r}: {base_name(key)!r}}}, or, if it "
+        f"lists nodes, pass levels={{{key!r}: 'node_index'}}."
     )
 
 
@@ -223,7 +223,7 @@ def _check_names(survey: _Survey, layout: Layout) -> None:
                 f"Rename the field, or leave it out with exclude_keys=[{key!r}]."
             )
     for key, field in layout.fields.items():
-        level = base(field.selects or field.level)
+        level = base_name(field.selects or field.level)
         if level not in LEVELS and level.lower().rstrip("s") in LEVELS:
             raise ValueError(f"levels gives {key!r} the level {level!r}. The built-in levels are {LEVELS}.")
         if level in LEVELS and (field.selects or field.level) not in layout.basic_axes:
@@ -231,5 +231,5 @@ def _check_names(survey: _Survey, layout: Layout) -> None:
                 f"levels gives {key!r} the level {level!r}, but it is not a field of a {level} type. Move it to that "
                 "type's store, or name the field with its type, as in levels={('paper', 'y'): 'node'}."
             )
-        if field.level != "graph" and field.form.dim is None:
+        if field.level != "graph" and field.spec.dim is None:
             raise ValueError(f"levels gives {key!r} the level {field.level!r}, but it has one value for each graph.")

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from padlight.batching.schema.digest import digest_of, hash_each
-from padlight.batching.schema.field_names import store_of, typed
-from padlight.batching.schema.missing_types import Blanks
+from padlight.batching.schema.field_names import store_of, typed_name
+from padlight.batching.schema.missing_types import EmptyStores
 
 TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
 
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """What a field's values have in common."""
+    """The kind, dtype and shape that a field has in every graph."""
 
     kind: str
     dtype: Optional[torch.dtype] = None
@@ -36,7 +36,7 @@ class FieldSpec:
 class Column:
     """One field of many graphs. The arrays have one row per graph."""
 
-    form: FieldSpec
+    spec: FieldSpec
     rows: np.ndarray
     steps: np.ndarray  # What `__inc__` returned: one column, or one for each entry of a row.
     low: np.ndarray  # The range of integer values, in the shape of `steps`.
@@ -46,6 +46,8 @@ class Column:
 
 @dataclass
 class Table:
+    """Many graphs, stored as one concatenated column for each field."""
+
     name: str
     ids: np.ndarray  # Each graph's index in the dataset.
     data_class: type
@@ -54,7 +56,7 @@ class Table:
     stores_num_nodes: bool
     columns: Dict[str, Column]
     degrees: np.ndarray  # Each graph's highest in- or out-degree in `edge_index`.
-    blanks: Optional[Blanks] = None  # The types of heterogeneous graphs, whose `num_nodes` is then the sum.
+    empty_stores: Optional[EmptyStores] = None  # The types of heterogeneous graphs, whose `num_nodes` is then the sum.
     typed_nodes: Dict[str, np.ndarray] = field(default_factory=dict)  # By the axis of each node type.
     hashed: Optional[Dict[str, np.ndarray]] = None  # What `hashes` gave, in a table that has dropped its values.
 
@@ -62,24 +64,25 @@ class Table:
         return len(self.ids)
 
     def graph(self, position: Any) -> str:
+        """Name the graph at ``position``, for messages."""
         return f"Graph {self.ids[position]} of {self.name}"
 
     @property
-    def forms(self) -> Dict[str, FieldSpec]:
-        return {key: column.form for key, column in self.columns.items()}
+    def specs(self) -> Dict[str, FieldSpec]:
+        return {key: column.spec for key, column in self.columns.items()}
 
     @property
     def nodes(self) -> Dict[str, np.ndarray]:
         """Each graph's rows on each node axis."""
-        return {"node": self.num_nodes} if self.blanks is None else self.typed_nodes
+        return {"node": self.num_nodes} if self.empty_stores is None else self.typed_nodes
 
     def states_count(self, axis: str) -> bool:
         """Whether the graphs hold ``num_nodes`` as a field, for the nodes of ``axis``."""
         store = store_of(axis)
-        return self.stores_num_nodes if store is None else "num_nodes" in ((self.blanks or {})[store] or ())
+        return self.stores_num_nodes if store is None else "num_nodes" in ((self.empty_stores or {})[store] or ())
 
     def digest(self) -> str:
-        """Of the sizes, and of the tensors if they are kept."""
+        """Hash the sizes of the graphs, and their tensors if those are kept."""
         columns = [self.columns[key] for key in sorted(self.columns, key=str)]
         return digest_of([*(c.rows for c in columns), *(c.values for c in columns if isinstance(c.values, Tensor))])
 
@@ -87,8 +90,8 @@ class Table:
         """For each field and node count, a number for each graph that changes with any of its values."""
         if self.hashed is not None:
             return self.hashed
-        counts = {typed(store_of(axis), "num_nodes"): rows.astype(np.uint64) for axis, rows in self.nodes.items()}
-        return {**counts, **{key: hash_each(c.values, c.rows, f"{key} {c.form}") for key, c in self.columns.items()}}
+        counts = {typed_name(store_of(axis), "num_nodes"): rows.astype(np.uint64) for axis, rows in self.nodes.items()}
+        return {**counts, **{key: hash_each(c.values, c.rows, f"{key} {c.spec}") for key, c in self.columns.items()}}
 
     def measurements(self) -> "Table":
         """The table without its values."""
@@ -103,7 +106,7 @@ def join_measurements(tables: Sequence[Table]) -> Table:
         parts = [table.columns[key] for table in tables]
         arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in ("rows", "steps", "low", "high"))
         rows, steps, low, high = arrays
-        columns[key] = Column(first.form, rows, steps, low, high, None)
+        columns[key] = Column(first.spec, rows, steps, low, high, None)
     ids = np.concatenate([table.ids for table in tables])
     num_nodes, degrees = (np.concatenate([getattr(t, name) for t in tables]) for name in ("num_nodes", "degrees"))
     nodes = {axis: np.concatenate([table.typed_nodes[axis] for table in tables]) for axis in tables[0].typed_nodes}
@@ -113,7 +116,7 @@ def join_measurements(tables: Sequence[Table]) -> Table:
     return replace(joined, typed_nodes=nodes, hashed=hashed)
 
 
-def form_error(graph: str, key: str, found: FieldSpec, expected: FieldSpec) -> ValueError:
+def spec_error(graph: str, key: str, found: FieldSpec, expected: FieldSpec) -> ValueError:
     return ValueError(
         f"{graph} has {found} as {key!r}, where other graphs have {expected}. Give the field one dtype and "
         f"width in every graph, or leave it out with exclude_keys=[{key!r}]."

@@ -1,4 +1,4 @@
-"""Making a table: graphs are checked for a common form, measured and concatenated."""
+"""Making a table: graphs are checked for common fields, measured and concatenated."""
 
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple
 
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from padlight.batching.schema.field_names import (
     Store,
-    base,
+    base_name,
     end_axes,
     fields_of,
     meant_by,
@@ -19,21 +21,21 @@ from padlight.batching.schema.field_names import (
     store_of,
     stores_of,
 )
-from padlight.batching.schema.missing_types import Blanks, blank_stores, with_all_types
-from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, form_error
+from padlight.batching.schema.missing_types import EmptyStores, find_empty_stores, with_all_types
+from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, spec_error
 
 
 def tabulate(
-    graphs: Sequence[Any],
+    graphs: Sequence[BaseData],
     name: str,
     ids: Optional[Sequence[int]] = None,
     exclude_keys: Collection[Any] = (),
     like: Optional[Mapping[str, Optional[FieldSpec]]] = None,
-    blanks: Optional[Blanks] = None,
+    empty_stores: Optional[EmptyStores] = None,
 ) -> Table:
     """Check and concatenate ``graphs``, which must have the fields of ``like``, or else those of the first.
 
-    Heterogeneous graphs are each given the types that any of them has, and those of ``blanks``.
+    Heterogeneous graphs are each given the types that any of them has, and those of ``empty_stores``.
     """
     if len(graphs) == 0:
         raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
@@ -48,15 +50,15 @@ def tabulate(
                 "torch_geometric.data.Data, or all HeteroData."
             )
     if kind is HeteroData:
-        graphs = _complete_types(table, graphs, blanks or {})
+        graphs = _complete_types(table, graphs, empty_stores or {})
         records = [dict(fields_of(graph).items()) for graph in graphs]
         present = {key: None for record in records for key in record}
         skipped = {key for given in ("num_nodes", *exclude_keys) for key in meant_by(given, present)}
         if like is not None:
             # A type that is new here brings its own fields.
-            like = {**like, **{key: None for key in records[0] if store_of(key) not in (None, *(blanks or ()))}}
+            like = {**like, **{key: None for key in records[0] if store_of(key) not in (None, *(empty_stores or ()))}}
         # Every table of the same types has its fields in the same order, whichever graph comes first.
-        order = [None, *(table.blanks or ())]
+        order = [None, *(table.empty_stores or ())]
         keys = sorted(_common_keys(table, records, skipped, like), key=lambda key: (order.index(store_of(key)), key))
     else:
         records = [graph.to_dict() for graph in graphs]
@@ -68,23 +70,23 @@ def tabulate(
     for key in keys:
         column = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
         table.columns[key] = column
-        if base(key) == "edge_index" and column.form.shape == (2,) and len(column.values):
+        if base_name(key) == "edge_index" and column.spec.shape == (2,) and len(column.values):
             table.degrees = np.maximum(table.degrees, _degrees(column))
     return table
 
 
-def _complete_types(table: Table, graphs: Sequence[HeteroData], known: Blanks) -> List[HeteroData]:
+def _complete_types(table: Table, graphs: Sequence[HeteroData], known: EmptyStores) -> List[HeteroData]:
     """The graphs with all types. Notes those in the table, with the node counts."""
-    table.blanks = blanks = {**known, **blank_stores(graphs)}
-    graphs = [with_all_types(graph, blanks) for graph in graphs]
-    for kind, blank in blanks.items():
-        lacking = [end for end in (kind[0], kind[-1]) if end not in blanks] if isinstance(kind, tuple) else []
+    table.empty_stores = empty_stores = {**known, **find_empty_stores(graphs)}
+    graphs = [with_all_types(graph, empty_stores) for graph in graphs]
+    for kind, empty_store in empty_stores.items():
+        lacking = [end for end in (kind[0], kind[-1]) if end not in empty_stores] if isinstance(kind, tuple) else []
         if lacking:
             raise ValueError(
                 f"The edge type {kind!r} of {table.name} joins nodes of type {lacking[0]!r}, which no graph has. Set "
                 f"data[{lacking[0]!r}].x or data[{lacking[0]!r}].num_nodes."
             )
-        if blank is None:
+        if empty_store is None:
             raise ValueError(
                 f"The budget has the node type {kind!r}, but no graph of {table.name} shows its fields. Use "
                 f"Budget.from_dataset on graphs that do, or give one graph data[{kind!r}].x with no rows."
@@ -125,11 +127,11 @@ def _common_keys(
     return keys
 
 
-def _holder(graph: Any, key: str) -> Any:
+def _holder(graph: BaseData, key: str) -> BaseStorage:
     return graph.stores[0] if store_of(key) is None else stores_of(graph)[store_of(key)]
 
 
-def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> FieldSpec:
+def _spec_of(table: Table, position: int, graph: Data, key: str, value: Any) -> FieldSpec:
     if isinstance(value, (int, float)):
         return FieldSpec(NUMBER, torch.tensor(value).dtype)
     holds_tensors = isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Tensor)
@@ -141,79 +143,81 @@ def _form(table: Table, position: int, graph: Data, key: str, value: Any) -> Fie
         )
     if not isinstance(value, Tensor):
         return FieldSpec(OBJECT)
-    dim = graph.__cat_dim__(base(key), value, _holder(graph, key))
+    dim = graph.__cat_dim__(base_name(key), value, _holder(graph, key))
     if dim is None or value.dim() == 0:
         return FieldSpec(TENSOR, value.dtype, None, tuple(value.shape))
     dim %= value.dim()
     return FieldSpec(TENSOR, value.dtype, dim, tuple(value.shape[:dim] + value.shape[dim + 1 :]))
 
 
-def _column(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: Optional[FieldSpec]) -> Column:
-    if form is None:
+def _column(table: Table, graphs: Sequence[Data], key: str, values: List[Any], spec: Optional[FieldSpec]) -> Column:
+    if spec is None:
         # An empty tensor says little: `torch.tensor([])` is a float vector whatever it stands for.
         first = next((i for i, value in enumerate(values) if not isinstance(value, Tensor) or value.numel()), 0)
-        form = _form(table, first, graphs[first], key, values[first])
-        if form.kind == NUMBER and all(isinstance(value, (int, float)) for value in values):
-            form = FieldSpec(NUMBER, torch.tensor(values).dtype)
+        spec = _spec_of(table, first, graphs[first], key, values[first])
+        if spec.kind == NUMBER and all(isinstance(value, (int, float)) for value in values):
+            spec = FieldSpec(NUMBER, torch.tensor(values).dtype)
     for position, value in enumerate(values):
-        if form.dim is not None and isinstance(value, Tensor) and 0 in value.shape and not _fits(value, form):
-            values[position] = torch.empty(0, *form.shape, dtype=form.dtype).movedim(0, form.dim)
-        elif not _fits(value, form):
-            raise form_error(table.graph(position), key, _form(table, position, graphs[position], key, value), form)
+        if spec.dim is not None and isinstance(value, Tensor) and 0 in value.shape and not _fits(value, spec):
+            values[position] = torch.empty(0, *spec.shape, dtype=spec.dtype).movedim(0, spec.dim)
+        elif not _fits(value, spec):
+            raise spec_error(table.graph(position), key, _spec_of(table, position, graphs[position], key, value), spec)
 
     rows = np.ones(len(values), np.int64)
-    if form.kind == OBJECT:
+    if spec.kind == OBJECT:
         zeros = np.zeros((len(values), 1), np.int64)
-        return Column(form, rows, zeros, zeros, zeros, values)
-    if form.kind == NUMBER:
-        joined = torch.tensor(values, dtype=form.dtype)
-    elif form.dim is None:
+        return Column(spec, rows, zeros, zeros, zeros, values)
+    if spec.kind == NUMBER:
+        joined = torch.tensor(values, dtype=spec.dtype)
+    elif spec.dim is None:
         joined = torch.stack(values)
     else:
-        rows[:] = [value.size(form.dim) for value in values]
+        rows[:] = [value.size(spec.dim) for value in values]
         plain = [value.as_tensor() if isinstance(value, (Index, EdgeIndex)) else value for value in values]
-        joined = torch.cat(plain, form.dim).movedim(form.dim, 0)
+        joined = torch.cat(plain, spec.dim).movedim(spec.dim, 0)
     joined = joined.detach().cpu().contiguous()
-    steps = _steps(table, graphs, key, values, form)
+    steps = _steps(table, graphs, key, values, spec)
     low, high = _ranges(joined, rows, steps.shape[1])
-    return Column(form, rows, steps, low, high, joined)
+    return Column(spec, rows, steps, low, high, joined)
 
 
-def _fits(value: Any, form: FieldSpec) -> bool:
-    if form.kind == OBJECT:
+def _fits(value: Any, spec: FieldSpec) -> bool:
+    if spec.kind == OBJECT:
         return not isinstance(value, (Tensor, int, float))
-    if form.kind == NUMBER:
-        assert form.dtype is not None
-        return isinstance(value, (int, float) if form.dtype.is_floating_point else int)
-    if not isinstance(value, Tensor) or value.dtype != form.dtype:
+    if spec.kind == NUMBER:
+        assert spec.dtype is not None
+        return isinstance(value, (int, float) if spec.dtype.is_floating_point else int)
+    if not isinstance(value, Tensor) or value.dtype != spec.dtype:
         return False
     shape = list(value.shape)
-    if form.dim is not None:
-        if len(shape) != len(form.shape) + 1:
+    if spec.dim is not None:
+        if len(shape) != len(spec.shape) + 1:
             return False
-        del shape[form.dim]
-    return tuple(shape) == form.shape
+        del shape[spec.dim]
+    return tuple(shape) == spec.shape
 
 
-def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], form: FieldSpec) -> np.ndarray:
+def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], spec: FieldSpec) -> np.ndarray:
     if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in key:
         # Stock PyG shifts a field by the node count or not at all, so one question settles it.
         largest = int(table.num_nodes.argmax())
         shifted = graphs[largest].__inc__(key, values[largest], graphs[largest].stores[0]) != 0
         return table.num_nodes[:, None] * int(shifted)
-    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in base(key):
-        if not isinstance(store_of(key), tuple) or "index" not in base(key):
+    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in base_name(key):
+        if not isinstance(store_of(key), tuple) or "index" not in base_name(key):
             return np.zeros((len(graphs), 1), np.int64)
-        if form.shape != (2,) or form.dim != 1:
+        if spec.shape != (2,) or spec.dim != 1:
             raise ValueError(
-                f"{table.graph(0)} has {form} as {key!r}. PyG takes a field of an edge type whose name contains "
+                f"{table.graph(0)} has {spec} as {key!r}. PyG takes a field of an edge type whose name contains "
                 "'index' for pairs of nodes. Give it the shape [2, *], or another name."
             )
         return np.stack([table.nodes[axis] for axis in end_axes(store_of(key))], 1)
-    steps = [np.asarray(graph.__inc__(base(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)]
+    steps = [
+        np.asarray(graph.__inc__(base_name(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)
+    ]
     if steps[0].size > 1:
-        one_row = list(form.shape)
-        one_row.insert(form.dim or 0, 1)
+        one_row = list(spec.shape)
+        one_row.insert(spec.dim or 0, 1)
         steps = [np.broadcast_to(step, one_row) for step in steps]
     return np.stack(steps).reshape(len(graphs), -1)
 

@@ -5,7 +5,7 @@ from typing import Any, Dict, Optional
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
-from padlight.batching.loading.planned_loader import PlannedLoader, Ranks, shared_seed
+from padlight.batching.loading.planned_loader import PlannedLoader, Ranks, shared_random_seed
 from padlight.masking.maskers import Masker, PaddingMasker
 from padlight.training.lightning_private import tell_writers_the_indices
 from padlight.training.modules.mixin import MaskedStepMixin
@@ -16,7 +16,11 @@ SPLITS = ("train", "val", "test", "pred")
 
 
 class PaddedDataBase(LightningDataModule):
-    """Gives Lightning a loader for each of ``SPLITS``."""
+    """The base of the padded datamodules, which gives Lightning a loader for each of ``SPLITS``.
+
+    A subclass reads its data in ``_prepare`` and makes loaders in ``_loader``. With ``_split_state`` and ``_keep_to``,
+    it makes sure that a model is not scored on what it was trained on.
+    """
 
     def __init__(self, seed: Optional[int], masker: Optional[Masker], require_mixin: bool) -> None:
         super().__init__()
@@ -52,18 +56,23 @@ class PaddedDataBase(LightningDataModule):
         return self._served("pred")
 
     def _prepare(self) -> None:
+        """Read the data and settle the budget, unless nothing has changed since the last call."""
         raise NotImplementedError
 
     def _has(self, split: str) -> bool:
+        """Return whether there is data for ``split``."""
         raise NotImplementedError
 
     def _argument_of(self, split: str) -> str:
+        """Return the name of the argument that gives ``split``, for messages."""
         raise NotImplementedError
 
-    def _loader(self, split: str, seed: int) -> PlannedLoader:
+    def _loader(self, split: str, random_seed: int) -> PlannedLoader:
+        """Make the loader of ``split`` from the prepared data."""
         raise NotImplementedError
 
     def _served(self, split: str) -> Any:
+        """Return the loader of ``split`` for the running stage, after all checks."""
         self._refuse_without_mixin()
         self._prepare()
         module = self.trainer.lightning_module if self.trainer is not None else None
@@ -75,10 +84,10 @@ class PaddedDataBase(LightningDataModule):
             raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
         if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
             module._trained_split = TrainedSplit(self._split_state())
-        return self._attach(self._loader(split, shared_seed() if self.seed is None else self.seed))
+        return self._attach(self._loader(split, shared_random_seed() if self.seed is None else self.seed))
 
     def _split_state(self) -> Dict[str, Any]:
-        """What ``_keep_to`` needs, in plain values and tensors."""
+        """Record the present split for ``_keep_to``, in plain values and tensors that a checkpoint can hold."""
         raise NotImplementedError
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
@@ -86,7 +95,7 @@ class PaddedDataBase(LightningDataModule):
         raise NotImplementedError
 
     def _announce(self, line: str) -> None:
-        """Once, although Lightning may ask for a loader in every epoch."""
+        """Log ``line`` unless it was the last one, as Lightning may ask for a loader in every epoch."""
         if line != self._announced:
             self._announced = line
             rank_zero_info(line)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from padlight.batching.budget import Budget
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.planning.oversized import exceeding
-from padlight.batching.schema.field_names import base
+from padlight.batching.schema.field_names import base_name
 
 
 def shows_progress(trainer: Optional[Trainer]) -> bool:
@@ -37,7 +37,7 @@ def fill_of(loader: PaddedLoader) -> Dict[str, float]:
     rows = rows_per_step(loader)
     levels: Dict[str, List[str]] = {}
     for axis in rows:
-        levels.setdefault(base(axis), []).append(axis)
+        levels.setdefault(base_name(axis), []).append(axis)
     return {
         level: float(sum(rows[axis].mean() for axis in axes)) / sum(loader.sizes[axis] for axis in axes)
         for level, axes in levels.items()

@@ -2,36 +2,42 @@
 
 import copy
 import functools
-from typing import Any, Dict, List, Optional, Sequence, Set, Tuple, Union
+from dataclasses import replace
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import Budget, choose_budget, types_of
-from padlight.batching.loading.padded_loader import PaddedLoader, Serving, check_loader_options
+from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, choose_budget
+from padlight.batching.loading.dataset_cache import DatasetCache, ServedGraphs
+from padlight.batching.loading.options import check_loader_options
+from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.pad import axis_sizes
 from padlight.batching.planning.oversized import Oversized, exceeding
-from padlight.batching.planning.random_split import Split, random_split
-from padlight.batching.planning.sizing import Part, check_batches_fit, check_every_graph_fits
-from padlight.batching.planning.sources import Source, open_sources
-from padlight.checkpoints import differing
-from padlight.masking.dataloader import DEFAULT_BATCH_SIZE
+from padlight.batching.planning.random_split import DatasetSplit, random_split
+from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
+from padlight.batching.planning.sources import ReadOptions, Source
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.datamodules.fill import budget_line, fill_of, is_estimated, shows_progress
+from padlight.training.datamodules.split_record import Record, record_dataset_split, recorded_parts
 from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
 
 Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
-_SPLITS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
+_DATASET_ARGUMENTS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
+# For each of those names, a dataset and the indices of its graphs that are meant. None stands for all.
+_GraphsByArgument = Dict[str, Tuple[Source, Optional[np.ndarray]]]
 
 
 class PaddedDataModule(PaddedDataBase):
     """Serves datasets of graphs in batches of one size, shared by all stages.
+
+    Each batch is as from ``pad``: its fields have the sizes of ``budget``, real rows come first, and the boolean
+    vectors ``node_mask``, ``edge_mask`` and ``graph_mask`` are True on them.
 
     Args:
         train_dataset: The training graphs: a PyG or torch dataset, or a list. Each dataset is optional.
@@ -54,6 +60,18 @@ class PaddedDataModule(PaddedDataBase):
         num_workers: Processes that read a lazy or transformed dataset. Data in memory needs none.
         **loader_options: ``pin_memory``, ``persistent_workers``, ``prefetch_factor``, ``timeout``,
             ``worker_init_fn`` and ``multiprocessing_context``, as in torch's ``DataLoader``.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import PaddedDataModule
+        >>> graphs = [Data(x=torch.ones(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3, 4, 5)]
+        >>> datamodule = PaddedDataModule(graphs, batch_size=2)
+        >>> batches = list(datamodule.train_dataloader())
+        >>> all(len(batch.x) == datamodule.budget.num_nodes for batch in batches)
+        True
+        >>> sum(int(batch.graph_mask.sum()) for batch in batches)
+        4
     """
 
     def __init__(
@@ -85,21 +103,25 @@ class PaddedDataModule(PaddedDataBase):
             )
         if not 1 <= len(split) <= 3 or min(split) < 0 or abs(sum(split) - 1) > 1e-6:
             raise ValueError(f"split={split!r} must be the training, validation and test shares, adding up to 1.")
-        self.train_dataset, self.val_dataset = train_dataset, val_dataset
-        self.test_dataset, self.pred_dataset = test_dataset, pred_dataset
-        self.dataset, self.split, self.shuffle = dataset, tuple(split), shuffle
+        self.train_dataset = train_dataset
+        self.val_dataset = val_dataset
+        self.test_dataset = test_dataset
+        self.pred_dataset = pred_dataset
+        self.dataset = dataset
+        self.split = tuple(split)
+        self.shuffle = shuffle
         self.batch_size = positive_int("batch_size", batch_size)
-        self.budget, self._oversized = budget, Oversized(oversized)
-        self.levels, self.follow_batch, self.exclude_keys = levels, follow_batch, exclude_keys
+        self.budget = budget
+        self._oversized = Oversized(oversized)
+        self.levels = levels
+        self.follow_batch = follow_batch
+        self.exclude_keys = exclude_keys
         self.loader_options = check_loader_options({"num_workers": num_workers, **loader_options})
-        self._sources: Dict[str, Source] = {}
-        self._read_names: Set[str] = set()
-        self._split: Optional[Split] = None  # The latest that holds. Its source is not the current one if graphs moved.
-        self._splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
-        self._chosen: Optional[Budget] = None
-        self._chosen_for: Optional[int] = None
+        self._cache = DatasetCache()
+        # The latest split of `dataset` that holds. Its source is not the current one if graphs have moved since.
+        self._split: Optional[DatasetSplit] = None
+        self._splits: _GraphsByArgument = {}
         self._fit_budget: Optional[Budget] = None  # The one that the running fit began with.
-        self._is_sized = False  # Whether the budget has been chosen since the data was read.
 
     @property
     def num_oversized(self) -> int:
@@ -108,7 +130,7 @@ class PaddedDataModule(PaddedDataBase):
 
     def setup(self, stage: Optional[str] = None) -> None:
         """Read and check the data, and choose the budget. Done again only for what has changed since."""
-        self._sources = {name: source for name, source in self._sources.items() if source.is_current(thorough=True)}
+        self._cache = self._cache.without_edited()
         super().setup(stage)
         self._fit_budget = self.budget if stage == "fit" else None
 
@@ -123,54 +145,54 @@ class PaddedDataModule(PaddedDataBase):
         return f"{split}_dataset"
 
     def _prepare(self) -> None:
-        datasets = {name: getattr(self, name) for name in ("dataset", *_SPLITS) if getattr(self, name) is not None}
+        datasets = {
+            name: getattr(self, name) for name in ("dataset", *_DATASET_ARGUMENTS) if getattr(self, name) is not None
+        }
         if not datasets:
-            raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_SPLITS)}.")
-        current = {n: s for n, s in self._sources.items() if s.dataset is datasets.get(n) and s.is_current()}
-        if not current.keys() == datasets.keys() == self._read_names:
-            self._read(datasets, current)
-        parts, is_same_size = self._parts(), self._chosen_for == self.batch_size
-        if self.budget is None or (self.budget is self._chosen and not (self._is_sized and is_same_size)):
-            lenient = self._oversized.allowed and self._has("train")
-            earlier = self.budget if is_same_size else None
-            self.budget = self._chosen = choose_budget(parts, self.batch_size, None, lenient, earlier)
-            self._chosen_for, self._is_sized = self.batch_size, True
-        for source, ids, trains in parts:
+            raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_DATASET_ARGUMENTS)}.")
+        self._read(datasets)
+        subsets = self._subsets()
+        without_outliers = self._oversized.allowed and self._has("train")
+        self._cache, self.budget = self._cache.settle_budget(self.budget, subsets, self.batch_size, without_outliers)
+        for source, ids, trains in subsets:
             sizes = axis_sizes(self.budget, source.layout)
             check_batches_fit(source, sizes)
             if not (trains and self._oversized.allowed):
                 check_every_graph_fits(source.table, source.counts, sizes, ids, trains)
 
-    def _parts(self) -> List[Part]:
-        """What the budget is for. Predicting all of ``dataset`` must not bring the training outliers back."""
+    def _subsets(self) -> List[GraphSubset]:
+        """The graphs that the budget is for. Predicting all of ``dataset`` must not bring back training outliers."""
         return [
-            Part(source, source.table.ids if ids is None else ids, name == "train_dataset")
+            GraphSubset(source, source.table.ids if ids is None else ids, name == "train_dataset")
             for name, (source, ids) in self._splits.items()
             if name != "pred_dataset" or self.pred_dataset is not None
         ]
 
-    def _read(self, datasets: Dict[str, Any], current: Dict[str, Source]) -> None:
+    def _read(self, datasets: Dict[str, Graphs]) -> None:
+        """Read the datasets that have changed, and split ``dataset``."""
         if isinstance(self.dataset, IterableDataset):
             raise TypeError("An IterableDataset cannot be split. Pass train_dataset and val_dataset instead.")
         workers = self.loader_options["num_workers"]
-        types = {} if self.budget is self._chosen else types_of(self.budget)
-        progress = shows_progress(self.trainer)
-        fields = self.levels, self.follow_batch, self.exclude_keys
-        sources = dict(zip(datasets, open_sources(datasets, *fields, workers, types, progress, current)))
-        splits: Dict[str, Tuple[Source, Optional[np.ndarray]]] = {}
-        if "dataset" in sources:
-            whole = sources["dataset"]
-            splits = self._splits_of(self._deal(whole))
+        options = ReadOptions(self.levels, self.follow_batch, self.exclude_keys, workers, shows_progress(self.trainer))
+        cache = self._cache.read(datasets, self.budget, options)
+        if cache is self._cache:
+            return
+        splits: _GraphsByArgument = {}
+        if "dataset" in cache.sources:
+            whole = cache.sources["dataset"]
+            splits = _graphs_by_argument(self._deal(whole))
             splits["pred_dataset"] = whole, None
-        splits.update({name: (source, None) for name, source in sources.items() if name != "dataset"})
-        self._sources, self._read_names, self._splits, self._is_sized = sources, set(sources), splits, False
+        splits.update({name: (source, None) for name, source in cache.sources.items() if name != "dataset"})
+        self._cache = cache
+        self._splits = splits
 
-    def _deal(self, source: Source) -> Split:
+    def _deal(self, source: Source) -> DatasetSplit:
+        """Split ``dataset`` at random. Graphs that have been split before stay where they are."""
         kept = random_split(source, self.split, self.seed or 0, self._split)
         # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
         split = kept or random_split(source, self.split, self.seed or 0, None)
         assert split is not None
-        for number, (name, share) in enumerate(zip(_SPLITS, self.split)):
+        for number, (name, share) in enumerate(zip(_DATASET_ARGUMENTS, self.split)):
             if share > 0 and number not in split.parts:
                 raise ValueError(
                     f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
@@ -178,29 +200,24 @@ class PaddedDataModule(PaddedDataBase):
         self._split = kept or self._split
         return split
 
-    def _split_state(self) -> Dict[str, Any]:
-        if self.dataset is None or self._split is None:
-            return {}
-        return {"parts": torch.tensor(self._split.parts, dtype=torch.uint8), "contents": self._split.source.contents()}
+    def _split_state(self) -> Record:
+        return {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
+        assert self.trainer is not None
         # Without reloading, a resumed fit refuses any other training graphs.
-        is_at_risk = self.trainer.reload_dataloaders_every_n_epochs if is_fitting else split in ("val", "test")  # type: ignore[union-attr]
+        reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        is_at_risk = reloads if is_fitting else split in ("val", "test")
         if not is_at_risk or self.dataset is None:
             return
-        state, source = trained.state, self._sources["dataset"]
+        state = trained.state
         if "parts" in state:
-            parts = state["parts"].cpu().long().numpy()
-            is_same = len(parts) <= len(source.table) and not differing(state["contents"], source.contents(len(parts)))
-            if is_same and not (self._split and np.array_equal(parts, self._split.parts[: len(parts)])):
-                rank_zero_info("The dataset is split as it was when the model was trained.")
-                self._split = Split(source, parts)
-                split_now = self._deal(source) if is_fitting else self._split  # Graphs may have been appended.
-                self._splits = {**self._splits_of(split_now), "pred_dataset": self._splits["pred_dataset"]}
-                self._is_sized = False
-                self._prepare()
+            parts = recorded_parts(state, self._cache.sources["dataset"])
+            is_same = parts is not None
+            if parts is not None:
+                self._take_over(parts, is_fitting)
         else:
-            is_same = "digest" not in state or not self._has("train") or self._train_digest() == state["digest"]
+            is_same = "digest" in state and self._has("train") and self._train_digest() == state["digest"]
         if not is_same and trained.is_from_checkpoint and self._has("train") and self.split[0] < 1:
             raise ValueError(
                 "dataset is not the dataset that the checkpoint was trained on, or is split otherwise, so graphs that "
@@ -208,16 +225,23 @@ class PaddedDataModule(PaddedDataBase):
                 "test_dataset instead."
             )
 
+    def _take_over(self, parts: np.ndarray, is_fitting: bool) -> None:
+        """Split the first graphs of ``dataset`` into these ``parts``. Only a fit deals out any that follow them."""
+        if self._split and np.array_equal(parts, self._split.parts[: len(parts)]):
+            return
+        rank_zero_info("The dataset is split as it was when the model was trained.")
+        source = self._cache.sources["dataset"]
+        self._split = DatasetSplit(source, parts)
+        split = self._deal(source) if is_fitting else self._split
+        self._splits = {**_graphs_by_argument(split), "pred_dataset": self._splits["pred_dataset"]}
+        self._cache = replace(self._cache, is_choice_current=False)
+        self._prepare()
+
     def _train_digest(self) -> str:
-        serve = functools.partial(self._serving, "train")
+        serve = functools.partial(self._served_graphs, "train")
         return PaddedLoader(serve, False, 0, copy.copy(self._oversized), is_scored=False).digest()
 
-    @staticmethod
-    def _splits_of(split: Split) -> Dict[str, Tuple[Source, Optional[np.ndarray]]]:
-        ids = {name: np.flatnonzero(split.parts == number) for number, name in enumerate(_SPLITS[:3])}
-        return {name: (split.source, part) for name, part in ids.items() if len(part)}
-
-    def _serving(self, split: str, earlier: Optional[Budget]) -> Serving:
+    def _served_graphs(self, split: str, earlier: Optional[Budget]) -> ServedGraphs:
         if earlier is not None:  # A loader has found its data changed.
             self._prepare()
         source, ids = self._splits[self._argument_of(split)]
@@ -229,7 +253,7 @@ class PaddedDataModule(PaddedDataBase):
                 "test_dataset. For a new model, make a new datamodule."
             )
         assert self.budget is not None
-        budget, chosen = self.budget, self.budget is self._chosen
+        budget = self.budget
         is_ipu = isinstance(getattr(self.trainer, "accelerator", None), IPUAccelerator)
         if is_ipu and self.trainer and self.trainer.global_step and self._fit_budget not in (None, budget):
             raise ValueError(
@@ -237,14 +261,28 @@ class PaddedDataModule(PaddedDataBase):
                 f"{self._fit_budget}. Pass a budget that suits the whole fit: Budget.from_dataset(all_graphs, "
                 "batch_size)."
             )
-        if chosen and split == "pred" and exceeding(source.counts, axis_sizes(budget, source.layout)).any():
-            budget = choose_budget([Part(source, source.table.ids, False)], self.batch_size)
-        return Serving(source, ids, budget, self.batch_size if chosen else None, chosen)
+        served = self._cache.serve(source, ids, budget)
+        if (
+            served.is_budget_chosen
+            and split == "pred"
+            and exceeding(source.counts, axis_sizes(budget, source.layout)).any()
+        ):
+            # The budget may have been chosen without the outliers among the training graphs.
+            return served._replace(
+                budget=choose_budget([GraphSubset(source, source.table.ids, False)], self.batch_size)
+            )
+        return served
 
-    def _loader(self, split: str, seed: int) -> PaddedLoader:
+    def _loader(self, split: str, random_seed: int) -> PaddedLoader:
         shuffle = self.shuffle and split == "train" and not getattr(self.trainer, "overfit_batches", 0)
-        serve, oversized = functools.partial(self._serving, split), self._oversized if split == "train" else None
-        loader = PaddedLoader(serve, shuffle, seed, oversized, is_scored=split != "pred", **self.loader_options)
+        serve = functools.partial(self._served_graphs, split)
+        oversized = self._oversized if split == "train" else None
+        loader = PaddedLoader(serve, shuffle, random_seed, oversized, is_scored=split != "pred", **self.loader_options)
         if split == "train" and self.trainer is not None:
             self._announce(budget_line(loader.budget, fill_of(loader), is_estimated(loader)))
         return loader
+
+
+def _graphs_by_argument(split: DatasetSplit) -> _GraphsByArgument:
+    ids = {name: np.flatnonzero(split.parts == number) for number, name in enumerate(_DATASET_ARGUMENTS[:3])}
+    return {name: (split.source, part) for name, part in ids.items() if len(part)}

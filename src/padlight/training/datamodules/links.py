@@ -8,14 +8,18 @@ from torch_geometric.utils import coalesce
 
 from padlight.sampling.fields import OF_LINKS
 from padlight.sampling.graph import LargeGraph
+from padlight.sampling.link_splits import link_splits
 from padlight.sampling.negatives import negative_ratio
-from padlight.sampling.splits import Splits, link_splits
+from padlight.sampling.splits import Splits
 from padlight.training.datamodules.base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
 
 class PaddedLinkDataModule(SampledDataModule):
-    """Serves pairs of nodes of one large graph, as ``edge_label_index``, ``edge_label`` and ``link_mask``.
+    """Serves pairs of nodes of one large graph, for link prediction.
+
+    A batch is the padded subgraph around some links. It has them as ``edge_label_index`` of shape ``[2, slots]``, with
+    ``edge_label`` of shape ``[slots, *]``, and a ``link_mask`` of shape ``[slots]`` that is True for real links.
 
     Validation and test links, and their reverses, are left out of the training links and of the edges that messages
     pass over.
@@ -25,7 +29,12 @@ class PaddedLinkDataModule(SampledDataModule):
         input_train_edges: ``[2, num_links]``, or the name of such a field; for ``HeteroData``, ``(edge_type, pairs)``
             or an edge type. By default all edges of a ``Data``.
         input_train_labels: A row for each link, or the name of such a field.
-        input_val_edges: Likewise, as are the arguments for the labels and the other splits. They have no default.
+        input_val_edges: The links to validate on, given like ``input_train_edges``. There are none by default.
+        input_val_labels: The labels of ``input_val_edges``.
+        input_test_edges: The links to test on, given like ``input_train_edges``. There are none by default.
+        input_test_labels: The labels of ``input_test_edges``.
+        input_pred_edges: The links to predict, given like ``input_train_edges``. There are none by default.
+        input_pred_labels: The labels of ``input_pred_edges``.
         link_split: Draws the training, validation and test links from ``data``, instead of those arguments. It is
             seeded by ``seed``, or 0. Every stage passes messages over the edges that it leaves for training, and
             the test links are predicted unless ``input_pred_edges`` is given.
@@ -34,6 +43,16 @@ class PaddedLinkDataModule(SampledDataModule):
         neg_sampling: The same as PyG's ``NegativeSampling("binary", amount)``, or a dict of its arguments.
         link_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import PaddedLinkDataModule
+        >>> ring = Data(x=torch.ones(8, 4), edge_index=torch.stack([torch.arange(8), torch.arange(8).roll(1)]))
+        >>> datamodule = PaddedLinkDataModule(ring, loader="full", neg_sampling_ratio=0.5)
+        >>> (batch,) = datamodule.train_dataloader()
+        >>> batch.edge_label[batch.link_mask].int().tolist()
+        [1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]
     """
 
     def __init__(
@@ -55,12 +74,17 @@ class PaddedLinkDataModule(SampledDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
-        self.input_train_edges, self.input_train_labels = input_train_edges, input_train_labels
-        self.input_val_edges, self.input_val_labels = input_val_edges, input_val_labels
-        self.input_test_edges, self.input_test_labels = input_test_edges, input_test_labels
-        self.input_pred_edges, self.input_pred_labels = input_pred_edges, input_pred_labels
+        self.input_train_edges = input_train_edges
+        self.input_train_labels = input_train_labels
+        self.input_val_edges = input_val_edges
+        self.input_val_labels = input_val_labels
+        self.input_test_edges = input_test_edges
+        self.input_test_labels = input_test_labels
+        self.input_pred_edges = input_pred_edges
+        self.input_pred_labels = input_pred_labels
         self.neg_sampling_ratio = negative_ratio(neg_sampling, neg_sampling_ratio)
-        self.graph_sampler, self.link_split = link_sampler, link_split
+        self.graph_sampler = link_sampler
+        self.link_split = link_split
 
     def _argument_of(self, split: str) -> str:
         return f"input_{split}_edges"

@@ -4,28 +4,42 @@ from typing import Any, Optional
 
 from padlight.sampling.clusters import Clusters
 from padlight.sampling.graph import LargeGraph
+from padlight.sampling.node_splits import node_splits
 from padlight.sampling.samplers import Sampler
-from padlight.sampling.splits import Splits, node_splits
+from padlight.sampling.splits import Splits
 from padlight.training.datamodules.base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
 
 class PaddedNodeDataModule(SampledDataModule):
-    """Serves the nodes of one large graph. Batches carry ``seed_mask``, and only seeds are scored and predicted.
+    """Serves the nodes of one large graph.
+
+    A batch is the padded subgraph around some seed nodes, and only those are scored and predicted. ``seed_mask`` marks
+    them, and ``n_id`` has each node's id in the whole graph. Both have the shape ``[budget.num_nodes]``.
 
     Args:
         data: A ``Data``, a ``HeteroData``, or a dataset that holds one.
         input_train_nodes: Node ids, a boolean mask, or the name of a field with either; for ``HeteroData``,
             ``(node_type, seeds)`` or a node type. By default the field ``train_mask``, ``train_idx`` or
             ``train_index`` without the validation and test nodes that are given, else all nodes that are neither.
-        input_val_nodes: Likewise. Without it and such a field, there is no validation. An overlap with the training
-            nodes is refused, unless the very same nodes are given for both.
-        input_test_nodes: Likewise.
-        input_pred_nodes: Likewise. Without it and such a field, all nodes are predicted.
+        input_val_nodes: The nodes to validate on, given like ``input_train_nodes``. Without it and a field such as
+            ``val_mask``, there is no validation. An overlap with the training nodes is refused, unless the very same
+            nodes are given for both.
+        input_test_nodes: The nodes to test on, given like ``input_val_nodes``.
+        input_pred_nodes: The nodes to predict. Without it and a field such as ``pred_mask``, those are all nodes.
         node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
         partitions: For ``loader="cluster"``, each node's part, or such a field's name. ``batch_size`` counts parts.
         num_parts: Instead, how many parts METIS is to make. That needs ``pyg-lib`` or ``torch-sparse``.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from padlight import PaddedNodeDataModule
+        >>> ring = Data(x=torch.ones(8, 4), edge_index=torch.stack([torch.arange(8), torch.arange(8).roll(1)]))
+        >>> datamodule = PaddedNodeDataModule(ring, [0, 2, 4, 6], num_neighbors=[1], batch_size=2, shuffle=False)
+        >>> [batch.n_id[batch.seed_mask].tolist() for batch in datamodule.train_dataloader()]
+        [[0, 2], [4, 6]]
     """
 
     def __init__(
@@ -42,9 +56,13 @@ class PaddedNodeDataModule(SampledDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
-        self.input_train_nodes, self.input_val_nodes = input_train_nodes, input_val_nodes
-        self.input_test_nodes, self.input_pred_nodes = input_test_nodes, input_pred_nodes
-        self.graph_sampler, self.partitions, self.num_parts = node_sampler, partitions, num_parts
+        self.input_train_nodes = input_train_nodes
+        self.input_val_nodes = input_val_nodes
+        self.input_test_nodes = input_test_nodes
+        self.input_pred_nodes = input_pred_nodes
+        self.graph_sampler = node_sampler
+        self.partitions = partitions
+        self.num_parts = num_parts
 
     def _sampler(self, graph: LargeGraph) -> Sampler:
         if self.loader == "cluster" and self.graph_sampler is None:

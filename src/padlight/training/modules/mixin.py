@@ -15,7 +15,7 @@ from torchmetrics import Metric, MetricCollection
 from padlight.batching.loading.micro_batches import MicroBatches, real_samples
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
-from padlight.batching.schema.field_names import Store, base, fields_of, store_of
+from padlight.batching.schema.field_names import Store, base_name, fields_of, store_of
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
@@ -143,7 +143,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         added: Dict[Any, Any] = {}
         for key, value in fields_of(output).items():
             if value is not given.get(key):
-                holder = added if store_of(key) is None else added.setdefault(base(key), {})
+                holder = added if store_of(key) is None else added.setdefault(base_name(key), {})
                 holder[store_of(key) or key] = value
         return added
 

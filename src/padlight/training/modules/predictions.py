@@ -10,7 +10,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight.batching.pad import unpad
 from padlight.batching.padding.metadata import Padding, padding_of
-from padlight.batching.schema.field_names import base, fields_of, store_of, typed
+from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
 from padlight.masking.running import current
 from padlight.tracing.trees import map_leaves
 
@@ -108,8 +108,8 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
         marked = {key: mark(part, key, levels.get(key)) for key, part in output.items()}
     else:
         marked = mark(output, None, levels.get(None))
-    if padding.seeds is not None:
-        return _cut_to_seeds(marked, batch, padding.seeds, with_index)
+    if padding.seed_axis is not None:
+        return _cut_to_seeds(marked, batch, padding.seed_axis, with_index)
     return Predictions(output, map_leaves(index, marked, _is_whole))
 
 
@@ -128,27 +128,27 @@ def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
     if key in padding.layout.stores:
         axes = [axis for axis in axes if store_of(axis) in (key, None)]
     what = "A prediction" if key is None else f"The prediction {key!r}"
-    if not axes and not (padding.seeds and len(leaf) == padding.samples):
+    if not axes and not (padding.seed_axis and len(leaf) == padding.samples):
         raise ValueError(
             f"{what} has shape {list(leaf.shape)} and the batch has the sizes {sizes}, so it is not known whose rows "
             "those are. Give it one row for each node, edge or graph."
         )
-    return _Rows(leaf, [str(level)] if level in axes and padding.seeds else axes, level, what)
+    return _Rows(leaf, [str(level)] if level in axes and padding.seed_axis else axes, level, what)
 
 
 def batch_indices(batch: Any) -> List[int]:
     """The dataset index of each real graph. For one large graph, the ``index`` of each row of a prediction."""
     padding: Any = padding_of(batch)
-    return (padding.ids if padding.seeds is None else _seeds_of(batch, padding.seeds)[-1]).tolist()
+    return (padding.ids if padding.seed_axis is None else _seeds_of(batch, padding.seed_axis)[-1]).tolist()
 
 
 def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's place in the input, the rows that are seeds, what sorts those by place, and their ids so sorted."""
     fields, store = fields_of(batch), store_of(axis)
-    places = fields[typed(store, "input_id")]
+    places = fields[typed_name(store, "input_id")]
     rows = (places >= 0).nonzero()[:, 0]
     order = places[rows].argsort()
-    return places, rows, order, (fields[typed(store, "n_id")] if base(axis) == "node" else places)[rows[order]].cpu()
+    return places, rows, order, (fields[typed_name(store, "n_id")] if base_name(axis) == "node" else places)[rows[order]].cpu()
 
 
 def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:

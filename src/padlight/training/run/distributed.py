@@ -9,9 +9,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from padlight import compat
 from padlight.batching.loading.micro_batches import planned
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.loading.planned_loader import Ranks
+from padlight.batching.schema.digest import same_contents
 from padlight.training.lightning_private import counted_and_due, running_loaders
 
 
@@ -24,8 +26,7 @@ def allow_for_empty_processes(metric: Any) -> None:
     for part in metric.modules() if Ranks.of_process_group().size > 1 else ():
         if isinstance(part, Metric) and part.dist_sync_fn is None:
             part.dist_sync_fn = _gather_state
-            if hasattr(part, "_TORCH_GREATER_EQUAL_2_1"):  # Else a process with an empty list would not take part.
-                vars(part)["_TORCH_GREATER_EQUAL_2_1"] = True
+            compat.sync_empty_lists(part)
 
 
 def _gather_state(state: Tensor, group: Any = None) -> List[Tensor]:
@@ -57,7 +58,7 @@ def require_one_plan(trainer: Trainer, loaders: Any) -> None:
             contents = loader.contents()
             others = ranks.gather((own, contents))
             differing = {name for other, _ in others for name in own if other[name] != own[name]}
-            if any(contents.get(key, found) != found for _, other in others for key, found in other.items()):
+            if not all(same_contents(contents, other) for _, other in others):
                 differing.add("data")
             if differing:
                 raise ValueError(

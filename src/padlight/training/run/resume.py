@@ -10,7 +10,8 @@ from torch import Tensor
 
 from padlight.batching.loading.micro_batches import CallLoader, planned
 from padlight.batching.loading.planned_loader import PlannedLoader
-from padlight.checkpoints import NEW_FIT, add_to_entry, differing, entry_of, require_known_format
+from padlight.batching.schema.digest import same_contents
+from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of, require_known_format
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
 from padlight.training import lightning_private as loops
 from padlight.training.accelerator import IPUAccelerator
@@ -201,7 +202,7 @@ class FitPosition:
         if is_under_way or not self.trainer.reload_dataloaders_every_n_epochs:
             self._require_same_run(loader, state)
             assert loader is not None
-            loader.seed = state["seed"]
+            loader.random_seed = state["seed"]
         self.trainer.callback_metrics.update(state["logged"])
         if place.pending == EPOCH_PLATEAU:
             loops.step_plateau_schedulers(self.trainer, place.epoch - 1)
@@ -256,7 +257,7 @@ class FitPosition:
         if (
             loader is None
             or loader.digest() != state["data"]
-            or differing(state.get("contents", {}), loader.contents())
+            or not same_contents(state.get("contents", {}), loader.contents())
         ):
             raise ValueError(
                 "The training data has changed since the checkpoint: it has other samples, values, fields or another "

@@ -1,0 +1,105 @@
+"""Batches that are only planned. One is built when Python first looks into it, which a replay does not need."""
+
+import functools
+import math
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+
+import numpy as np
+import torch
+from torch_geometric.data import Batch
+
+from padlight import compat
+from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.metadata import Padding
+from padlight.batching.padding.spare_rows import SpareRows
+from padlight.batching.schema.bounds import Bounds
+
+_MOST_STEPS, _MOST_ENTRIES = 64, 1 << 21
+
+
+class StepChunk:
+    """Consecutive steps of an epoch, whose tensors a runtime gathers at once.
+
+    Attributes:
+        steps: The positions in the table of each step's graphs.
+        paddings: What each step's batch knows of itself on the host.
+        gathered: Whatever the runtime keeps for these steps.
+    """
+
+    def __init__(
+        self, gatherer: Gatherer, steps: Sequence[np.ndarray], sizes: Dict[str, int], bounds: Bounds, spare: SpareRows
+    ) -> None:
+        self.gatherer = gatherer
+        self.steps = steps
+        self.sizes = sizes
+        self.bounds = bounds
+        self.spare_rows = spare
+        self.gathered: Any = None
+        self.paddings = []
+        for step in steps:
+            counts = {axis: rows[step] for axis, rows in gatherer.counts.items()}
+            self.paddings.append(Padding(gatherer.layout, sizes, bounds, gatherer.table.ids[step], counts, True, spare))
+        self._following: Iterator[Batch] = iter(())
+        self._next: Optional[int] = None
+
+    def build(self, number: int) -> Batch:
+        """A hook that looks into one batch looks into the next too, and building several at once is cheaper."""
+        if number != self._next:
+            self._following = self.gatherer.in_turn(self.steps[number:], self.sizes, self.bounds, self.spare_rows)
+        self._next = number + 1
+        return next(self._following)
+
+
+class PlannedStep(NamedTuple):
+    """Step ``number`` of a ``chunk``. ``arrivals`` are what has been done to its batch so far, such as a transfer."""
+
+    chunk: StepChunk
+    number: int
+    arrivals: List[Callable[[Batch], Batch]]
+
+
+def deferred_batches(
+    gatherer: Gatherer,
+    steps: Sequence[np.ndarray],
+    sizes: Dict[str, int],
+    bounds: Bounds,
+    spare: SpareRows,
+    per_call: int,
+) -> Iterator[Batch]:
+    """The batch of each step, not yet built. Each ``per_call`` of them are in one chunk."""
+    fields = gatherer.layout.fields.values()
+    entries = sum(sizes[field.level] * field.rows * math.prod(field.spec.shape) for field in fields)
+    count = per_call * max(min(_MOST_ENTRIES // max(entries, 1), _MOST_STEPS) // per_call, 1)
+    kind = _deferred_class(type(gatherer.blank))
+    for first in range(0, len(steps), count):
+        chunk = StepChunk(gatherer, steps[first : first + count], sizes, bounds, spare)
+        for number in range(len(chunk.steps)):
+            batch = object.__new__(kind)
+            object.__setattr__(batch, "_planned_step", PlannedStep(chunk, number, []))
+            yield batch
+
+
+def planned_step(batch: Any) -> Optional[PlannedStep]:
+    """None unless ``batch`` has not been built yet."""
+    return object.__getattribute__(batch, "_planned_step") if "_is_deferred" in vars(type(batch)) else None
+
+
+@functools.lru_cache(maxsize=None)
+def _deferred_class(batch_class: type) -> type:
+    def look_up(batch: Any, name: str) -> Any:
+        if name == "__class__":
+            return batch_class
+        chunk, number, arrivals = object.__getattribute__(batch, "_planned_step")
+        if name == "_padding":
+            return chunk.paddings[number]
+        with torch.inference_mode(False):  # Its tensors have to count their changes, for a trace to follow them.
+            built = functools.reduce(lambda each, arrive: arrive(each), arrivals, chunk.build(number))
+        compat.become(batch, built)
+        return getattr(batch, name)
+
+    def set_to(batch: Any, name: str, value: Any) -> None:
+        look_up(batch, "stores")
+        setattr(batch, name, value)
+
+    members = {"__getattribute__": look_up, "__setattr__": set_to, "_is_deferred": True}
+    return type(batch_class)(batch_class.__name__, (batch_class,), members)
