@@ -148,7 +148,8 @@ def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
     places = fields[typed_name(store, "input_id")]
     rows = (places >= 0).nonzero()[:, 0]
     order = places[rows].argsort()
-    return places, rows, order, (fields[typed_name(store, "n_id")] if base_name(axis) == "node" else places)[rows[order]].cpu()
+    ids = fields[typed_name(store, "n_id")] if base_name(axis) == "node" else places
+    return places, rows, order, ids[rows[order]].cpu()
 
 
 def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
