@@ -25,6 +25,9 @@ class IdleGraphs:
     device = torch.device("cpu")
     upload = staticmethod(torch.cat)
 
+    def free_bytes(self):
+        return 1 << 40
+
     def warm_up(self, work):
         return work()
 

@@ -21,6 +21,9 @@ class RecordedGraphs(TorchDispatchMode):
         self.uploads += 1
         return torch.cat(parts)
 
+    def free_bytes(self):
+        return 1 << 30
+
     def warm_up(self, work):
         return work()
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric.nn import GCNConv, global_mean_pool
 
-from padlight import PaddedDataModule, StaticStrategy, TraceError, compat
-from padlight.runtimes import cuda
+from padlight import PaddedDataModule, StaticStrategy, compat
+from padlight.runtimes.host_operators import host_operator
 
 from cuda_double import OnRecordedGraphs, RecordedGraphs
 from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
@@ -98,7 +98,7 @@ def test_replayed_steps_equal_stock_and_capture_adds_no_update(name, fit):
     assert found["param_groups"] == expected["param_groups"]
     close(found["state"], expected["state"], FLOAT32)
     if isinstance(run.strategy, OnRecordedGraphs):
-        assert run.strategy.graphs.holds_update() == [False, captured]  # Validation, then training.
+        assert sorted(run.strategy.graphs.holds_update()) == [False, captured]  # Of validation and of training.
         assert run.strategy.graphs.replays >= 8
 
 
@@ -154,7 +154,7 @@ def test_a_retrace_that_gives_the_same_graph_keeps_its_capture():
 
     run = trainer("static", strategy=OnRecordedGraphs(), max_epochs=4)
     run.fit(Scheduled(adam, decay), PaddedDataModule(DATA, batch_size=6))
-    assert run.strategy.graphs.holds_update() == [True]
+    assert run.strategy.graphs.holds_update() == [True, True]  # On built batches, and on planned ones.
 
 
 @pytest.mark.parametrize(
@@ -171,12 +171,13 @@ def test_a_retrace_that_gives_the_same_graph_keeps_its_capture():
 )
 def test_work_on_the_host_is_found(step, operator):
     x = torch.ones(2, device="meta")
-    found = cuda.host_operator(compat.trace_with_fake_tensors(lambda *ts: [step(*ts)], [x, torch.ones(())]), x.device)
+    found = host_operator(compat.trace_with_fake_tensors(lambda *ts: [step(*ts)], [x, torch.ones(())]), x.device)
     assert (found and found.split(".")[1]) == operator
 
 
 def test_a_step_with_work_on_the_host_runs_without_a_capture(monkeypatch):
     monkeypatch.setattr(RecordedGraphs, "device", torch.device("meta"))  # The whole step is now on the host.
+    monkeypatch.setattr(RecordedGraphs, "free_bytes", lambda self: 0)
     module = Configured(adam, decay)
     expected, _ = eager_twin(module)
     run = trainer("static", strategy=OnRecordedGraphs())
@@ -186,17 +187,17 @@ def test_a_step_with_work_on_the_host_runs_without_a_capture(monkeypatch):
     assert run.strategy.graphs.captured == []
 
 
-def test_a_failed_capture_is_named(monkeypatch):
+def test_after_a_failed_capture_the_step_runs_without_one(monkeypatch):
     def fail(self, work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(RecordedGraphs, "capture", fail)
-    module, data = Configured(adam, decay), PaddedDataModule(DATA, DATA, batch_size=6)
-    with pytest.warns(UserWarning, match="runs eagerly.*cannot be captured"):
-        found = trainer("static", strategy=OnRecordedGraphs()).validate(module, data, verbose=False)
-    close(found, trainer().validate(module, data, verbose=False), FLOAT32)
-    with pytest.raises(TraceError, match="cannot be captured"):
-        trainer("static", strategy=OnRecordedGraphs(), limit_val_batches=0).fit(module, data)
+    module = Configured(adam, decay)
+    expected = eager_twin(module)
+    run = trainer("static", strategy=OnRecordedGraphs())
+    with pytest.warns(UserWarning, match="could not capture.*operation not permitted"):
+        run.fit(module, PaddedDataModule(DATA, DATA, batch_size=6))
+    close((module.state_dict(), run.callback_metrics), expected, FLOAT32)
 
 
 @pytest.mark.cuda
@@ -273,7 +274,7 @@ def test_a_steady_step_does_not_wait_for_the_device(fit, iterations):
     run = fit(Configured(adam, decay), iterations=iterations, callbacks=[steady], limit_val_batches=0)
     assert steady.reads.found == []
     if isinstance(run.strategy, OnRecordedGraphs):
-        assert run.strategy.graphs.uploads == run.global_step * len({torch.float32, torch.int64, torch.bool})
+        assert run.strategy.graphs.uploads <= 3 + 2 * 8  # The first batch by dtype, then each epoch's fields at once.
 
 
 def test_a_step_that_reads_a_value_is_noticed(fit):

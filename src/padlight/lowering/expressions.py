@@ -66,7 +66,12 @@ class Expression:
         return all(leaf.on_host for leaf in self.leaves)
 
     def value(self, values: Mapping[Any, Any]) -> Any:
-        return sum(math.prod((atom.value(values) for atom in atoms), start=f) for atoms, f in self.terms.items())
+        total = 0
+        for atoms, product in self.terms.items():
+            for atom in atoms:
+                product = product * atom.value(values)
+            total = total + product
+        return total
 
     @property
     def span(self) -> Span:

@@ -2,20 +2,23 @@
 
 import warnings
 from collections import defaultdict, deque
-from typing import Any, Callable, Deque, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Deque, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
 
 from padlight import compat
+from padlight.batching.schema.table import Table
 from padlight.runtimes.base import Gradients
 from padlight.runtimes.captured_update import CapturedUpdate
-from padlight.runtimes.replay import Executable, ReplayRuntime
+from padlight.runtimes.host_operators import host_operator
+from padlight.runtimes.packing import OutputLayout, as_byte_rows, from_byte_row
+from padlight.runtimes.planned import GatheredSteps, PlannedInputs
+from padlight.runtimes.replay import Executable, PlannedExecutable, ReplayRuntime
 from padlight.tracing.trace import Trace
-from padlight.tracing.trees import TraceError, named_leaves
 
 Work = Callable[[], Sequence[Tensor]]
+_RESIDENT_SHARE = 0.25  # Of the free memory. A larger dataset stays on the host.
 _MAX_UPLOADS = 12  # Those of three or four batches.
 
 
@@ -37,6 +40,9 @@ class CudaGraphs:
         self.uploads.append(torch.cuda.current_stream(self.device).record_event())
         return joined
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def warm_up(self, work: Work) -> Sequence[Tensor]:
         """Run ``work`` on the stream of the capture, so that libraries set themselves up for that stream."""
         main = torch.cuda.current_stream(self.device)
@@ -48,40 +54,22 @@ class CudaGraphs:
 
     def capture(self, work: Work) -> Tuple[Callable[[], None], Sequence[Tensor]]:
         """Record ``work`` without running it. Each call of the returned function overwrites the outputs."""
-        graph = torch.cuda.CUDAGraph()
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         # Each graph needs a cuBLAS workspace in its own pool. A shared one would be freed with the first to go.
         compat.drop_cublas_workspaces()
         try:
             # A loader's thread may be pinning memory meanwhile.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 outputs = work()
+        except RuntimeError:
+            # Torch leaves its random generator in the capture's state, which only another capture ends.
+            torch.cuda.set_stream(main)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream, capture_error_mode="thread_local"):
+                torch.zeros(1, device=self.device)
+            raise
         finally:
             compat.drop_cublas_workspaces()
         return graph.replay, outputs
-
-
-def host_operator(graph: GraphModule, device: torch.device) -> Optional[str]:
-    """The first operator whose work on the host a capture would do once only, or fail on."""
-
-    def tensors(nodes: Sequence[Node], on_host: bool) -> List[Tensor]:
-        values = (leaf for node in nodes for _, leaf in named_leaves(node.meta.get("val"), ""))
-        return [value for value in values if isinstance(value, Tensor) and (value.device != device) == on_host]
-
-    for node in graph.graph.nodes:
-        writes = compat.writes_in_place(node.target)
-        if node.op != "call_function" or not (node.users or writes):
-            continue
-        inputs = node.all_input_nodes
-        if tensors([node], on_host=True):
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            needs_host = writes or is_random or bool(tensors(inputs, on_host=False))
-        else:
-            # A kernel takes a single host number as an argument. Anything else is copied.
-            copies = "copy" in str(node.target) or "index_put" in str(node.target)
-            needs_host = any(value.dim() or copies for value in tensors(inputs, on_host=True))
-        if needs_host:
-            return str(node.target)
-    return None
 
 
 class CudaRuntime(ReplayRuntime):
@@ -99,7 +87,45 @@ class CudaRuntime(ReplayRuntime):
                 "tensor. Make tensors with device=batch.x.device, and keep constants in buffers.",
                 stacklevel=2,
             )
-        return _Replay(self, trace, graph, can_capture=operator is None)
+        replay = _Replay(self, trace, graph, lambda tensors: [tensors], can_capture=operator is None)
+
+        def execute(state: List[Tensor], tensors: List[Tensor]) -> Sequence[Tensor]:
+            (outputs,), gradients = replay(state, tensors)
+            return [*outputs, *gradients]
+
+        return execute
+
+    def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
+        """A call is one copy of its steps' rows into the capture, one replay, and one copy of each dtype out of it."""
+        replays: Dict[int, _Replay] = {}
+        like: List[Tuple[torch.Size, torch.dtype]] = []
+        can_capture = host_operator(inputs.trace.graph, self.graphs.device) is None
+
+        def unpack(tensors: List[Tensor]) -> List[List[Tensor]]:
+            rows, *further = tensors
+            steps = [from_byte_row(row, like) for row in rows]
+            for step, numbers in zip(steps, further.pop(0) if inputs.has_other_numbers else ()):
+                step[-1] = numbers
+            return [inputs.arguments(step) + further for step in steps]
+
+        def execute(state: Any, gathered: GatheredSteps, steps: slice, numbers: Any, further: List[Tensor]) -> Any:
+            if gathered.packed is None:
+                like[:] = [(each.shape[1:], each.dtype) for each in gathered.stacked]
+                gathered.packed = as_byte_rows(gathered.stacked)
+            count = steps.stop - steps.start
+            if count not in replays:
+                replays[count] = _Replay(self, inputs.trace, graph, unpack, can_capture)
+            return replays[count](state, [gathered.packed[steps], *([] if numbers is None else [numbers]), *further])
+
+        return execute
+
+    def resident_device(self, table: Table) -> torch.device:
+        values = [column.values for column in table.columns.values() if isinstance(column.values, Tensor)]
+        size = sum(each.numel() * each.element_size() for each in values)
+        return self.graphs.device if size < _RESIDENT_SHARE * self.graphs.free_bytes() else torch.device("cpu")
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return self.graphs.upload([tensor.reshape(-1)]).view(tensor.shape)
 
     def transfer(self, batches: List[Any]) -> List[Any]:
         """One copy for each dtype, as starting one costs more than a small tensor does. Changes the batches."""
@@ -141,67 +167,90 @@ class CudaRuntime(ReplayRuntime):
 
 
 class _Replay:
-    """The first call is a real step that doubles as warm-up, and the second captures. No step is run twice."""
+    """The first call is a real one that doubles as warm-up, and the second captures. No step is run twice.
+
+    ``unpack`` turns the tensors of a call into the trace's arguments for each of its steps.
+    """
 
     def __init__(
-        self, runtime: CudaRuntime, trace: Trace, graph: Callable[..., Sequence[Tensor]], can_capture: bool
+        self,
+        runtime: CudaRuntime,
+        trace: Trace,
+        graph: Callable[..., Sequence[Tensor]],
+        unpack: Callable[[List[Tensor]], List[List[Tensor]]],
+        can_capture: bool,
     ) -> None:
         self.runtime = runtime
         self.trace = trace
         self.graph = graph
+        self.unpack = unpack
         self.can_capture = can_capture
         self.memory: Any = None
         self.replay: Optional[Callable[[], None]] = None
         self.inputs: List[Tensor] = []
         self.outputs: Sequence[Tensor] = ()
+        self.layout: Optional[OutputLayout] = None
+        self.steps = 0
 
-    def __call__(self, state: List[Tensor], tensors: List[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, state: List[Tensor], tensors: List[Tensor]) -> Tuple[List[Sequence[Tensor]], Sequence[Tensor]]:
+        """Return the outputs of each step, and the gradients of the last."""
+        # The update waits for checks on what the step computes.
+        update = self.runtime.update if self.trace.trained and not self.trace.checks else None
         # Buffers made in inference mode, the generator's among them, could not be written by a training step.
         with torch.inference_mode(False), torch.no_grad():
-            # The update waits for checks on what the step computes.
-            return self._run(
-                state, tensors, self.runtime.update if self.trace.trained and not self.trace.checks else None
-            )
+            outputs = self._run(state, tensors, update)
+            assert self.layout is not None
+            # The next call overwrites the outputs. Gradients that were applied already need not outlive it.
+            kept = len(self.layout.groups)
+            results = self.layout.split([each.clone() for each in outputs[:kept]], self.steps)
+            return results, outputs[kept:] if update is not None else [each.clone() for each in outputs[kept:]]
 
-    def _run(self, state: List[Tensor], tensors: List[Tensor], update: Optional[CapturedUpdate]) -> Sequence[Tensor]:
-        def work(capturing: bool) -> Sequence[Tensor]:
-            outputs = self.graph(*state, *self.inputs)
+    def _work(self, state: List[Tensor], update: Optional[CapturedUpdate], capturing: bool) -> Sequence[Tensor]:
+        kept, joined = len(self.trace.record.outputs), []
+        for arguments in self.unpack(self.inputs):
+            outputs = self.graph(*state, *arguments)
+            self.layout = self.layout or OutputLayout(outputs[:kept])
+            joined.append(self.layout.join(outputs))  # Before the update, as an output may be a view of a weight.
             if update is not None:
                 parameters = [slot.get() for slot in self.trace.trained]
-                (update.fused_step if capturing else update.step)(parameters, outputs[-len(parameters) :])
-            return outputs
+                (update.fused_step if capturing else update.step)(parameters, outputs[kept:])
+        self.steps = len(joined)
+        return [*(torch.stack(each) if len(each) > 1 else each[0][None] for each in zip(*joined)), *outputs[kept:]]
 
+    def _run(self, state: List[Tensor], tensors: List[Tensor], update: Optional[CapturedUpdate]) -> Sequence[Tensor]:
         if not self.can_capture:
             self.inputs = tensors
-            outputs = work(capturing=False)
-        elif not (self.runtime.skip_guard_check and self.replay) and self._memory(state, update) != self.memory:
+            return self._uncaptured(state, update)
+        if not (self.runtime.skip_guard_check and self.replay) and self._memory(state, update) != self.memory:
             self.replay, self.inputs = None, [tensor.clone() for tensor in tensors]
-            outputs = self.runtime.graphs.warm_up(lambda: work(capturing=False))
-            if update is not None:
-                update.move_counters(for_capture=True)
+            outputs = self.runtime.graphs.warm_up(lambda: self._uncaptured(state, update))
             self.memory = self._memory(state, update)
-        else:
-            compat.copy_all(self.inputs, tensors)
-            if update is not None:
-                update.write_rates()
-            if self.replay is None:
-                self.replay, self.outputs = self._capture(lambda: work(capturing=True))
-            self.replay()
-            outputs = self.outputs
-        # The next call overwrites the outputs. Gradients that were applied already need not outlive it.
-        kept = len(outputs) - (len(self.trace.trained) if update is not None else 0)
-        return [*(output.clone() for output in outputs[:kept]), *outputs[kept:]]
+            return outputs
+        compat.copy_all(self.inputs, tensors)
+        if update is not None:
+            update.write_rates()
+        if self.replay is None:
+            try:
+                self.replay, self.outputs = self.runtime.graphs.capture(lambda: self._work(state, update, True))
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                cause = next(iter(str(error).strip().splitlines()), "")
+                warnings.warn(
+                    f"padlight could not capture the step as a CUDA graph, so it runs slower ({cause}). The usual "
+                    "cause is an operator that waits for the GPU, as many in torch.linalg do.",
+                    stacklevel=2,
+                )
+                self.can_capture = False
+                return self._uncaptured(state, update)
+        self.replay()
+        return self.outputs
 
-    def _capture(self, work: Work) -> Tuple[Callable[[], None], Sequence[Tensor]]:
-        try:
-            return self.runtime.graphs.capture(work)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise TraceError(
-                "The step ran once, but cannot be captured as a CUDA graph. The usual cause is an operator that waits "
-                "for the GPU, as many in torch.linalg do. Replace it, or leave the strategy unset to run eagerly."
-            ) from error
+    def _uncaptured(self, state: List[Tensor], update: Optional[CapturedUpdate]) -> Sequence[Tensor]:
+        outputs = self._work(state, update, capturing=False)
+        if update is not None and self.can_capture:
+            update.move_counters(for_capture=True)
+        return outputs
 
     def _memory(self, state: List[Tensor], update: Optional[CapturedUpdate]) -> Any:
         """What a capture fixes: the address of each tensor on the device, and the value of each one on the host."""

@@ -1,27 +1,42 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
+import operator
 import warnings
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Hashable, Iterable, List, MutableMapping, Optional, Sequence, Tuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
+from torch_geometric.data import Batch
 
+from padlight.batching.padding.deferred import PlannedStep, planned_step
+from padlight.batching.padding.resident import ResidentTable
+from padlight.batching.schema.table import Table
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Gradients, Runtime, StepOutput
 from padlight.runtimes.compile import compile_graph
+from padlight.runtimes.planned import GatheredSteps, PlannedInputs
 from padlight.runtimes.spare_masks import drop_spare_masks
 from padlight.tracing.fx_queries import inputs_of, written_in
+from padlight.tracing.inputs import Inputs
 from padlight.tracing.prune import prune
 from padlight.tracing.recording import StepSpec, loss_of
 from padlight.tracing.trace import Trace, TraceSettings, Values, broken
 from padlight.tracing.trace_cache import TraceCache
 from padlight.tracing.trees import TraceError
+from padlight.utils.patching import replaced
 
 # (state, the trace's arguments) to the step's tensors followed by the gradients.
 Executable = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
+# (state, gathered steps, which of them, their numbers, further arguments) to their tensors and the last gradients.
+PlannedExecutable = Callable[
+    [List[Tensor], GatheredSteps, slice, Optional[Tensor], List[Tensor]],
+    Tuple[List[Sequence[Tensor]], Sequence[Tensor]],
+]
 
 
 @dataclass
@@ -29,6 +44,10 @@ class _Replays:
     traces: TraceCache
     prepared: Dict[Hashable, Tuple[Executable, List[int]]] = field(default_factory=dict)
     compiled: Dict[str, Any] = field(default_factory=dict)
+    graphs: Dict[str, GraphModule] = field(default_factory=dict)  # What was compiled.
+    prepared_for_plans: Dict[Hashable, PlannedExecutable] = field(default_factory=dict)
+    planned: Optional[Tuple[PlannedInputs, PlannedExecutable]] = None
+    has_tried_to_plan: Tuple[Any, ...] = ()  # The trace and the table of the latest attempt.
     is_eager: bool = False
     has_warned: bool = False
 
@@ -41,15 +60,22 @@ class ReplayRuntime(Runtime):
         self.compile = compile
         self.shows_progress = False
         self.stages: Dict[Hashable, _Replays] = {}
-        self.skip_guard_check = (
-            False  # Whether none of the user's code has run since the last replay, of the same step.
-        )
+        self.skip_guard_check = False  # Whether none of the user's code has run since the last replay.
+        self.tables: MutableMapping[int, ResidentTable] = WeakValueDictionary()
 
     def train(
         self, key: Hashable, spec: StepSpec, batches: Sequence[Any], batch_weights: Sequence[Optional[BatchWeights]]
     ) -> List[StepOutput]:
+        """Several ``batches`` need the update to have been taken over, as one follows each."""
         with self.default_dtype():
-            return [self.run(key, spec, batch, True, weights) for batch, weights in zip(batches, batch_weights)]
+            outputs = self._replay_planned(self.stages.get(key), spec, batches, None) if len(batches) > 1 else None
+            if outputs is not None:
+                return outputs
+            outputs = [self.run(key, spec, batches[0], True, batch_weights[0])]
+            for batch, weights in zip(batches[1:], batch_weights[1:]):
+                with replaced(self, "skip_guard_check", True):
+                    outputs.append(self.run(key, spec, batch, True, weights))
+            return outputs
 
     def evaluate(self, key: Hashable, spec: StepSpec, batch: Any, following: Iterable[Any] = ()) -> Any:
         with self.default_dtype():
@@ -72,6 +98,9 @@ class ReplayRuntime(Runtime):
         if key not in self.stages:
             self.stages[key] = _Replays(TraceCache(spec, TraceSettings(differentiate)))
         stage = self.stages[key]
+        planned = self._replay_planned(stage, spec, [batch], batch_weights)
+        if planned is not None:
+            return planned[0]
         stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
         replay = None
         try:
@@ -86,15 +115,37 @@ class ReplayRuntime(Runtime):
         if replay is None:
             return self._eagerly(stage, batch, differentiate, batch_weights)
         trace, outputs, values = replay
-        gradients = [
-            (slot.get(), gradient) for slot, gradient in zip(trace.trained, outputs[len(trace.record.outputs) :])
-        ]
+        gradients = trace.with_parameters(outputs[len(trace.record.outputs) :])
         if trace.checks and differentiate:
             self.update_by_hand(gradients)
         return StepOutput(trace.finish(batch, outputs, values), gradients)
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
         return lambda state, tensors: graph(*state, *tensors)
+
+    def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
+        kept = len(inputs.trace.record.outputs)
+
+        def execute(state: Any, gathered: GatheredSteps, steps: slice, numbers: Any, further: List[Tensor]) -> Any:
+            tensors = [each[steps.start] for each in gathered.stacked]
+            tensors[-1] = tensors[-1] if numbers is None else numbers[0]
+            outputs = graph(*state, *inputs.arguments(tensors), *further)
+            # One may be a view of the gathered steps, all of which it would keep alive, and `torch.save` would write.
+            return [[each.clone() for each in outputs[:kept]]], outputs[kept:]
+
+        return execute
+
+    def resident_device(self, table: Table) -> torch.device:
+        """Where the dataset stays, to have its batches gathered there."""
+        return torch.device("cpu")
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A tensor of the host on the device."""
+        return tensor
+
+    def transfer(self, batches: List[Batch]) -> List[Batch]:
+        """Move padded batches to the device. This may change them."""
+        return [batch.cpu() for batch in batches]
 
     def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
         """Whether the next training step will make the update too. None says that it may not."""
@@ -106,9 +157,54 @@ class ReplayRuntime(Runtime):
     def release(self) -> None:
         self.stages.clear()
 
+    def _replay_planned(
+        self, stage: Optional[_Replays], spec: StepSpec, batches: Sequence[Any], batch_weights: Optional[BatchWeights]
+    ) -> Optional[List[StepOutput]]:
+        """None if one of the batches has been built, or needs more than the latest trace as it is."""
+        steps: List[Any] = list(map(planned_step, batches))
+        if stage is None or stage.planned is None or stage.is_eager or not all(steps):
+            return None
+        inputs, execute = stage.planned
+        trace, fitted = inputs.trace, inputs.fit(steps, spec.arguments)
+        if fitted is None or not stage.traces.count_replays(trace, len(steps)):
+            return None
+        gathered, values = fitted
+        numbers = inputs.numbers(values) if inputs.has_other_numbers else None
+        span, further = slice(steps[0].number, steps[-1].number + 1), [batch_weights.vector] if batch_weights else []
+        with torch.no_grad():
+            outputs, last = execute(trace.state(), gathered, span, numbers, further)
+        if trace.record.leaves:
+            trace.read(outputs[0], values[0])
+        gradients = trace.with_parameters(last)
+        return [StepOutput(result, gradients) for result in map(trace.finish, batches, outputs, values)]
+
+    def _plan(self, stage: _Replays, step: PlannedStep, trace: Trace, inputs: Inputs) -> None:
+        """Let later steps like this one go without their batches."""
+        gatherer, attempt = step.chunk.gatherer, (trace, step.chunk.gatherer.table, step.chunk.bounds)
+        if len(attempt) == sum(map(operator.is_, attempt, stage.has_tried_to_plan)):
+            return
+        earlier, stage.has_tried_to_plan = stage.planned, attempt
+        if earlier is not None and earlier[0].trace is trace and earlier[0].gathered(step.chunk) is not None:
+            return
+        stage.planned = None
+        if not PlannedInputs.suits(trace, inputs) or stage.traces.repadder.changed:
+            return
+        table = self.tables.get(id(gatherer.table))
+        if table is None or table.layout != gatherer.layout:
+            table = self.tables[id(gatherer.table)] = ResidentTable(gatherer, self.resident_device(gatherer.table))
+        planned = PlannedInputs(trace, stage.graphs[trace.identity], inputs, step.chunk, table, self.upload)
+        if not planned.agrees(step, inputs):
+            return
+        key = trace.identity, planned.has_other_numbers, *(slot.identity for slot in trace.trained)
+        if key not in stage.prepared_for_plans:
+            graph = _with_own_gradients(trace, stage.compiled[trace.identity])
+            stage.prepared_for_plans[key] = self.prepare_planned(planned, graph)
+        stage.planned = planned, stage.prepared_for_plans[key]
+
     def _replay(
         self, stage: _Replays, batch: Any, batch_weights: Optional[BatchWeights]
     ) -> Optional[Tuple[Trace, Sequence[Tensor], Values]]:
+        step = planned_step(batch)
         inputs = stage.traces.inputs(batch)
         for trace, values in stage.traces.fitting(inputs, batch_weights, self.epoch, self.skip_guard_check):
             state, tensors = trace.state(), trace.arguments(inputs, values, batch_weights)
@@ -118,6 +214,8 @@ class ReplayRuntime(Runtime):
                 outputs = execute(state, tensors)
             trace.read(outputs, values)
             if undo is None or not broken(trace.checks, values):
+                if step is not None:
+                    self._plan(stage, step, trace, inputs)
                 return trace, outputs, values
             undo()
         return None
@@ -159,6 +257,7 @@ class ReplayRuntime(Runtime):
                 index for index, node in enumerate(inputs_of(trace.graph)[: len(trace.slots)]) if node in changed
             ]
             if trace.identity not in stage.compiled:
+                stage.graphs[trace.identity] = trace.graph
                 stage.compiled[trace.identity] = (
                     compile_graph(
                         trace.graph, trace.state() + tensors, len(trace.trained), is_scaled, self.shows_progress

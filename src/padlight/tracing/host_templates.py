@@ -1,10 +1,13 @@
 """What a step hands to the host, with a place for each value that a replay computes."""
 
 import copy
+import functools
+import operator
 from typing import Any, Callable, Container, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 
 from padlight.lowering.counts import Number
 from padlight.lowering.state import Lowering
@@ -119,9 +122,9 @@ class Filler:
         self.returned: List[Any] = []  # By each effect so far.
 
     def __call__(self, template: Any) -> Any:
-        return map_leaves(self._leaf, template)
+        return map_leaves(self.leaf, template)
 
-    def _leaf(self, leaf: Any) -> Any:
+    def leaf(self, leaf: Any) -> Any:
         kind = type(leaf)
         if kind is Output:
             tensor = self.outputs[leaf.index]
@@ -144,3 +147,30 @@ class Filler:
             vars(made).update(self(leaf.attributes))
             return made
         return leaf.expression.value(self.values) if isinstance(leaf, Number) else leaf
+
+
+def filling(template: Any) -> Callable[[Filler], Any]:
+    """A function that fills ``template`` in. Its plain containers are taken apart once, not after every replay."""
+    kind = type(template)
+    if kind is dict:
+        items = [(key, filling(part)) for key, part in template.items()]
+        return lambda fill: {key: part(fill) for key, part in items}
+    if kind in (list, tuple) or (isinstance(template, tuple) and hasattr(kind, "_fields")):
+        parts = list(map(filling, template))
+        make: Any = kind if kind in (list, tuple) else functools.partial(tuple.__new__, kind)
+        return lambda fill: make([part(fill) for part in parts])
+    if template is None or kind in (str, int, float, bool):
+        return lambda fill: template
+    return operator.methodcaller("leaf" if kind is Output else "__call__", template)
+
+
+def refers_to_batch(template: Any) -> bool:
+    """Whether it holds a PyG object, or a value of the batch that is no tensor."""
+    found = []
+
+    def look(leaf: Any) -> None:
+        inner = leaf.attributes if type(leaf) is _Object else leaf.parts if type(leaf) is _Text else None
+        found.append(isinstance(leaf, (HostValue, BaseData)) or (inner is not None and refers_to_batch(inner)))
+
+    map_leaves(look, template, lambda item: isinstance(item, BaseData))
+    return any(found)

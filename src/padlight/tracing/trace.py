@@ -1,8 +1,9 @@
 """One step, forward and backward, as a graph of torch operators over flat tensors of fixed sizes."""
 
 import functools
+import operator
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.running import running
 from padlight.tracing.fx_queries import inputs_of
-from padlight.tracing.host_templates import Filler
+from padlight.tracing.host_templates import Filler, filling, refers_to_batch
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.python_state.guards import Guards
 from padlight.tracing.python_state.slots import Slot, find_slots, standing_in
@@ -88,7 +89,20 @@ class Trace:
 
     def state(self) -> List[Tensor]:
         """Return the tensors that the graph takes first, as Python holds them now."""
-        return [slot.get() for slot in self.slots]
+        holders, keys = self._state_places
+        return list(map(operator.getitem, holders, keys))
+
+    @functools.cached_property
+    def _state_places(self) -> Tuple[List[Any], List[Any]]:
+        return [slot.holder for slot in self.slots], [slot.key for slot in self.slots]
+
+    def with_parameters(self, gradients: Sequence[Tensor]) -> List[Tuple[Tensor, Tensor]]:
+        """Pair each of ``trained`` with its gradient."""
+        return list(zip(map(operator.getitem, *self._trained_places), gradients))
+
+    @functools.cached_property
+    def _trained_places(self) -> Tuple[List[Any], List[Any]]:
+        return [slot.holder for slot in self.trained], [slot.key for slot in self.trained]
 
     def values(self, inputs: Inputs, arguments: Dict[str, Any]) -> Values:
         """Return by name all that the host knows before a replay: fields, counts and Python's numbers."""
@@ -108,21 +122,32 @@ class Trace:
 
     def finish(self, batch: Any, outputs: Sequence[Tensor], values: Values) -> Any:
         """Do on the host what the step did besides computing, and return its result."""
-        fill = Filler(outputs, values)
-
-        def filled(template: Any) -> Any:
-            tree = fill(template)
-            restore_host_notes(batch, tree)
-            return tree
-
+        fill, (effects, result) = Filler(outputs, values), self._fillings
         with running(self.model, batch):
-            for call, args, kwargs in self.record.effects:
-                fill.returned.append(call(*filled(args), **filled(kwargs)))
+            for call, filled in effects:
+                arguments = filled(fill)
+                if self.needs_batch:
+                    restore_host_notes(batch, arguments)
+                fill.returned.append(call(*arguments[0], **arguments[1]))
         for _, assign, value in self.record.assignments:
             assign(fill(value))
-        for edit, key, value in fill(self.record.edits):
+        for edit, key, value in fill(self.record.edits) if self.record.edits else ():
             edit(batch, key, value)
-        return filled(self.record.result)
+        found = result(fill)
+        if self.needs_batch:
+            restore_host_notes(batch, found)
+        return found
+
+    @functools.cached_property
+    def _fillings(self) -> Tuple[List[Tuple[Any, Any]], Any]:
+        return [(effect.call, filling(effect[1:])) for effect in self.record.effects], filling(self.record.result)
+
+    @functools.cached_property
+    def needs_batch(self) -> bool:
+        """Whether the host's part edits the batch, or hands on a PyG object or a field that is no tensor."""
+        record = self.record
+        templates = [effect[1:] for effect in record.effects], record.result, [each[2] for each in record.assignments]
+        return bool(record.edits) or refers_to_batch(templates)
 
     @functools.cached_property
     def identity(self) -> str:

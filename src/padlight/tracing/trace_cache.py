@@ -94,6 +94,13 @@ class TraceCache:
             yield trace, values
             self.miss = describe(broken(trace.checks, values))
 
+    def count_replays(self, trace: Trace, count: int) -> bool:
+        """Whether ``trace`` may be replayed so often without ``fitting``, as it is the latest and no audit is due."""
+        if self.known[0] is not trace or self.replays + count >= self.next_audit:
+            return False
+        self.replays, self.misses_in_a_row = self.replays + count, 0
+        return True
+
     def _may_trace(self, inputs: Inputs, failed: Optional[Guard], is_stale: bool) -> bool:
         self.misses_in_a_row += 1
         has_room = len(self.codes) < MAX_TRACES and self.misses_in_a_row <= MAX_TRACES

@@ -251,8 +251,9 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 
     def _receive(self, batch: Any) -> Any:
         """Where a Trainer's batch first reaches the module, before any hook. Returns what the hooks are to see."""
-        Run.attach(self, self.trainer)  # The Tuner makes its trial steps with a list of callbacks of its own.
-        if getattr(self.trainer.strategy, "cuts_on_device", False):
+        # The Tuner makes its trial steps with a list of callbacks of its own, and reads its results from the first.
+        Run.attach(self, self.trainer, first=False)
+        if getattr(self.trainer.strategy, "cuts_batches", False):
             return batch
         return MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
 

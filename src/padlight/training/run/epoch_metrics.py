@@ -34,12 +34,13 @@ class EpochScores:
         self.trainer = trainer
         self.loaders: Dict[Tuple[str, int], LoaderScores] = {}
         self.unfinished: Optional[Dict[str, Any]] = None
+        self._for_the_bar: Optional[Tuple[Tensor, Any]] = None  # A loss on its way to the host, and when it is there.
         self._waiting: Optional[List[Mapping[str, Score]]] = None  # In a training batch, until that is over.
         self._unmatched: List[Mapping[str, Score]] = []  # Those that no call of `add_loss` has followed yet.
 
     def clear(self) -> None:
         self.loaders.clear()
-        self._waiting = None
+        self._waiting = self._for_the_bar = None
 
     def start_training_batch(self) -> None:
         """Its scores count only once it is over, since a batch that fails is repeated on resuming."""
@@ -69,7 +70,19 @@ class EpochScores:
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if _TRAIN in self.loaders and every and self.trainer.global_step % every == 0 and outputs and "loss" in outputs:
             loss = outputs["loss"] * self.trainer.accumulate_grad_batches  # Lightning has divided it.
-            self.module.log("train_loss_step", loss, on_step=True, on_epoch=False, prog_bar=True)
+            # With prog_bar=True, Lightning would read it from the device again after every later step.
+            self.module.log("train_loss_step", loss, on_step=True, on_epoch=False)
+            if self.trainer.progress_bar_callback is not None:
+                copy = loss.to("cpu", non_blocking=loss.is_cuda)
+                self._for_the_bar = (
+                    copy,
+                    torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None,
+                )
+        if self._for_the_bar is not None and (self._for_the_bar[1] is None or self._for_the_bar[1].query()):
+            self.trainer.progress_bar_metrics["train_loss_step"], self._for_the_bar = (
+                float(self._for_the_bar[0].double().numpy()),
+                None,
+            )
 
     def end_epoch(self, stage: str, loaders: Any = None) -> None:
         """Log the values of ``stage``, which ran on these ``loaders``, and start anew."""

@@ -56,11 +56,12 @@ class Run(Callback):
         return next((each for each in getattr(trainer, "callbacks", ()) if isinstance(each, Run)), None)
 
     @staticmethod
-    def attach(module: LightningModule, trainer: Any) -> None:
+    def attach(module: LightningModule, trainer: Any, first: bool = True) -> None:
         """Give ``trainer`` a run for ``module``, unless it has one or ``module`` is only a part of its own."""
         run = Run.of(trainer)
         if (run is None or run.module is not module) and trainer.lightning_module is module:
-            trainer.callbacks = [Run(module, trainer), *(each for each in trainer.callbacks if each is not run)]
+            trainer.callbacks = [each for each in trainer.callbacks if each is not run]
+            trainer.callbacks.insert(0 if first else len(trainer.callbacks), Run(module, trainer))
 
     def start_training_step(self) -> None:
         """Call before the step changes anything."""

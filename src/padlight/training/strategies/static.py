@@ -4,13 +4,16 @@ import copy
 import functools
 from contextlib import contextmanager
 from typing import Any, Callable, Hashable, Iterator, List, Optional, Tuple
+from weakref import ReferenceType, ref
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch_geometric.data import Batch
 
-from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader
+from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader, planned
+from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import is_padded, moved_together, real_rows
 from padlight.masking.batch_weights import BatchWeights
@@ -52,6 +55,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
     def __init__(self, compile: bool = True, device_iterations: int = 1) -> None:
         super().__init__(device_iterations)
         self.compile = compile
+        self._deferring: List[ReferenceType] = []
         self._gradients: List[Tuple[Tensor, Tensor]] = []
         self._update_is_plain = self._update_is_captured = self._transfer_is_plain = False
         self._is_accumulating = self._weights_agree = False
@@ -76,27 +80,42 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         self._update_is_plain = not self._overridden(_UPDATE_METHODS)
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        is_grouped = self._module.trainer.training and self.device_iterations > 1
+        trainer, loader = self._module.trainer, planned(dataloader)
+        is_grouped = trainer.training and self.device_iterations > 1
+        if loader is not None and self._transfer_is_plain and Run.of(trainer) and not trainer.predicting:
+            loader.defers = self.device_iterations if is_grouped else 1
+            self._deferring.append(ref(loader))
         return ShortEndLoader(dataloader, CallShape(self.device_iterations)) if is_grouped else dataloader
 
     @property
-    def cuts_on_device(self) -> bool:
-        """With no hook to see a batch on the host, it is cut to its real rows only once it has been moved."""
-        return isinstance(self._runtime, CudaRuntime) and self._transfer_is_plain
+    def cuts_batches(self) -> bool:
+        """With no hook to see a batch before its transfer, it is cut to its real rows here, and only afterwards."""
+        return self._transfer_is_plain
 
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
         members = batch if isinstance(batch, MicroBatches) else [batch]
-        runtime = self._runtime
-        moved, is_cut = list(members), device is None and getattr(padding_of(members[0]), "source", None) is not None
-        if device is None and self.cuts_on_device and is_padded(members[0]):
-            moved, is_cut = list(map(real_rows, runtime.transfer(list(map(copy.copy, members))))), True
-        elif is_cut and isinstance(runtime, CudaRuntime):
+        steps: List[Any] = list(map(planned_step, members))
+        if device is None and all(steps):
+            for step in steps:
+                step.arrivals[:] = [self._arrive]  # Only if something looks into the batch.
+            return batch
+        if device is None and self.cuts_batches and is_padded(members[0]):
+            moved = list(map(real_rows, self._runtime.transfer(list(map(copy.copy, members)))))
+            return MicroBatches(moved) if members is batch else moved[0]
+        moved, move = list(members), super().batch_to_device
+        if (
+            device is None
+            and getattr(padding_of(members[0]), "source", None) is not None
+            and isinstance(self._runtime, CudaRuntime)
+        ):
             # The padded tensors go to the device, so that the step need not pad the real rows again.
-            moved = moved_together(members, runtime.transfer, self.root_device)
-        if not (is_cut and self._transfer_is_plain):
-            move = super().batch_to_device
-            moved = [move(member, device, dataloader_idx) for member in moved]
+            moved = moved_together(members, self._runtime.transfer, self.root_device)
+        moved = [move(member, device, dataloader_idx) for member in moved]
         return MicroBatches(moved) if members is batch else moved[0]
+
+    def _arrive(self, batch: Batch) -> Batch:
+        """A hook may have kept the batch until after ``teardown``."""
+        return real_rows(batch.to(self.root_device) if self._runtime is None else self._runtime.transfer([batch])[0])
 
     def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
         self._share_initial_weights(spec, batch)
@@ -113,18 +132,16 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         results: List[Any] = []
 
         def closure(number: int) -> Optional[Tensor]:
-            with replaced(self._runtime, "skip_guard_check", self._update_is_captured and number > 0):
-                results[number:] = [self._train_on(spec, batch[number])]
-            if not self._update_is_captured:
-                optimizer.zero_grad()
-                self._hand_over_gradients()
+            results[number:] = [self._train_on(spec, batch[number])]
+            optimizer.zero_grad()
+            self._hand_over_gradients()
             return loss_of(results[number])
 
-        for number in range(len(batch)):
-            if self._update_is_captured:
-                closure(number)
-            else:
-                self.precision_plugin.optimizer_step(optimizer, self._module, functools.partial(closure, number))
+        if self._update_is_captured:
+            outputs = self._runtime.train("training_step", spec, batch, [None] * len(batch))
+            results, self._gradients = [output.result for output in outputs], outputs[-1].gradients
+        for number in range(len(results), len(batch)):
+            self.precision_plugin.optimizer_step(optimizer, self._module, functools.partial(closure, number))
         losses = [loss for loss in map(loss_of, results) if loss is not None]
         return {"loss": torch.stack(losses).mean(), "micro_batches": results} if losses else None
 
@@ -217,5 +234,8 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         return weighed or BatchWeights.of(1 / (trainer.accumulate_grad_batches * self.world_size))
 
     def teardown(self) -> None:
-        self._gradients = []
+        for loader in (each() for each in self._deferring):
+            if loader is not None:
+                loader.defers = 0
+        self._gradients, self._deferring = [], []
         super().teardown()
