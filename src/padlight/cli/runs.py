@@ -15,6 +15,8 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint
 from padlight.cli.stored import open_checkpoint, require_its_model
+from padlight.cli.tables import split_of_rows
+from padlight.cli.writing import save_columns
 from padlight.configs.trust import UntrustedError, require_trusted
 
 
@@ -107,10 +109,11 @@ class RunFiles(Callback):
         self.shares_log_dir = shares_log_dir
         self.files: Optional[_KeepingCopies] = None
         self.inherited: Dict[str, str] = {}
+        self.logs = "."
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            logs = _absolute(trainer.log_dir or ".")
+            logs = self.logs = _absolute(trainer.log_dir or ".")
             name = "run" if self.shares_log_dir else "checkpoints"  # Lightning's own default would be shared too.
             folder = _unused(lambda number: os.path.join(logs, name + number))
             self.files = trainer.strategy.checkpoint_io = _KeepingCopies(
@@ -132,6 +135,12 @@ class RunFiles(Callback):
             is_shared = saver.best_model_path and os.path.dirname(path) == _absolute(saver.dirpath)
             if is_shared and get_filesystem(source).exists(source):
                 self.files.save_checkpoint(open_checkpoint(source, self.weights_only), path)  # type: ignore[union-attr]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now, a resumed fit has settled its split."""
+        rows = split_of_rows(trainer.datamodule) if self.files and trainer.is_global_zero else None  # type: ignore[attr-defined]
+        if rows is not None:
+            save_columns(rows, _unused(lambda number: os.path.join(self.logs, f"split{number}.csv")))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for saver in _savers(trainer) if self.files else ():

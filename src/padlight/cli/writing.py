@@ -2,22 +2,27 @@
 
 import csv
 import glob
+import re
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple, Union
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from padlight.batching.loading.micro_batches import planned
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.schema.field_names import fields_of
+from padlight.datasets.table import TableDataset
 from padlight.sampling.loader import SampledLoader
 from padlight.sampling.seeds import LinkSeeds
 from padlight.training.modules.predictions import Predictions
+from padlight.training.modules.table_task import Column
 
 Columns = Dict[str, Any]  # Tensors and lists, with equally many rows.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_NEGATIVE = re.compile(r"-[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 
 
 def check_request(path: Path, overwrite: bool) -> None:
@@ -37,9 +42,9 @@ def check_fields(loader: Any, fields: Sequence[str]) -> None:
 
 
 def write_predictions(
-    path: Path, found: Predictions, loader: Any, fields: Optional[Sequence[str]], overwrite: bool
+    path: Path, found: Predictions, loader: Any, fields: Optional[Sequence[str]], overwrite: bool, nodes: Sequence[str]
 ) -> List[Path]:
-    """One file, or one for each output if their rows differ."""
+    """One file, or one for each output if their rows differ. ``nodes`` has the user's own ids, if there are any."""
     outputs = _flattened("output", *found)
     first = outputs[0][2]
     is_one = len(outputs) == 1 or all(i is not None and first is not None and i.equal(first) for *_, i in outputs)
@@ -48,6 +53,8 @@ def write_predictions(
     path.parent.mkdir(parents=True, exist_ok=True)
     for group in [outputs] if is_one else [[output] for output in outputs]:
         ids, extra = _identities(planned(loader), group[0][2], fields)
+        own = {"source_id": "source", "target_id": "target"} if "source" in ids else {"id": "index"}
+        ids.update({name: [nodes[i] for i in ids[key].tolist()] for name, key in own.items() if nodes and key in ids})
         if len(empty) and group[0][2] is None:
             raise ValueError(
                 f"The graphs {empty.tolist()} have no nodes, and their rows cannot be found in the output of a "
@@ -57,8 +64,41 @@ def write_predictions(
         columns = {**ids, **{name: _without_numbers(values, blank) for name, values, _ in group}}
         columns.update({f"field_{key}" if key in columns else key: values for key, values in extra.items()})
         written.append(path if is_one else path.with_name(f"{path.stem}.{group[0][0]}{path.suffix}"))
-        (torch.save if path.suffix.lower() == ".pt" else _save_csv)(columns, written[-1])
+        save_columns(columns, written[-1])
     return written
+
+
+def write_beside_input(path: Path, found: Predictions, dataset: TableDataset, targets: Mapping[str, Column]) -> None:
+    """Each row of the input with its predictions, which are empty if the row was skipped."""
+    sheet, columns = dataset.sheet, {}  # type: Any, Columns
+    for name, cells in zip(sheet.header, sheet.cells.T.tolist()):
+        while name in columns:
+            name += "_"
+        columns[name] = cells
+    outputs = [(name, found.output[name].cpu(), found.index[name]) for name in targets] or _flattened("output", *found)
+    for name, output, index in outputs:
+        if index is None or not isinstance(output, Tensor) or not index.equal(torch.arange(len(dataset.rows))):
+            raise ValueError(
+                f"--input needs one row of {name} for each row of its file, from the provided predict_step."
+            )
+        classes = targets[name].classes if targets else []
+        output = output if output.is_floating_point() else output.double()
+        values = output.new_full((len(sheet.cells), *output.shape[1:]), torch.nan)
+        values[torch.from_numpy(dataset.rows)] = output.softmax(1) if classes else output
+        named: Columns = {"": values.squeeze(-1) if values.dim() > 1 else values}
+        if classes:
+            best = zip(values.argmax(1).tolist(), values.isnan().any(1).tolist())
+            named = {"": ["" if is_blank else classes[place] for place, is_blank in best]}
+            named.update({f"_{each}": values[:, place].clone() for place, each in enumerate(classes)})
+        while any(name + suffix in columns for suffix in named):
+            name = f"predicted_{name}"
+        columns.update({name + suffix: part for suffix, part in named.items()})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_columns(columns, path)
+
+
+def save_columns(columns: Columns, path: Union[Path, str]) -> None:
+    (torch.save if Path(path).suffix.lower() == ".pt" else _save_csv)(columns, path)
 
 
 def _without_numbers(values: Any, rows: Optional[Tensor]) -> Any:
@@ -109,7 +149,7 @@ def _graph_fields(loader: PaddedLoader, index: List[int], fields: Optional[Seque
     return {k: torch.stack([v.flatten() for v in c]) if isinstance(c[0], Tensor) else c for k, c in columns.items()}
 
 
-def _save_csv(columns: Columns, path: Path) -> None:
+def _save_csv(columns: Columns, path: Union[Path, str]) -> None:
     header, cells = [], []
     for name, values in columns.items():
         if isinstance(values, Tensor):
@@ -119,10 +159,10 @@ def _save_csv(columns: Columns, path: Path) -> None:
             parts = [[value if isinstance(value, (int, float)) else _as_text(str(value)) for value in values]]
         header += [name] if len(parts) == 1 else [f"{name}_{number}" for number in range(len(parts))]
         cells += parts
-    with open(path, "w", newline="", encoding="utf-8") as file:
+    with get_filesystem(path).open(str(path), "w", newline="", encoding="utf-8") as file:
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([map(_as_text, header), *zip(*cells)])
 
 
 def _as_text(text: str) -> str:
     """A spreadsheet would run it as a formula. An apostrophe is escaped too, so that this can be undone."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not _NEGATIVE.fullmatch(text) else text

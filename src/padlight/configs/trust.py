@@ -23,11 +23,31 @@ _BASES: Dict[str, Dict[str, Any]] = {
     "data": {"torch_geometric.datasets.": Dataset, "torch_geometric.transforms.": BaseTransform},
 }
 _OWN = {
-    "model": ("GraphTask", "Target"),
+    "model": ("GraphTask", "Target", "TableTask", "MoleculeGNN"),
     "data": (
         *("PaddedDataModule", "PaddedNodeDataModule", "PaddedLinkDataModule"),
         *("Budget", "NoMasker", "PaddingMasker", "datasets.ChEMBLActivity"),
+        *("datasets.MoleculeCSV", "datasets.GraphCSV"),
     ),
+}
+# Paths and the names of columns and classes may be any text. The parser takes these arguments as text and nothing else.
+# With each, the containers that its text must lie in: a string in the place of one would be parsed.
+_SPLIT_TEXTS: Dict[str, Tuple[type, ...]] = {"split_column": (), "split_group": ()}
+_TABLE_TEXTS = {"path": (), "targets": (list,), "classes": (dict, list)}
+_TEXTS: Dict[str, Dict[str, Any]] = {
+    "PaddedDataModule": _SPLIT_TEXTS,
+    "datasets.MoleculeCSV": {**_TABLE_TEXTS, "smiles": ()},
+    "datasets.GraphCSV": {
+        **_TABLE_TEXTS,
+        **_SPLIT_TEXTS,
+        **{"id": (), "features": (list,), "ends": (list,), "edge_features": (list,)},
+    },
+}
+# The arguments of the datamodules that build a dataset by its signature.
+_DATASETS = {
+    "PaddedDataModule": ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset"),
+    "PaddedNodeDataModule": ("data",),
+    "PaddedLinkDataModule": ("data",),
 }
 _FUNCTIONS = (
     *(to_hetero, to_hetero_with_bases, torch.sigmoid, torch.tanh, torch.relu, torch.exp),
@@ -47,7 +67,7 @@ class UntrustedError(ValueError):
 
 def require_trusted(section: str, config: Any, remedy: str) -> None:
     """``section`` is ``"model"`` or ``"data"``."""
-    for name, key, text in _texts(config, section, ""):
+    for name, key, text in _texts(_without_free_text(config) if section == "data" else config, section, ""):
         if key is _ROOT and _PATH.fullmatch(text) and not os.path.isfile(text):
             continue
         # A parser reads a value that names a file as more config.
@@ -72,6 +92,27 @@ def is_trusted(section: str, found: Any) -> bool:
 def names_a_dataset(config: Dict[str, Any]) -> bool:
     found = _imported(str(config.get("class_path")))
     return isinstance(found, type) and issubclass(found, Dataset)
+
+
+def _without_free_text(config: Any) -> Any:
+    """The config of a datamodule or of its dataset, less the arguments in ``_TEXTS``. Anywhere else they count."""
+    if not isinstance(config, dict) or not isinstance(config.get("init_args"), dict):
+        return config
+    found = _imported(str(config.get("class_path")))
+    own = next((name for name in _OWN["data"] if found is _imported(f"padlight.{name}")), "")
+    texts = _TEXTS.get(own, {})
+    arguments = {
+        key: _without_free_text(value) if key in _DATASETS.get(own, ()) else value
+        for key, value in config["init_args"].items()
+        if key not in texts or not _is_text(value, texts[key])
+    }
+    return {**config, "init_args": arguments}
+
+
+def _is_text(value: Any, containers: Tuple[Any, ...]) -> bool:
+    if not containers or not isinstance(value, containers[0]):
+        return not containers and isinstance(value, str)
+    return all(_is_text(part, containers[1:]) for part in (value.values() if isinstance(value, dict) else value))
 
 
 def _texts(config: Any, name: str, key: Any) -> Iterator[Tuple[str, Any, str]]:

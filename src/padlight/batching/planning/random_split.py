@@ -1,6 +1,6 @@
 """Dealing one dataset's graphs to training, validation and test, for good."""
 
-from typing import Dict, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -16,12 +16,16 @@ class DatasetSplit(NamedTuple):
 
 
 def random_split(
-    source: Source, shares: Sequence[float], random_seed: int, earlier: Optional[DatasetSplit]
+    source: Source,
+    shares: Sequence[float],
+    random_seed: int,
+    earlier: Optional[DatasetSplit],
+    deal: Optional[Callable[[np.ndarray], np.ndarray]] = None,
 ) -> Optional[DatasetSplit]:
     """Split the graphs at random into parts with these ``shares``.
 
     Graphs keep the part that they had ``earlier``, and only appended ones are dealt out. Returns None if some have been
-    removed or have changed places.
+    removed or have changed places. ``deal`` takes the place of chance: it gets the kept parts, and returns all.
     """
     count, kept = len(source.table), np.zeros(0, np.int64)
     if earlier is not None:
@@ -30,6 +34,8 @@ def random_split(
             if count < len(earlier.parts) or any(_has_moved(old[key], new[key]) for key in new):
                 return None
             kept = earlier.parts
+    if deal is not None:
+        return DatasetSplit(source, deal(kept))
     wanted = np.diff([0, *np.rint(np.cumsum(shares[:-1]) * count).astype(int), count])
     lacking = np.maximum(wanted - np.bincount(kept, minlength=len(shares)), 0)
     order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(random_seed)).numpy()

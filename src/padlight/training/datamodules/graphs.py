@@ -19,6 +19,7 @@ from padlight.batching.planning.oversized import Oversized, exceeding
 from padlight.batching.planning.random_split import DatasetSplit, random_split
 from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
 from padlight.batching.planning.sources import ReadOptions, Source
+from padlight.batching.planning.split_rule import SplitRule, values_in
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodules.base import PaddedDataBase
@@ -44,8 +45,12 @@ class PaddedDataModule(PaddedDataBase):
         val_dataset: The validation graphs.
         test_dataset: The test graphs.
         pred_dataset: The graphs to predict. With ``dataset``, all of that by default.
-        dataset: One dataset to split at random, instead of the first three.
+        dataset: One dataset to split, by default at random, instead of the first three.
         split: The shares of training, validation and test graphs in ``dataset``.
+        split_column: A field of the graphs, or a column of their CSV file, that says ``train``, ``val`` or ``test``.
+        split_group: A field or column whose equal values stay in one part. A ``MoleculeCSV`` also has ``"scaffold"``.
+        folds: Instead of ``split``, the number of equal folds to deal the graphs or groups to.
+        fold: The fold to test on, from 0 on. The next one is for validation, and the others are for training.
         seed: Seeds the split and the shuffle. If None, the split uses 0 and the shuffle ``seed_everything``'s seed.
         batch_size: The mean number of real graphs in a step.
         budget: The padded sizes. Overrides ``batch_size``, and is otherwise chosen in ``setup``.
@@ -83,6 +88,10 @@ class PaddedDataModule(PaddedDataBase):
         *,
         dataset: Graphs = None,
         split: Sequence[float] = (0.8, 0.1, 0.1),
+        split_column: Optional[str] = None,
+        split_group: Optional[str] = None,
+        folds: Optional[int] = None,
+        fold: int = 0,
         seed: Optional[int] = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
         budget: Optional[Budget] = None,
@@ -101,8 +110,9 @@ class PaddedDataModule(PaddedDataBase):
             raise ValueError(
                 "Got dataset as well as train_dataset, val_dataset or test_dataset. Pass one or the other."
             )
-        if not 1 <= len(split) <= 3 or min(split) < 0 or abs(sum(split) - 1) > 1e-6:
-            raise ValueError(f"split={split!r} must be the training, validation and test shares, adding up to 1.")
+        self._rule = SplitRule(split, split_column, split_group, folds, fold)
+        if dataset is None and not self._rule.is_random:
+            raise ValueError("split_column, split_group and folds apply to dataset. Pass that, or leave them out.")
         self.train_dataset = train_dataset
         self.val_dataset = val_dataset
         self.test_dataset = test_dataset
@@ -187,13 +197,16 @@ class PaddedDataModule(PaddedDataBase):
         self._splits = splits
 
     def _deal(self, source: Source) -> DatasetSplit:
-        """Split ``dataset`` at random. Graphs that have been split before stay where they are."""
-        kept = random_split(source, self.split, self.seed or 0, self._split)
+        """Split ``dataset``. Graphs that have been split before stay where they are."""
+        rule, seed = replace(self._rule, shares=self.split), self.seed or 0
+        values = functools.partial(values_in, source.dataset)
+        deal = None if rule.is_random else functools.partial(rule.deal, len(source.table), values, seed)
+        kept = random_split(source, self.split, seed, self._split, deal)
         # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
-        split = kept or random_split(source, self.split, self.seed or 0, None)
+        split = kept or random_split(source, self.split, seed, None, deal)
         assert split is not None
         for number, (name, share) in enumerate(zip(_DATASET_ARGUMENTS, self.split)):
-            if share > 0 and number not in split.parts:
+            if rule.is_random and share > 0 and number not in split.parts:
                 raise ValueError(
                     f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
                 )

@@ -1,5 +1,6 @@
 """A ready module around a stock PyG model."""
 
+import inspect
 from typing import Any, Callable, Dict, Iterable, Literal, Mapping, Optional, Sequence, Union
 
 import torch
@@ -99,7 +100,8 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
         A checkpoint of ``padlight fit`` supplies the task's own arguments, as far as ``kwargs`` leaves them out.
         """
-        if cls.__init__ is not GraphTask.__init__:
+        own = next(base for base in cls.__mro__ if "__init__" in vars(base))
+        if not own.__module__.startswith("padlight."):
             return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)
         map_location = map_location or (None if torch.cuda.is_available() else "cpu")
         checkpoint = read_checkpoint(checkpoint_path, map_location, kwargs.pop("weights_only", None) is not False)
@@ -111,11 +113,11 @@ class GraphTask(MaskedStepMixin, LightningModule):
         if config is not None:
             from padlight.configs.building import stored_arguments  # Its parser is optional.
 
-            kwargs.update(stored_arguments(GraphTask, config, kwargs))
-        if not {"model", "targets"} <= kwargs.keys():
+            kwargs.update(stored_arguments(own, config, kwargs))
+        if not {"model", "targets"} & inspect.signature(own).parameters.keys() <= kwargs.keys():
             raise TypeError(
-                f"{checkpoint_path} holds no config, as it is not from this version's `padlight fit`. Pass model, "
-                "targets and the other arguments that the GraphTask had."
+                f"{checkpoint_path} holds no config, as it is not from this version's `padlight fit`. Pass model "
+                f"and the other arguments that the {own.__name__} had."
             )
         task = cls(**kwargs)
         task.on_load_checkpoint(checkpoint)

@@ -22,7 +22,7 @@ class ChEMBLActivity(InMemoryDataset):
         transform: Applied to each graph when it is read.
     """
 
-    def __init__(self, transform: Optional[Callable[[Data], Data]] = None) -> None:
+    def __init__(self, transform: Optional[Callable] = None) -> None:
         super().__init__(None, transform)
         try:
             import rdkit.Chem

@@ -1,0 +1,99 @@
+"""Splits other than at random: by a column, by group, and into folds."""
+
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+import numpy as np
+import torch
+
+PARTS, SHARES = ("train", "val", "test"), (0.8, 0.1, 0.1)
+_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+
+
+@dataclass
+class SplitRule:
+    """The arguments ``split``, ``split_column``, ``split_group``, ``folds`` and ``fold``."""
+
+    shares: Sequence[float]
+    column: Optional[str]
+    group: Optional[str]
+    folds: Optional[int]
+    fold: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.shares) <= 3 or min(self.shares) < 0 or abs(sum(self.shares) - 1) > 1e-6:
+            raise ValueError(f"split={self.shares!r} must be the training, validation and test shares, adding up to 1.")
+        if (self.folds is not None and self.folds < 3) or self.fold not in range(self.folds or 1):
+            raise ValueError(
+                f"Got folds={self.folds} and fold={self.fold}. Pass 3 or more folds, and a fold from 0 on."
+            )
+        if self.column and (self.group or self.folds):
+            raise ValueError("split_column says where each row goes. Leave out split_group and folds.")
+        if (self.column or self.folds) and tuple(self.shares) != SHARES:
+            raise ValueError(f"split={self.shares!r} has no effect with split_column or folds. Leave it out.")
+
+    @property
+    def is_random(self) -> bool:
+        return not (self.column or self.group or self.folds)
+
+    def deal(self, count: int, values: Callable[[str], Sequence[Any]], seed: int, kept: Any = ()) -> np.ndarray:
+        """The part of each of ``count`` rows. The first ones stay as they are in ``kept``, and their groups too."""
+        if len(kept) == count > 0:
+            return kept
+        if self.column:
+            parts = _named_parts(self.column, values(self.column))
+        else:
+            numbers: Dict[Any, int] = {}
+            names = values(self.group) if self.group else range(count)
+            groups = np.array([numbers.setdefault(name, len(numbers)) for name in names], dtype=int)
+            of_groups = self._deal_groups(np.bincount(groups), seed)
+            of_groups[groups[: len(kept)]] = kept
+            parts = of_groups[groups]
+        parts[: len(kept)] = kept
+        return parts
+
+    def _deal_groups(self, sizes: np.ndarray, seed: int) -> np.ndarray:
+        """Each group goes to the part that lacks most. Those that would swamp a small part go first."""
+        shares = np.full(self.folds, 1 / self.folds) if self.folds else np.array(self.shares)
+        lacking = np.where(shares > 0, shares * sizes.sum(), -np.inf)
+        order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed)).numpy()
+        large = np.where(sizes > lacking[shares > 0].min() / 2, sizes, 0)
+        parts = np.zeros(len(sizes), int)
+        for group in order[np.argsort(-large[order], kind="stable")]:
+            parts[group] = lacking.argmax()
+            lacking[parts[group]] -= sizes[group]
+        if len(np.unique(parts)) < (shares > 0).sum():
+            what = f"groups of {self.group!r}" if self.group else "rows"
+            raise ValueError(
+                f"{len(sizes)} {what} are too few or too uneven for the shares {shares.round(2).tolist()}: a part "
+                "would be empty. Change the shares, the folds or the groups."
+            )
+        if not self.folds:
+            return parts
+        return np.select([parts == self.fold, parts == (self.fold + 1) % self.folds], [2, 1], 0)
+
+
+def _named_parts(column: str, values: Sequence[Any]) -> np.ndarray:
+    unknown = [value for value in dict.fromkeys(values) if str(value).lower() not in _WORDS]
+    if unknown:
+        raise ValueError(
+            f"The split_column {column!r} has {unknown[:5]}, but can hold only {', '.join(_WORDS)}. To keep rows "
+            "with equal values together, pass it as split_group."
+        )
+    return np.array([_WORDS[str(value).lower()] for value in values], dtype=int)
+
+
+def values_in(dataset: Any, name: str) -> List[Any]:
+    """Each graph's value in a column of its dataset's file, or else in a field."""
+    if hasattr(dataset, "column"):
+        return dataset.column(name)
+    values = []
+    for index in range(len(dataset)):
+        value = getattr(dataset[index], name, None)
+        value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+        if not isinstance(value, (str, int, float)) or value != value:
+            raise ValueError(
+                f"To split by {name!r}, each graph needs one text or number there. Graph {index} has none."
+            )
+        values.append(value)
+    return values

@@ -1,0 +1,194 @@
+"""A ready module whose outputs, losses and metrics follow from the columns of a CSV file."""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch_geometric.data import Batch
+from torch_geometric.nn import Aggregation
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
+
+from padlight.checkpoints import add_to_entry, entry_of
+from padlight.datasets.table import TableDataset
+from padlight.masking.target import Target
+from padlight.training.lightning_private import attached_trainer
+from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory
+
+_SCORED = ("dataset", "train_dataset", "val_dataset", "test_dataset", "data")
+
+
+class Column(NamedTuple):
+    """A target. One of numbers has no ``classes``, and its output is ``mean + std * head(...)``."""
+
+    classes: List[str]
+    mean: float = 0.0
+    std: float = 1.0
+
+
+class TableTask(GraphTask):
+    """A ``GraphTask`` that takes its head, losses and metrics from the targets of a ``MoleculeCSV`` or ``GraphCSV``.
+
+    ``forward`` returns a dict by column: ``[rows, 1]`` in the file's units, or ``[rows, classes]`` of logits. The loss
+    is the mean over columns of the cross-entropy, or of the squared error in standard deviations.
+
+    Args:
+        model: Gives a row of ``model.out_channels`` numbers for each node.
+        inputs: As in ``GraphTask``, and so are the next three.
+        pool: Turns node rows into graph rows. Leave it out for a ``GraphCSV``.
+        optimizer: Adam by default.
+        lr_scheduler: Stepped after each epoch.
+        standardize: Whether columns of numbers are standardised by their training rows.
+
+    Attributes:
+        columns: For each target, its ``classes``, ``mean`` and ``std``. The first fit or a checkpoint sets them.
+
+    Example:
+        >>> import padlight
+        >>> from pathlib import Path
+        >>> from torch_geometric.nn import GCN
+        >>> task = padlight.TableTask(GCN(-1, 16, 2))
+        >>> task.columns
+        {}
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Sequence[str] = ("x", "edge_index"),
+        pool: Union[Aggregation, str, None] = None,
+        optimizer: Optional[OptimizerFactory] = None,
+        lr_scheduler: Optional[SchedulerFactory] = None,
+        standardize: bool = True,
+    ) -> None:
+        if not isinstance(getattr(model, "out_channels", None), int):
+            raise TypeError(f"TableTask sizes its head by model.out_channels. Give {type(model).__name__} that number.")
+        super().__init__(model, {}, inputs, pool, None, optimizer, lr_scheduler)
+        self.standardize = standardize
+        self.columns: Dict[str, Column] = {}
+        self.features: List[str] = []
+
+    def adapt_to(self, datamodule: Any) -> None:
+        """Make the head for the targets of ``datamodule``, unless there is one. A fit does this when it starts.
+
+        Args:
+            datamodule: One of padlight's, whose training data is a ``MoleculeCSV`` or a ``GraphCSV``.
+        """
+        if self.columns:
+            return
+        dataset, ids = _training_rows(datamodule)
+        columns = {}
+        for (name, classes), labels in zip(dataset.classes.items(), dataset.labels[dataset.rows[ids]].T):
+            known = labels[~np.isnan(labels)]
+            if not len(known) or len(classes) == 1:
+                problem = f"only the class {classes[0]!r}" if len(known) else "no label in the training rows"
+                raise ValueError(f"The target {name!r} has {problem}. Leave it out of targets.")
+            columns[name] = Column(classes)
+            if self.standardize and not classes:
+                columns[name] = Column([], float(known.mean()), float(known.std()) if np.ptp(known) else 1.0)
+            kind = f"the classes {classes}" if classes else f"numbers around {known.mean():.4g} ± {known.std():.4g}"
+            rank_zero_info(f"{name} has {kind}, in {len(known):,} training rows.")
+        self._take(columns, dataset.features)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.adapt_to(self.trainer.datamodule)  # type: ignore[attr-defined]
+        self._require_its_columns()
+
+    def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        columns = {name: column._asdict() for name, column in self.columns.items()}
+        add_to_entry(checkpoint, columns=columns, features=self.features)
+
+    def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        entry = entry_of(checkpoint)
+        if not entry.get("columns"):
+            raise ValueError("The checkpoint names no columns, so it is not of a TableTask. Use its own class.")
+        self._take({name: Column(**column) for name, column in entry["columns"].items()}, entry["features"])
+        self._require_its_columns()
+
+    def forward(self, batch: Batch) -> Dict[str, Tensor]:
+        if not self.columns:
+            raise RuntimeError("This TableTask has no head yet. Fit it, load a checkpoint, or call adapt_to.")
+        output, found, start = super().forward(batch), {}, 0
+        output = output.to(torch.promote_types(output.dtype, torch.float32))  # Half precision cannot hold a mean.
+        for name, (classes, mean, std) in self.columns.items():
+            part = output[:, start : start + (len(classes) or 1)]
+            found[name] = part if classes else part * std + mean
+            start += len(classes) or 1
+        return found
+
+    def _take(self, columns: Dict[str, Column], features: Sequence[str]) -> None:
+        if _outputs(columns) != _outputs(self.columns):  # Otherwise an optimizer may hold the head already.
+            width: Any = self.model.out_channels
+            head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _outputs(columns)))
+            self.head = head.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]
+        self.columns, self.features = columns, list(features)
+        level = "node" if self.pool is None else "graph"
+        self.targets = {name: _ColumnTarget(columns, name, level) for name in columns}
+        self._forget_targets()
+
+    def _require_its_columns(self) -> None:
+        """Another file may number its classes otherwise, or have its columns in another order."""
+        datamodule = getattr(attached_trainer(self), "datamodule", None)
+        own = {name: column.classes for name, column in self.columns.items()}
+        for dataset in (each for argument in _SCORED for each in _tables_in(getattr(datamodule, argument, None))):
+            if own and dataset.classes and list(dataset.classes.items()) != list(own.items()):
+                raise ValueError(
+                    f"{dataset.sheet.path} has the targets and classes {dataset.classes}, but the model has {own}. "
+                    "Give its dataset the model's, as targets and classes."
+                )
+            if own and list(dataset.features) != self.features:
+                raise ValueError(
+                    f"{dataset.sheet.path} has the features {dataset.features}, but the model has {self.features}. "
+                    "Give its dataset the model's, as features."
+                )
+
+
+class _ColumnTarget(Target):
+    """Scores one column of ``y``."""
+
+    def __init__(self, columns: Dict[str, Column], name: str, level: str) -> None:
+        classes, _, std = columns[name]
+        metrics: Dict[str, Metric] = {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError()}
+        if classes:
+            metrics = {"accuracy": MulticlassAccuracy(len(classes), average="micro")}
+        if len(classes) == 2:
+            metrics["auroc"] = MulticlassAUROC(2)
+        if len(columns) == 1:  # The name of an only target is not logged.
+            metrics = {f"{name}_{key}": metric for key, metric in metrics.items()}
+        loss, activation = (nn.CrossEntropyLoss(), nn.Softmax(-1)) if classes else (nn.MSELoss(), None)
+        super().__init__("y", level, loss, metrics, 1 / (std**2 * len(columns)), output=name, activation=activation)
+        self.place = list(columns).index(name)
+
+    def _rows(self, batch: Any, preds: Tensor) -> Tuple[Tensor, Tensor]:
+        preds, labels = super()._rows(batch, preds)
+        return preds, labels[:, self.place]
+
+
+def _outputs(columns: Dict[str, Column]) -> int:
+    return sum(len(column.classes) or 1 for column in columns.values())
+
+
+def _tables_in(dataset: Any) -> List[TableDataset]:
+    """Through torch's ``Subset`` and ``ConcatDataset`` too."""
+    if dataset is None or isinstance(dataset, TableDataset):
+        return [] if dataset is None else [dataset]
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    return [table for part in inner for table in _tables_in(part)]
+
+
+def _training_rows(datamodule: Any) -> Tuple[TableDataset, np.ndarray]:
+    """The dataset, and its graphs or nodes that are trained on."""
+    given = (getattr(datamodule, argument, None) for argument in ("dataset", "train_dataset", "data"))
+    dataset = next((each for each in given if each is not None), None)
+    if not isinstance(dataset, TableDataset) or not dataset.classes:
+        raise ValueError(
+            "TableTask needs a datamodule whose training data is a MoleculeCSV or a GraphCSV with targets. Name the "
+            "columns to predict, as in --data.dataset.targets '[logS]'. For other data, use GraphTask."
+        )
+    loader = datamodule.train_dataloader()
+    return dataset, np.asarray(loader.seeds.ids if hasattr(loader, "seeds") else loader.ids)

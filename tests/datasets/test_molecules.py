@@ -1,0 +1,106 @@
+"""A file gives the clean file's graphs, or a message with the cause and its line."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch_geometric.utils import from_smiles
+
+from padlight.datasets import GraphCSV, MoleculeCSV
+
+pytest.importorskip("rdkit")
+
+CLEAN = "id,smiles,log S,kind\n007,CCO,-1.5,b\n8,c1ccccc1,,a\n9,C,2.25,\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN.encode(),
+    "semicolons and decimal commas": EUROPEAN.encode(),
+    "tabs and decimal commas": EUROPEAN.replace(";", "\t").encode(),
+    "quoted decimal commas": CLEAN.replace("-1.5", '"-1,5"').replace("2.25", '"2,25"').encode(),
+    "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "empty rows": ("\n" + CLEAN.replace("\n", "\n\n,,,\n  \n")).encode(),
+    "spaces and capitals": CLEAN.replace(",", " , ").replace("smiles", "SMILES").encode(),
+    "a title": ('SMILES, 5" plates\n\n' + CLEAN).encode(),
+    "a title in a cell": ("Assay 5, May;;;\n" + EUROPEAN).encode(),
+}
+
+
+def read(text, targets=("log S", "kind"), **options):
+    Path("in.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return MoleculeCSV("in.csv", list(targets), **options)
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_as_people_save_it_gives_pygs_graphs(way):
+    dataset = read(SAVED[way])
+    for graph, smiles in zip(dataset, ["CCO", "c1ccccc1", "C"]):
+        assert all(graph[key].equal(from_smiles(smiles)[key]) for key in ("x", "edge_index", "edge_attr"))
+    expected = torch.tensor([[-1.5, 1], [torch.nan, 0], [2.25, torch.nan]])
+    torch.testing.assert_close(dataset.y, expected, equal_nan=True)
+    assert dataset.classes == {"log S": [], "kind": ["a", "b"]} and dataset[[2, 0]].column("id") == ["9", "007"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("c1ccccc1", "c1ccc", "line 6: 'c1ccc' is not a SMILES"),
+        ("c1ccccc1", "CC O", "line 6: 'CC O' is not a SMILES"),
+        ("c1ccccc1", "[Fe+9]", "line 6: '[Fe+9]' is not a SMILES"),
+        ("c1ccccc1", "", "line 6: '' is not a SMILES"),
+        ("2.25", ">2", "line 7: log S is '>2', which is no number"),
+        ("2.25", "inf", "line 7: log S is 'inf'"),
+        ("2.25", "1e99", "line 7: log S is '1e99'"),
+        ("2.25", '"2,250"', "line 7: log S is '2,250', whose comma"),
+        ("2.25", "2,25", "line 7: there are 5 cells, but the header has 4"),
+        ("2.25", '"2.25', "line 7: a quotation mark is not closed"),
+        (",a\n", ",N/A\n", "line 6: kind is 'N/A', which is none of the classes"),
+        (",a\n", ",B\n", "differ only in letter case"),
+        ("smiles", "structure", "no header with a column 'smiles'"),
+        ("log S", "logP", "no column 'log S'. Its columns are ['id', 'smiles', 'logP', 'kind']"),
+        ("id,", "kind,", "2 columns named 'kind'"),
+        ("9,", "\xe9,", "not UTF-8 text, from line 7 on"),
+        ("9,", "\0,", "is not text"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(old, new, message):
+    text = "Title\n" + CLEAN.replace("007", '\n"two\nlines"')
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read(text.replace(old, new).encode("latin-1"))
+
+
+def test_commas_that_could_separate_thousands_are_not_guessed():
+    with pytest.raises(ValueError, match="line 2: w is '1,250'"):
+        read("smiles\tw\nC\t1,250\nCC\t980\n", ["w"])
+
+
+def test_skipped_rows_are_reported(capsys):
+    dataset = read(CLEAN.replace("CCO", "C(").replace("2.25", "high"), skip_invalid=True)
+    assert [graph.smiles for graph in dataset] == ["c1ccccc1"]
+    assert re.findall(r"line (\d)", capsys.readouterr().err) == ["2", "4"]
+
+
+def test_classes_and_the_column_of_smiles_can_be_told():
+    text = "mol,flag,grade\nC,1,3\nCC,0,1\n"
+    assert read(text, ["flag", "grade"], smiles="mol").classes == {"flag": ["0", "1"], "grade": []}
+    told = read(text, ["flag", "grade"], smiles="mol", classes={"flag": [], "grade": ["3", "2", "1"]})
+    assert told.classes["flag"] == [] and told.y.tolist() == [[1, 0], [0, 2]]
+
+
+def test_the_size_limit_and_progress(monkeypatch, capsys):
+    monkeypatch.setattr("padlight.utils.progress.DELAY", 0)
+    read(CLEAN)
+    assert "Featurising" in capsys.readouterr().err
+    monkeypatch.setattr("padlight.datasets.reading.MOST_BYTES", 10)
+    with pytest.raises(ValueError, match="the limit is 10"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize("kind", [MoleculeCSV, GraphCSV])
+def test_the_example_runs(kind):
+    example = doctest.DocTestParser().get_doctest(inspect.cleandoc(kind.__doc__), {}, kind.__name__, None, 0)
+    assert example.examples and not doctest.DocTestRunner().run(example).failed
