@@ -1,0 +1,97 @@
+"""The names of a file's inputs and outputs."""
+
+import inspect
+import keyword
+import re
+from typing import Any, Callable, Dict, Iterable, List, Mapping, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from padlight.batching.schema.field_names import base_name, store_of
+
+Tensors = Dict[str, Tensor]
+
+
+class Flat(torch.nn.Module):
+    """Runs ``function`` on a dict of tensors, which it takes as arguments with these ``names``.
+
+    It holds the ``model`` so that torch finds the weights.
+    """
+
+    def __init__(self, model: torch.nn.Module, function: Callable[[Tensors], Tensors], names: Iterable[str]) -> None:
+        super().__init__()
+        self.model = model
+        signature = inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> Tensors:
+            return function(dict(signature.bind(*args, **kwargs).arguments))
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def plain_name(key: str) -> str:
+    """Spell the name of a field or an axis as an identifier, such as ``paper__x``."""
+    store = store_of(key) or ()
+    name = re.sub(r"\W|^(?=\d)", "_", "__".join([*([store] if isinstance(store, str) else store), base_name(key)]))
+    return f"{name}_" if keyword.iskeyword(name) or name == "self" else name
+
+
+def input_names(keys: Iterable[str]) -> Dict[str, str]:
+    """By the name of each input, its field."""
+    return _distinct([(plain_name(key), key) for key in keys], "fields")
+
+
+def named_outputs(result: Any) -> Tensors:
+    """Take what the module returns apart, and name each tensor as ``padlight predict`` names its columns."""
+    outputs = _distinct(_flattened("output", result), "outputs")
+    if not outputs:
+        raise TypeError(f"The module returns {result!r}, which has no tensor to export.")
+    return outputs
+
+
+def symbolic_sizes(program: Any, axes: Mapping[str, Mapping[int, str]]) -> Dict[str, Any]:
+    """The symbols of a program by name. ``axes`` names the dimensions that vary in each of its inputs."""
+    inputs = _stand_ins(program, program.graph_signature.user_inputs)
+    sizes = {name: x.shape[dim] for x, each in zip(inputs, axes.values()) for dim, name in each.items()}
+    return {**sizes, **({"num_graphs": sizes["num_graphs + 1"] - 1} if "num_graphs + 1" in sizes else {})}
+
+
+def shapes_of(program: Any, axes: Mapping[str, Mapping[int, str]], outputs: Sequence[str]) -> List[Dict[str, str]]:
+    """Describe the inputs and the ``outputs`` of a program."""
+    names = {str(size): name for name, size in symbolic_sizes(program, axes).items()}
+    sides = (axes, program.graph_signature.user_inputs), (outputs, program.graph_signature.user_outputs)
+    return [{name: describe(x, names) for name, x in zip(side, _stand_ins(program, nodes))} for side, nodes in sides]
+
+
+def _stand_ins(program: Any, nodes: Sequence[str]) -> List[Tensor]:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    return [values[node] for node in nodes]
+
+
+def describe(tensor: Tensor, names: Mapping[str, str]) -> str:
+    """The dtype and the shape. A symbolic size is called by its entry in ``names``, or else by a star."""
+    shape = (size if size.isdigit() else names.get(size, "*") for size in map(str, tensor.shape))
+    return f"{str(tensor.dtype).rpartition('.')[2]}[{', '.join(shape)}]"
+
+
+def _flattened(name: str, value: Any) -> List[Tuple[str, Tensor]]:
+    if isinstance(value, Tensor) or value is None:
+        return [] if value is None else [(name, value)]
+    if not isinstance(value, (Mapping, tuple, list)):
+        raise TypeError(
+            f"The module's {name} is a {type(value).__name__}, but a file returns only tensors. Return a tensor, or a "
+            "dict or tuple of them, or pick them out with call=lambda module, batch: ..."
+        )
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    labelled = (("__".join(map(str, key)) if isinstance(key, tuple) else key, item) for key, item in items)
+    return [pair for label, item in labelled for pair in _flattened(f"{name}_{label}", item)]
+
+
+def _distinct(pairs: List[Tuple[str, Any]], what: str) -> Dict[str, Any]:
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two {what} would both be called {name!r} in the file. Rename one of them.")
+    return dict(pairs)
