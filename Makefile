@@ -6,7 +6,7 @@ OLD := .venv-py38
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
 
-.PHONY: env demo test test-slow test-py38 lint docs benchmark
+.PHONY: env demo test test-slow test-py38 lint docs benchmark gpu-check
 
 env: $(READY)
 
@@ -54,3 +54,8 @@ docs: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/epochs.py
+
+# With PYTHON given, it runs in that environment as it is, and builds none.
+GIVEN := $(filter-out file,$(origin PYTHON))
+gpu-check: $(if $(GIVEN),,$(READY))
+	$(if $(GIVEN),$(PYTHON),$(BIN)/python) gpu_check/run.py

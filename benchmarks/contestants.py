@@ -16,6 +16,7 @@ import padlight
 
 BARE, EAGER, STATIC, ITERATED = "bare replay loop", "padlight eager", "static", "static, device_iterations=16"
 UNCOMPILED, BASELINE = "static, compile=False", "static, baseline"
+JAX = "jitted JAX"
 STRATEGIES = {
     EAGER: lambda: "auto",
     UNCOMPILED: lambda: padlight.StaticStrategy(compile=False),
@@ -24,10 +25,11 @@ STRATEGIES = {
 }
 
 
-def names(model, workers):
+def names(model, workers, with_jax=False):
     """Stock PyG samples with compiled extras only, so sampling is compared with padlight's eager strategy."""
     counts = sorted({0, workers}) if model != "sage" else ()
-    return [*(f"stock {how}, {count} workers" for how in ("eager", "compiled") for count in counts), *STRATEGIES, BARE]
+    stock = [f"stock {how}, {count} workers" for how in ("eager", "compiled") for count in counts]
+    return [*stock, *STRATEGIES, BARE, *[JAX] * (with_jax and model == "gine")]
 
 
 def now():
@@ -111,7 +113,8 @@ def train_and_predict(name, module, data, args, pass_turn):
     peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     watch.found.update(score=float(trainer.callback_metrics["val_score"]), memory=peak)
     watch.found["train score"] = float(trainer.callback_metrics["train_score"])
-    trainer.predict(module, data)
+    if not args.brief:
+        trainer.predict(module, data)
     return watch.found
 
 
@@ -123,8 +126,13 @@ def replay_one_batch(module, data, args, pass_turn):
     from padlight.runtimes.replay import ReplayRuntime
     from padlight.tracing.recording import StepSpec
 
+    class KeptGraph(CudaGraphs):
+        def capture(self, work):
+            self.replay, outputs = super().capture(work)
+            return self.replay, outputs
+
     device = torch.device("cuda", 0) if args.accelerator == "gpu" else torch.device("cpu")
-    runtime = CudaRuntime(True, CudaGraphs(device)) if device.type == "cuda" else ReplayRuntime(True)
+    runtime = CudaRuntime(True, KeptGraph(device)) if device.type == "cuda" else ReplayRuntime(True)
     data.setup("fit")
     loader, optimizer = data.train_dataloader(), module.to(device).configure_optimizers()
     batch = real_rows(next(iter(loader)).to(device))
@@ -143,7 +151,7 @@ def replay_one_batch(module, data, args, pass_turn):
             parameter.grad = gradient
         optimizer.step()
 
-    step, seconds = execute.replay if device.type == "cuda" else on_cpu, []
+    step, seconds = runtime.graphs.replay if device.type == "cuda" else on_cpu, []
     for _ in range(args.warm_up + args.epochs):
         start = now()
         for _ in range(len(loader)):
@@ -162,11 +170,15 @@ def compete(name, model, batch_size, args, cache, pipe):
     torch.multiprocessing.set_start_method("fork", force=True)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "padlight could not")
+    warnings.filterwarnings("error", "padlight could not|(?s:.*)eagerly, which is slower")
     torch.manual_seed(0)
     module, data, train, val = workload(name, model, batch_size, args)
     if name == BARE:
         found = replay_one_batch(module, data, args, pass_turn)
+    elif name == JAX:
+        from jax_peer import train_with_jax
+
+        found = train_with_jax(module.net, train, batch_size, args, pass_turn)
     else:
         found = train_and_predict(name, module, data, args, pass_turn)
     for stage, samples in (("train", train), ("val", val)):

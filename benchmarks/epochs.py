@@ -17,7 +17,7 @@ from statistics import median
 from unittest import mock
 
 import torch
-from contestants import BASELINE, EAGER, compete, names
+from contestants import BARE, BASELINE, EAGER, ITERATED, JAX, STATIC, UNCOMPILED, compete, names
 from workloads import MODELS, featurise
 
 COLUMNS = (
@@ -38,7 +38,7 @@ def race(model, batch_size, args):
             processes[name].join()  # Its exit would take time from the next one's turn.
 
     with tempfile.TemporaryDirectory() as caches:
-        chosen = [name for name in names(model, args.workers) if name in (args.settings or [name])]
+        chosen = [name for name in names(model, args.workers, args.jax) if name in (args.settings or [name])]
         for name in chosen + [BASELINE] * bool(args.baseline):
             # Stock and padlight each start with an empty cache, which their later settings find filled.
             cache, (waiting[name], theirs) = f"{caches}/{name.startswith('stock')}", context.Pipe()
@@ -47,6 +47,9 @@ def race(model, batch_size, args):
             with mock.patch("sys.path", [str(args.baseline / "src"), *sys.path] if name == BASELINE else sys.path):
                 processes[name].start()
             theirs.close()
+            if not args.brief:
+                finish_turn(name)
+        for name in list(waiting) if args.brief else ():  # They have compiled side by side, in an epoch of warm-up.
             finish_turn(name)
         while waiting:
             for name, pipe in list(waiting.items()):
@@ -80,6 +83,26 @@ def table(results, batch_size):
     return "\n".join(f"| {line} |" for line in lines)
 
 
+def brief_table(rows):
+    """The first table of docs/benchmarks.md, from the model, the batch size and the results of each race."""
+    settings = {
+        EAGER: "Eager padlight",
+        UNCOMPILED: "Static, `compile=False`",
+        STATIC: "Static",
+        ITERATED: "Static, 16 iterations",
+        BARE: "Bare replay loop",
+        JAX: "Jitted JAX",
+    }
+    shown = [name for name in settings if any(name in results for *_, results in rows)]
+    lines = [["Model", "Batch size", "Best stock (range)", *map(settings.get, shown)], ["---"] * (3 + len(shown))]
+    for model, batch_size, results in rows:
+        best = max((found["train"] for found in peers(results)), key=median)
+        ratios = [f"{median(results[name]['train']) / median(best):.2f}" if name in results else "" for name in shown]
+        stock = f"{median(best):,.0f} ({min(best):,.0f} to {max(best):,.0f})"
+        lines.append([model.upper(), f"{batch_size:,}", stock, *ratios])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu")
@@ -90,6 +113,8 @@ def main():
     parser.add_argument("--epochs", type=int, default=7, help="timed epochs")
     parser.add_argument("--settings", nargs="+", help="only these, by their names in the table; one must be stock")
     parser.add_argument("--baseline", type=Path, help="another checkout of padlight, whose static strategy runs too")
+    parser.add_argument("--jax", action="store_true", help="race the GINE in jitted JAX too, which you must install")
+    parser.add_argument("--brief", action="store_true", help="start the settings together, and compare training only")
     parser.add_argument("--limit", type=int, help="use only this many molecules")
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     parser.add_argument("--results", type=Path, default=Path("runs/epochs.jsonl"), help="gets a line for each table")
@@ -100,10 +125,12 @@ def main():
     if not args.graphs.exists():
         torch.save(featurise(), args.graphs)
     device = torch.cuda.get_device_name() if args.accelerator == "gpu" else f"{torch.get_num_threads()} CPU threads"
+    rows = []
     for model, batch_size in itertools.product(args.models, args.batch_sizes):
         results = race(model, batch_size, args)
+        rows.append((model, batch_size, results))
         print(f"\n{model}, batch size {batch_size}, {device}, torch {torch.__version__}\n")
-        print(table(results, batch_size), flush=True)
+        print(brief_table(rows) if args.brief else table(results, batch_size), flush=True)
         with args.results.open("a") as file:
             print(
                 json.dumps({"model": model, "batch_size": batch_size, "device": device, "results": results}), file=file

@@ -1,18 +1,22 @@
 """The CUDA runtime. Its host logic runs everywhere, over a CPU double of graph capture; the rest needs a GPU."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch_geometric
 from lightning.pytorch.callbacks import Callback, LambdaCallback
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch_geometric.nn import GCNConv, global_mean_pool
+from torch_geometric.nn import GCNConv, global_max_pool, global_mean_pool
 
-from padlight import PaddedDataModule, StaticStrategy, compat
-from padlight.runtimes.host_operators import host_operator
+from padlight import PaddedDataModule, StaticStrategy, compat, create_dataloader
+from padlight.runtimes.host_operators import host_operator, upload_constants
 
-from cuda_double import OnRecordedGraphs, RecordedGraphs
+from cuda_double import OnRecordedGraphs, RecordedGraphs, Traffic, host_work_on_meta
+from layer_table import CASES, STATIC, Wrapped
 from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
 
 FLOAT32 = 2e-5
@@ -231,31 +235,19 @@ def test_several_updates_in_a_call_equal_single_ones(fit, recipe):
     close(dict(run.callback_metrics), dict(expected), FLOAT32)
 
 
-class HostReads(TorchDispatchMode):
-    """Notes the operators that would make the host wait for a device."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_gather = func is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-        if not is_gather and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(func.tags):
-            self.found.append(func)
-        return func(*args, **(kwargs or {}))
-
-
 class Steady(Callback):
     """Watches the second epoch's training, from before its first batch is moved."""
 
     def __init__(self):
-        self.reads, self.is_on = HostReads(), False
+        self.traffic, self.is_on = None, False
 
     def switch(self, trainer, on):
         if on != self.is_on and trainer.strategy.root_device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error" if on else "default")
-        elif on != self.is_on:
-            self.reads.__enter__() if on else self.reads.__exit__(None, None, None)
+        elif on and not self.is_on:
+            self.traffic = Traffic(trainer.strategy.graphs, trainer.lightning_module).start()
+        elif self.is_on and not on:
+            self.traffic.stop()
         self.is_on = on
 
     def on_train_epoch_start(self, trainer, module):
@@ -268,12 +260,12 @@ class Steady(Callback):
         self.switch(trainer, False)
 
 
-@pytest.mark.parametrize("iterations", [1, 2])
-def test_a_steady_step_does_not_wait_for_the_device(fit, iterations):
+@pytest.mark.parametrize("options", [{}, {"iterations": 2}, {"accumulate_grad_batches": 2}], ids=str)
+def test_a_steady_step_does_not_wait_for_the_device(fit, options):
     steady = Steady()
-    run = fit(Configured(adam, decay), iterations=iterations, callbacks=[steady], limit_val_batches=0)
-    assert steady.reads.found == []
+    run = fit(Configured(adam, decay), callbacks=[steady], limit_val_batches=0, **options)
     if isinstance(run.strategy, OnRecordedGraphs):
+        assert steady.traffic.reads == []
         assert run.strategy.graphs.uploads <= 3 + 2 * 8  # The first batch by dtype, then each epoch's fields at once.
 
 
@@ -285,4 +277,105 @@ def test_a_step_that_reads_a_value_is_noticed(fit):
     except RuntimeError as error:
         assert "synchronizing" in str(error)
     else:
-        assert steady.reads.found
+        assert steady.traffic.reads
+
+
+def test_labels_that_a_hook_changes_on_the_device_are_refused_before_any_update(fit):
+    def hide(trainer, module, batch, index):
+        if index == 1:
+            batch.y.data[0] = torch.nan  # It leaves the tensor's version as it is.
+
+    module = Configured(adam, decay)
+    before = copy.deepcopy(list(module.parameters()))
+    with pytest.raises(NotImplementedError, match="other labels in its step"):
+        fit(module, callbacks=[LambdaCallback(on_train_batch_start=hide)], accumulate_grad_batches=2)
+    close(list(module.parameters()), before, 0)
+
+
+def test_each_trace_of_a_call_follows_a_weight_that_has_moved(fit):
+    class Branching(Configured):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            return loss if batch.num_nodes % 2 else 2 * loss
+
+    def options():
+        return {"callbacks": [LambdaCallback(on_train_epoch_end=move_weights)], "max_epochs": 5, "limit_val_batches": 0}
+
+    module = Branching(RECIPES["SGD"][0], lambda optimizer: torch.optim.lr_scheduler.ConstantLR(optimizer, 1))
+    expected, _ = eager_twin(module, **options())
+    fit(module, iterations=5, **options())
+    close(module.state_dict(), expected, 10 * FLOAT32)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.scale = function, nn.Parameter(torch.ones(4))
+
+    def forward(self, batch):
+        return self.function(batch.x * self.scale, batch)
+
+
+CONSTANTS = {"scale": torch.ones(4)}
+
+
+@pytest.mark.parametrize(
+    "function, operator",
+    [
+        (lambda x, batch: x * CONSTANTS["scale"].to(x.device), "_to_copy"),
+        (lambda x, batch: x * torch.rand(4).to(x.device), "rand"),
+        (lambda x, batch: x[:, torch.arange(4).flip(0)] * torch.linspace(0, 1, 4).to(x.device), None),
+        (lambda x, batch: x * torch.ones(x.size(0)).cumsum(0).to(x.device)[:, None], None),
+    ],
+)
+def test_constants_stay_on_the_device_and_other_host_tensors_are_named(function, operator):
+    found = host_work_on_meta(Calling(function), next(iter(create_dataloader(DATA, batch_size=6))))
+    assert (found and found.split(".")[1]) == operator
+
+
+def test_a_host_tensor_that_is_written_to_is_no_constant():
+    def step(x):
+        made = torch.zeros(2)
+        made[:1].add_(1)
+        return [x * made.to(x.device)]
+
+    x = torch.ones(2, device="meta")
+    graph = compat.trace_with_fake_tensors(step, [x])
+    upload_constants(graph, x.device)
+    assert host_operator(graph, x.device) and not list(graph.buffers())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "HGTConv" else pytest.param(name, marks=pytest.mark.slow)
+        for name, case in CASES.items()
+        if case.outcome == STATIC
+    ],
+)
+def test_no_layer_loses_its_capture_to_a_host_tensor(name):
+    data, net = CASES[name].data(), Wrapped(CASES[name]).double()
+    levels = {"y": "graph", "edge_value": "edge", "node_class": "node"}
+    loader = create_dataloader(data, batch_size=4, levels={key: levels[key] for key in levels if key in data[0]})
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert host_work_on_meta(net, next(iter(loader))) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_trace_does_not_call_torch_scatter(monkeypatch):
+    monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SCATTER", True)
+    monkeypatch.setattr("padlight.lowering.tensor.Padded.is_cuda", True)  # PyG asks before it chooses.
+    module = Module(Calling(lambda x, batch: {"y": global_max_pool(x, batch.batch).sum(1, keepdim=True)}))
+    stock, steps, data = copy.deepcopy(module.net), Steps(), graphs(12)
+    trainer("static", callbacks=[steps], max_epochs=1).fit(module, PaddedDataModule(data, batch_size=4))
+    assert_stock_agrees(steps.steps, stock, data)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_passes_without_development_tools():
+    """In one process, which is quicker than `make gpu-check`."""
+    absent = "import sys, pytest; sys.modules.update(dict.fromkeys(['rdkit', 'jsonargparse', 'hypothesis']))"
+    script = f"{absent}; sys.exit(pytest.main(['-p', 'no:hypothesispytest', 'gpu_check/cases.py']))"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

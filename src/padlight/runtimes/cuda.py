@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict, deque
 from typing import Any, Callable, Deque, Dict, List, Optional, Sequence, Tuple
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
@@ -78,9 +79,10 @@ class CudaRuntime(ReplayRuntime):
         self.graphs = graphs
         self.update: Optional[CapturedUpdate] = None
         self.gave_up_update = False
+        self.latest: Optional[ReferenceType] = None  # The replay that ran last, unless an update has been made since.
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
-        operator = host_operator(trace.graph, self.graphs.device)
+        operator = host_operator(trace.graph, self.graphs.device, trace.state())
         if operator:
             warnings.warn(
                 f"padlight could not capture the step as a CUDA graph, so it runs slower: {operator} works on a CPU "
@@ -99,7 +101,7 @@ class CudaRuntime(ReplayRuntime):
         """A call is one copy of its steps' rows into the capture, one replay, and one copy of each dtype out of it."""
         replays: Dict[int, _Replay] = {}
         like: List[Tuple[torch.Size, torch.dtype]] = []
-        can_capture = host_operator(inputs.trace.graph, self.graphs.device) is None
+        can_capture = host_operator(inputs.trace.graph, self.graphs.device, inputs.trace.state()) is None
 
         def unpack(tensors: List[Tensor]) -> List[List[Tensor]]:
             rows, *further = tensors
@@ -153,6 +155,7 @@ class CudaRuntime(ReplayRuntime):
 
     def update_by_hand(self, gradients: Gradients) -> None:
         if self.update is not None:
+            self.latest = None
             self.update.move_counters(for_capture=False)
             self.update.step([weight for weight, _ in gradients], [gradient for _, gradient in gradients])
 
@@ -218,10 +221,13 @@ class _Replay:
         return [*(torch.stack(each) if len(each) > 1 else each[0][None] for each in zip(*joined)), *outputs[kept:]]
 
     def _run(self, state: List[Tensor], tensors: List[Tensor], update: Optional[CapturedUpdate]) -> Sequence[Tensor]:
+        # Within a call, another trace or an eager step may have had the turn, and have moved the optimizer's state.
+        is_trusted = self.runtime.skip_guard_check and self.replay and self.runtime.latest is ref(self)
+        self.runtime.latest = ref(self)
         if not self.can_capture:
             self.inputs = tensors
             return self._uncaptured(state, update)
-        if not (self.runtime.skip_guard_check and self.replay) and self._memory(state, update) != self.memory:
+        if not is_trusted and self._memory(state, update) != self.memory:
             self.replay, self.inputs = None, [tensor.clone() for tensor in tensors]
             outputs = self.runtime.graphs.warm_up(lambda: self._uncaptured(state, update))
             self.memory = self._memory(state, update)

@@ -5,8 +5,9 @@ from typing import Any, Collection, Dict, List, Sequence
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
+from padlight import compat
 from padlight.lowering.state import Guard
 from padlight.tracing.fx_queries import (
     inputs_of,
@@ -21,7 +22,11 @@ from padlight.tracing.trace import Trace, Values
 
 
 class PartialGraph:
-    """Computes those of the graph's ``wanted`` outputs that it can. They are its ``outputs``, by position."""
+    """Computes those of the graph's ``wanted`` outputs that it can. They are its ``outputs``, by position.
+
+    Attributes:
+        suits_host: Whether it needs only the batch, the host's numbers and operators that a CPU has too.
+    """
 
     def __init__(self, trace: Trace, wanted: Collection[int]) -> None:
         self.graph = trace.graph
@@ -38,25 +43,34 @@ class PartialGraph:
                 needed.update([node, *_values_read(node)])
         self.program = [node for node in nodes if node in needed and node.op != "placeholder"]
         self.inputs = [(index, node) for index, node in enumerate(inputs) if node in needed]
+        self.suits_host = not any(index < len(trace.slots) for index, _ in self.inputs) and not any(
+            compat.foreign_name(node.target) or "attention" in name_of(node.target) for node in self.program
+        )
+        literals = [node for node in self.program if node.op == "get_attr" and self.suits_host]
+        self.host_literals = {node: getattr(self.graph, str(node.target)).cpu() for node in literals}
 
-    def __call__(self, given: Sequence[Tensor]) -> Dict[int, Tensor]:
-        """``given`` are the graph's inputs, on any device."""
-        values = {node: given[i].to(node.meta.get("val", given[i]).device, copy=True) for i, node in self.inputs}
+    def __call__(self, given: Sequence[Tensor], on_host: bool = False) -> Dict[int, Tensor]:
+        """``given`` are the graph's inputs, on any device. It computes where it was traced, unless ``on_host``."""
 
-        def value_of(node: Node) -> Any:
-            example: Any = node.meta.get("val")
-            return (
-                values[node]
-                if node in values
-                else torch.empty(example.shape, dtype=example.dtype, device=example.device)
-            )
+        def placed(device: Any) -> Any:
+            return torch.device("cpu") if on_host and isinstance(device, torch.device) else device
+
+        values = {n: given[i].to(placed(n.meta.get("val", given[i]).device), copy=True) for i, n in self.inputs}
+
+        def value_of(argument: Any) -> Any:
+            if not isinstance(argument, Node):
+                return placed(argument)
+            if argument in values:
+                return values[argument]
+            example: Any = argument.meta.get("val")
+            return torch.empty(example.shape, dtype=example.dtype, device=placed(example.device))
 
         for node in self.program:
             call: Any = node.target
             if node.op == "get_attr":
-                values[node] = getattr(self.graph, call)
+                values[node] = self.host_literals[node] if on_host else getattr(self.graph, call)
             else:
-                values[node] = call(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+                values[node] = call(*map_aggregate(node.args, value_of), **map_aggregate(node.kwargs, value_of))
         return {index: values[node] for index, node in self.outputs.items()}
 
     def read(self, trace: Trace, outputs: Dict[int, Tensor], values: Values) -> List[Guard]:

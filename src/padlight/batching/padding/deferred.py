@@ -49,6 +49,11 @@ class StepChunk:
         self._next = number + 1
         return next(self._following)
 
+    def build_one(self, number: int) -> Batch:
+        """For a reader that is out of step with the hooks."""
+        with torch.inference_mode(False):
+            return self.gatherer(self.steps[number], self.sizes, self.bounds, self.spare_rows)
+
 
 class PlannedStep(NamedTuple):
     """Step ``number`` of a ``chunk``. ``arrivals`` are what has been done to its batch so far, such as a transfer."""

@@ -4,7 +4,7 @@ A mean's divisor depends on the batch alone, so it can be measured ahead of the 
 real graphs would be wrong as soon as labels are missing or lie on nodes.
 """
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.losses import dividing
 from padlight.tracing.host_templates import Filler, Output
+from padlight.tracing.inputs import Inputs
 from padlight.tracing.partial_graph import PartialGraph
 from padlight.tracing.recording import StepSpec, loss_of, undoing_effects
-from padlight.tracing.trace import Trace, TraceSettings, broken
+from padlight.tracing.trace import Trace, TraceSettings, Values, broken
 from padlight.tracing.trace_cache import TraceCache
 from padlight.tracing.trees import TraceError, map_leaves, named_leaves, tensors_in
 from padlight.tracing.weighting.means import REMEDY, Means, UnshareableError
@@ -66,6 +67,20 @@ class DivisorProbe:
         self.traces: Optional[TraceCache] = TraceCache(noting, TraceSettings(grad_enabled=True), is_compared=False)
         self.partial_graphs: Dict[str, PartialGraph] = {}
 
+    def measure_on_host(self, host_batch: Any, as_in_step: Callable[[], Any]) -> Optional[Divisors]:
+        """Do as ``measure(as_in_step())``, but if possible from the same rows on the host, without any device."""
+        traces = self.traces
+        if traces is not None and traces.known and weighs_by_labels(self.spec.model):
+            trace, inputs = traces.known[0], traces.inputs(host_batch)
+            has_same_inputs = trace.leaf_specs == inputs.leaf_specs and trace.bounds == inputs.bounds
+            if has_same_inputs and not trace.is_blind and self._partial_graph(trace).suits_host and trace.guards.hold():
+                values = trace.values(inputs, self.spec.arguments)
+                fits = not broken(trace.conditions, values) and traces.count_replays(trace, 1)
+                found = self._computed(trace, inputs, values) if fits else None
+                if found is not None:
+                    return _divisors(found)
+        return self.measure(as_in_step())
+
     def measure(self, batch: Any) -> Optional[Divisors]:
         """Return the divisors of the step's loss on ``batch``, or None if the step returns no loss."""
         if not weighs_by_labels(self.spec.model):
@@ -81,16 +96,23 @@ class DivisorProbe:
             same_draws = torch.random.fork_rng({tensor.device for tensor in tensors_in(batch) if tensor.is_cuda})
             with same_draws, keeping_generators(), torch.enable_grad(), undoing_effects(self.spec.model):
                 found = self._noting_divisors(batch, *self.spec.arguments.values())
-        return Divisors(*([float(count) for count in counts] for counts in found)) if found else None
+        return _divisors(found)
 
     def _from_trace(self, traces: TraceCache, batch: Any) -> Any:
         inputs = traces.inputs(batch)
         for trace, values in traces.fitting(inputs):
-            partial_graph = self._partial_graph(trace)
-            outputs = partial_graph(trace.state() + trace.arguments(inputs, values))
-            if not broken(partial_graph.read(trace, outputs, values), values):
-                return Filler(outputs, values)(trace.record.result)  # type: ignore[arg-type]
+            found = self._computed(trace, inputs, values)
+            if found is not None:
+                return found
         return None
+
+    def _computed(self, trace: Trace, inputs: Inputs, values: Values) -> Any:
+        """None if a check fails. On the host wherever the batch is, so that two measurements round alike."""
+        partial_graph = self._partial_graph(trace)
+        outputs = partial_graph(trace.state() + trace.arguments(inputs, values), partial_graph.suits_host)
+        if broken(partial_graph.read(trace, outputs, values), values):
+            return None
+        return Filler(outputs, values)(trace.record.result)  # type: ignore[arg-type]
 
     def _partial_graph(self, trace: Trace) -> PartialGraph:
         if trace.identity not in self.partial_graphs:
@@ -113,3 +135,7 @@ class DivisorProbe:
         with dividing(divide), means:
             loss = loss_of(self.spec.step(batch, *arguments))
         return [] if loss is None else [divisors, means.counts(loss)]
+
+
+def _divisors(found: Sequence[Sequence[Any]]) -> Optional[Divisors]:
+    return Divisors(*([float(count) for count in counts] for counts in found)) if found else None

@@ -1,23 +1,27 @@
 """Each batch's weight in an update that spans several, by accumulation or over processes."""
 
+import copy
+import functools
 import itertools
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import planned, real_samples
-from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.deferred import planned_step
+from padlight.batching.padding.metadata import known_padding, padding_of
+from padlight.batching.padding.real_rows import real_rows
 from padlight.masking.batch_weights import BatchWeights, with_gradient_of
 from padlight.tracing.recording import loss_of
 from padlight.tracing.weighting.divisors import DivisorProbe, Divisors, weights_of_update
 from padlight.training.lightning_private import skips_backward
-from padlight.training.run.distributed import ranks_of
 from padlight.training.run.empty_step import zero_like
 from padlight.training.run.refusals import refuse_unfrozen, unsynchronised_parameters
 from padlight.training.run.steps import step_spec, training_indices
-from padlight.training.run.transfer_hooks import as_in_its_step
+from padlight.training.run.transfer_hooks import as_in_its_step, transfer_hooks
 
 _ONE_BATCH = "Or leave accumulate_grad_batches at 1, and raise batch_size."
 _Measured = Tuple[Any, int]  # A batch's divisors as plain values, and its number of real graphs or seeds.
@@ -30,6 +34,7 @@ class BatchWeigher:
         planned: By ``batch_idx``, what was measured of each batch of the update in progress, and its weights.
         accumulation: The Trainer's ``accumulate_grad_batches`` when that update was planned.
         frozen: The parameters whose gradients DDP does not average.
+        on_host: By ``batch_idx``, a padded copy of each batch that was measured before it was built.
     """
 
     def __init__(self, module: LightningModule, trainer: Trainer) -> None:
@@ -39,6 +44,7 @@ class BatchWeigher:
         self.accumulation = 1
         self.frozen: Dict[str, torch.nn.Parameter] = {}
         self.probe: Optional[DivisorProbe] = None
+        self.on_host: Dict[int, Batch] = {}
 
     def start_fit(self) -> None:
         self.frozen = unsynchronised_parameters(self.trainer)
@@ -56,10 +62,10 @@ class BatchWeigher:
             )
         if accumulation * self.trainer.world_size == 1 or padding_of(batch) is None:
             return None
-        measured = self._measure(batch, batch_idx)
+        measured = self._measure(batch_idx, batch, self._as_loaded(batch, batch_idx), lambda: batch)
         if batch_idx % accumulation == 0 or batch_idx not in self.planned:
             end = int(min(batch_idx - batch_idx % accumulation + accumulation, self.trainer.num_training_batches))
-            later = [self._measure(each, batch_idx + 1 + n) for n, each in enumerate(self._ahead(batch_idx + 1, end))]
+            later = [self._measure_ahead(*each) for each in enumerate(self._ahead(batch_idx + 1, end), batch_idx + 1)]
             self._plan(batch_idx, [measured, *later])
         expected, batch_weights = self.planned[batch_idx]
         if measured != expected:
@@ -71,6 +77,7 @@ class BatchWeigher:
 
     def end_batch(self, batch_idx: int) -> None:
         self.planned.pop(batch_idx, None)
+        self.on_host.pop(batch_idx, None)
 
     def state(self) -> Dict[str, Any]:
         planned = {index: (measured, weights.vector.tolist()) for index, (measured, weights) in self.planned.items()}
@@ -82,7 +89,7 @@ class BatchWeigher:
         self.accumulation = state["accumulation"]
 
     def _plan(self, first: int, own: List[_Measured]) -> None:
-        everyone = ranks_of(self.trainer).gather(own)
+        everyone = _gathered(own, self.trainer.world_size)
         divisors, samples = zip(*itertools.chain(*everyone))
         weights = weights_of_update([each and Divisors(*each) for each in divisors], samples)
         before = sum(map(len, everyone[: self.trainer.global_rank]))
@@ -95,13 +102,38 @@ class BatchWeigher:
         if first >= end:
             return []
         if loader is not None and loader.current is not None:
-            return [as_in_its_step(self.module, batch) for batch in loader.current.ahead(range(first, end))]
+            return loader.current.ahead(range(first, end))
         raise NotImplementedError(
             f"Accumulation weights each batch by its labels, and so has to read ahead in the training loader, which is "
             f"a {type(given).__name__}. Pass one padded datamodule or create_dataloader(...) as it is. {_ONE_BATCH}"
         )
 
-    def _measure(self, batch: Batch, batch_idx: int) -> _Measured:
+    def _as_loaded(self, batch: Batch, batch_idx: int) -> Optional[Batch]:
+        """The step's batch as the loader made it, unless a hook may have changed it since."""
+        if planned_step(batch) is not None:
+            return self._built(batch, batch_idx)
+        loader = None if _has_batch_hooks(self.module) else planned(self.trainer.train_dataloader)
+        held = None if loader is None or loader.current is None else loader.current.held.get(batch_idx)
+        return held if getattr(padding_of(held), "counts", None) is known_padding(batch).counts else None
+
+    def _built(self, batch: Batch, batch_idx: int) -> Batch:
+        """A batch that is only planned stays so, which shows later that no hook has looked into it."""
+        step = planned_step(batch)
+        if step is None:
+            return batch
+        if batch_idx not in self.on_host:
+            self.on_host[batch_idx] = step.chunk.build_one(step.number)
+        return self.on_host[batch_idx]
+
+    def _measure_ahead(self, batch_idx: int, batch: Batch) -> _Measured:
+        if transfer_hooks(self.module):
+            arrived = as_in_its_step(self.module, batch)
+            return self._measure(batch_idx, arrived, None, lambda: arrived)
+        loaded = self._built(batch, batch_idx)
+        return self._measure(batch_idx, loaded, loaded, functools.partial(as_in_its_step, self.module, loaded))
+
+    def _measure(self, batch_idx: int, batch: Batch, loaded: Optional[Batch], in_step: Callable[[], Any]) -> _Measured:
+        """``loaded`` has the same rows on the host, where measuring them does not wait for a device."""
         samples = real_samples(batch)
         if not samples:
             return None, 0
@@ -109,8 +141,32 @@ class BatchWeigher:
         spec = step_spec(self.module, "training_step", training_indices(self.module, batch_idx), precision)
         self.probe = self.probe or DivisorProbe(spec)
         self.probe.spec.arguments.update(spec.arguments)
-        divisors = self.probe.measure(batch)
+        if loaded is None:
+            divisors = self.probe.measure(in_step())
+        else:
+            divisors = self.probe.measure_on_host(real_rows(copy.copy(loaded)), in_step)
         return divisors and tuple(divisors), samples
+
+
+def _has_batch_hooks(module: Any) -> bool:
+    """Whether code of the user's gets a training batch before its step."""
+    foreign = [each for each in module.trainer.callbacks if not type(each).__module__.startswith("padlight.")]
+    owners: List[Any] = [(module, LightningModule), *((each, Callback) for each in foreign)]
+    return bool(transfer_hooks(module)) or any(is_overridden("on_train_batch_start", *owner) for owner in owners)
+
+
+def _gathered(own: List[_Measured], processes: int) -> List[Any]:
+    everyone = [own] * processes
+    if processes > 1:
+        torch.distributed.all_gather_object(everyone, own, _host_group(torch.distributed.group.WORLD))
+    return everyone
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    """NCCL sends Python's objects through the GPUs, and so waits for all that those have yet to do."""
+    needs_another = torch.distributed.get_backend(world) == "nccl" and torch.distributed.is_gloo_available()
+    return torch.distributed.new_group(backend="gloo") if needs_another else world
 
 
 def run_weighted(step: Callable[[], Any], batch_weights: BatchWeights) -> Any:
