@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GATConv, GINEConv, GraphSAGE, global_add_pool
+from torch_geometric.nn import GATConv, GINEConv, GraphSAGE, SchNet, global_add_pool
 from torch_geometric.nn.models.schnet import GaussianSmearing, InteractionBlock
 
 import padlight
@@ -106,7 +106,20 @@ class Distances(nn.Module):
         return self.head(global_add_pool(h, batch, num_graphs) / 16)
 
 
-MODELS = {"gine": GINE, "gat": GAT, "3d": Distances}
+class Searching(nn.Module):
+    """PyG's SchNet, which finds its edges in each step. Without pyg-lib, the stock settings use padlight's search."""
+
+    fields = ("pos",)
+
+    def __init__(self):
+        super().__init__()
+        self.schnet = SchNet(WIDTH, WIDTH, DEPTH, num_gaussians=32, cutoff=4.0, max_num_neighbors=16)
+
+    def forward(self, x, edge_index, batch, num_graphs, pos):
+        return self.schnet(x[:, 0].long(), pos, batch) / 16
+
+
+MODELS = {"gine": GINE, "gat": GAT, "3d": Distances, "schnet": Searching}
 
 
 class Regressor(L.LightningModule):

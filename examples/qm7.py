@@ -1,4 +1,4 @@
-"""Predict the atomization energies of QM7 molecules from interatomic distances.
+"""Predict the atomization energies of QM7 molecules with PyG's own SchNet, which finds its edges in the step.
 
     python examples/qm7.py path/to/qm7.npz
 
@@ -10,7 +10,6 @@ is from A. S. Christensen's QML tutorial (MIT licence).
 """
 
 import argparse
-import math
 from typing import Any, List, Optional, Sequence, Tuple
 
 import lightning as L
@@ -19,8 +18,7 @@ import torch
 import torchmetrics
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
-from torch_geometric.nn import global_add_pool
-from torch_geometric.utils import scatter
+from torch_geometric.nn import SchNet, global_add_pool
 
 import padlight
 
@@ -29,15 +27,12 @@ ELEMENTS = 17  # Atomic numbers go up to sulfur's.
 
 
 def read_molecules(path: str) -> List[Data]:
-    """Each pair of atoms within the cutoff gets an edge in both directions."""
+    """The molecules have no edges."""
     with np.load(path) as file:
         ptr, z, pos, energy = (torch.from_numpy(file[key]) for key in ("ptr", "z", "pos", "energy_pbe0"))
     sizes = ptr.diff().tolist()
-    molecules = []
-    for numbers, places, label in zip(z.long().split(sizes), pos.float().split(sizes), energy.float()):
-        near = (torch.cdist(places, places) < CUTOFF).fill_diagonal_(False)
-        molecules.append(Data(z=numbers, pos=places, edge_index=near.nonzero().t(), y=label.view(1, 1)))
-    return molecules
+    parts = zip(z.long().split(sizes), pos.float().split(sizes), energy.float())
+    return [Data(z=numbers, pos=places, y=label.view(1, 1)) for numbers, places, label in parts]
 
 
 def counts_and_energies(molecules: Sequence[Data]) -> Tuple[Tensor, Tensor]:
@@ -45,39 +40,16 @@ def counts_and_energies(molecules: Sequence[Data]) -> Tuple[Tensor, Tensor]:
     return counts.double(), torch.cat([molecule.y for molecule in molecules]).double()
 
 
-class Interaction(nn.Module):
-    """Each atom hears its neighbours through a filter that depends on their distance."""
-
-    def __init__(self, width: int, basis: int) -> None:
-        super().__init__()
-        self.send, self.filter = nn.Linear(width, width), nn.Linear(basis, width, bias=False)
-        self.update = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-
-    def forward(self, h: Tensor, edge_index: Tensor, radial: Tensor) -> Tensor:
-        messages = self.send(h).index_select(0, edge_index[0]) * self.filter(radial)
-        return h + self.update(scatter(messages, edge_index[1], dim_size=len(h)))
-
-
 class Energy(padlight.MaskedStepMixin, L.LightningModule):
-    """A sum over atoms: the energy of the element, plus a correction of about ``scale`` for the surroundings."""
+    """A sum over atoms: the energy of the element, plus SchNet's correction of about ``scale`` for the surroundings."""
 
-    def __init__(self, per_element: Tensor, scale: float, width: int = 48, basis: int = 16, depth: int = 2) -> None:
+    def __init__(self, per_element: Tensor, scale: float) -> None:
         super().__init__()
-        self.scale = scale
         self.register_buffer("per_element", per_element)
-        self.register_buffer("frequencies", torch.arange(1, basis + 1) * math.pi / CUTOFF)
-        self.embedding = nn.Embedding(ELEMENTS, width)
-        self.interactions = nn.ModuleList(Interaction(width, basis) for _ in range(depth))
-        self.head = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1))
+        self.schnet = SchNet(48, 48, num_interactions=2, num_gaussians=25, cutoff=CUTOFF, mean=0.0, std=scale)
 
     def forward(self, batch: Batch) -> Tensor:
-        row, col = batch.edge_index
-        distance = (batch.pos[row] - batch.pos[col]).square().sum(1, keepdim=True).sqrt()
-        radial = (self.frequencies * distance).sin() / distance * (1 - distance / CUTOFF)
-        h = self.embedding(batch.z)
-        for interaction in self.interactions:
-            h = interaction(h, batch.edge_index, radial)
-        return global_add_pool(self.per_element[batch.z] + self.scale * self.head(h), batch.batch)
+        return global_add_pool(self.per_element[batch.z], batch.batch) + self.schnet(batch.z, batch.pos, batch.batch)
 
     def configure_targets(self) -> padlight.Target:
         return padlight.Target("y", "graph", nn.L1Loss(), metrics={"mae": torchmetrics.MeanAbsoluteError()})
@@ -88,11 +60,12 @@ class Energy(padlight.MaskedStepMixin, L.LightningModule):
 
 
 def main(argv: Optional[Sequence[str]] = None) -> None:
-    parser = argparse.ArgumentParser(description="Train a distance-based model on QM7.")
+    parser = argparse.ArgumentParser(description="Train SchNet on QM7.")
     parser.add_argument("path", help="qm7.npz, with the arrays ptr, z, pos and energy_pbe0")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0, help="of the split, the weights and the shuffle")
     parser.add_argument("--accelerator", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--eager", action="store_true", help="run the step as it is, without a trace")
     parser.add_argument("--compile", action="store_true", help="compile the traced step")
     options = parser.parse_args(argv)
 
@@ -110,7 +83,7 @@ def main(argv: Optional[Sequence[str]] = None) -> None:
     trainer = L.Trainer(
         accelerator=options.accelerator,
         devices=1,
-        strategy=padlight.StaticStrategy(compile=options.compile),
+        strategy="auto" if options.eager else padlight.StaticStrategy(compile=options.compile),
         max_epochs=options.epochs,
         logger=False,
         enable_checkpointing=False,
@@ -119,7 +92,7 @@ def main(argv: Optional[Sequence[str]] = None) -> None:
     (scores,) = trainer.test(model, data, verbose=False)
     print(f"Test MAE on {len(test)} molecules, in kcal/mol")
     print(f"  fit to atom counts: {baseline:.2f}")
-    print(f"  distance model:     {scores['test_mae']:.2f}")
+    print(f"  SchNet:             {scores['test_mae']:.2f}")
 
 
 if __name__ == "__main__":

@@ -121,6 +121,10 @@ def by_graph(f, b):
     return f(b.x, b.batch)
 
 
+def atoms(f, b):
+    return f(b.node_class + 1, b.pos, b.batch)
+
+
 def by_type(f, b):
     return f(b.x, b.node_class)
 
@@ -177,6 +181,7 @@ CONV = [
     Case("ClusterGCNConv", lambda: gnn.ClusterGCNConv(4, 3, diag_lambda=0.5)),
     Case("DirGNNConv", lambda: gnn.DirGNNConv(gnn.GCNConv(4, 3))),
     Case("DNAConv", lambda: gnn.DNAConv(4, heads=2), lambda f, b: f(torch.stack([b.x, b.x.sin()], 1), b.edge_index)),
+    Case("DynamicEdgeConv", lambda: gnn.DynamicEdgeConv(mlp(8, 5, 3), 3), by_graph),
     Case("EdgeConv", lambda: gnn.EdgeConv(mlp(8, 5, 3))),
     Case("EGConv", lambda: gnn.EGConv(4, 8)),
     Case("EGConv, several aggregators", lambda: gnn.EGConv(4, 8, ["sum", "max", "std"])),
@@ -208,6 +213,7 @@ CONV = [
     Case("GPSConv, performer", lambda: gnn.GPSConv(4, None, attn_type="performer", attn_kwargs={"head_channels": 6}),
          batched),
     Case("GraphConv", lambda: gnn.GraphConv(4, 3), weighted),
+    Case("GravNetConv", lambda: gnn.GravNetConv(4, 3, 2, 3, k=3), by_graph),
     Case("HANConv", lambda: gnn.HANConv(4, 4, METADATA, heads=2), hetero, data=two_sets),
     Case("HEATConv", lambda: gnn.HEATConv(4, 3, 3, 3, 2, 3, 2),
          lambda f, b: f(b.x, b.edge_index, b.node_class, b.edge_type, b.edge_attr)),
@@ -252,6 +258,7 @@ CONV = [
     Case("WLConv", gnn.WLConv, lambda f, b: b.x * f(b.node_class, b.edge_index)[:, None],
          **eager("It hashes each neighbourhood in Python.")),
     Case("WLConvContinuous", gnn.WLConvContinuous),
+    Case("XConv, one neighbour", lambda: gnn.XConv(4, 4, 3, 1), lambda f, b: f(b.x, b.pos, b.batch)),
 ]
 
 NORM = [
@@ -518,12 +525,15 @@ MODELS = [
     Case("Polynormer, global", lambda: globally(models.Polynormer(4, 4, 3, 1, 1, **NO_DROPOUT)), batched),
     Case("RECT_L", lambda: models.RECT_L(4, 5)),
     Case("RENet", lambda: models.RENet(3, 2, 4, 2), events),
+    Case("SchNet", lambda: models.SchNet(6, 5, 2, 7, 2.0, max_num_neighbors=4), atoms),
     Case("SchNet, edges from the dataset", Neighbours, lambda f, b: f(b)),
     Case("SGFormer", lambda: models.SGFormer(4, 4, 3, 1, 2, 0.0, 1, 0.0), batched),
     Case("SignedGCN", lambda: models.SignedGCN(4, 6, 2), lambda f, b: f(b.x, b.edge_index, b.edge_index.flip(0))),
     Case("TGNMemory", memory, lambda f, b: f(b.node_class)[0],
          **eager("It keeps the messages of each node in a Python dictionary.")),
     Case("VGAE", lambda: models.VGAE(TwoHeads()), reconstruction),
+    Case("ViSNet, small", lambda: models.ViSNet(num_heads=2, num_layers=2, hidden_channels=4, num_rbf=3),
+         lambda f, b: atoms(f, b)[0]),
 ]
 
 
@@ -657,8 +667,8 @@ NOT_ON_IPU = {
 }
 
 NOT_RUN = {
-    "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus DynamicEdgeConv "
-    "FusedGATConv GNNFF GravNetConv Node2Vec PANConv PANPooling SplineConv ViSNet XConv",
+    "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus "
+    "FusedGATConv GNNFF Node2Vec PANConv PANPooling SplineConv",
     "are base classes": "Aggregation MessagePassing",
 }
 
@@ -728,7 +738,7 @@ def page():
         lines += [row(label(case), case.outcome, case.why) for case in cases]
     lines += ["", "## Not run", ""]
     lines += [f"- These {why}: " + ", ".join(f"`{n}`" for n in names.split()) + "." for why, names in NOT_RUN.items()]
-    lines += ["- `knn_graph`, `radius_graph` and their kin need a compiled extra too. Build edges in the dataset."]
+    lines += ["- `fps` and `nearest` need a compiled extra too. [Neighbour lists](batching.md#neighbour-lists) do not."]
     return "\n".join(lines) + "\n"
 
 

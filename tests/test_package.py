@@ -13,7 +13,8 @@ import padlight
 from api_table import PINNED, public_api
 
 SOURCE = Path(padlight.__file__).parent
-STAGES = ["utils", "compat", "batching", "sampling", "masking", "lowering", "tracing", "runtimes", "training"]
+STAGES = ["utils", "compat", "batching", "sampling", "masking", "geometry", "lowering", "tracing"]
+STAGES += ["exporting", "runtimes", "datasets", "training"]
 
 
 def imports_of(path):
@@ -79,7 +80,7 @@ from lightning.pytorch.utilities import rank_zero
 before = torch.nn.BatchNorm1d.forward, gat.remove_self_loops
 import padlight
 assert before == (torch.nn.BatchNorm1d.forward, gat.remove_self_loops)
-assert not {"rdkit", "jsonargparse", "poptorch"} & set(sys.modules)
+assert not {"pandas", "rdkit", "jsonargparse", "poptorch", "onnx", "onnxscript", "onnxruntime"} & set(sys.modules)
 
 seen = []
 handler = logging.Handler()

@@ -96,7 +96,9 @@ def test_all_is_stock_again_after_a_run_but_what_is_listed_as_patched_at_import(
     assert {patch for place in registry._PLACES.values() for patch, _ in place.users} == permanent
     listed = " ".join(patch.targets for patch in permanent)
     foreign = [name for owner, name in before if owner != "Module"]
-    assert len(foreign) == 3 and all(name in listed for name in foreign)
+    searches = {"knn", "knn_graph", "radius"}  # Which of these are patched depends on PyG's version and extras.
+    assert len([name for name in foreign if name not in searches]) == 3
+    assert all(name in listed for name in foreign)
 
 
 def test_blocks_that_overlap_keep_each_patch_until_its_last_user_leaves():

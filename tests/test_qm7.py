@@ -19,7 +19,7 @@ def example(monkeypatch):
 def errors(example, capsys, *args):
     example["main"]([str(arg) for arg in args])
     printed = capsys.readouterr().out
-    return [float(re.search(rf"{name}: +(\S+)", printed).group(1)) for name in ("atom counts", "distance model")]
+    return [float(re.search(rf"{name}: +(\S+)", printed).group(1)) for name in ("atom counts", "SchNet")]
 
 
 def test_the_example_runs_on_a_file_of_that_form(example, capsys, tmp_path):
@@ -33,9 +33,11 @@ def test_the_example_runs_on_a_file_of_that_form(example, capsys, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_beats_a_fit_to_atom_counts(example, capsys):
+def test_the_example_beats_a_fit_to_atom_counts_and_equals_its_eager_run(example, capsys):
     if not os.environ.get("PADLIGHT_DATA"):
         pytest.skip("PADLIGHT_DATA is not set")
-    baseline, model = errors(example, capsys, Path(os.environ["PADLIGHT_DATA"], "QM7", "qm7.npz"))
+    args = Path(os.environ["PADLIGHT_DATA"], "QM7", "qm7.npz"), "--epochs", 2
+    baseline, model = errors(example, capsys, *args)
     assert baseline == pytest.approx(15.1, abs=1.5)
     assert model < baseline / 3
+    assert errors(example, capsys, *args, "--eager")[1] == pytest.approx(model, rel=0.02)

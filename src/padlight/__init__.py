@@ -3,6 +3,9 @@
 from padlight.batching.budget import Budget
 from padlight.batching.pad import pad, unpad
 from padlight.batching.padding.metadata import PaddingError
+from padlight.exporting.export import export
+from padlight.geometry.extras import fill_in as _fill_in
+from padlight.geometry.neighbor_lists import knn_graph, radius_graph
 from padlight.lowering.custom_rules import register_rowwise, register_rule
 from padlight.masking.dataloader import create_dataloader
 from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMasker, PreLayerMasker
@@ -20,7 +23,9 @@ from padlight.training.datamodules.nodes import PaddedNodeDataModule
 from padlight.training.modules.graph_task import GraphTask
 from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
 from padlight.training.modules.mixin import MaskedStepMixin
+from padlight.training.modules.molecule_gnn import MoleculeGNN
 from padlight.training.modules.predictions import collect
+from padlight.training.modules.table_task import TableTask
 from padlight.training.registration import register as _register
 from padlight.training.strategies.ipu import IPUStrategy
 from padlight.training.strategies.static import StaticStrategy
@@ -36,6 +41,7 @@ __all__ = [
     "LayerMasker",
     "MaskedStepMixin",
     "Masker",
+    "MoleculeGNN",
     "NoMasker",
     "PaddedDataModule",
     "PaddedLinkDataModule",
@@ -45,14 +51,18 @@ __all__ = [
     "PreLayerMasker",
     "Report",
     "StaticStrategy",
+    "TableTask",
     "Target",
     "TraceError",
     "backward_graph",
     "check",
     "collect",
     "create_dataloader",
+    "export",
+    "knn_graph",
     "pad",
     "padded",
+    "radius_graph",
     "register_poptorch_parser",
     "register_rowwise",
     "register_rule",
@@ -60,3 +70,4 @@ __all__ = [
 ]
 
 _register()
+_fill_in()

@@ -2,6 +2,9 @@
 
 import copy
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -268,3 +271,9 @@ def test_a_second_node_set(runtime, kind, monkeypatch):
     monkeypatch.setattr(Batch, "from_data_list", lambda data: collate(data, follow_batch=["pocket"]))
     data = [pair(1 + i % 4, 6 - i % 5, i) for i in range(12)]
     assert_trains_as_stock(runtime, Binding(), data, batch_size=4, follow_batch=["pocket"])
+
+
+@pytest.mark.slow
+def test_an_installed_extra_keeps_its_own_neighbours_in_a_trace():
+    script = Path(__file__).parents[1] / "search_double.py"
+    subprocess.run([sys.executable, "-W", "error:The step was traced", script], check=True)

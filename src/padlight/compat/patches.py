@@ -10,6 +10,7 @@ AT_IMPORT = "From `import padlight` on"
 IN_TRACE = "While a step is traced or recorded"
 IN_EAGER_STEP = "During an eager step that has an axis of one row"
 IN_COMPILER = "While a trace is compiled"
+IN_EXPORT = "While a module is exported for any batch size"
 SETTING = "Settings of the whole process"
 ON_INSTANCE = "Single objects of a run"
 
@@ -32,6 +33,21 @@ SPAWNED_RESULTS = Patch(
     "After `ddp_spawn`, the module in the main process needs the metric results and the split of the first process. "
     "They travel under one more key.",
     f"{_LIGHTNING}/strategies/launchers/multiprocessing.py",
+)
+MISSING_SEARCH = Patch(
+    "Only if PyG lacks its compiled extra for neighbour searches: `torch.ops.pyg.knn`, `torch.ops.pyg.radius` and "
+    "PyG's flags `WITH_KNN` and `WITH_RADIUS`, or before PyG 2.8 the names `torch_cluster`, `knn` and `knn_graph` in "
+    "its `pool`, `edge_conv`, `gravnet_conv` and `x_conv`",
+    AT_IMPORT,
+    "`DynamicEdgeConv` raises an ImportError as soon as it is built, which is before any step. padlight's search takes "
+    "the place of that error, so no call that worked before changes.",
+    f"{_PYG}/nn/pool/__init__.py",
+)
+TORCH_CLUSTER = Patch(
+    "Only if PyG uses it: torch-cluster's `knn`, `knn_graph`, `radius` and `radius_graph`",
+    IN_TRACE,
+    "They branch on the number of graphs, and the size of their result has no bound that a trace could see.",
+    "https://github.com/rusty1s/pytorch_cluster/blob/master/torch_cluster/radius.py",
 )
 DENSE_BATCH = Patch(
     "PyG's `to_dense_batch`",
@@ -74,6 +90,14 @@ HETERO_LINEAR = Patch(
     IN_TRACE,
     "It splits the rows by type in a Python loop.",
     f"{_PYG}/nn/dense/linear.py",
+)
+EXTENSIONS = Patch(
+    "The name `is_compiling` in the files of PyG's `scatter`, `segment`, `softmax`, `index_sort`, `HeteroDictLinear`, "
+    "`RGCNConv` and `ToHeteroLinear`",
+    IN_TRACE,
+    "They call `torch_scatter` or `pyg-lib` if it is installed, where a trace cannot follow. Told that they are being "
+    "compiled, they use torch's operators.",
+    f"{_PYG}/utils/_scatter.py",
 )
 PYG_BATCH_NORM = Patch(
     "PyG's `BatchNorm.forward`",
@@ -165,6 +189,13 @@ SCHEDULER = Patch(
     "When Inductor reshapes a CPU loop to fuse it, it forgets that the loop waits for a scatter into its input, and "
     "computes wrong gradients.",
     "https://github.com/pytorch/pytorch/pull/185873",
+)
+EXPORT_SHADOWS = Patch(
+    "In the globals of the files that the module runs, yours and PyG's: `len` and `int`",
+    IN_EXPORT,
+    "The builtins would fix a size, such as PyG's `int(batch.max()) + 1`. The stand-ins differ from them only on "
+    "torch's symbolic numbers, but `type(x) is int` is false in those files meanwhile.",
+    f"{_PYTHON}/Doc/library/functions.rst",
 )
 CUDNN = Patch(
     "`torch.backends.cudnn.enabled`",

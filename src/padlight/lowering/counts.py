@@ -122,10 +122,12 @@ def host_number(name: Any, span: Span, is_integer: bool, tensor: Callable[[], Te
     return number_of(Expression({(atom,): 1}))
 
 
-def new_leaf(tensor: Tensor, span: Span, is_learned: bool = False, at_most: Optional[Size] = None) -> Any:
+def new_leaf(
+    tensor: Tensor, span: Span, is_learned: bool = False, at_most: Optional[Size] = None, name: str = "computed"
+) -> Any:
     """Make a symbol for the number that the step has computed in ``tensor``."""
     state = lowering()
-    atom = Atom(next(state.serials), f"computed {next(state.names)}", span)
+    atom = Atom(next(state.serials), f"{name} {next(state.names)}", span)
     atom.is_learned = is_learned
     atom.is_integer = not tensor.is_floating_point()
     atom.at_most = None if at_most is None else expression_of(at_most)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from padlight.compat import patches
+from padlight.geometry.search import neighbor_pairs
 from padlight.tracing.python_state.slots import find_slots, standing_in
 from padlight.utils.randomness import keeping_generators
 
@@ -68,6 +69,8 @@ class Float64OnCpu(TorchFunctionMode):
             kwargs["training"] = False
         if func in (torch.rand_like, torch.randn_like):  # The order of the draws would follow the strides.
             kwargs["memory_format"] = torch.contiguous_format
+        if func is neighbor_pairs:  # Rounding must not decide between neighbours that are equally far.
+            args[:2] = [points.detach().float().double() for points in args[:2]]
         if func in _SORTS and args[0].is_floating_point() and args[0].dim():
             return _sort_with_fixed_ties(func, *args, **kwargs)
         return (Tensor.double if func in _CASTS else func)(*args, **kwargs)

@@ -10,6 +10,7 @@ from padlight.lowering.rules import (  # noqa: F401
     indexing,
     joins,
     losses,
+    neighbors,
     norms,
     pointwise,
     products,

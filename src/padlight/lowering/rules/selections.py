@@ -4,7 +4,7 @@ from typing import Any, List, Optional, Sequence
 
 import torch
 
-from padlight.lowering.counts import Size, capacity
+from padlight.lowering.counts import Size, capacity, identical
 from padlight.lowering.masks import along, filled, positions, true_entries
 from padlight.lowering.rules.factories import arange
 from padlight.lowering.rules.joins import stack
@@ -117,5 +117,9 @@ def _isin(func: Any, elements: Any, test_elements: Padded, assume_unique: bool =
 @rule("_convert_indices_from_coo_to_csr")
 @composite
 def _index_to_pointers(func: Any, input: Padded, size: Any, out_int32: bool = False) -> Any:
-    counts = input.new_zeros(size + 1).scatter_add(0, input + 1, torch.ones_like(input))
-    return counts.cumsum(0).to(torch.int32 if out_int32 else torch.long)
+    counts = input.new_zeros(size + 1)
+    if not identical(size, 0):  # A trace for no rows may be replayed on some, before its guards are checked.
+        counts = counts.scatter_add(0, input + 1, torch.ones_like(input))
+    ptr: Any = counts.cumsum(0).to(torch.int32 if out_int32 else torch.long)
+    lowering().memos["index of", ptr.token] = like(input, input.slots, input.zeroed, input.facts)  # For searches.
+    return ptr

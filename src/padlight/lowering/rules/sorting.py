@@ -16,8 +16,8 @@ from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, like
 
 # The order of ties in an unstable sort depends on the number of entries, so torch's own kernel gets the real ones.
-_LIBRARY = torch.library.Library("padlight", "DEF")
-_LIBRARY.define("stock_order(Tensor x, Tensor count, Tensor? k, bool descending, bool sorted) -> Tensor")
+LIBRARY = torch.library.Library("padlight", "DEF")
+LIBRARY.define("stock_order(Tensor x, Tensor count, Tensor? k, bool descending, bool sorted) -> Tensor")
 
 
 def _stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool, sorted: bool) -> Tensor:
@@ -29,8 +29,8 @@ def _stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool
     return resized(order, x.dim() - 1, x.size(-1)).contiguous()
 
 
-_LIBRARY.impl("stock_order", _stock_order, "CPU")
-_LIBRARY.impl("stock_order", lambda x, *_: x.new_empty(x.shape, dtype=torch.long), "Meta")
+LIBRARY.impl("stock_order", _stock_order, "CPU")
+LIBRARY.impl("stock_order", lambda x, *_: x.new_empty(x.shape, dtype=torch.long), "Meta")
 
 
 def _order(x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Size] = None, sorted: bool = True) -> Any:

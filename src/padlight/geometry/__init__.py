@@ -1,0 +1,1 @@
+"""Neighbour lists that a step builds from coordinates, without a compiled extra."""

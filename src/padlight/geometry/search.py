@@ -1,0 +1,102 @@
+"""The search behind every neighbour list. It compares each point with those of its own graph only.
+
+Its results are those of the CUDA kernels of pyg-lib and torch-cluster, whose CPU kernels leave the order to a k-d tree.
+"""
+
+import math
+from typing import Any, Optional, Tuple
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+_PAIRS_AT_ONCE = 2**20  # An eager search goes through large point clouds in parts of about this size.
+
+
+def neighbor_pairs(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Optional[Tensor],
+    ptr_y: Optional[Tensor],
+    most: int,
+    r: Optional[float] = None,
+    cosine: bool = False,
+    skips_own: bool = False,
+) -> Tensor:
+    """Return ``[2, num_pairs]``: each row of ``y``, above the rows of ``x`` in its graph that are its neighbours.
+
+    Without ``r``, those are the ``most`` nearest, by distance and then by index. With ``r``, they are the first
+    ``most``, by index, that are closer than ``r``. ``skips_own`` leaves out the pairs of equal indices.
+    """
+    check_arguments(x, y, ptr_x, ptr_y, most, r)
+    if has_torch_function((x, y)):  # A trace has a rule for the search as a whole.
+        return handle_torch_function(neighbor_pairs, (x, y), x, y, ptr_x, ptr_y, most, r, cosine, skips_own)
+    pairs = [torch.empty(2, 0, dtype=torch.long, device=x.device)]
+    if not (len(x) and len(y) and most):
+        return pairs[0]
+    ptr_x, ptr_y = (torch.tensor([0, len(z)]) if ptr is None else ptr for z, ptr in ((x, ptr_x), (y, ptr_y)))
+    ptr_x, ptr_y = ptr_x.to(x.device, torch.long), ptr_y.to(x.device, torch.long)
+    ptr_x = ptr_x[torch.arange(len(ptr_y), device=x.device).clamp(max=len(ptr_x) - 1)]
+    graphs = torch.repeat_interleave(ptr_y.diff())
+    if len(graphs) != len(y) or ptr_x[-1] > len(x):
+        raise ValueError(f"The batch vectors do not fit the {len(x)} and {len(y)} points. Give each point one entry.")
+    for rows in torch.arange(len(y), device=x.device).split(_PAIRS_AT_ONCE // max(int(ptr_x.diff().max()), 1) + 1):
+        graph = graphs[rows]
+        ptr = ptr_x[int(graph[0]) : int(graph[-1]) + 2]
+        width = max(int(ptr.diff().max()), 1)
+        own = rows if skips_own else None
+        neighbors, found = neighbor_table(x, y[rows], ptr, graph - graph[0], width, min(most, width), r, cosine, own)
+        pairs.append(torch.stack([rows[:, None].expand_as(found)[found], neighbors[found]]))
+    return torch.cat(pairs, 1)
+
+
+def check_arguments(x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any, most: int, r: Optional[float]) -> None:
+    """Refuse what the compiled kernels refuse."""
+    if x.dim() != 2 or y.dim() != 2 or x.size(1) != y.size(1):
+        raise ValueError(f"The points have shapes {list(x.shape)} and {list(y.shape)}. Use [num_points, num_features].")
+    if (ptr_x is None) != (ptr_y is None) and (ptr_y if ptr_x is None else ptr_x).size(0) > 2:
+        raise ValueError("Only one of the two sets of points has a batch vector. Pass both batch_x and batch_y.")
+    if r is None and most < 1:
+        raise ValueError(f"A search for the nearest neighbours got k={most}. It must be at least 1.")
+    if r is not None and (most < 0 or not (isinstance(r, Tensor) or r > 0)):
+        raise ValueError(f"A radius search got r={r} and max_num_neighbors={most}. Both must be positive.")
+
+
+def neighbor_table(
+    x: Tensor, y: Tensor, ptr: Tensor, graph: Tensor, width: int, most: int, r: Any, cosine: bool, own: Optional[Tensor]
+) -> Tuple[Tensor, Tensor]:
+    """Return the neighbours of each row of ``y`` as ``[len(y), most]``, and which of those entries are in use.
+
+    Row ``i`` searches ``x[ptr[graph[i]] : ptr[graph[i] + 1]]``, which has at most ``width`` rows, but for ``own[i]``.
+    No shape depends on a value.
+    """
+    columns = torch.arange(width, device=x.device)
+    starts, ends = (each.index_select(0, graph)[:, None] for each in (ptr[:-1], ptr[1:]))
+    blocks = (ptr[:-1, None] + columns).clamp(max=len(x) - 1)
+    distances = _distances(x.detach(), y.detach(), blocks, graph, cosine)
+    allowed = (columns < ends - starts) & (distances < (math.inf if r is None else r * r))
+    if own is not None:
+        allowed = allowed & (columns != own[:, None] - starts)
+    if r is None:
+        chosen = torch.where(allowed, distances, math.inf).sort(dim=1, stable=True)[1][:, :most]
+    else:
+        chosen = torch.where(allowed, columns, width).topk(most, dim=1, largest=False)[0]
+    return starts + chosen, columns[:most] < allowed.long().sum(1, keepdim=True)
+
+
+def _distances(x: Tensor, y: Tensor, blocks: Tensor, graph: Tensor, cosine: bool) -> Tensor:
+    """The squared or cosine distance from each row of ``y`` to the rows ``blocks[graph]`` of ``x``.
+
+    It adds one feature at a time. All at once would multiply the memory, and a matrix product would lose the small
+    distances between points that lie far from the origin.
+    """
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    points, y = x.index_select(0, blocks.reshape(-1)).to(dtype), y.to(dtype)
+    total = y.new_zeros(len(y), blocks.size(1))
+    for theirs, mine in zip(points.t().reshape(-1, *blocks.shape), y.t()[:, :, None]):
+        theirs = theirs.index_select(0, graph)
+        total = total + (theirs * mine if cosine else (theirs - mine).square())
+    if not cosine:
+        return total
+    lengths = points.square().sum(1).sqrt().view(blocks.shape).index_select(0, graph)
+    return 1 - total / (lengths * y.square().sum(1, keepdim=True).sqrt())
