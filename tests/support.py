@@ -66,11 +66,11 @@ def trainer(runtime="eager", **options):
     devices = {
         "eager": lambda: {"accelerator": "cpu"},
         "static": lambda: {"accelerator": "cpu", "strategy": padlight.StaticStrategy(compile=False)},
-        "compiled": lambda: {"accelerator": "cpu", "strategy": "static"},
+        "compiled": lambda: {"accelerator": "cpu", "strategy": padlight.StaticStrategy(compile=True)},
         "emulator": lambda: {"accelerator": "ipu", "strategy": padlight.IPUStrategy(runtime="emulator")},
         "cuda eager": lambda: {"accelerator": "gpu"},
         "cuda": lambda: {"accelerator": "gpu", "strategy": padlight.StaticStrategy(compile=False)},
-        "cuda compiled": lambda: {"accelerator": "gpu", "strategy": "static"},
+        "cuda compiled": lambda: {"accelerator": "gpu", "strategy": padlight.StaticStrategy(compile=True)},
     }
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     return L.Trainer(**{"devices": 1, "max_epochs": 2, "logger": False, **quiet, **devices[runtime](), **options})

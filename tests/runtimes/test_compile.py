@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from padlight import PaddedDataModule, compat
 from padlight.runtimes.agreement import agrees
 
+from ipu_support import Plain
 from support import Module, Net, Steps, assert_stock_agrees, close, graphs, trainer
 
 
@@ -103,3 +104,14 @@ def test_inductor_draws_what_the_trace_draws(precision):
         runner.fit(module, PaddedDataModule(in_float32(), batch_size=5))
         losses.append(torch.stack([step[1] for step in steps.steps]))
     close(*losses, 1e-4 if precision == "32-true" else 0.05)
+
+
+@pytest.mark.parametrize(("epochs", "compiled"), [(2, 1), (600, 2)])
+def test_an_evaluation_is_compiled_only_if_it_is_long_enough(monkeypatch, epochs, compiled):
+    made = []
+    monkeypatch.setattr(compat, "compile_with_inductor", lambda graph, *_: made.append(None) or graph.forward)
+    module, data = Module(Plain()), PaddedDataModule(graphs(10), graphs(10), graphs(10), batch_size=5)
+    run = trainer(strategy="static", max_epochs=epochs, max_steps=1)
+    run.fit(module, data)
+    run.test(module, data, verbose=False)
+    assert len(made) == compiled

@@ -42,12 +42,26 @@ def extremes(x, edge_index):
     return [x.scatter_reduce(0, index, x[edge_index[0]], kind, include_self=False) for kind in ("amax", "amin")]
 
 
+def messages(x, edge_index):
+    row, col = edge_index
+    rows, spread = x.index_select(0, row), row.view(-1, 1, 1).expand(-1, 2, 2)
+    weights = rows.sum(2, keepdim=True)
+    return [scatter(each, col) for each in (rows, weights * rows, x.gather(0, spread) * weights, rows * rows, rows * 2)]
+
+
+def test_gathered_and_weighted_rows_are_summed_in_one_pass():
+    graph = make_fx(messages, tracing_mode="fake")(*inputs())
+    rewrite_indexing(graph)
+    assert sum(getattr(node.target, "__name__", "") == "_add_messages" for node in graph.graph.nodes) == 3
+
+
 def inputs():
     return torch.randn(6, 2, 2), torch.randint(5, (2, 20))
 
 
 @pytest.mark.parametrize(
-    ("step", "sorts"), [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0), (masked, 1), (extremes, 0)]
+    ("step", "sorts"),
+    [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0), (masked, 1), (extremes, 0), (messages, 1)],
 )
 def test_sums_by_one_index_share_one_sort(step, sorts):
     graph = make_fx(step, tracing_mode="fake")(*inputs())

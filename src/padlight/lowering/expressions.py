@@ -66,7 +66,7 @@ class Expression:
         return all(leaf.on_host for leaf in self.leaves)
 
     def value(self, values: Mapping[Any, Any]) -> Any:
-        total = 0
+        total: Any = 0
         for atoms, product in self.terms.items():
             for atom in atoms:
                 product = product * atom.value(values)

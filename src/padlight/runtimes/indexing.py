@@ -1,13 +1,12 @@
 """Rewriting a graph's gathers and scatters into forms that Inductor makes faster code of."""
 
-from typing import Any, Dict, Hashable, List, Optional, Set, Tuple
+from typing import Any, Dict
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.runtimes.spare_masks import mask_of
+from padlight.runtimes.segments import is_by_row, sum_by_segments, viewed
 from padlight.tracing.fx_queries import is_random, is_view, name_of, written_in
 
 aten = torch.ops.aten
@@ -17,7 +16,7 @@ _INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.def
 def rewrite_indexing(module: GraphModule) -> None:
     _share_indices(module)
     _scatter_instead_of_index_add(module)
-    _sum_by_segments(module)
+    sum_by_segments(module)
     _store_indices(module)
     _find_extremes_in_one_pass(module)
     module.recompile()
@@ -63,70 +62,11 @@ def _scatter_instead_of_index_add(module: GraphModule) -> None:
                 node.target, node.args = aten.scatter_add.default, (base, 0, spread, source)
 
 
-def _is_by_row(node: Node) -> bool:
-    """Whether it scatters whole rows of float32 on the CPU."""
-    base, index, source = (node.args[place].meta["val"] for place in (0, 2, 3))  # type: ignore[union-attr]
-    is_expanded = all(size == 1 or not stride for size, stride in zip(index.shape[1:], index.stride()[1:]))
-    fits = index.shape == source.shape and base.shape[1:] == source.shape[1:] and source.dim() and source.numel()
-    return bool(node.args[1] == 0 and is_expanded and fits and source.is_cpu and source.dtype == torch.float32)
-
-
-def _sum_by_segments(module: GraphModule) -> None:
-    """On the CPU, each scatter sorts its index anew. One sort serves all sums by the same index, and masks them too."""
-    graph, changed = module.graph, written_in(module)
-    sums: Dict[Hashable, List[Tuple[Node, Node, Optional[Node]]]] = {}
-    for node in graph.nodes:
-        if node.target is aten.scatter_add.default and _is_by_row(node) and _viewed(node.args[2]) not in changed:
-            index, (source, mask) = node.args[2].meta["val"], _without_mask(node.args[3], changed)
-            key = (
-                _viewed(node.args[2]),
-                index.storage_offset(),
-                index.stride(0),
-                len(index),
-                len(node.meta["val"]),
-                mask,
-            )
-            sums.setdefault(key, []).append((node, source, mask))
-    for group in (group for group in sums.values() if len(group) > 1):
-        first, _, mask = group[0]
-        with graph.inserting_before(first):
-            segments = graph.call_function(_segments, (first.args[2], len(first.meta["val"]), mask))
-        for node, source, _ in group:
-            node.target, node.args = _add_segments, (node.args[0], segments, source)
-
-
-def _without_mask(source: Node, changed: Set[Node]) -> Tuple[Node, Optional[Node]]:
-    """Rows from before some were set to zero, and the flags of those that were not."""
-    masked: Any = source
-    while masked.target is aten.view.default and masked.args[0].meta["val"].shape[:1] == source.meta["val"].shape[:1]:
-        masked = masked.args[0]
-    mask = mask_of(masked)
-    if mask is None or not changed.isdisjoint([source, masked, mask, *map(_viewed, masked.all_input_nodes)]):
-        return source, None
-    rows, filler = masked.args[1:]
-    is_zero = filler.target is aten.scalar_tensor.default and filler.args[0] == 0
-    is_alike = (rows.meta["val"].shape, rows.meta["val"].dtype) == (masked.meta["val"].shape, masked.meta["val"].dtype)
-    return (rows, mask) if is_zero and is_alike else (source, None)
-
-
-def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
-    """The entries in the order of their rows, and where each row starts. Those that are masked go to a further row."""
-    index = index.reshape(len(index), -1)[:, 0]
-    taken = torch.ones_like(index) if mask is None else mask.reshape(-1).long()
-    counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
-    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts.cumsum(0), (1, 0))
-
-
-def _add_segments(base: Tensor, segments: Tuple[Tensor, Tensor], source: Tensor) -> Tensor:
-    order, starts = segments
-    return base + F.embedding_bag(order, source.reshape(len(source), -1), starts, mode="sum")[:-1].view(base.shape)
-
-
 def _find_extremes_in_one_pass(module: GraphModule) -> None:
     """To leave the base out of a maximum, torch first scatters infinities into it, which takes longer than the rest."""
     for node in module.graph.nodes:
         is_extreme = node.target is aten.scatter_reduce.two and node.args[4] in ("amax", "amin")
-        if is_extreme and node.kwargs.get("include_self") is False and _is_by_row(node):
+        if is_extreme and node.kwargs.get("include_self") is False and is_by_row(node):
             node.target, node.kwargs = _extremes, {}
 
 
@@ -137,17 +77,13 @@ def _extremes(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
     return torch.where(is_hit, start.scatter_reduce(dim, index, source, reduce), base)
 
 
-def _viewed(node: Any) -> Node:
-    return _viewed(node.all_input_nodes[0]) if is_view(node) else node
-
-
 def _store_indices(module: GraphModule) -> None:
     """Inductor would compute an index again in each loop that uses it. It has to store what gets explicit strides."""
     graph, stored = module.graph, set()
     for node in list(graph.nodes):
         if node.target not in _INDEXED or not node.meta["val"].is_floating_point():
             continue
-        index = _viewed(node.args[2])
+        index = viewed(node.args[2])
         value = index.meta.get("val")
         if index.op == "call_function" and index not in stored and isinstance(value, Tensor) and value.is_contiguous():
             with graph.inserting_after(index):

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Hashable, Iterable, List, MutableMapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Hashable, Iterable, List, MutableMapping, Optional, Sequence, Set, Tuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +19,7 @@ from padlight.batching.schema.table import Table
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Gradients, Runtime, StepOutput
 from padlight.runtimes.compile import compile_graph
+from padlight.runtimes.host_operators import upload_constants
 from padlight.runtimes.planned import GatheredSteps, PlannedInputs
 from padlight.runtimes.spare_masks import drop_spare_masks
 from padlight.tracing.fx_queries import inputs_of, written_in
@@ -42,6 +43,7 @@ PlannedExecutable = Callable[
 @dataclass
 class _Replays:
     traces: TraceCache
+    compile: bool
     prepared: Dict[Hashable, Tuple[Executable, List[int]]] = field(default_factory=dict)
     compiled: Dict[str, Any] = field(default_factory=dict)
     graphs: Dict[str, GraphModule] = field(default_factory=dict)  # What was compiled.
@@ -58,6 +60,7 @@ class ReplayRuntime(Runtime):
     def __init__(self, compile: bool) -> None:
         super().__init__()
         self.compile = compile
+        self.uncompiled: Set[Hashable] = set()  # The stages that are too short to repay compiling.
         self.shows_progress = False
         self.stages: Dict[Hashable, _Replays] = {}
         self.skip_guard_check = False  # Whether none of the user's code has run since the last replay.
@@ -96,7 +99,9 @@ class ReplayRuntime(Runtime):
         """
         key = key if batch_weights is None else (key, len(batch_weights.vector))
         if key not in self.stages:
-            self.stages[key] = _Replays(TraceCache(spec, TraceSettings(differentiate)))
+            self.stages[key] = _Replays(
+                TraceCache(spec, TraceSettings(differentiate)), self.compile and key not in self.uncompiled
+            )
         stage = self.stages[key]
         planned = self._replay_planned(stage, spec, [batch], batch_weights)
         if planned is not None:
@@ -251,6 +256,7 @@ class ReplayRuntime(Runtime):
         if key not in stage.prepared:
             prune(trace.graph.graph)
             drop_spare_masks(trace.graph)
+            upload_constants(trace.graph, tensors[-1].device)
             trace.graph.recompile()
             changed = written_in(trace.graph)
             written = [
@@ -262,7 +268,7 @@ class ReplayRuntime(Runtime):
                     compile_graph(
                         trace.graph, trace.state() + tensors, len(trace.trained), is_scaled, self.shows_progress
                     )
-                    if self.compile
+                    if stage.compile
                     else trace.graph.forward
                 )
             stage.prepared[key] = (

@@ -2,27 +2,31 @@
 
 import copy
 import functools
+import math
 from contextlib import contextmanager
-from typing import Any, Callable, Hashable, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Hashable, Iterator, List, Literal, Optional, Tuple, Union
 from weakref import ReferenceType, ref
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
 
 from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader, planned
 from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.padding.real_rows import is_padded, moved_together, real_rows
+from padlight.batching.padding.real_rows import converted, is_padded, moved_together, real_rows
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec, loss_of
 from padlight.tracing.trace import materialize
 from padlight.training.datamodules.fill import shows_progress
-from padlight.training.lightning_private import skips_backward
+from padlight.training.lightning_private import running_loaders, skips_backward
 from padlight.training.run.distributed import sum_over_processes, take_from_first_process
 from padlight.training.run.empty_step import is_all_padding, weights_behind
 from padlight.training.run.run import Run
@@ -31,6 +35,7 @@ from padlight.training.strategies.parallel import OneOrMoreProcesses
 from padlight.training.strategies.traced import TracedStrategy
 from padlight.utils.patching import replaced
 
+_STEPS_TO_REPAY = 1000  # Compiling takes tens of seconds, and saves milliseconds in a step.
 _UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
 
@@ -40,7 +45,8 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
     With several devices or machines, each process replays its own step, and their gradients are added up.
 
     Args:
-        compile: Whether Inductor compiles the trace. Without a compiler the trace runs as it is, with a warning.
+        compile: Whether Inductor compiles the trace. ``"auto"`` leaves out a validation, test or prediction of fewer
+            than 1,000 steps in all. Without a compiler the trace runs as it is, with a warning.
         device_iterations: Updates in each call to the device, each from one batch. Lightning counts a call as one step.
 
     Example:
@@ -52,8 +58,10 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
 
     strategy_name = "static"
 
-    def __init__(self, compile: bool = True, device_iterations: int = 1) -> None:
+    def __init__(self, compile: Union[bool, Literal["auto"]] = "auto", device_iterations: int = 1) -> None:
         super().__init__(device_iterations)
+        if compile not in (True, False, "auto"):
+            raise ValueError(f"StaticStrategy got compile={compile!r}. Pass True, False or 'auto'.")
         self.compile = compile
         self._deferring: List[ReferenceType] = []
         self._gradients: List[Tuple[Tensor, Tensor]] = []
@@ -62,10 +70,10 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
 
     def make_runtime(self) -> ReplayRuntime:
         if self.root_device.type == "cuda":
-            return CudaRuntime(self.compile, CudaGraphs(self.root_device))
+            return CudaRuntime(bool(self.compile), CudaGraphs(self.root_device))
         if self.root_device.type != "cpu":
             raise ValueError(f"strategy='static' runs on CPU or CUDA, not {self.root_device}. Pass accelerator='cpu'.")
-        return ReplayRuntime(self.compile)
+        return ReplayRuntime(bool(self.compile))
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -99,6 +107,10 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
             for step in steps:
                 step.arrivals[:] = [self._arrive]  # Only if something looks into the batch.
             return batch
+        if not isinstance(members[0], BaseData):  # Tuples and dicts of batches take Lightning's own way.
+            parts = [real_rows(member) if self.cuts_batches else member for member in members]
+            parts = [converted(part, lambda each: Strategy.batch_to_device(self, each, device)) for part in parts]
+            return MicroBatches(parts) if members is batch else parts[0]
         if device is None and self.cuts_batches and is_padded(members[0]):
             moved = list(map(real_rows, self._runtime.transfer(list(map(copy.copy, members)))))
             return MicroBatches(moved) if members is batch else moved[0]
@@ -119,10 +131,22 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
 
     def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
         self._share_initial_weights(spec, batch)
+        if self.compile == "auto" and key not in self._runtime.stages and self._steps_ahead() < _STEPS_TO_REPAY:
+            self._runtime.uncompiled.add(key)
         if not is_all_padding(batch):
             return self._runtime.evaluate(key, spec, batch)
         with self._runtime.default_dtype():
             return spec.eagerly(batch)
+
+    def _steps_ahead(self) -> float:
+        """About how many steps the running evaluation will make, over all its passes."""
+        trainer = self._module.trainer
+        loaders = running_loaders(trainer)
+        steps = sum(math.inf if sized_len(loader) is None else len(loader) for loader in loaders)
+        if trainer.state.fn != "fit":
+            return steps
+        epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
+        return steps * (epochs - trainer.current_epoch) / (trainer.check_val_every_n_epoch or 1)  # type: ignore[operator]
 
     def _train(self, spec: StepSpec, batch: Any) -> Any:
         if self.device_iterations == 1:

@@ -1,0 +1,124 @@
+"""Sums by index as sums over sorted segments, which torch's ``embedding_bag`` makes quickly on the CPU."""
+
+from typing import Any, Dict, Hashable, List, Optional, Set, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from padlight.runtimes.spare_masks import mask_of
+from padlight.tracing.fx_queries import is_view, written_in
+
+aten = torch.ops.aten
+
+
+def is_by_row(node: Node) -> bool:
+    """Whether it scatters whole rows of float32 on the CPU."""
+    base, index, source = (node.args[place].meta["val"] for place in (0, 2, 3))  # type: ignore[union-attr]
+    is_expanded = all(size == 1 or not stride for size, stride in zip(index.shape[1:], index.stride()[1:]))
+    fits = index.shape == source.shape and base.shape[1:] == source.shape[1:] and source.dim() and source.numel()
+    return bool(node.args[1] == 0 and is_expanded and fits and source.is_cpu and source.dtype == torch.float32)
+
+
+def sum_by_segments(module: GraphModule) -> None:
+    """On the CPU, each scatter sorts its index anew. One sort serves all sums by the same index, and masks them too."""
+    graph, changed = module.graph, written_in(module)
+    sums: Dict[Hashable, List[Tuple[Node, Node, Optional[Node]]]] = {}
+    for node in graph.nodes:
+        if node.target is aten.scatter_add.default and is_by_row(node) and viewed(node.args[2]) not in changed:
+            index, (source, mask) = node.args[2].meta["val"], _without_mask(node.args[3], changed)
+            key = (
+                viewed(node.args[2]),
+                index.storage_offset(),
+                index.stride(0),
+                len(index),
+                len(node.meta["val"]),
+                mask,
+            )
+            sums.setdefault(key, []).append((node, source, mask))
+    for group in (group for group in sums.values() if len(group) > 1):
+        first, _, mask = group[0]
+        with graph.inserting_before(first):
+            segments = graph.call_function(_segments, (first.args[2], len(first.meta["val"]), mask))
+        for node, source, _ in group:
+            message = _as_message(source, node.meta["val"].shape, changed)
+            node.target = _add_segments if message is None else _add_messages
+            node.args = node.args[0], segments, *(message or [source])
+
+
+def _without_mask(source: Node, changed: Set[Node]) -> Tuple[Node, Optional[Node]]:
+    """Rows from before some were set to zero, and the flags of those that were not."""
+    masked: Any = source
+    while masked.target is aten.view.default and masked.args[0].meta["val"].shape[:1] == source.meta["val"].shape[:1]:
+        masked = masked.args[0]
+    mask = mask_of(masked)
+    if mask is None or not changed.isdisjoint([source, masked, mask, *map(viewed, masked.all_input_nodes)]):
+        return source, None
+    rows, filler = masked.args[1:]
+    is_zero = filler.target is aten.scalar_tensor.default and filler.args[0] == 0
+    is_alike = (rows.meta["val"].shape, rows.meta["val"].dtype) == (masked.meta["val"].shape, masked.meta["val"].dtype)
+    return (rows, mask) if is_zero and is_alike else (source, None)
+
+
+def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[Tuple[Node, Node, Optional[Node]]]:
+    """The table, the index and any weights, if ``source`` is gathered rows times at most one weight for each head."""
+
+    def gathered(node: Any) -> Optional[Tuple[Node, Node]]:
+        while node.target is aten.view.default and node.args[0].meta["val"].shape == node.meta["val"].shape:
+            node = node.args[0]
+        if node.target not in (aten.index_select.default, aten.gather.default) or node.args[1] != 0:
+            return None
+        table, index = node.args[0], node.args[2]
+        rows, is_expanded = table.meta["val"], not any(index.meta["val"].stride()[1:])
+        fits = rows.shape[1:] == node.meta["val"].shape[1:] == shape[1:] and rows.dtype == torch.float32
+        return (
+            (table, index)
+            if fits and is_expanded and changed.isdisjoint([node, viewed(table), viewed(index)])
+            else None
+        )
+
+    if len(shape) < 2 or source in changed or source.meta["val"].shape[1:] != shape[1:]:
+        return None
+    if source.target is not aten.mul.Tensor:
+        found = gathered(source)
+        return found and (*found, None)
+    for rows, weights in (source.args, source.args[::-1]):
+        found, value = isinstance(rows, Node) and gathered(rows), getattr(weights, "meta", {}).get("val")
+        is_per_head = isinstance(value, Tensor) and value.shape == (*source.meta["val"].shape[:-1], 1)
+        if found and is_per_head and value.dtype == torch.float32 and viewed(weights) not in changed:
+            return (*found, weights) if rows.meta["val"].shape == source.meta["val"].shape else None
+    return None
+
+
+def _add_messages(
+    base: Tensor, segments: Tuple[Tensor, Tensor], table: Tensor, index: Tensor, weights: Optional[Tensor]
+) -> Tensor:
+    """Gather, weight and sum in one pass, without a tensor of all messages. Each head of each row is a bag."""
+    order, starts = segments
+    heads = 1 if weights is None else weights[0].numel()
+    numbers = torch.arange(heads, device=base.device)[:, None]
+    rows = index.reshape(len(index), -1)[:, 0][order].long() * heads + numbers
+    each = None if weights is None else weights.reshape(len(order), heads)[order].t().reshape(-1)
+    offsets = (starts + numbers * len(order)).flatten()
+    sums = F.embedding_bag(
+        rows.flatten(), table.reshape(len(table) * heads, -1), offsets, mode="sum", per_sample_weights=each
+    )
+    return base + sums.view(heads, len(starts), -1)[:, :-1].transpose(0, 1).reshape(base.shape)
+
+
+def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
+    """The entries in the order of their rows, and where each row starts. Those that are masked go to a further row."""
+    index = index.reshape(len(index), -1)[:, 0]
+    taken = torch.ones_like(index) if mask is None else mask.reshape(-1).long()
+    counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
+    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts.cumsum(0), (1, 0))
+
+
+def _add_segments(base: Tensor, segments: Tuple[Tensor, Tensor], source: Tensor) -> Tensor:
+    order, starts = segments
+    return base + F.embedding_bag(order, source.reshape(len(source), -1), starts, mode="sum")[:-1].view(base.shape)
+
+
+def viewed(node: Any) -> Node:
+    return viewed(node.all_input_nodes[0]) if is_view(node) else node
