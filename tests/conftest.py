@@ -11,6 +11,7 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_runtest_setup(item):

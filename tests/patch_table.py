@@ -27,6 +27,7 @@ thread also has a `sys.settrace` hook. Your model and the objects that its step 
 ends, so do not use those from another thread meanwhile.""",
     patches.IN_EAGER_STEP: "Other threads keep the stock behaviour.",
     patches.IN_COMPILER: "Other threads keep the stock behaviour.",
+    patches.IN_EXPORT: "Other threads get stock results from the stand-ins.",
     patches.SETTING: "These have one value for all threads, so other threads do see them until they are restored.",
     patches.ON_INSTANCE: "These change one object, and no class.",
 }

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
+from torch_geometric.utils import scatter
 
 import padlight
 
 from export_support import (
     MODELS,
     RELATIONS,
+    Net,
     examples,
     field,
     graph,
@@ -55,3 +57,37 @@ def test_a_fixed_budget_runs_whatever_the_padding_holds(name, suffix, tmp_path):
         found = file({name: field(batch, name) for name in exported.inputs})
         real = {name: value[: len(expected[name])] for name, value in found.items()}
         torch.testing.assert_close(real, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda zeros, index, rows: zeros.index_add_(0, index, rows),
+        lambda zeros, index, rows: zeros.t().index_add(1, index, rows.t(), alpha=2).t(),
+        lambda zeros, index, rows: zeros.index_put_((index - len(zeros),), rows, accumulate=True),
+        lambda zeros, index, rows: scatter(rows, index, dim_size=len(zeros)),
+    ],
+)
+def test_threads_of_onnxruntime_lose_no_part_of_a_sum(add, tmp_path):
+    model = Net(lambda _, b: add(torch.zeros_like(b.x), b.edge_index[1], b.x[b.edge_index[0]]))
+    padlight.export(model, examples(), tmp_path / "model.onnx")
+    onnxruntime, large = pytest.importorskip("onnxruntime"), graph(3, 2_000_000)
+    options, large.x = onnxruntime.SessionOptions(), torch.ones(3, 4)
+    options.intra_op_num_threads = 4
+    session, expected = onnxruntime.InferenceSession(tmp_path / "model.onnx", options), model(large)
+    for _ in range(10):
+        (found,) = session.run(None, {"x": large.x.numpy(), "edge_index": large.edge_index.numpy()})
+        assert torch.from_numpy(found).equal(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [None, padlight.Budget(40, 70, 8)])
+def test_fields_that_no_file_can_take_do_no_harm_unless_they_are_read(budget, tmp_path):
+    def make(nodes, edges):
+        return Data(
+            notes={"mass": torch.rand(nodes)}, adj=torch.eye(nodes).to_sparse(), **graph(nodes, edges).to_dict()
+        )
+
+    exported = padlight.export(MODELS["sage_nodes"](), examples(make), tmp_path / "model.pt2", budget=budget)
+    assert exported.inputs.keys() - {"node_mask", "edge_mask"} == {"x", "edge_index"}

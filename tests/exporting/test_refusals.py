@@ -55,10 +55,12 @@ def case(function, error, message, budget=None, suffix="pt2", marks=slow):
         case(lambda x, b: x if len(x) > 1 else -x, InexactError, "on a graph of one node", suffix="onnx"),
         case(lambda x, b: F.dropout(x), InexactError, "random draws"),
         case(lambda x, b: x * len(b.smiles[0]), TraceError, "(?s)smiles.*takes no text", marks=()),
+        case(lambda x, b: x * len(b.smiles[0]), TraceError, "(?s)smiles.*takes no text", BUDGET),
         case(lambda x, b: x[x[:, 0] > 0], TraceError, "rows of its output depends on values", BUDGET),
         case(lambda x, b: {"x": x, "names": b.smiles}, TypeError, "output_names_0 is a str", marks=()),
         case(lambda x, b: x, ValueError, "Raise num_nodes to 4", padlight.Budget(3, 70, 8), marks=()),
         case(lambda x, b: own_operator()(x), TraceError, "operator export_test.twice"),
+        case(lambda x, b: x.index_put((b.batch, b.batch * 0), x[:, 1], True), TraceError, "threads", suffix="onnx"),
         case(lambda x, b: torch.special.bessel_j0(x), TraceError, "to ONNX.*bessel_j0", suffix="onnx"),
     ],
 )

@@ -13,6 +13,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch_geometric.data import Dataset
 
+from padlight.checkpoints import entry_of
+from padlight.cli.exporting import add_export_arguments, check_export, export_run
 from padlight.cli.inspection import inspect_run
 from padlight.cli.messages import fail, short_help, users_error_behind
 from padlight.cli.runs import RunFiles, SaveConfigBeside
@@ -25,11 +27,14 @@ from padlight.cli.stored import (
     read_stored,
     require_its_model,
 )
-from padlight.cli.writing import check_fields, check_request, refuse_to_replace, write_predictions
+from padlight.cli.tables import adapt_early, without_training_file
+from padlight.cli.writing import check_fields, check_request, refuse_to_replace, write_beside_input, write_predictions
 from padlight.configs.building import building
 from padlight.configs.trust import is_trusted
+from padlight.datasets import GraphCSV
 from padlight.training.lightning_private import IgnoringStoredHyperparameters, subcommand_parser
 from padlight.training.modules.predictions import collect
+from padlight.training.modules.table_task import TableTask
 
 
 class _Trainer(Trainer):
@@ -41,6 +46,14 @@ class _Trainer(Trainer):
         Args:
             ckpt_path: Not read. It is accepted so that the saved config of a fit can be inspected.
             weights_only: Likewise.
+        """
+
+    def export(self, ckpt_path: Optional[str] = None, weights_only: Optional[bool] = None) -> None:
+        """Write a checkpoint's model as an ONNX file or a torch.export program.
+
+        Args:
+            ckpt_path: A checkpoint that a fit has written.
+            weights_only: Pass false to load a checkpoint that holds Python objects, if you trust it.
         """
 
 
@@ -61,7 +74,7 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
     @staticmethod
     def subcommands() -> Dict[str, Set[str]]:
         stock = LightningCLI.subcommands()
-        return {**stock, "predict": {*stock["predict"], "return_predictions"}, "inspect": set()}
+        return {**stock, "predict": {*stock["predict"], "return_predictions"}, "inspect": set(), "export": set()}
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         return super().init_parser(**{"exit_on_error": False, **kwargs})
@@ -84,9 +97,12 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             return
         predict, inspect = subcommand_parser(self, "predict"), subcommand_parser(self, "inspect")
         predict.add_argument("--output", type=str, required=True, help="The file to write: .csv or .pt.")
+        about = "What to predict instead of the fit's data: a CSV file of molecules, or a GraphCSV's folder."
+        predict.add_argument("--input", type=Optional[str], help=about)
         about = "Fields of the data to write beside the predictions. By default, each graph's text fields."
         predict.add_argument("--fields", type=Optional[List[str]], help=about)
         inspect.add_argument("--plot", type=Optional[str], help="A picture to draw: .png, .svg or .pdf.")
+        add_export_arguments(subcommand_parser(self, "export"))
         for parser in (predict, inspect):
             parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
 
@@ -112,6 +128,8 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             raise ValueError(f"Without --ckpt_path, {subcommand} would run random weights. Pass a fit's checkpoint.")
         if subcommand == "predict":
             check_request(Path(self.options["output"]), self.options["overwrite"])
+        if subcommand == "export":
+            check_export(self.options)
         if subcommand == "inspect" and self.options["plot"] and not self.options["overwrite"]:
             refuse_to_replace([Path(self.options["plot"])])
 
@@ -126,10 +144,16 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         config = {key: plain[key] for key in ("seed_everything", "model", "data")}
         config.update(precision=plain["trainer"].get("precision"), model_first=self.stored.model_first)
         path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
+        features = None
         if names_a_file(path) and self.subcommand != "inspect":
-            require_its_model(open_checkpoint(path, weights_only), config["model"])
-        with building(self.parser, self._remedy_if_stored):
+            checkpoint = open_checkpoint(path, weights_only)
+            require_its_model(checkpoint, config["model"])
+            features = entry_of(checkpoint).get("features")
+        other_files = without_training_file(self.options, self.subcommand, features)
+        with other_files, building(self.parser, self._remedy_if_stored):
             super().instantiate_classes()
+        if self.subcommand in ("fit", "inspect"):
+            adapt_early(self.model, self.datamodule, self.trainer)
         files = RunFiles(
             config,
             path if self.subcommand in EVALUATIONS else None,
@@ -154,14 +178,24 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             self.datamodule.setup("predict")
             check_fields(self.datamodule.predict_dataloader(), fields)
         batches: Any = self.trainer.predict(**kwargs, return_predictions=True)
-        if self.trainer.is_global_zero:
+        graph = getattr(self.datamodule, "data", None)
+        if self.trainer.is_global_zero and self.options["input"]:
+            check_request(path, self.options["overwrite"])
+            targets = self.model.columns if isinstance(self.model, TableTask) else {}
+            write_beside_input(path, collect(batches), graph or self.datamodule.pred_dataset, targets)
+            print(f"Wrote {path}")
+        elif self.trainer.is_global_zero:
             loader, overwrite = self.trainer.predict_dataloaders, self.options["overwrite"]
-            for written in write_predictions(path, collect(batches), loader, fields, overwrite):
+            nodes = graph.ids if isinstance(graph, GraphCSV) else ()
+            for written in write_predictions(path, collect(batches), loader, fields, overwrite, nodes):
                 print(f"Wrote {written}")
 
     def inspect(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
         if not inspect_run(self.trainer, model, datamodule, self.options["plot"]):
             sys.exit(1)
+
+    def export(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
+        export_run(self.trainer, model, datamodule, self.options)
 
 
 def _shares_log_dir(logger: Any) -> bool:
@@ -192,7 +226,7 @@ def _set_to_none(config: Any, keys: List[str]) -> None:
 
 
 def main(args: Optional[Sequence[str]] = None) -> None:
-    """Train, validate, test, run or inspect a PyG model from a YAML config."""
+    """Train, validate, test, run, inspect or export a PyG model from a YAML config."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For a class_path into the working folder.
     try:

@@ -13,7 +13,7 @@ from padlight.checkpoints import entry_of, read_checkpoint, require_known_format
 from padlight.configs.conflicts import require_same_model
 from padlight.configs.trust import names_a_dataset, require_trusted
 
-EVALUATIONS = ("validate", "test", "predict")
+EVALUATIONS = ("validate", "test", "predict", "export")
 OWN_CONFIG = "If you trust the run, pass its config.yaml with --config."
 
 

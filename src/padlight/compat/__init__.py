@@ -29,6 +29,7 @@ from padlight.compat.torch import (
     call_as_plain_tensors,
     check_input_of_batch_norm,
     children_of,
+    conditions_on,
     copy_all,
     custom_function_of,
     drop_cublas_workspaces,

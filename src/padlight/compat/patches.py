@@ -61,6 +61,19 @@ DENSE_ADJACENCY = Patch(
     "It branches on whether the width cuts a graph.",
     f"{_PYG}/utils/_to_dense_adj.py",
 )
+SPARSE_MATRICES = Patch(
+    "PyG's `to_edge_index`, `set_sparse_value`, `ptr2index`, `to_torch_coo_tensor`, `to_torch_csr_tensor` and "
+    "`to_torch_csc_tensor`",
+    IN_TRACE,
+    "They build torch.sparse tensors, which cannot be padded. The stand-ins keep a matrix as its entries.",
+    f"{_PYG}/utils/sparse.py",
+)
+HYPERGRAPH_COUNTS = Patch(
+    "PyG's `HyperGraphData.num_edges` and `num_nodes`",
+    IN_TRACE,
+    "They loop over the entries of `edge_index` in Python.",
+    f"{_PYG}/data/hypergraph_data.py",
+)
 SORTED_INDEX = Patch(
     "PyG's `Aggregation.assert_sorted_index`",
     IN_TRACE,

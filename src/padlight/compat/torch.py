@@ -45,6 +45,11 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
         return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
+def conditions_on(size: Any) -> List[str]:
+    """What the trace that made a symbolic ``size`` has assumed of its sizes, beyond the range of each."""
+    return [str(condition) for condition in size.node.shape_env.get_nontrivial_guards()]
+
+
 def spellings_of(operator: object) -> List[Callable[..., Any]]:
     """Return each object that a function mode may be given for a ``torch.library`` operator, or none for all else."""
     operator = getattr(operator, "_opoverload", operator)  # Of what `torch.library.custom_op` returns.

@@ -16,7 +16,8 @@ from padlight.batching.padding.metadata import set_padding
 from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
 from padlight.compat import patches
 from padlight.exporting.examples import Examples
-from padlight.exporting.signature import Flat, Tensors, input_names, plain_name, symbolic_sizes
+from padlight.exporting.refusals import brief, without_objects
+from padlight.exporting.signature import Flat, Tensors, input_names, keep_plain_fields, plain_name, symbolic_sizes
 from padlight.lowering.frames import is_library, on_each_call
 from padlight.tracing.source_locations import Finding, finding_of
 from padlight.tracing.trees import TraceError, tensors_in
@@ -38,15 +39,13 @@ class AnySize:
     def __init__(self, module: torch.nn.Module, run: Run, examples: Examples) -> None:
         self.examples, self.extents = examples, examples.layout.extents
         batch = examples.batch(examples.traced)
-        self.blank = _blank(batch)
+        given = keep_plain_fields(batch)
+        self.blank = _blank(batch, given)
         self.masks = [key for key in examples.layout.bookkeeping_keys if base_name(key).endswith("mask")]
-        given = {key: value for key, value in fields_of(batch).items() if isinstance(value, Tensor)}
         try:
             read, scopes = _watched(lambda: run(self._rebuilt(given)), given)
         except Exception as error:
-            problem = f"The module cannot be exported: on a batch of tensors alone it raises {_brief(error)},"
-            remedy = "A file takes no text, lists or other objects. Keep what the module needs in tensors."
-            raise TraceError(finding_of(module, error, problem, remedy)) from error
+            raise TraceError(without_objects(module, error)) from error
         self.masks = [key for key in self.masks if key in read]
         self.keys = input_names(self._needed(given, read))
         inputs = self.inputs(examples.traced)
@@ -128,15 +127,12 @@ def _count(axis: str) -> str:
     return f"num_{base_name(axis)}s"
 
 
-def _blank(batch: Batch) -> Batch:
+def _blank(batch: Batch, tensors: Tensors) -> Batch:
     """A copy without any values that a trace could keep. A tensor that is never read may still be looked for."""
     blank = copy.copy(batch)
     fields = fields_of(blank)
-    for key, value in list(fields.items()):
-        if isinstance(value, Tensor):
-            fields[key] = value.to("meta")
-        elif base_name(key) != "num_nodes":
-            del fields[key]
+    for key, value in tensors.items():
+        fields[key] = value.to("meta")
     compat.set_graph_boundaries(blank, None, None)
     set_padding(blank, None)  # type: ignore[arg-type]
     return blank
@@ -194,10 +190,6 @@ def _len(value: Any) -> Any:
 _SHADOWS = {"int": _KeepingSymbols("int", (int,), {}), "len": _len}
 
 
-def _brief(error: BaseException) -> str:
-    return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0][:200]})"
-
-
 def _require_no_conditions(program: Any, axes: Dict[str, Dict[int, str]]) -> None:
     """Torch refuses a condition on one size, but accepts one that relates two. An ONNX file would not test it."""
     sizes = symbolic_sizes(program, axes)
@@ -213,4 +205,4 @@ def _refusal(module: torch.nn.Module, error: Exception) -> Finding:
         return Finding(f"{_START} its Python depends on a size", None, None, "\n".join([_REMEDY, *reasons[:3]]))
     if "data-dependent" in str(error):
         return finding_of(module, error, f"{_START} its Python depends on the values of a tensor,", _REMEDY)
-    return finding_of(module, error, f"{_START} on symbolic sizes it raises {_brief(error)},", _REMEDY)
+    return finding_of(module, error, f"{_START} on symbolic sizes it raises {brief(error)},", _REMEDY)

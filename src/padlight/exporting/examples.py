@@ -53,7 +53,7 @@ class Examples:
         counts = Gatherer(table, self.layout).counts
         # Between them, these have rows on each axis.
         self.fullest = sorted({int(rows.argmax()) for rows in counts.values()})
-        model = given[int(sum(counts.values()).argmax())]
+        model = given[int(np.sum(list(counts.values()), 0).argmax())]
         for about, graph in _odd_graphs(model, self.layout):
             try:
                 Gatherer(tabulate([model, graph], _NAME, None, exclude_keys, None, table.empty_stores), self.layout)

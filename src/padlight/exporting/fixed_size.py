@@ -9,7 +9,8 @@ from torch_geometric.data import Batch
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import base_name, fields_of, suffixed
 from padlight.exporting.examples import Examples
-from padlight.exporting.signature import Flat, Tensors, input_names
+from padlight.exporting.refusals import brief, without_objects
+from padlight.exporting.signature import Flat, Tensors, input_names, keep_plain_fields
 from padlight.lowering.state import Guard
 from padlight.tracing.fx_queries import inputs_of
 from padlight.tracing.inputs import inputs_from
@@ -32,7 +33,9 @@ class FixedSize:
         positions = self.fitting(examples.traced + examples.given)
         # If not one graph fits, this says which size to raise.
         batch = examples.batch(positions or examples.given[:1], sizes)
-        inputs = inputs_from(real_rows(batch))
+        real = real_rows(batch)
+        keys = list(keep_plain_fields(real))
+        inputs = inputs_from(real)
         try:
             trace = trace_step(StepSpec(module, run), inputs, TraceSettings(stock_ties=False))
         except TraceError as error:
@@ -40,10 +43,11 @@ class FixedSize:
             raise TraceError(
                 problem.replace("or leave the strategy unset, to run eagerly on a CPU or GPU.", _OR)
             ) from error
+        except Exception as error:
+            raise TraceError(without_objects(module, error)) from error
         _require_no_host(trace, inputs.capacities)
         trace.graph.graph.eliminate_dead_code()
         trace.graph.recompile()
-        keys = [key for key, value in fields_of(batch).items() if isinstance(value, Tensor)]
         places = inputs_of(trace.graph)[len(trace.slots) :]
         counters = {name: self._counter(name, inputs.fields) for name in trace.record.numbers}
         used = {key for key, place in zip(keys, places) if place.users}
@@ -67,8 +71,7 @@ class FixedSize:
         try:
             self.program = torch.export.export(Flat(weights, flat, given), (), given, strict=False)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise TraceError(f"{_START}: torch.export raises {cause!r}. Use other layers, {_OR}") from error
+            raise TraceError(f"{_START}: torch.export raises {brief(error)}. Use other layers, {_OR}") from error
 
     def inputs(self, positions: Sequence[int]) -> Tensors:
         """What the file takes for the graphs at ``positions``, padded with zeros as a caller without padlight would."""

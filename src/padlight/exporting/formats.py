@@ -7,6 +7,8 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 
 import torch
 
+from padlight.exporting.races import require_no_race, without_racing_sums
+from padlight.exporting.refusals import brief
 from padlight.exporting.signature import Tensors
 from padlight.tracing.trees import TraceError
 
@@ -44,16 +46,20 @@ def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs:
         return
     try:
         converted: Any = torch.onnx.export(
-            program, input_names=list(axes), output_names=outputs, dynamic_shapes=dict(axes), verbose=False
+            without_racing_sums(program),
+            input_names=list(axes),
+            output_names=outputs,
+            dynamic_shapes=dict(axes),
+            verbose=False,
         )
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise TraceError(
-            f"The module cannot be exported to ONNX: {str(cause).strip().partition(chr(10))[0][:300]} Write a .pt2 "
-            "file instead."
+            f"The module cannot be exported to ONNX: converting it raises {brief(cause)}. Write a .pt2 file instead."
         ) from error
+    require_no_race(converted.model)
     converted.save(path, external_data=False)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterable, List, Mapping, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from padlight.batching.schema.field_names import base_name, store_of
+from padlight.batching.schema.field_names import base_name, fields_of, store_of
 
 Tensors = Dict[str, Tensor]
 
@@ -36,6 +36,15 @@ def plain_name(key: str) -> str:
     store = store_of(key) or ()
     name = re.sub(r"\W|^(?=\d)", "_", "__".join([*([store] if isinstance(store, str) else store), base_name(key)]))
     return f"{name}_" if keyword.iskeyword(name) or name == "self" else name
+
+
+def keep_plain_fields(batch: Any) -> Tensors:
+    """Delete the fields that no file can take, such as text and sparse matrices. Return the tensors that remain."""
+    fields = fields_of(batch)
+    for key, value in list(fields.items()):
+        if not isinstance(value, int) and not (isinstance(value, Tensor) and value.layout == torch.strided):
+            del fields[key]
+    return {key: value for key, value in fields.items() if isinstance(value, Tensor)}
 
 
 def input_names(keys: Iterable[str]) -> Dict[str, str]:

@@ -193,7 +193,7 @@ def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Call
     own_step = getattr(model, "_step_to_check", lambda: None)() if call is None else None
     if own_step is not None:
         return own_step
-    chosen = call or _default_call(model, batch)
+    chosen = call or default_call(model, batch)
 
     def step(batch: Batch) -> Any:
         with on_real_rows(model, batch):
@@ -206,7 +206,8 @@ def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Call
     return step
 
 
-def _default_call(model: torch.nn.Module, batch: Batch) -> Call:
+def default_call(model: torch.nn.Module, batch: Batch, asker: str = "check") -> Call:
+    """Give ``forward`` the fields that its parameters name, or the whole batch. An error names the ``asker``."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required = [p.name for p in named if p.default is p.empty]
@@ -218,7 +219,7 @@ def _default_call(model: torch.nn.Module, batch: Batch) -> Call:
     missing = [name for name in required if keys[name] not in batch]
     if missing or not named:
         raise TypeError(
-            f"check cannot tell what to give {type(model).__name__}.forward{'' if not missing else f' as {missing}'}, "
+            f"{asker} cannot tell what to give {type(model).__name__}.forward{f' as {missing}' if missing else ''}, "
             f"for the batch has {sorted(batch.keys())}. Pass call=lambda model, batch: model(batch.x, ...)."
         )
     names = [p.name for p in named if keys[p.name] in batch]
