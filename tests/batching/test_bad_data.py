@@ -67,8 +67,8 @@ def test_what_cannot_be_padded():
     with pytest.raises(TypeError, match="Got a Data as train_dataset"):
         PaddedDataModule(graph(3, 3)).setup("fit")
     nested = graph(3, 4)
-    nested.parts = {"a": torch.ones(3)}
-    with pytest.raises(TypeError, match=r"dict as 'parts'.*exclude_keys"):
+    nested.parts = torch.ones(2, 2, 2).to_sparse()
+    with pytest.raises(TypeError, match=r"sparse or nested Tensor as 'parts'.*exclude_keys"):
         PaddedDataModule([nested]).setup("fit")
     pairs = graph(3, 4)
     pairs.edge_index = pairs.edge_index.t()

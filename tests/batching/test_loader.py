@@ -213,7 +213,7 @@ def test_create_dataloader_takes_sizes_and_has_a_masker():
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"drop_last": True}, "every graph once"),
+        ({"batch_sampler": [[0]]}, "plans its own batches"),
         ({"collater_args": {"edges": 5}}, "num_edges and num_graphs"),
         ({"options": object()}, "poptorch.Options"),
         ({"batch_size": 0}, "batch_size"),

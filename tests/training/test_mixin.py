@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import subprocess
 import sys
 
@@ -180,10 +181,13 @@ def test_the_targets_of_a_later_base_are_not_hidden():
     close(logged["test_loss"], F.mse_loss(module(whole)["y"], whole.y).item())
 
 
-def test_padded_batches_inside_a_container_are_refused():
-    loader = create_dataloader(graphs(9))
-    with pytest.raises(TypeError, match="inside a dict"):
-        trainer().fit(Module(), {"a": loader, "b": loader})
+def test_padded_batches_inside_an_unknown_container_are_refused():
+    @dataclasses.dataclass
+    class Held:
+        batch: object
+
+    with pytest.raises(TypeError, match="inside a Held"):
+        trainer().fit(Module(), map(Held, create_dataloader(graphs(9))))
 
 
 def test_a_split_is_seeded_disjoint_and_complete():

@@ -9,18 +9,23 @@ from padlight.batching.planning.sizing import GraphSubset, choose_sizes, serve_a
 from padlight.batching.planning.sources import Graphs, ReadOptions, open_sources
 from padlight.batching.schema.field_names import (
     LEVELS,
+    InPart,
     Store,
     as_name,
     base_name,
+    in_parts,
     is_store,
+    of_part,
     own_axis,
     store_of,
     typed_name,
 )
 from padlight.batching.schema.missing_types import EmptyStores
+from padlight.batching.schema.nesting import entries_of, members_of
 from padlight.utils.arguments import positive_int
 
 DEFAULT_BATCH_SIZE = 32
+_SIZES = ("num_nodes", "num_edges", "extra")
 
 
 class _FrozenSizes(Mapping[Any, int]):
@@ -125,6 +130,11 @@ class Budget:
 
         With ``empty_stores``, the budget can fill in a type that all graphs of a batch lack.
         """
+        paths = list(dict.fromkeys(axis.path for axis in sizes if isinstance(axis, InPart)))
+        if paths:
+            types: Any = empty_stores or {}
+            own = {path: {key[1]: fields for key, fields in types.items() if key[0] == path} for path in paths}
+            return PartBudgets({path: Budget.from_sizes(of_part(sizes, path), own[path]) for path in paths})
         extra = {axis: size for axis, size in sizes.items() if base_name(axis) not in LEVELS}
         nodes, edges = (
             {store_of(a): n for a, n in sizes.items() if base_name(a) == level} for level in ("node", "edge")
@@ -143,6 +153,40 @@ class Budget:
         return {**sizes, **(self.extra or {})}
 
 
+class PartBudgets(Budget):
+    """A budget for each graph of a tuple or dict. Index it as an item is, as in ``budget[0].num_nodes``."""
+
+    parts: Mapping[str, Budget]  # By path.
+
+    def __init__(self, parts: Mapping[str, Budget]) -> None:
+        if len({part.num_graphs for part in parts.values()}) != 1:
+            raise ValueError(f"The budgets {list(parts.values())} differ in num_graphs. Give all parts the same.")
+        by_part = {name: {path: getattr(part, name) for path, part in parts.items()} for name in _SIZES}
+        vars(self).update({name: _FrozenSizes(sizes) for name, sizes in by_part.items()})
+        vars(self).update(parts=dict(parts), num_graphs=next(iter(parts.values())).num_graphs)
+
+    def __getitem__(self, key: Any) -> Budget:
+        start = f"[{key!r}]"
+        inside = {path[len(start) :]: part for path, part in self.parts.items() if path.startswith(start)}
+        if not inside:
+            raise IndexError(f"There is no graph at {start}. The parts are {list(self.parts)}.")
+        return inside.get("") or PartBudgets(inside)
+
+    def __repr__(self) -> str:
+        return " and ".join(f"{part} for {path}" for path, part in self.parts.items())
+
+    @property
+    def sizes(self) -> Dict[str, int]:
+        return in_parts({path: part.sizes for path, part in self.parts.items()})
+
+
+def as_budget(given: Any) -> Any:
+    """Turn a user's tuple or dict of budgets into one. None may stand where an item has no graph."""
+    parts = {path: part for path, part in members_of(given) if part is not None}
+    are_budgets = entries_of(given) and parts and all(isinstance(part, Budget) for part in parts.values())
+    return PartBudgets(parts) if are_budgets else given
+
+
 def level_sizes(level: str, given: Any, least: int = 1, owner: str = "") -> Dict[str, int]:
     """The axes and sizes that a user's ``num_<level>s`` stands for."""
     name, note = f"{owner}num_{level}s", ", which counts one slot kept for padding,"
@@ -159,6 +203,9 @@ def level_sizes(level: str, given: Any, least: int = 1, owner: str = "") -> Dict
 
 def types_of(budget: Any) -> EmptyStores:
     """Return the node and edge types that batches of this budget have, whether or not their graphs do."""
+    if isinstance(budget, PartBudgets):
+        by_path: Any = {(path, k): v for path, part in budget.parts.items() for k, v in types_of(part).items()}
+        return by_path
     if not isinstance(budget, Budget) or not isinstance(budget.num_nodes, Mapping):
         return {}
     assert isinstance(budget.num_edges, Mapping)

@@ -1,19 +1,23 @@
 """Padding a list of graphs, and getting them back."""
 
 from dataclasses import replace
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Union
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from padlight.batching.budget import Budget, types_of
+from padlight.batching.budget import Budget, PartBudgets, as_budget, types_of
 from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import Padding, known_padding, padding_of
-from padlight.batching.schema.field_names import LEVELS, base_name, fields_of, store_of, typed_name
+from padlight.batching.padding.parts import gatherer_of
+from padlight.batching.padding.real_rows import joined_matrix, with_entries
+from padlight.batching.schema.bounds import Bounds
+from padlight.batching.schema.field_names import BESIDE, LEVELS, base_name, fields_of, in_parts, store_of, typed_name
 from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
-from padlight.batching.schema.table import NUMBER, TENSOR
+from padlight.batching.schema.nesting import assign, entries_of, flat_fields, flattened, members_of, rebuilt
+from padlight.batching.schema.table import NUMBER, TENSOR, Table
 from padlight.batching.schema.tabulate import tabulate
 
 
@@ -57,16 +61,34 @@ def pad(
         >>> batch.graph_mask
         tensor([ True,  True, False, False])
     """
+    budget = as_budget(budget)
     table = tabulate(list(graphs), "the list", exclude_keys=exclude_keys or (), empty_stores=types_of(budget))
     layout = settle_layout([table], levels or {}, follow_batch or ())
-    return Gatherer(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
+    for key, field in layout.fields.items():
+        if field.also_fits and len(table) == 1 and key.split("_")[0] not in LEVELS and key not in ("z", "n_id", "e_id"):
+            raise ValueError(
+                f"The field {key!r} could be {'-level or '.join([field.level, *field.also_fits])}-level, as there is "
+                f"only one graph, and that decides its padded size. Say which, as in levels={{{key!r}: 'node'}}."
+            )
+    return gatherer_of(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
 
 
 def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
     """The padded size of every axis of ``layout``."""
     if not isinstance(budget, Budget):
         raise TypeError(f"The budget is {budget!r}. Pass a padlight.Budget(num_nodes, num_edges, num_graphs).")
+    paths = [path for path in layout.parts if path != BESIDE]
+    if isinstance(budget, PartBudgets) and set(budget.parts) != set(paths):
+        raise ValueError(
+            f"The budget has the parts {list(budget.parts)}, but the items have graphs at {paths or 'the top'}. Pass "
+            "one Budget for all of them, or one for each."
+        )
+    if paths:
+        own = budget.parts if isinstance(budget, PartBudgets) else dict.fromkeys(paths, budget)
+        return in_parts({path: axis_sizes(own[path], layout.parts[path]) for path in paths})
     given = budget.sizes
+    for axis, width in layout.widths.items():
+        given.setdefault(axis, given.get(base_name(axis), max(width, 2) * given["graph"] + 2))
     sized = [axis for axis in given if base_name(axis) in LEVELS]
     if set(sized) != set(layout.basic_axes):
         found, wanted = [store for store in map(store_of, sized) if store is not None], list(layout.stores)
@@ -113,38 +135,68 @@ def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
     padding = padding_of(batch)
     if padding is None:
         raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
+    if entries_of(batch) is not None:
+        return _items_of(batch, padding.real("graph"))
     if padding.seed_axis is not None and not isinstance(batch, Batch):
         return unpad(padding.source)
+    batch = with_entries(batch)
     graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
-    fields, parts = fields_of(batch), list(map(fields_of, graphs))
+    fields, parts = flat_fields(batch), list(map(fields_of, graphs))
     for key, field in padding.layout.fields.items():
-        spec = field.spec
-        if key in fields and (spec.kind == NUMBER or (spec.kind == TENSOR and spec.dim is None and not spec.shape)):
-            for graph in parts:
-                graph[key] = graph[key].item() if spec.kind == NUMBER else graph[key].reshape(())
+        if key in fields and (field.spec.kind == NUMBER or (field.spec.kind == TENSOR and field.spec.dim is None)):
+            for graph, value in zip(parts, fields[key]):
+                own = flattened(graph)[key] if field.points else value
+                assign(graph, key, own.item() if field.spec.kind == NUMBER else own.reshape(value.shape))
     for axis in padding.layout.axes_of("node"):
         key = typed_name(store_of(axis), "num_nodes")
-        if key in fields:
+        if key in fields and key not in padding.layout.fields:
             for graph, num_nodes in zip(parts, padding.rows_per_graph(axis).tolist()):
                 graph[key] = num_nodes
+    for key in padding.layout.matrices:
+        for position, graph in enumerate(parts):
+            sizes = {axis: int(padding.rows_per_graph(axis)[position]) for axis in padding.sizes}
+            graph[key] = joined_matrix(padding, key, graph[key], sizes)
     for key, axis in _added_levels(batch, padding).items():
         for graph, part in zip(parts, fields[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
     return graphs
 
 
-def regather(batch: Batch) -> Gatherer:
-    """Make a gatherer over the real graphs of a padded batch, so that they can be batched in another way."""
+def _items_of(batch: Any, count: int) -> List[Any]:
+    """The tuples or dicts that a batch of several parts was made from."""
+    entries = entries_of(batch)
+    if entries is None or all(isinstance(item, str) for _, item in entries):
+        return unpad(batch) if padding_of(batch) else list(batch[:count])
+    return [rebuilt(batch, list(items)) for items in zip(*(_items_of(item, count) for _, item in entries))]
+
+
+def regather(batch: Batch) -> Tuple[Gatherer, Dict[str, int], Bounds]:
+    """Make a gatherer over the real graphs of a padded batch, and return it with the batch's sizes and bounds."""
     padding = known_padding(batch)
     assert padding.ids is not None
-    levels = {key: level for key, level in padding.layout.levels.items() if key in fields_of(batch)}
-    levels.update(_added_levels(batch, padding))
     table = tabulate(unpad(batch), "the batch", padding.ids.tolist())
-    layout = settle_layout([table], levels, padding.layout.follow_batch)
-    # So few graphs may leave open what an index points into, which the whole dataset has settled.
-    known = {key: field.points for key, field in padding.layout.fields.items()}
-    fields = {key: replace(field, points=known.get(key, field.points)) for key, field in layout.fields.items()}
-    return Gatherer(table, replace(layout, fields=fields))
+    if not table.parts:
+        return Gatherer(table, _layout_again(batch, table)), padding.sizes, padding.bounds
+    parts = {path: part for path, part in members_of(batch) if path in table.parts}
+    layouts = {
+        path: _layout_again(parts[path], part) if path in parts else settle_layout([part], {}, ())
+        for path, part in table.parts.items()
+    }
+    paddings = {path: known_padding(part) for path, part in parts.items()}
+    bounds = Bounds(in_parts({path: own.bounds.widths for path, own in paddings.items()}), padding.bounds.max_degree)
+    sizes = in_parts({path: own.sizes for path, own in paddings.items()})
+    return gatherer_of(table, Layout.of_parts(layouts)), sizes, bounds
+
+
+def _layout_again(batch: Batch, table: Table) -> Layout:
+    """So few graphs may leave open what the whole dataset has settled, so only added fields are settled anew."""
+    padding = known_padding(batch)
+    levels = {key: level for key, level in padding.layout.levels.items() if key in table.columns}
+    layout = settle_layout([table], {**levels, **_added_levels(batch, padding)}, padding.layout.follow_batch)
+    fields = {
+        key: replace(padding.layout.fields.get(key, field), spec=field.spec) for key, field in layout.fields.items()
+    }
+    return replace(layout, fields=fields, widths=padding.layout.widths)
 
 
 def _added_levels(batch: Batch, padding: Padding) -> Dict[str, str]:

@@ -18,6 +18,7 @@ from padlight.lowering.frames import on_each_call
 from padlight.lowering.masks import agreed, filled, fitted
 from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only
 from padlight.lowering.shadows import SHADOWS
+from padlight.lowering.sparse import SparseMatrix, lower_call
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
 from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of, wrapped
 from padlight.lowering.writes import write
@@ -72,6 +73,9 @@ class Lowerer(TorchFunctionMode):
             args, kwargs = map_arguments(lambda x: state.rebound.get(id(x), (x, x))[1], (tuple(args), kwargs))
         given = flat_arguments((args, kwargs))
         state.touched.update(map(id, given))
+        if any(isinstance(value, SparseMatrix) for value in given):
+            with self:
+                return lower_call(name, args, kwargs)
         if func in CUSTOM_RULES and has_padding(args, kwargs):
             return CUSTOM_RULES[func].lower(args, kwargs)
         makes_size = name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs)
@@ -115,6 +119,9 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
             func = next((getattr(owner, plain) for owner in (Tensor, F, torch) if hasattr(owner, plain)), None)
     call = _call_key(name, func, args, kwargs)
     inputs, options = map_arguments(wrapped, (tuple(args), kwargs))
+    if state.device.type != "cpu" and name not in ("to", "type_as") and any(map(_has_symbols, given)):
+        written = args[0] if changes_first_argument(name) else None
+        inputs, options = map_arguments(functools.partial(_on_device, written), (inputs, options))
     if target is not None and not isinstance(target, Padded) and inputs and target is args[0]:
         inputs = (wrapped(target.clone()), *inputs[1:])  # Autograd may keep what the write overwrites.
     result = (rule or _without_padding)(func, *inputs, **options)
@@ -133,6 +140,19 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
         )
     write(wrapped(target), result)
     return target
+
+
+def _has_symbols(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Padded) and bool(value.padded_axes))
+
+
+def _on_device(written: Any, value: Any) -> Any:
+    """Counts and masks are on the device, so a tensor of the host goes there to meet them, as in ``HGTConv``."""
+    if not isinstance(value, Padded) or not value.is_cpu or value is written:
+        return value
+    if written is not None and value.origin is written:
+        return value
+    return Padded(value.slots.to(lowering().device), value.dims, value.facts, value.zeroed)
 
 
 def _is_learned(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Optional
 
 import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.schema.field_names import Store, axis_in, base_name, fields_of, store_of, suffixed, typed_name
@@ -56,9 +57,9 @@ def running(model: torch.nn.Module, batch: Any) -> Iterator[Running]:
 
 
 def level_mask(batch: Any, level: str, store: Optional[Store] = None) -> Optional[Tensor]:
-    """The batch's mask of ``level``. None if it has none, or if no ``store`` says which type's."""
+    """The batch's mask of ``level``. None if it has none, or if it is not said which type's or part's."""
     padding = padding_of(batch)
-    if padding is None:
+    if padding is None or not isinstance(batch, BaseData):
         return None
     axis = axis_in(store, level)
     if axis not in padding.sizes and store is not None:
@@ -73,9 +74,8 @@ def scored_mask(batch: Any, level: str, store: Optional[Store] = None) -> Option
     if padding is None:
         return None
     if padding.seed_axis is None:
-        if level == "link" and not padding.layout.axes_of("link"):
-            raise ValueError("level='link' needs the batches of a PaddedLinkDataModule. Use that, or another level.")
-        level_mask(batch, level, store)
+        if level != "link":
+            level_mask(batch, level, store)
         return None
     own = store_of(padding.seed_axis)
     if level != base_name(padding.seed_axis) or store not in (None, own):

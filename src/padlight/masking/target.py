@@ -11,8 +11,10 @@ from torch_geometric.data.storage import BaseStorage
 from torchmetrics import Metric, MetricCollection, MinMaxMetric
 from torchmetrics.wrappers import Running
 
-from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fields_of, is_store, stores_of, typed_name
+from padlight.batching.schema.layout import Field
+from padlight.batching.schema.nesting import entries_of
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
@@ -39,13 +41,15 @@ class Target:
     Args:
         key: The batch's field that holds the labels. NaN marks a missing one.
         level: ``"node"``, ``"edge"``, ``"graph"`` or ``"link"``. In a batch of one large graph, only seeds count.
+            If left out, it is whichever axis the labels lie on.
         loss: A torch loss, as module or function, or a callable that returns one value per entry. It is averaged
             over the labelled entries.
         metrics: torchmetrics by name. Each stage works on copies of them.
         weight: This target's factor in the total loss.
         mask: A further field that picks the rows to score, boolean or indices, or a dict of such fields for
             ``"train"``, ``"val"`` and ``"test"``.
-        store: The node or edge type, in a heterogeneous batch, that holds ``key`` and ``mask``.
+        store: The node or edge type, in a heterogeneous batch, that holds ``key`` and ``mask``. In a tuple or
+            dict of batches, the position or key of the one that does.
         output: The entry of ``forward``'s dict or ``Data`` that holds the predictions. A dict defaults to
             ``store``, then to ``key``. An entry may itself be a dict by type.
         activation: Applied to the predictions before the metrics, not before the loss.
@@ -64,20 +68,22 @@ class Target:
     def __init__(
         self,
         key: str,
-        level: str,
-        loss: Union[torch.nn.Module, Callable[..., Tensor]],
+        level: Optional[str] = None,
+        loss: Union[torch.nn.Module, Callable[..., Tensor], None] = None,
         metrics: Union[Dict[str, Metric], MetricCollection, None] = None,
         weight: float = 1.0,
         mask: Union[str, Dict[str, str], None] = None,
-        store: Union[str, Tuple[str, str, str], None] = None,
+        store: Union[str, int, Tuple[str, str, str], None] = None,
         output: Optional[str] = None,
         activation: Union[torch.nn.Module, Callable[..., Tensor], None] = None,
     ) -> None:
-        if level not in SCORED_LEVELS:
-            raise ValueError(f"Target {key!r} has level={level!r}. The levels are {SCORED_LEVELS}.")
+        if level not in (None, *SCORED_LEVELS):
+            raise ValueError(f"Target {key!r} has level={level!r}. The levels are {SCORED_LEVELS}; it may be left out.")
+        if loss is None:
+            raise TypeError(f"Target {key!r} has no loss. Pass one, as in loss=torch.nn.MSELoss().")
         store = tuple(store) if isinstance(store, list) else store
-        if store is not None and not (
-            is_store(store) and (level == "graph" or isinstance(store, str) == (level == "node"))
+        if not isinstance(store, (int, type(None))) and not (
+            is_store(store) and (level in (None, "graph") or isinstance(store, str) == (level == "node"))
         ):
             raise ValueError(
                 f"Target {key!r} has level={level!r} and store={store!r}. Nodes take a node type such as 'paper', and "
@@ -91,14 +97,21 @@ class Target:
         self.loss = loss
         self.weight = weight
         self.mask = mask
-        self.store = store
+        self.store: Any = store
         self.output = output
         self.activation = activation
         self.metrics = _named_metrics(key, {} if metrics is None else metrics)
 
-    @property
-    def axis(self) -> str:
-        return axis_in(self.store, self.level)
+    def axis_in(self, batch: Any) -> Optional[str]:
+        """The axis of ``batch`` that the predictions lie along, as far as that is known."""
+        field = self._settled(batch, self.key)
+        if (
+            field is None
+            or self.level in ("graph", *field.also_fits)
+            or (self.level and known_padding(batch).seed_axis)
+        ):
+            return self.level and axis_in(self.store, self.level)
+        return field.level
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Target":
         """Return a copy whose loss has its class weights on ``device`` and in ``dtype``."""
@@ -128,12 +141,19 @@ class Target:
 
     def score(self, batch: BaseData, output: Any, stage: str, masker: Masker) -> Score:
         """Compare ``forward``'s ``output`` with the labels of ``batch``, on the rows that ``stage`` scores."""
+        if entries_of(batch) is not None:
+            whole = copy.copy(self)
+            whole.store = whole.output = None
+            return whole.score(self._part(batch), self.predictions(output), stage, masker)
         self._holder(batch)
-        real = scored_mask(batch, self.level, self.store)
+        seeds = getattr(padding_of(batch), "seed_axis", None)
+        level = self.level or (base_name(seeds) if seeds else "link")  # Links are any rows that the labels have.
+        real = scored_mask(batch, level, self.store)
         preds, labels = self._rows(batch, self.predictions(output))
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
-        zero_others = masker.edge_masker if self.level == "link" else getattr(masker, f"{self.level}_masker")
+        level = self.level or base_name(self.axis_in(batch) or "node")
+        zero_others = getattr(masker, f"{'edge' if level == 'link' else level if level in LEVELS else 'node'}_masker")
         columns = [preds, labels, *zero_others((preds, labels), real), real]
         selection = self._selection(batch, stage, len(labels))
         if selection is not None and selection.dtype == torch.bool:
@@ -146,10 +166,29 @@ class Target:
             raise ValueError(f"Target {self.key!r}: {error}") from error
         return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
 
+    def _part(self, batch: Any) -> BaseData:
+        """The one of several batches that has the labels. Labels that lie beside the graphs are made into one."""
+        entries = dict(entries_of(batch) or ())
+        beside = entries.get(self.key if self.store is None else self.store)
+        if isinstance(beside, Tensor):
+            tensors = {key: value for key, value in entries.items() if isinstance(key, str) and torch.is_tensor(value)}
+            return Data(**{**tensors, self.key: beside}, num_graphs=len(beside))
+        holders = [key for key, part in entries.items() if isinstance(part, BaseData) and self.key in part]
+        if self.store in holders or (self.store is None and len(holders) == 1):
+            return entries[holders[0] if self.store is None else self.store]
+        raise ValueError(
+            f"Target {self.key!r} has store={self.store!r}, and of the batch's parts {list(entries)}, {holders} have "
+            "that field. Pass the position or key of the labels' part as store."
+        )
+
+    def _settled(self, batch: Any, key: str) -> Optional[Field]:
+        padding = padding_of(batch) if isinstance(batch, BaseData) else None
+        return padding.layout.fields.get(typed_name(self.store, key)) if padding else None
+
     def _holder(self, batch: BaseData) -> Union[BaseData, BaseStorage]:
         """The batch, or its store that has this target's fields."""
         stores: Dict[Any, Any] = stores_of(batch) if isinstance(batch, HeteroData) else {None: batch}
-        if self.store not in stores or (len(stores) > 1 and self.store is None and self.level != "graph"):
+        if self.store not in stores or (len(stores) > 1 and self.store is None and self.level not in (None, "graph")):
             types = list(stores)[1:]
             remedy = f"has the types {types}. Pass one as store." if types else "is homogeneous. Leave store out."
             raise ValueError(f"Target {self.key!r} has store={self.store!r}, but the batch {remedy}")
@@ -162,34 +201,50 @@ class Target:
             tensors = sorted(name for name, field in holder.items() if isinstance(field, Tensor))
             where = "the batch" if self.store is None else f"batch[{self.store!r}]"
             raise ValueError(f"Target {self.key!r} needs the tensor field {key!r}, but {where} has {tensors}.")
-        padding = padding_of(batch)
-        field = padding.layout.fields.get(typed_name(self.store, key)) if padding else None
-        if field is not None:
-            level = field.selects or field.level
-            if key != self.key and field.points and value.dtype != torch.bool:
-                level = field.points[0] or level
-            if level != self.axis:
-                raise ValueError(
-                    f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {base_name(level)}-level. "
-                    "Change the target's level, or state the field's with levels=."
-                )
+        field, labels = self._settled(batch, key), self._settled(batch, self.key)
+        if field is None:
+            return value
+        found = [field.selects or field.level, *field.also_fits]
+        if key != self.key and field.points and value.dtype != torch.bool:
+            found = [field.points[0] or found[0]]
+        if key != self.key and labels is not None:
+            allowed = {labels.level, *labels.also_fits}
+        elif self.level is None or self._has_own_rows(batch):
+            return value
+        else:
+            allowed = {axis_in(self.store, self.level)}
+        if allowed.isdisjoint(found):
+            raise ValueError(
+                f"Target {self.key!r} has level={self.level!r}, but the field {key!r} is {base_name(found[0])}-level. "
+                "Change the target's level or leave it out, or state the field's with levels=."
+            )
         return value
 
+    def _has_own_rows(self, batch: BaseData) -> bool:
+        """Whether the labels lie on links, a second node set or hyperedges, which ``num_nodes`` does not count."""
+        field = self._settled(batch, self.key)
+        if field is None or self.level == "graph" or known_padding(batch).seed_axis:
+            return self.level == "link"
+        return self.level == "link" or base_name(field.level) not in LEVELS or field.rows > 1
+
     def _rows(self, batch: BaseData, preds: Tensor) -> Tuple[Tensor, Tensor]:
-        """Predictions and labels with one row for each node, edge or graph."""
-        labels = self._field(batch, self.key)
-        rows = getattr(batch if self.level == "graph" else self._holder(batch), f"num_{self.level}s", 1)
-        rows = len(labels) if self.level == "link" else rows
-        if self.level == "graph" and len(labels) != rows and len(labels) % max(rows, 1) == 0:
+        """Predictions and labels with one row for each node, edge, graph or link."""
+        labels, field = self._field(batch, self.key), self._settled(batch, self.key)
+        level, rows = self.level, len(labels) if labels.dim() else 1
+        if level is None and (field is None or field.level == "graph") and preds.shape[:1] != (rows,):
+            level = "graph"
+        if level == "graph":
+            rows = getattr(batch, "num_graphs", 1)
+        if level == "graph" and len(labels) != rows and len(labels) % max(rows, 1) == 0:
             # PyG concatenates labels of shape [k] to [num_graphs * k].
             labels = labels.reshape(rows, -1, *labels.shape[1:])
             if preds.dim() and len(preds) == rows * labels.size(1) and preds.numel() == labels.numel():
                 preds = preds.reshape(labels.shape)
         if preds.shape[:1] != (rows,) or labels.shape[:1] != (rows,):
             raise ValueError(
-                f"Target {self.key!r} has level={self.level!r} and the batch has {rows} {self.level} rows, but the "
-                f"output has shape {list(preds.shape)} and the labels {list(labels.shape)}. Return one row for each "
-                f"{self.level}, or change the level."
+                f"Target {self.key!r} has level={self.level!r} and the batch has {rows} {level or 'label'} rows, but "
+                f"the output has shape {list(preds.shape)} and the labels {list(labels.shape)}. Return one row for each "
+                f"{level or 'label'}, or change the level."
             )
         return preds, labels
 
@@ -201,8 +256,7 @@ class Target:
         if key is None:
             return None
         selection = self._field(batch, key)
-        padding = padding_of(batch)
-        field = padding.layout.fields.get(typed_name(self.store, key)) if padding else None
+        field = self._settled(batch, key)
         if selection.dtype == torch.bool or (field is not None and not field.points):
             if selection.numel() != rows:
                 raise ValueError(

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
+from padlight.batching.schema.matrices import layout_name, matrix_of
 from padlight.lowering.counts import Number
+from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.state import Lowering
 from padlight.lowering.tensor import Padded
 from padlight.tracing.effects import Pending
@@ -86,6 +88,8 @@ class Collector:
             sizes = [(axis, self.need(leaf.dims[axis])) for axis in leaf.padded_axes]  # type: ignore[arg-type]
             self.outputs.append(leaf.slots.detach())
             return Output(len(self.outputs) - 1, sizes, leaf.wants_cpu)
+        if isinstance(leaf, SparseMatrix):
+            return _Matrix(self([leaf.index, leaf.value, list(leaf.sizes)]), layout_name(leaf))
         if isinstance(leaf, Tensor):
             self.outputs.append(leaf.detach())
             return Output(len(self.outputs) - 1, (), False)
@@ -103,6 +107,12 @@ class Collector:
             self.seen[id(leaf)] = leaf  # Until it is done, in case it refers to itself.
             self.seen[id(leaf)] = _Object(leaf, self(vars(leaf)))
         return self.seen[id(leaf)]
+
+
+class _Matrix:
+    def __init__(self, parts: Any, layout: str) -> None:
+        self.parts = parts
+        self.layout = layout
 
 
 class _Same:
@@ -131,6 +141,8 @@ class Filler:
             for axis, size in leaf.sizes:
                 tensor = tensor.narrow(axis, 0, size.expression.value(self.values))
             return (tensor.cpu() if leaf.on_cpu else tensor).contiguous()
+        if kind is _Matrix:
+            return matrix_of(*self(leaf.parts), leaf.layout)  # type: ignore[call-arg]
         if kind is _Same:
             return leaf.value
         if kind is Pending:

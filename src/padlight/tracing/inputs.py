@@ -1,20 +1,28 @@
 """A batch as the flat, padded tensors that a graph takes, and as what the traced step sees."""
 
 import dataclasses
+from os.path import commonprefix
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
+import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.padding.metadata import known_padding, padding_of, set_padding
+from padlight.batching.padding.real_rows import matrix_sizes, with_entries
 from padlight.batching.padding.repadding import PaddedField, Repadder
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.batching.schema.layout import Extent
+from padlight.batching.schema.matrices import is_matrix
+from padlight.batching.schema.nesting import assign, flat_fields, graphs_in, map_members, members_of
 from padlight.lowering.batch import field_of
+from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.tensor import Padded
 from padlight.tracing.trees import (
     HostValue,
     LeafSpec,
+    TraceError,
     forget_host_notes,
     is_constant,
     map_leaves,
@@ -34,6 +42,9 @@ class Inputs(NamedTuple):
         capacities: The number of slots of each axis.
         tensors: The padded tensors, in the order of ``leaves``.
         leaf_specs: The name, shape and dtype of each leaf, on which a trace depends.
+        dense: The batch as ``leaves`` describes it, with each sparse matrix as a dict of its entries.
+        axes: By the path of each batch of real rows, the names that its axes have among ``counts``.
+        matrices: By that path and a field's name, the layout of each sparse matrix and whether it is coalesced.
     """
 
     batch: Any
@@ -43,6 +54,9 @@ class Inputs(NamedTuple):
     capacities: Dict[str, int]
     tensors: List[Tensor]
     leaf_specs: List[LeafSpec]
+    dense: Any
+    axes: Dict[str, Dict[str, str]]
+    matrices: Dict[Tuple[str, str], Tuple[torch.layout, bool]]
 
     @property
     def names(self) -> List[str]:
@@ -52,30 +66,82 @@ class Inputs(NamedTuple):
     @property
     def bounds(self) -> List[Any]:
         """The capacities, and the bounds on indices, that a trace may rely on. Other bounds need another trace."""
-        return [self.capacities, *(field[1:] for field in self.fields.values())]
+        return [self.capacities, self.matrices, *(field[1:] for field in self.fields.values())]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Inputs":
         return self._replace(tensors=list(tensors))
 
 
-def _cut_batch(tree: Any) -> Tuple[str, Any]:
-    """The batch of real rows that ``tree`` is, or has among a function's arguments, with its path."""
-    parts = [(f"batch[{number}]", part) for number, part in enumerate(tree)] if type(tree) is tuple else []
-    found = (pair for pair in parts if getattr(padding_of(pair[1]), "source", None) is not None)
-    return next(found, ("batch", tree))
-
-
 def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
-    """Take a batch of real rows apart, and find the padded tensor behind each of its fields."""
-    root, cut = _cut_batch(batch)
-    found, leaves = (repadder or Repadder())(cut), named_leaves(batch, "batch")
-    fields = {
-        f"{root}.{key}" if store_of(key) is None else f"{root}[{store_of(key)!r}].{base_name(key)}": field
-        for key, field in found.fields.items()
-    }
-    padded = [(name, fields[name].value if name in fields else leaf) for name, leaf in leaves]
+    """Take a batch of real rows apart, or a tuple or dict of those, and find the padded tensor behind each field."""
+    dense, repadder = _dense(batch), repadder or Repadder()
+    found = Inputs(batch, named_leaves(dense, "batch", _are_names), {}, {}, {}, [], [], dense, {}, {})
+    samples: Dict[int, str] = {}  # The parts of an item have the same `ids`, and share the axis of the graphs.
+    originals = dict(members_of(batch)) if dense is not batch else {}
+    for path, part in members_of(dense):
+        if not _is_cut(part):
+            continue
+        padding, is_first = known_padding(part), not found.axes
+        own = (repadder if is_first else repadder.for_part(path))(part)
+        axes = found.axes[path] = {axis: axis if is_first else f"{axis} of batch{path}" for axis in own.counts}
+        axes["graph"] = samples.setdefault(id(padding.ids) if padding.depth else len(found.axes), axes["graph"])
+        found.counts.update({axes[axis]: count for axis, count in own.counts.items()})
+        found.capacities.update({axes[axis]: slots for axis, slots in own.capacities.items()})
+        for key, field in own.fields.items():
+            name = f".{key}" if store_of(key) is None else f"[{store_of(key)!r}].{base_name(key)}"
+            found.fields[f"batch{path}{name}"] = field if is_first else _renamed(field, axes)
+        if padding.layout.matrices:
+            found.matrices.update({(path, key): kind for key, kind in _matrices(originals[path]).items()})
+    if len(found.axes) > 1 or "" not in found.axes:
+        _pad_beside_graphs(found)
+    padded = [(name, found.fields[name].value if name in found.fields else leaf) for name, leaf in found.leaves]
+    for name, leaf in padded:
+        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+            raise TraceError(f"{name} is a sparse tensor that the loader did not make. Make it in a transform.")
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
-    return Inputs(batch, leaves, fields, found.counts, found.capacities, tensors, specs_of(padded))
+    return found._replace(tensors=tensors, leaf_specs=specs_of(padded))
+
+
+def _is_cut(part: Any) -> bool:
+    return isinstance(part, BaseData) and getattr(padding_of(part), "source", None) is not None
+
+
+def _are_names(tree: Any) -> bool:
+    """Strings beside the graphs are as many as those, and so must be one leaf."""
+    return type(tree) is list and bool(tree) and all(isinstance(item, str) for item in tree)
+
+
+def _dense(batch: Any) -> Any:
+    if not any(_is_cut(part) and known_padding(part).layout.matrices for part in graphs_in(batch)):
+        return batch
+    return map_members(lambda part: with_entries(part) if _is_cut(part) else part, batch)
+
+
+def _matrices(batch: Any) -> Dict[str, Tuple[torch.layout, bool]]:
+    padding, found = known_padding(batch), {}
+    for key, matrix in fields_of(batch).items():
+        if key in padding.layout.matrices and is_matrix(matrix):
+            if list(matrix.shape[:2]) != matrix_sizes(padding, key, padding.sizes):
+                raise TraceError(f"A hook has changed the shape of the sparse field {key!r}. Do that in a transform.")
+            found[key] = matrix.layout, matrix.layout != torch.sparse_coo or matrix.is_coalesced()
+    return found
+
+
+def _renamed(field: PaddedField, axes: Dict[str, str]) -> PaddedField:
+    indices = field.indices and field.indices._replace(end=field.indices.end and axes[field.indices.end])
+    return PaddedField(field.value, tuple(each._replace(axis=axes[each.axis]) for each in field.extents), indices)
+
+
+def _pad_beside_graphs(inputs: Inputs) -> None:
+    """Put each tensor that lies beside the graphs of an item, such as a label, on the axis of those graphs."""
+    members = dict(members_of(inputs.dense))
+    parts = [path for path in inputs.axes if known_padding(members[path]).depth]
+    for path, value in members.items():
+        if parts and isinstance(value, Tensor) and value.dim():
+            axis = inputs.axes[max(parts, key=lambda part: len(commonprefix([part, path])))]["graph"]  # noqa: RUF071
+            if len(value) == inputs.counts[axis]:
+                spare = value.new_zeros(inputs.capacities[axis] - len(value), *value.shape[1:])
+                inputs.fields[f"batch{path}"] = PaddedField(torch.cat([value.detach(), spare]), (Extent(axis, 0),))
 
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
@@ -90,14 +156,19 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
             return Padded(slots, slots.shape)
         return leaf if is_constant(leaf) else HostValue(name)
 
-    batch = map_leaves(symbolic, inputs.batch)
-    cut = _cut_batch(batch)[1]
-    for part in batch if type(batch) is tuple else [batch]:
+    batch = map_leaves(symbolic, inputs.dense, _are_names)
+    parts = {path: part for path, part in members_of(batch) if isinstance(part, BaseData)}
+    for part in parts.values():
         forget_host_notes(part)
-    if counts:
-        padding = known_padding(cut)
-        compat.set_num_graphs(cut, counts["graph"])
-        set_padding(cut, dataclasses.replace(padding, sizes={axis: counts[axis] for axis in padding.sizes}))
+    for path, axes in inputs.axes.items():
+        padding = known_padding(parts[path])
+        sizes = {axis: counts[axes[axis]] for axis in padding.sizes}
+        compat.set_num_graphs(parts[path], sizes["graph"])
+        set_padding(parts[path], dataclasses.replace(padding, sizes=sizes, path=path))
+    for (path, key), kind in inputs.matrices.items():
+        fields, padding = fields_of(parts[path]), known_padding(parts[path])
+        index, value = fields[key]["index"], fields[key]["value"]
+        fields[key] = SparseMatrix(index, value, matrix_sizes(padding, key, padding.sizes), *kind)
     return batch
 
 
@@ -109,34 +180,43 @@ class Edits:
         self.before = self._fields(batch)
 
     @staticmethod
-    def _fields(batch: Any) -> Dict[str, Tuple[Any, Any]]:
-        items = fields_of(batch).items() if isinstance(batch, BaseData) else named_leaves(batch, "batch")
-        return {key: (value, _writes(value)) for key, value in items}
+    def _fields(batch: Any) -> Dict[Tuple[Optional[str], str], Tuple[Any, Any]]:
+        """By the path of their batch and their name. What lies outside PyG objects has only a path."""
+        found: Dict[Tuple[Optional[str], str], Any] = {}
+        for path, part in members_of(batch):
+            if isinstance(part, BaseData):
+                found.update({(path, key): value for key, value in flat_fields(part).items()})
+            else:
+                found.update({(None, name): value for name, value in named_leaves(part, f"batch{path}")})
+        return {key: (value, _writes(value)) for key, value in found.items()}
 
     def __iter__(self) -> Iterator[Tuple[Callable[..., None], str, Any]]:
         """Calls that take the real batch, a key and a value."""
         now = self._fields(self.batch)
-        for key, (value, writes) in self.before.items():
+        for (path, key), (value, writes) in self.before.items():
             if _writes(value) != writes:
-                yield _overwrite, key, value
-            if key not in now and isinstance(self.batch, BaseData):
-                yield _set, key, None
-        for key, (value, _) in now.items() if isinstance(self.batch, BaseData) else ():
-            if key not in self.before or value is not self.before[key][0]:
-                yield _set, key, value
+                yield _editor(path, in_place=True), key, value
+            if (path, key) not in now and path is not None:
+                yield _editor(path), key, None
+        for (path, key), (value, _) in now.items():
+            if path is not None and ((path, key) not in self.before or value is not self.before[path, key][0]):
+                yield _editor(path), key, value
 
 
 def _writes(value: Any) -> Optional[int]:
+    if isinstance(value, SparseMatrix):
+        return None
     return value.refresh().writes if isinstance(value, Padded) else compat.version_of(value)
 
 
-def _overwrite(batch: Any, key: str, value: Tensor) -> None:
-    fields = fields_of(batch) if isinstance(batch, BaseData) else dict(named_leaves(batch, "batch"))
-    fields[key].detach().copy_(value)
+def _editor(path: Optional[str], in_place: bool = False) -> Callable[..., None]:
+    def edit(batch: Any, key: str, value: Any) -> None:
+        part = None if path is None else dict(members_of(batch))[path]
+        if in_place:
+            (dict(named_leaves(batch, "batch")) if part is None else flat_fields(part))[key].detach().copy_(value)
+        elif value is None and key in fields_of(part):
+            del fields_of(part)[key]
+        elif value is not None:
+            assign(fields_of(part), key, value)
 
-
-def _set(batch: Any, key: str, value: Any) -> None:
-    if value is None:
-        del fields_of(batch)[key]
-    else:
-        fields_of(batch)[key] = value
+    return edit

@@ -13,6 +13,7 @@ from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.padding.real_rows import is_padded, real_rows
 from padlight.batching.padding.repadding import PaddedField, indices_of
 from padlight.batching.schema.field_names import fields_of, suffixed
+from padlight.batching.schema.nesting import entries_of, graphs_in
 from padlight.lowering.batch import field_of
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
@@ -64,8 +65,14 @@ def padded(model: torch.nn.Module, batch: Batch) -> Iterator[None]:
 
 def cut_in_place(batch: Any) -> None:
     """Cut a padded batch to its real rows in place. Anything else is left as it is."""
-    if is_padded(batch):
+    if is_padded(batch) and entries_of(batch) is None:
         compat.become(batch, real_rows(copy.copy(batch)))
+    elif is_padded(batch):
+        for (key, part), (_, real) in zip(entries_of(batch) or (), entries_of(real_rows(batch)) or ()):
+            if not isinstance(batch, tuple):
+                batch[key] = real
+            else:
+                cut_in_place(part)
 
 
 @contextmanager
@@ -75,10 +82,10 @@ def on_real_rows(model: torch.nn.Module, batch: Any) -> Iterator[None]:
     It differs from stock only in that maskers find the batch, and that BatchNorm takes a single row, as a short last
     batch may have.
     """
-    padding = padding_of(batch)
+    paddings = filter(None, map(padding_of, graphs_in(batch)))
     with ExitStack() as stack:
         stack.enter_context(running(model, batch))
-        if padding is not None and LOWERING.get() is None and 1 in padding.sizes.values():
+        if LOWERING.get() is None and any(1 in padding.sizes.values() for padding in paddings):
             stack.enter_context(allowing_single_rows())
         yield
 

@@ -45,7 +45,7 @@ class TraceCache:
 
     @property
     def revisions(self) -> int:
-        return self.lifts + self.repadder.revisions
+        return self.lifts + sum(each.revisions for each in (self.repadder, *self.repadder.others.values()))
 
     def inputs(self, batch: Any) -> Inputs:
         """Return the padded tensors behind ``batch``, which is cut to its real rows in place."""

@@ -10,6 +10,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.padding.metadata import padding_of, set_padding
+from padlight.batching.schema.nesting import members_of
 from padlight.lowering.state import doubt, refuse
 
 
@@ -36,7 +37,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[
         result = copy.copy(tree)
         for store in result.stores:
             for key, value in list(store.items()):
-                store[key] = map_leaves(fn, value, is_leaf) if _holds_tensors(value) else fn(value)
+                store[key] = map_leaves(fn, value, lambda x: _is_whole(x) or bool(is_leaf and is_leaf(x)))
         return result
     if isinstance(tree, dict):
         return {key: map_leaves(fn, value, is_leaf) for key, value in tree.items()}
@@ -50,7 +51,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[
     return fn(tree)
 
 
-def named_leaves(tree: Any, name: str) -> List[Tuple[str, Any]]:
+def named_leaves(tree: Any, name: str, is_leaf: Optional[Callable[[Any], bool]] = None) -> List[Tuple[str, Any]]:
     """The leaves in the order of ``map_leaves``, each with its path."""
     if isinstance(tree, BaseData):
         types = [None, *tree.node_types, *tree.edge_types] if isinstance(tree, HeteroData) else [None]
@@ -58,19 +59,30 @@ def named_leaves(tree: Any, name: str) -> List[Tuple[str, Any]]:
         for kind, store in zip(types, tree.stores):
             for key, value in store.items():
                 path = f"{name}.{key}" if kind is None else f"{name}[{kind!r}].{key}"
-                leaves += named_leaves(value, path) if _holds_tensors(value) else [(path, value)]
+                leaves += _leaves_of_field(value, path)
         return leaves
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         tree = vars(tree)
-    if isinstance(tree, (dict, list, tuple)):
+    if isinstance(tree, (dict, list, tuple)) and not (is_leaf is not None and is_leaf(tree)):
         items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-        return [leaf for key, item in items for leaf in named_leaves(item, f"{name}[{key!r}]")]
+        return [leaf for key, item in items for leaf in named_leaves(item, f"{name}[{key!r}]", is_leaf)]
     return [(name, tree)]
 
 
 def tensors_in(tree: Any) -> List[Tensor]:
     """Return the tensors among the leaves of ``tree``, in the order of ``map_leaves``."""
     return [leaf for _, leaf in named_leaves(tree, "") if isinstance(leaf, Tensor)]
+
+
+def _leaves_of_field(value: Any, path: str) -> List[Tuple[str, Any]]:
+    if _is_whole(value):
+        return [(path, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for key, item in items for leaf in _leaves_of_field(item, f"{path}[{key!r}]")]
+
+
+def _is_whole(field: Any) -> bool:
+    return not _holds_tensors(field)
 
 
 def _holds_tensors(field: Any) -> bool:
@@ -144,7 +156,11 @@ def forget_host_notes(batch: Any) -> None:
 
 def restore_host_notes(batch: Any, result: Any) -> None:
     """Give a batch that the step returned the notes of the ``batch`` that went in."""
-    if isinstance(result, BaseData) and isinstance(batch, BaseData) and type(result) is type(batch):
+    if isinstance(result, BaseData) and not isinstance(batch, BaseData):
+        part = getattr(padding_of(result), "path", None)
+        if part:
+            restore_host_notes(dict(members_of(batch))[part], result)
+    elif isinstance(result, BaseData) and type(result) is type(batch):
         compat.copy_graph_boundaries(batch, result)
         padding = padding_of(batch)
         if padding is not None:

@@ -10,6 +10,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.spare_rows import SpareRows, reserve_spare_rows
 from padlight.batching.padding.trimming import trim
 from padlight.batching.planning.epoch_plan import pack_in_order
@@ -28,6 +29,7 @@ class ArrivalPacker:
     Attributes:
         limits: The rows that oversized graphs are trimmed to, if they are.
         may_train: Whether an error may suggest remedies that are for training only.
+        least_last: The last batch is dropped if it has fewer graphs than this.
     """
 
     source: Source
@@ -37,6 +39,7 @@ class ArrivalPacker:
     oversized: Oversized
     limits: Optional[Dict[str, int]]
     may_train: bool
+    least_last: int = 0
 
     def batches(
         self, workers: DataLoader, skipped: int, entropy: int, on_opening: Callable[[str], None]
@@ -73,13 +76,15 @@ class ArrivalPacker:
             steps = [served[step] for step in pack_in_order(loads, capacity)]
             # The last step may have room for graphs that are still to come.
             waiting = [waiting[position] for position in steps.pop()] if fresh and steps else []
+            if not fresh and steps and len(steps[-1]) < self.least_last:
+                steps.pop()
             for step in steps[skipped:]:
                 yield gather(step, self.sizes, self.bounds, self.spare_rows)
             skipped = max(skipped - len(steps), 0)
 
     def _admit(self, table: Table, fresh: int) -> Tuple[Gatherer, np.ndarray]:
         """Return a gatherer and the positions to serve. Only the last ``fresh`` graphs have not been counted yet."""
-        gather = Gatherer(table, self.source.layout)
+        gather = gatherer_of(table, self.source.layout)
         if not self.oversized.allowed:
             check_every_graph_fits(table, gather.counts, self.sizes, None, self.may_train)
         over = exceeding(gather.counts, self.sizes)
@@ -87,7 +92,7 @@ class ArrivalPacker:
         before = self.oversized.count
         self.oversized.add(table.ids[new], over[new])
         if self.limits and over.any():
-            gather = Gatherer(trim(table, gather.layout, np.flatnonzero(over), self.limits), self.source.layout)
+            gather = gatherer_of(trim(table, gather.layout, np.flatnonzero(over), self.limits), self.source.layout)
         if not before:  # A stream may never end.
             self.oversized.report(table.name, self.sizes, so_far=True)
         return gather, np.arange(len(table)) if self.limits else np.flatnonzero(~over)

@@ -9,6 +9,7 @@ from typing import Any, FrozenSet, Mapping, NamedTuple, Optional, Sequence, Tupl
 import numpy as np
 
 from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, choose_budget, types_of
+from padlight.batching.planning.drawing import Drawing
 from padlight.batching.planning.oversized import exceeding
 from padlight.batching.planning.sizing import GraphSubset
 from padlight.batching.planning.sources import ReadOptions, Source, open_sources
@@ -22,6 +23,7 @@ class ServedGraphs(NamedTuple):
     budget: Budget
     batch_size: Optional[int]  # The mean number of graphs in a step. None stands for as many as fit.
     is_budget_chosen: bool  # Whether all sizes were chosen from the data, and so have spare rows for padding graphs.
+    drawing: Drawing = Drawing()
 
 
 @dataclass(frozen=True)

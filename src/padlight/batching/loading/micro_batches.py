@@ -19,6 +19,7 @@ from padlight.batching.pad import regather
 from padlight.batching.padding.metadata import Padding, known_padding, padding_of, set_padding
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import fields_of
+from padlight.batching.schema.nesting import assign, flat_fields
 
 
 class CallShape(NamedTuple):
@@ -126,16 +127,16 @@ def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
             warnings.warn(f"{problem}. The rest is all padding, which suits inference but not training.", stacklevel=2)
             break
         padding = known_padding(batches[largest])
-        gather = regather(batches[largest])
+        gather, sizes, bounds = regather(batches[largest])
         halves = np.array_split(np.arange(graphs), 2)
-        batches[largest : largest + 1] = [
-            gather(half, padding.sizes, padding.bounds, padding.spare_rows) for half in halves
-        ]
+        batches[largest : largest + 1] = [gather(half, sizes, bounds, padding.spare_rows) for half in halves]
     return batches
 
 
 def combine(call: MicroBatches, call_shape: CallShape) -> Batch:
     """One batch that PopTorch cuts into the call's micro-batches, along dimension 0. Indices stay local."""
+    if not isinstance(call[0], Batch):
+        raise NotImplementedError("options= combines batches of one graph each, not tuples or dicts. Use a Trainer.")
     padding, blank = known_padding(call[0]), all_padding(call[0])
     slots = [
         call[update[place]] if place < len(update) else blank
@@ -143,12 +144,12 @@ def combine(call: MicroBatches, call_shape: CallShape) -> Batch:
         for place in range(call_shape.per_update)
     ]
     combined = copy.copy(blank)
-    fields, parts = fields_of(combined), list(map(fields_of, slots))
-    for key, value in fields_of(blank).items():
+    fields, parts = fields_of(combined), list(map(flat_fields, slots))
+    for key, value in flat_fields(blank).items():
         if isinstance(value, Tensor):
-            fields[key] = torch.cat([part[key] for part in parts])
+            assign(fields, key, torch.cat([part[key] for part in parts]))
         elif isinstance(value, list):
-            fields[key] = [item for part in parts for item in part[key]]
+            assign(fields, key, [item for part in parts for item in part[key]])
     compat.set_graph_boundaries(combined, None, None)
     set_padding(combined, dataclasses.replace(padding, bounds=_shared_bounds(call), ids=None, counts=None))
     return combined

@@ -15,10 +15,11 @@ from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.loading.step_reader import StepReader, StepRequest
 from padlight.batching.pad import axis_sizes
 from padlight.batching.padding.deferred import deferred_batches
-from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import known_padding
+from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.spare_rows import reserve_spare_rows
 from padlight.batching.planning.admission import admit
+from padlight.batching.planning.drawing import DrawnPlan
 from padlight.batching.planning.epoch_plan import ShuffledPlan, pack_in_order
 from padlight.batching.planning.oversized import Oversized, trimmed_sizes
 from padlight.batching.planning.sizing import check_batches_fit, check_every_graph_fits
@@ -79,7 +80,7 @@ class PaddedLoader(PlannedLoader):
     def _plan(self) -> None:
         """Read the data as it is now, check it against the budget, and work out which graphs share a step."""
         self._is_planned = False  # Until the end, so that a refusal is repeated.
-        source, ids, self.budget, self.batch_size, is_budget_chosen = self.serve(self.budget)
+        source, ids, self.budget, self.batch_size, is_budget_chosen, drawing = self.serve(self.budget)
         self.source: Source = source
         self.ids = source.table.ids if ids is None else ids
         self.sizes = axis_sizes(self.budget, source.layout)
@@ -93,6 +94,7 @@ class PaddedLoader(PlannedLoader):
         self.empty_graphs: List[int] = np.intersect1d(self.ids, source.empty).astype(int).tolist()
         if not self.oversized.allowed:
             check_every_graph_fits(source.table, source.counts, self.sizes, self.ids, self.may_train)
+        offered = self.ids
         table, self.ids, counts, degrees = admit(source, self.ids, self.sizes, self.oversized, self.limits)
         is_whole = ids is None and len(self.ids) == len(table)
         self.dataset = source.dataset if is_whole else Subset(source.dataset, self.ids.tolist())
@@ -102,10 +104,16 @@ class PaddedLoader(PlannedLoader):
         self.spare_rows, loads, capacity = reserve_spare_rows(
             source.needs(), served, source.axes(), self.sizes, is_budget_chosen
         )
-        self.shuffled = ShuffledPlan(loads, capacity, self.batch_size) if self.shuffle else None
-        self.ordered = [] if self.shuffle else pack_in_order(loads, capacity, self.batch_size)
+        self.drawing, self.drawn = drawing, None
+        if drawing.picks and not source.is_stream:
+            places = np.full(len(table), -1)
+            places[self.ids] = np.arange(len(self.ids))
+            own = drawing if source.sizes_known else drawing._replace(drop_last=False)
+            self.drawn = DrawnPlan(own, self.shuffle, places[offered], loads, capacity, self.batch_size)
+        self.shuffled = self.drawn or (ShuffledPlan(loads, capacity, self.batch_size) if self.shuffle else None)
+        self.ordered = [] if self.shuffled else pack_in_order(loads, capacity, self.batch_size)
 
-        self.gather = Gatherer(table, source.layout) if source.stamp.in_memory else None
+        self.gather = gatherer_of(table, source.layout) if source.stamp.in_memory else None
         self.runs_transforms = self.gather is None
         self.requests: List[StepRequest] = []  # What the workers are to read in this pass.
         self.workers = self._make_workers() if self.gather is None else None
@@ -187,18 +195,22 @@ class PaddedLoader(PlannedLoader):
         # A stream, or a transform that draws sizes, shows other graphs at each set-up.
         graphs = self.source.digest if self.source.sizes_known else None
         trimmed = [self.limits] if self.limits and self.source.sizes_known and self.num_oversized else []
-        return digest_of([graphs, None if self.source.is_stream else self.ids, *trimmed])
+        drawn = [len(self.drawn.trial), self.drawing.drop_last] if self.drawn else []
+        return digest_of([graphs, None if self.source.is_stream else self.ids, *trimmed, *drawn])
 
     def contents(self) -> Dict[str, str]:
         return self.source.contents()
 
     def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
         plan = self.shuffled(self.plan_seed(), epoch) if self.shuffled else self.ordered
+        if self.drawn and self.drawing.sampler is not None:
+            self.opening = self.drawn.digest
         picked = range(first, len(plan), stride) if self.source.sizes_known else range(len(plan))
         if self.gather is not None:
             steps = [self.ids[plan[step]] for step in picked]
             how = steps, self.sizes, self.bounds, self.spare_rows
-            yield from deferred_batches(self.gather, *how, self.defers) if self.defers else self.gather.in_turn(*how)
+            defers = 0 if self.source.table.parts else self.defers
+            yield from deferred_batches(self.gather, *how, defers) if defers else self.gather.in_turn(*how)
             return
         assert self.workers is not None
         self.requests[:] = [StepRequest(self.ids[plan[step]], (entropy, step)) for step in picked]
@@ -207,8 +219,15 @@ class PaddedLoader(PlannedLoader):
             packer = ArrivalPacker(
                 self.source, self.sizes, self.bounds, self.spare_rows, self.oversized, self.limits, self.may_train
             )
+            packer.least_last = (self.batch_size or 0) * self.drawing.drop_last
             batches = packer.batches(self.workers, first, entropy, self._set_opening)
-        yield from self._noting_empty(batches)
+        yield from batches if self.source.table.parts else self._noting_empty(batches)
+
+    def resume(self, epoch: int, first: int, entropy: int) -> None:
+        super().resume(epoch, first, entropy)
+        if self.drawn and self.drawing.sampler is not None:  # So that other draws are noticed before the first batch.
+            self.drawn(self.plan_seed(), 0 if self.repeats else epoch)
+            self.opening = self.drawn.digest
 
     def _set_opening(self, digest: str) -> None:
         self.opening = digest

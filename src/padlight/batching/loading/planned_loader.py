@@ -13,6 +13,7 @@ from torch_geometric.data import Batch
 from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.metadata import known_padding, set_padding
 from padlight.batching.schema.field_names import base_name, fields_of, store_of, suffixed, typed_name
+from padlight.batching.schema.nesting import map_graphs, map_members
 
 
 class Ranks(NamedTuple):
@@ -106,7 +107,7 @@ class PlannedLoader:
     repeats = False
     defers = 0
     runs_transforms = False
-    opening: Optional[str] = None  # Of a stream, the digest of the first graphs of the latest pass.
+    opening: Optional[str] = None  # A digest of the latest pass: of a stream's first graphs, or a sampler's draws.
 
     def __init__(self, random_seed: Optional[int]) -> None:
         self.random_seed = random_seed
@@ -165,14 +166,23 @@ class PlannedLoader:
         if size > 1 and rank >= (self.num_steps() % size or size) and first < len(self):
             batches = itertools.chain(batches, self._filler(epoch, entropy))
         for batch in batches:
-            yield batch.pin_memory() if self.pin_memory and not planned_step(batch) else batch
+            yield map_members(_pinned, batch) if self.pin_memory and not planned_step(batch) else batch
 
     def _filler(self, epoch: int, entropy: int) -> Iterator[Batch]:
         yield all_padding(next(self.batches(epoch, 0, self.sharing().size, entropy)))
 
 
-def all_padding(batch: Batch) -> Batch:
+def _pinned(member: Any) -> Any:
+    return member if isinstance(member, str) else member.pin_memory()
+
+
+def all_padding(batch: Any) -> Any:
     """A copy of a padded batch in which no row is real."""
+    ids = np.zeros(0, np.int64)
+    return map_graphs(lambda part: _blank(part, ids, batch), batch)
+
+
+def _blank(batch: Batch, ids: np.ndarray, whole: Any) -> Batch:
     padding = known_padding(batch)
     blank = batch.clone()
     fields = fields_of(blank)
@@ -183,5 +193,5 @@ def all_padding(batch: Batch) -> Batch:
         fields[typed_name(store_of(padding.seed_axis), "input_id")].fill_(-1)
         if base_name(padding.seed_axis) == "node":
             fields[typed_name(store_of(padding.seed_axis), "seed_mask")].fill_(False)
-    set_padding(blank, replace(padding, ids=np.zeros(0, np.int64), counts=counts, copy_of=batch))
+    set_padding(blank, replace(padding, ids=ids, counts=counts, copy_of=whole))
     return blank

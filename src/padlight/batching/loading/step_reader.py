@@ -7,7 +7,7 @@ import numpy as np
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.spare_rows import SpareRows
 from padlight.batching.padding.trimming import trim
 from padlight.batching.planning.oversized import exceeding
@@ -44,7 +44,7 @@ class StepReader:
         counted = np.flatnonzero(exceeding(self.source.counts_at(step), self.sizes))
         if self.limits and len(counted):
             table = trim(table, self.source.layout, counted, self.limits)
-        gather = Gatherer(table, self.source.layout)
+        gather = gatherer_of(table, self.source.layout)
         for axis, rows in gather.counts.items():
             if rows.sum() >= self.sizes[axis]:
                 planned = self.source.counts[axis][step]

@@ -18,6 +18,7 @@ from padlight.batching.padding.spare_rows import PaddingNeeds, SpareRows
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import Typed, base_name, fields_of, store_of, suffixed, typed_name
 from padlight.batching.schema.layout import Layout, count_rows, overflow_error
+from padlight.batching.schema.nesting import assign
 from padlight.batching.schema.table import OBJECT, Column, Table
 
 _Values = Mapping[str, Sequence[Any]]
@@ -139,7 +140,7 @@ class Gatherer:
         result = copy.copy(self.blank)
         batch = fields_of(result)
         for key, values in fields.items():
-            batch[key] = values[number]
+            assign(batch, key, values[number])
         notes = ({key: values[number] for key, values in each.items()} for each in (slices, offsets))
         compat.set_graph_boundaries(result, *map(self._by_store, notes))
         if self.layout.stores:
@@ -149,11 +150,9 @@ class Gatherer:
 
     def _by_store(self, notes: Dict[str, Any]) -> Dict[Any, Any]:
         """Nested as PyG has them."""
-        if not self.layout.stores:
-            return notes
         nested: Dict[Any, Any] = {store: {} for store in self.layout.stores}
         for key, note in notes.items():
-            (nested[key.store] if isinstance(key, Typed) else nested)[base_name(key)] = note
+            assign(nested[key.store] if isinstance(key, Typed) else nested, base_name(key), note)
         return nested
 
     def bounds(self, positions: np.ndarray) -> Bounds:

@@ -12,6 +12,7 @@ from padlight.batching.padding.spare_rows import SpareRows
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import base_name, own_axis, store_of
 from padlight.batching.schema.layout import Layout
+from padlight.batching.schema.nesting import entries_of
 
 
 class PaddingError(ValueError):
@@ -49,6 +50,8 @@ class Padding:
     seeds_come_first: bool = False
     source: Optional[Batch] = None  # For a batch of real rows, the padded one that it was cut from.
     cuts: Dict[str, Any] = field(default_factory=dict)  # For such a batch, how each field was cut.
+    depth: int = 0  # For a part of a tuple or dict of graphs, how many containers of the item lie around it.
+    path: str = ""  # In a trace, where it is among the batches of the step.
 
     def rows_per_graph(self, axis: str) -> np.ndarray:
         assert self.counts is not None, "real counts are not known while tracing"
@@ -81,7 +84,12 @@ class Padding:
 
 
 def padding_of(batch: object) -> Optional[Padding]:
-    """Return the padding metadata of a batch that padlight has made, and None for anything else."""
+    """Return the padding metadata of a batch that padlight has made, and None for anything else.
+
+    Of a tuple or dict of batches it is that of the first, which tells the number of samples and their indices.
+    """
+    if isinstance(batch, (list, tuple, dict)):
+        return next(filter(None, (padding_of(part) for _, part in entries_of(batch) or ())), None)
     return getattr(batch, "_padding", None)
 
 

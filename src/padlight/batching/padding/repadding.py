@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from padlight.batching.padding.metadata import Padding, padding_of
-from padlight.batching.schema.field_names import base_name, fields_of
+from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Extent
+from padlight.batching.schema.nesting import flat_fields
 
 _GROWTH = 1.5
 
@@ -48,7 +49,12 @@ class Repadder:
         self.slots: Dict[Tuple[str, int], Union[int, Tuple[int]]] = {}  # A capacity, or a fixed size in a tuple.
         self.changed: Set[str] = set()
         self.revisions = 0
+        self.others: Dict[str, Repadder] = {}
         self.known: Tuple[Any, Dict[str, Optional[Indices]]] = None, {}
+
+    def for_part(self, path: str) -> "Repadder":
+        """The one for a further batch that the step gets, at ``path``."""
+        return self.others.setdefault(path, Repadder())
 
     def __call__(self, batch: Any) -> Repadded:
         padding = padding_of(batch)
@@ -59,7 +65,7 @@ class Repadder:
         if padding.seed_axis is not None:
             result.counts["seed"], result.capacities["seed"] = padding.real("seed"), source.sizes[padding.seed_axis]
         indices = self._indices(source)
-        for key, value in fields_of(batch).items():
+        for key, value in flat_fields(batch).items():
             cut = padding.cuts.get(key)
             if cut is not None and cut.extent is not None and cut.is_intact(value) and key not in self.changed:
                 if not isinstance(value, list):

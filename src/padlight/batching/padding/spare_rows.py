@@ -42,6 +42,7 @@ class PaddingNeeds:
     def __init__(self, layout: Layout, has_nodes: bool) -> None:
         self.entries = _entries(layout)
         levels = {field.level for field in layout.fields.values()}
+        levels.update(axis for field in layout.fields.values() for axis in field.points if axis is not None)
         self.links: Dict[str, List[str]] = {}
         self.bare = dict.fromkeys([axis for axis in (*layout.basic_axes, *sorted(levels)) if axis != "graph"], 1)
         pointers = [

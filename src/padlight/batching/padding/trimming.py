@@ -16,6 +16,11 @@ Kept = Dict[str, np.ndarray]  # For each axis, which of one graph's rows stay.
 
 def trim(table: Table, layout: Layout, positions: np.ndarray, limits: Mapping[str, int]) -> Table:
     """A table in which the graphs at ``positions`` have at most ``limits`` rows. Its degrees are upper bounds."""
+    if table.parts or layout.matrices:
+        raise ValueError(
+            f"{table.graph(positions[0])} cannot be trimmed: it has several graphs or a sparse matrix. Raise the "
+            "budget, or pass oversized='skip'."
+        )
     counts = count_rows(table, layout)
     starts = {axis: np.cumsum(rows) - rows for axis, rows in counts.items()}
     keep = {axis: np.ones(rows.sum(), bool) for axis, rows in counts.items()}
@@ -79,9 +84,13 @@ class _Graph:
     def renumber(self, kept: Kept) -> None:
         """Let the indices count kept rows only, in place. Refuses a field that would no longer describe the graph."""
         cut = {self.counts[axis]: axis for axis, rows in kept.items() if not rows.all()}
+        levels = {*self.layout.basic_axes, *(field.level for field in self.layout.fields.values())}
         for key, field in self.layout.fields.items():
             remedy = f"Leave it out with exclude_keys=[{key!r}]"
-            if None in field.points:
+            if field.also_fits and not all(kept[level].all() for level in (field.level, *field.also_fits)):
+                options = " or ".join(f"{level}-level" for level in (field.level, *field.also_fits))
+                self._refuse(f"{key!r} could be {options}", f"Say which with levels={{{key!r}: ...}}")
+            if None in field.points or any(axis not in levels for axis in field.points):
                 self._refuse(f"it is not known which rows {key!r} points to", remedy)
             if field.level == "graph" and not field.points and self._number_in(key) in cut:
                 self._refuse(f"{key!r} seems to count or list its {cut[self._number_in(key)]} rows", remedy)

@@ -8,14 +8,15 @@ from typing import Any, Iterable, Iterator, List, Optional, Sequence
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torch_geometric.data import Dataset, InMemoryDataset
-from torch_geometric.data.data import BaseData
 
 from padlight import compat
+from padlight.batching.schema.nesting import graphs_in
 from padlight.batching.stamp import Stamp, checksums
 
 _SAMPLED_TENSORS = 32
 _SAMPLED_ENTRIES = 1024
 _NAMED_STORES = 256
+_MOST_PARTS = 16  # A tuple shows a graph among so many entries.
 
 
 class DatasetStamp(Stamp):
@@ -59,7 +60,7 @@ class DatasetStamp(Stamp):
 
     def _items_to_watch(self, items: Sequence[object]) -> Iterable[object]:
         # Any other list holds indices or Python objects, which batches do not copy.
-        return items if items and isinstance(items[0], BaseData) else ()
+        return items if graphs_in(list(items[:_MOST_PARTS])) else ()
 
     def _spot_checks(self) -> List[object]:
         # A write through NumPy or `.data` leaves the version as it is, but seldom spares most graphs.

@@ -110,6 +110,21 @@ def _deal(sizes: np.ndarray, capacity: np.ndarray, steps: int, rng: np.random.Ge
     return _Packing(grid.reshape(slots, steps).T.copy(), sizes, capacity, rng).balance()
 
 
+def balanced(
+    steps: List[np.ndarray], width: int, sizes: np.ndarray, capacity: np.ndarray, rng: np.random.Generator
+) -> Optional[List[np.ndarray]]:
+    """``steps`` of at most ``width`` graphs, after the overfull ones have traded. None if that does not suffice."""
+    if max(map(len, steps)) > width:
+        return None
+    grid = np.full((len(steps), min(width, 2 * max(map(len, steps)))), -1)
+    for row, step in zip(grid, steps):
+        row[: len(step)] = step
+    for _ in range(_TRIALS):
+        if _Packing(grid, sizes, capacity, rng).balance() is not None:
+            return [step[step >= 0] for step in grid]
+    return None
+
+
 class _Packing:
     def __init__(self, grid: np.ndarray, sizes: np.ndarray, capacity: np.ndarray, rng: np.random.Generator) -> None:
         self.grid = grid

@@ -3,11 +3,12 @@
 import itertools
 import math
 import warnings
-from typing import Dict, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from padlight.batching.padding.spare_rows import SpareRows, reserve_spare_rows
+from padlight.batching.planning.drawing import Drawing, headroom
 from padlight.batching.planning.epoch_plan import ShuffledPlan, tight_packing
 from padlight.batching.planning.memory import check_memory, row_bytes
 from padlight.batching.planning.oversized import exceeding
@@ -27,6 +28,7 @@ class GraphSubset(NamedTuple):
     source: Source
     ids: np.ndarray
     trains: bool = True  # Or may do so, for all that is known.
+    drawing: Drawing = Drawing()
 
     @property
     def counts(self) -> Dict[str, np.ndarray]:
@@ -53,6 +55,7 @@ def choose_sizes(
                 "Pass integers for Data, and dicts by type for HeteroData."
             )
     step = _usual_step(main.counts, batch_size)
+    trials = [main.ids[drawn] for drawn in main.drawing.trials(len(main.ids))] if main.drawing.picks else []
     if without_outliers:
         usual = (_excess(main.counts, step) <= 1) & ~exceeding(main.counts, fixed)
         main = main._replace(ids=main.ids[usual]) if usual.any() else main
@@ -61,7 +64,11 @@ def choose_sizes(
     if main.source.goes_on:
         # A stream is longer than what was read of it, so its steps are full.
         main = main._replace(ids=np.resize(main.ids, math.ceil(len(main.ids) / batch_size) * batch_size))
-    tight, _ = tight_packing(main.source.needs().loads(main.counts, main.source.axes()), batch_size)
+    loads = main.source.needs().loads(main.counts, main.source.axes())
+    if trials and not main.source.is_stream:
+        tight = _capacity_for_draws(main, trials, loads.max(0), batch_size)
+    else:
+        tight, _ = tight_packing(loads, batch_size)
     # Sizes that all differ let a row count name its axis.
     sizes: Dict[str, int] = dict(fixed)
 
@@ -81,15 +88,29 @@ def choose_sizes(
     return sizes
 
 
+def _capacity_for_draws(main: GraphSubset, trials: List[np.ndarray], largest: np.ndarray, batch_size: int) -> Any:
+    """A step's capacity for epochs like the ``trials``, whose graphs differ from one epoch to the next."""
+    ids, count = np.concatenate(trials), len(trials[0])
+    ids = ids[np.isin(ids, main.ids)]
+    loads = main.source.needs().loads(main.source.counts_at(ids), main.source.axes())
+    loads = np.resize(loads, (math.ceil(len(loads) / batch_size) * batch_size, loads.shape[1]))
+    spare = headroom(loads, largest, count) / max(count // batch_size, 1)
+    # Steps keep their number of graphs, so the largest graph has to fit beside others.
+    roomy = np.maximum(tight_packing(loads, batch_size)[0] + spare, largest + loads.mean(0) * (batch_size - 1))
+    return np.minimum(np.ceil(roomy), largest * min(batch_size, count)).astype(np.int64)
+
+
 def serve_as_well(
     earlier: Mapping[str, int], fresh: Mapping[str, int], subsets: Sequence[GraphSubset], batch_size: int
 ) -> bool:
     """Whether the ``earlier`` sizes hold the data in as few steps as the ``fresh`` ones, with little more padding."""
     if earlier == fresh or earlier.keys() != fresh.keys():
         return earlier == fresh
+    if subsets[0].drawing.picks and any(size < fresh[axis] for axis, size in earlier.items()):
+        return False
     if any(size > 2 * fresh[axis] for axis, size in earlier.items()):
         return False
-    for number, (source, ids, trains) in enumerate(subsets):
+    for number, (source, ids, trains, _) in enumerate(subsets):
         counts = source.counts_at(ids[~exceeding(source.counts_at(ids), fresh)])
         spare_rows, loads, capacity = reserve_spare_rows(source.needs(), counts, source.axes(), earlier, True)
         if spare_rows is not SpareRows.EVERY_GRAPH or not len(loads):

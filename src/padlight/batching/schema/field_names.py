@@ -1,6 +1,6 @@
 """Names for the fields and axes of a heterogeneous graph, so that it can be handled like one with many axes."""
 
-from typing import Any, Dict, Iterable, List, Optional, Tuple, Union
+from typing import Any, Dict, Iterable, List, Mapping, Optional, Tuple, Union
 
 from torch_geometric.data import HeteroData
 
@@ -25,6 +25,42 @@ class Typed(str):
 
     def __repr__(self) -> str:
         return repr((self.store, self.base))  # As users write it in `levels` and `exclude_keys`.
+
+
+BESIDE = "beside the graphs"  # Stands for the path of all that an item holds besides its graphs, such as a label.
+
+
+class InPart(Typed):
+    """A field or an axis of one of the graphs in a tuple or dict. ``path`` is that graph's, such as ``[0]``."""
+
+    path: str
+    name: str
+
+    def __new__(cls, path: str, name: str) -> "InPart":
+        found = str.__new__(cls, f"item{path} {name}")
+        found.path, found.name, found.base = path, name, base_name(name)
+        found.store = store_of(name)  # type: ignore[assignment]
+        return found
+
+    def __reduce__(self) -> Any:
+        return InPart, (self.path, self.name)
+
+    __repr__ = str.__repr__
+
+
+def in_part(path: str, name: str) -> str:
+    """``name`` within the part at ``path``. All parts share the axis of the graphs."""
+    return name if name == "graph" else InPart(path, name)
+
+
+def in_parts(parts: Mapping[str, Mapping[str, Any]]) -> Dict[str, Any]:
+    """Join the parts' values by axis. What lies beside the graphs has no axes of its own."""
+    return {in_part(path, k): v for path, values in parts.items() if path != BESIDE for k, v in values.items()}
+
+
+def of_part(values: Mapping[str, Any], path: str) -> Dict[str, Any]:
+    """Those of ``values`` that belong to the part at ``path``, under the names that they have there."""
+    return {getattr(k, "name", k): v for k, v in values.items() if getattr(k, "path", path) == path}
 
 
 def typed_name(store: Optional[Store], name: str) -> str:

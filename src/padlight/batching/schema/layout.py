@@ -1,12 +1,25 @@
 """Which axis each field lies along and points into, and the check that a table agrees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from dataclasses import field as attribute
 from functools import cached_property
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
-from padlight.batching.schema.field_names import LEVELS, Store, base_name, own_axis, store_of, suffixed, typed_name
+from padlight.batching.schema.field_names import (
+    LEVELS,
+    InPart,
+    Store,
+    base_name,
+    in_part,
+    in_parts,
+    own_axis,
+    store_of,
+    suffixed,
+    typed_name,
+)
+from padlight.batching.schema.nesting import outer_name
 from padlight.batching.schema.table import FieldSpec, Table
 
 
@@ -21,6 +34,7 @@ class Field:
     # None stands for a numbering that no field lies along.
     points: Tuple[Optional[str], ...] = ()
     selects: Optional[str] = None  # The level whose rows an index-valued mask picks. Such a mask is its own axis.
+    also_fits: Tuple[str, ...] = ()  # Other levels that the sizes allow, and that give the same real rows.
 
 
 class Extent(NamedTuple):
@@ -42,9 +56,29 @@ class Layout:
     fields: Dict[str, Field]
     follow_batch: Tuple[str, ...] = ()
     stores: Tuple[Store, ...] = ()  # The types of heterogeneous graphs. Each has an axis for its nodes or edges.
+    # The further axes that a budget need not size, each with the most rows that a graph has on it.
+    widths: Dict[str, int] = attribute(default_factory=dict)
+    parts: Dict[str, "Layout"] = attribute(default_factory=dict)  # By path, for tuples and dicts of graphs.
+
+    @classmethod
+    def of_parts(cls, parts: Dict[str, "Layout"]) -> "Layout":
+        fields: Dict[str, Field] = {}
+        for path, part in parts.items():
+            for key, field in part.fields.items():
+                level, selects, *points = (a and in_part(path, a) for a in (field.level, field.selects, *field.points))
+                fields[InPart(path, key)] = replace(field, level=level, selects=selects, points=tuple(points))  # type: ignore[arg-type]
+        stores: Any = tuple((path, store) for path, part in parts.items() for store in part.stores)
+        return cls(fields, (), stores, parts=parts)
+
+    @cached_property
+    def matrices(self) -> Dict[str, Field]:
+        """By the name of each sparse matrix, the field with the index of its entries."""
+        return {outer_name(key): field for key, field in self.fields.items() if field.spec.matrix}
 
     @property
     def basic_axes(self) -> List[str]:
+        if self.parts:
+            return list(in_parts({path: dict.fromkeys(part.basic_axes) for path, part in self.parts.items()}))
         return [*map(own_axis, self.stores), "graph"] if self.stores else list(LEVELS)
 
     def axes_of(self, level: str) -> List[str]:
@@ -55,7 +89,8 @@ class Layout:
     def masked_axes(self) -> List[str]:
         """The axes that have a ``<axis>_mask`` in a batch."""
         further = (field.level for field in self.fields.values() if not field.selects)
-        return list(dict.fromkeys([*self.basic_axes, *further]))
+        pointed = (axis for field in self.fields.values() for axis in field.points if axis is not None)
+        return list(dict.fromkeys([*self.basic_axes, *further, *pointed]))
 
     @property
     def bookkeeping_keys(self) -> List[str]:
@@ -84,8 +119,10 @@ class Layout:
         return {key: f"{base_name(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
 
     def restricted_to(self, table: Table) -> "Layout":
+        if self.parts:
+            return Layout.of_parts({path: self.parts[path].restricted_to(part) for path, part in table.parts.items()})
         fields = {key: self.fields[key] for key in table.columns}
-        return Layout(fields, tuple(key for key in self.follow_batch if key in fields), self.stores)
+        return Layout(fields, tuple(key for key in self.follow_batch if key in fields), self.stores, self.widths)
 
 
 def basic_counts(table: Table) -> Dict[str, np.ndarray]:
@@ -93,13 +130,17 @@ def basic_counts(table: Table) -> Dict[str, np.ndarray]:
     stores: List[Optional[Store]] = [None] if table.empty_stores is None else [*table.empty_stores]
     for store in stores:
         if not isinstance(store, str):
-            edges = table.columns.get(typed_name(store, "edge_index"))
+            # Without an `edge_index`, the entries of an adjacency matrix are the edges.
+            names = (typed_name(store, name) for name in ("edge_index", "adj_t['index']", "adj['index']"))
+            edges = next((table.columns[name] for name in names if name in table.columns), None)
             counts[typed_name(store, "edge")] = np.zeros_like(table.num_nodes) if edges is None else edges.rows
     return {**counts, "graph": np.ones_like(table.num_nodes)}
 
 
 def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
     """Each graph's number of rows on each axis. Raises if a graph contradicts the layout."""
+    if table.parts:
+        return in_parts({path: count_rows(part, layout.parts[path]) for path, part in table.parts.items()})
     counts = basic_counts(table)
     for key, field in layout.fields.items():
         rows = table.columns[key].rows
@@ -111,6 +152,9 @@ def count_rows(table: Table, layout: Layout) -> Dict[str, np.ndarray]:
                 f"with levels={{{key!r}: ...}}."
             )
     for key, field in layout.fields.items():
+        for entry, axis in enumerate(field.points):
+            if axis is not None and axis not in counts:  # A numbering that no field lies along, as of hyperedges.
+                counts[axis] = table.columns[key].steps[:, entry].astype(np.int64)
         # PyG also shifts a graph's own number if its name contains "index". That is no fault of the data.
         if field.level != "graph":
             _check_range(table, key, field, counts)
@@ -134,6 +178,8 @@ def _check_range(table: Table, key: str, field: Field, counts: Dict[str, np.ndar
 
 
 def overflow_error(what: str, axis: str, needed: int, size: int, advice: str = "") -> ValueError:
+    if isinstance(axis, InPart):
+        return overflow_error(f"{what}, in its part {axis.path},", axis.name, needed, size, advice)
     setting = f"num_{axis}s" if axis in LEVELS else f"extra[{axis!r}]"
     rows = f"{axis}s" if axis in LEVELS else f"{axis!r} rows"
     if base_name(axis) in LEVELS and store_of(axis) is not None:

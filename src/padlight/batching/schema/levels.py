@@ -6,8 +6,10 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 import numpy as np
 import torch
 from torch_geometric.data import Data
+from torch_geometric.data.hypergraph_data import HyperGraphData
 
 from padlight.batching.schema.field_names import (
+    BESIDE,
     LEVELS,
     Typed,
     as_name,
@@ -17,9 +19,11 @@ from padlight.batching.schema.field_names import (
     meant_by,
     own_axis,
     store_of,
+    suffixed,
     typed_name,
 )
 from padlight.batching.schema.layout import Field, Layout, basic_counts
+from padlight.batching.schema.nesting import inner_name, outer_name
 from padlight.batching.schema.table import OBJECT, FieldSpec, Table, spec_error
 
 # PyG fixes the meaning of these names, so another size is a fault in the data.
@@ -33,6 +37,8 @@ _SELECTOR_LEVELS = {"node_index": "node", "edge_index": "edge"}
 
 def settle_layout(tables: Sequence[Table], levels: Mapping[Any, str], follow_batch: Sequence[Any]) -> Layout:
     """One layout for all ``tables``. A table may lack fields, as a prediction set lacks labels."""
+    if any(table.parts for table in tables):
+        return _settle_parts(tables, levels, follow_batch)
     survey = _Survey(tables)
     for argument, keys in (("levels", levels), ("follow_batch", follow_batch)):
         for key in keys:
@@ -46,25 +52,55 @@ def settle_layout(tables: Sequence[Table], levels: Mapping[Any, str], follow_bat
         _check_edge_index(survey.holders(key)[0], key)
 
     selectors = {key: _selected_level(survey, key, levels.get(key)) for key in survey.specs}
-    found = {key: key if selectors[key] else levels.get(key) or _inferred_level(survey, key) for key in survey.specs}
+    fitting = {key: [key] if selectors[key] else _fitting_levels(survey, key, levels.get(key)) for key in survey.specs}
+    found = {key: options[0] for key, options in fitting.items() if options}
     for key, level in found.items():
-        if level and not selectors[key]:
+        if not selectors[key]:
             survey.add_axis(level, key)
     for key in survey.specs:
-        # A ragged field starts a further axis only if something shows that it is one.
-        if not found[key] and (survey.is_shifted(key) or key in follow_batch or survey.is_pointed_into(key)):
+        # These name the further axes. Any other ragged field joins one of them if it can.
+        if key not in found and (survey.is_shifted(key) or key in follow_batch or survey.is_pointed_into(key)):
             survey.add_axis((survey.axes_along(key) or [key])[0], key)
+    widths: Dict[str, int] = {}
+    for key, spec in survey.specs.items():
+        if key not in found and not survey.axes_along(key):
+            _check_ragged(survey, key)
+            survey.add_axis(key, key)
+            widths[key] = int(survey.rows(key).max())
+        found.setdefault(key, next(iter(survey.axes_along(key)), key))
+        if spec.matrix and found[key] == key:
+            widths[key] = int(survey.rows(key).max())
 
     fields = {}
     for key, spec in survey.specs.items():
-        level = found[key] or _further_axis(survey, key)
-        rows = int(survey.holders(key)[0].columns[key].rows[0]) if level == "graph" else 1
-        points = (selectors[key],) if selectors[key] else _pointed_axes(survey, key)
-        fields[key] = Field(spec, level, rows, points, selectors[key])
+        rows = int(survey.holders(key)[0].columns[key].rows[0]) if found[key] == "graph" else 1
+        points = (selectors[key],) if selectors[key] else _pointed_axes(survey, key, found[key], widths)
+        fields[key] = Field(spec, found[key], rows, points, selectors[key], tuple(fitting[key][1:]))
     stores = sorted(tables[0].empty_stores or (), key=lambda store: isinstance(store, tuple))
-    layout = Layout(fields, tuple(follow_batch), tuple(stores))
+    layout = Layout(fields, tuple(follow_batch), tuple(stores), widths)
     _check_names(survey, layout)
     return layout
+
+
+def _settle_parts(tables: Sequence[Table], levels: Mapping[Any, str], follow_batch: Sequence[Any]) -> Layout:
+    """A name in ``levels`` or ``follow_batch`` stands for that field in every part that has it."""
+    paths = [[path for path in table.parts if path != BESIDE] for table in tables]
+    for table, own in zip(tables, paths):
+        if own != paths[0]:
+            raise TypeError(
+                f"The items of {table.name} have graphs at {own or 'the top'}, but those of {tables[0].name} at "
+                f"{paths[0] or 'the top'}. Give all datasets one structure, or each a datamodule of its own."
+            )
+    parts, unused = {}, {*levels, *follow_batch}
+    for path in dict.fromkeys(path for table in tables for path in table.parts):
+        holders = [table.parts[path] for table in tables if path in table.parts]
+        known = {key for key in (*levels, *follow_batch) if any(meant_by(key, part.columns) for part in holders)}
+        declared = {key: level for key, level in levels.items() if key in known}
+        parts[path] = settle_layout(holders, declared, [key for key in follow_batch if key in known])
+        unused -= known
+    if unused:
+        raise ValueError(f"levels or follow_batch names {sorted(unused, key=str)}, which no graph of an item has.")
+    return Layout.of_parts(parts)
 
 
 class _Survey:
@@ -113,7 +149,9 @@ class _Survey:
         return all(axis in self.axes_along(key, entry) for entry, axis in enumerate(end_axes(store)))
 
     def is_shifted(self, key: str) -> bool:
-        return self.joins_own_ends(key) or any(table.columns[key].steps.any() for table in self.holders(key))
+        if self.specs[key].matrix or self.joins_own_ends(key):
+            return True
+        return any(table.columns[key].steps.any() for table in self.holders(key))
 
     def is_pointed_into(self, key: str) -> bool:
         return all(
@@ -155,42 +193,52 @@ def _selected_level(survey: _Survey, key: str, declared: Optional[str]) -> Optio
     return own_axis(store) if store is not None else "edge" if "edge" in key else "node"
 
 
-def _inferred_level(survey: _Survey, key: str) -> Optional[str]:
+def _fitting_levels(survey: _Survey, key: str, declared: Optional[str]) -> List[str]:
+    """The basic levels that a field's sizes allow, the best first. Each of them gives a batch the same real rows."""
     spec = survey.specs[key]
+    if declared is not None:
+        return [declared]
     if spec.kind == OBJECT or spec.dim is None:
-        return "graph"
-    store = store_of(key)
-    if base_name(key) in FIXED_LEVELS and survey.has_axis(typed_name(store, FIXED_LEVELS[base_name(key)])):
-        return typed_name(store, FIXED_LEVELS[base_name(key)])
+        return ["graph"]
+    store, entries = store_of(key), inner_name(outer_name(key), "index")
+    if entries in survey.specs and survey.specs[entries].matrix:
+        return [axis for axis in survey.axes_along(key) if base_name(axis) == "edge"]
+    if _has_fixed_level(survey, key):
+        return [typed_name(store, FIXED_LEVELS[base_name(key)])]
     if store is not None and own_axis(store) in survey.axes_along(key):
-        return own_axis(store)
+        return [own_axis(store)]
     if survey.joins_own_ends(key):
-        return None
+        return []
     rows = survey.rows(key)
     candidates = [axis for axis in survey.axes_along(key) if axis in ("node", "edge")]
     if rows[0] > 0 and (rows == rows[0]).all():
-        candidates.append("graph")
+        # As a multiple of the graph count, its size suits both `view(num_graphs, -1)` and a row for each node. One
+        # graph is no evidence of a fixed size, and would take that many rows in every slot.
+        candidates.insert(len(candidates) if len(rows) == 1 else 0, "graph")
     named = "node" if key in ("z", "n_id") else "edge" if key == "e_id" else key.split("_")[0]
-    if named in candidates:
-        return named
-    if len(candidates) > 1:
-        raise ValueError(
-            f"The field {key!r} could be {'-level or '.join(candidates)}-level: its size fits each of them in all "
-            f"{len(rows)} graphs. Say which, as in levels={{{key!r}: {candidates[0]!r}}}."
-        )
-    return candidates[0] if candidates else None
+    return sorted(candidates, key=lambda level: level != named)
 
 
-def _further_axis(survey: _Survey, key: str) -> str:
-    for axis in survey.axes_along(key):
-        return axis
-    # Blame a graph that departs from the level that most graphs suggest.
+def _has_fixed_level(survey: _Survey, key: str) -> bool:
+    level, table = FIXED_LEVELS.get(base_name(key)), survey.holders(key)[0]
+    if level is None or not survey.has_axis(typed_name(store_of(key), level)):
+        return False
+    # A hypergraph has these for each hyperedge, and a matrix has fewer entries than edges if some were repeated.
+    has_own_rows = issubclass(table.data_class, HyperGraphData) or any(spec.matrix for spec in table.specs.values())
+    return level == "node" or base_name(key) == "edge_index" or not has_own_rows
+
+
+def _check_ragged(survey: _Survey, key: str) -> None:
+    """A ragged field is fine, unless it has a level in so many graphs that the others must be at fault."""
     rows = survey.rows(key)
     holders = survey.holders(key)
     axes = filter(survey.has_axis, (typed_name(store_of(key), level) for level in ("node", "edge")))
     guesses = {base_name(axis): np.concatenate([survey.counts[id(table)][axis] for table in holders]) for axis in axes}
     guesses["graph"] = np.full_like(rows, np.bincount(rows).argmax())
     level = max(guesses, key=lambda level: (guesses[level] == rows).sum())
+    share, is_label = (guesses[level] == rows).mean(), base_name(key) == "y"
+    if share <= (0.5 if is_label else 0.9) or (level == "graph" and not is_label):
+        return
     first = int((guesses[level] != rows).argmax())
     table, position = [(table, position) for table in holders for position in range(len(table))][first]
     raise ValueError(
@@ -201,17 +249,32 @@ def _further_axis(survey: _Survey, key: str) -> str:
     )
 
 
-def _pointed_axes(survey: _Survey, key: str) -> Tuple[Optional[str], ...]:
+def _pointed_axes(survey: _Survey, key: str, level: str, widths: Dict[str, int]) -> Tuple[Optional[str], ...]:
+    """The axis that each entry of a row indexes. A numbering that no field lies along is added to ``widths``."""
     if not survey.is_shifted(key):
         return ()
-    if survey.joins_own_ends(key):
+    matrix, table = survey.specs[key].matrix, survey.holders(key)[0]
+    if survey.joins_own_ends(key) and not matrix:
         return end_axes(store_of(key))
-    table = survey.holders(key)[0]
     stock = getattr(table.data_class, "__inc__", None) is Data.__inc__ or key == "edge_index"
+    columns = [holder.columns[key] for holder in survey.holders(key)]
     points: List[Optional[str]] = []
     for entry in range(table.columns[key].steps.shape[1]):
         axes = survey.axes_along(key, entry)
-        points.append(axes[0] if len(axes) == 1 or (stock and "node" in axes) else None)
+        is_numbering = level != "graph" and all(
+            c.spec.dtype in (torch.int64, torch.int32) and ((c.low >= 0) & (c.high < c.steps))[:, entry].all()
+            for c in columns
+        )
+        if matrix and matrix.sizes[entry] is not None:
+            points.append(None)
+        elif len(axes) == 1 or (stock and "node" in axes) or (matrix and axes):
+            points.append(axes[0])
+        elif is_numbering:
+            axis = suffixed(key, f"range{entry or ''}")
+            widths[axis] = max(int(column.steps[:, entry].max()) for column in columns)
+            points.append(axis)
+        else:
+            points.append(None)
     return tuple(points)
 
 

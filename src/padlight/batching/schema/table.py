@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from padlight.batching.schema.digest import digest_of, hash_each
-from padlight.batching.schema.field_names import store_of, typed_name
+from padlight.batching.schema.field_names import InPart, in_parts, store_of, typed_name
+from padlight.batching.schema.matrices import MatrixSpec
 from padlight.batching.schema.missing_types import EmptyStores
 
 TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
@@ -22,8 +23,11 @@ class FieldSpec:
     dtype: Optional[torch.dtype] = None
     dim: Optional[int] = None  # The dimension that batching concatenates. None stacks along a new one.
     shape: Tuple[int, ...] = ()  # The other dimensions.
+    matrix: Optional[MatrixSpec] = None  # For the index of a sparse matrix's entries.
 
     def __str__(self) -> str:
+        if self.matrix is not None:
+            return f"a {self.matrix.layout} matrix of shape [{', '.join(str(n or '*') for n in self.matrix.sizes)}]"
         if self.kind != TENSOR:
             return f"a Python number ({self.dtype})" if self.kind == NUMBER else "a Python object"
         sizes = [str(size) for size in self.shape]
@@ -59,6 +63,9 @@ class Table:
     empty_stores: Optional[EmptyStores] = None  # The types of heterogeneous graphs, whose `num_nodes` is then the sum.
     typed_nodes: Dict[str, np.ndarray] = field(default_factory=dict)  # By the axis of each node type.
     hashed: Optional[Dict[str, np.ndarray]] = None  # What `hashes` gave, in a table that has dropped its values.
+    # For items that are tuples or dicts of graphs, the table of each part by its path, and an item's containers.
+    parts: Dict[str, "Table"] = field(default_factory=dict)
+    structure: Any = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -74,7 +81,7 @@ class Table:
     @property
     def nodes(self) -> Dict[str, np.ndarray]:
         """Each graph's rows on each node axis."""
-        return {"node": self.num_nodes} if self.empty_stores is None else self.typed_nodes
+        return {"node": self.num_nodes} if self.empty_stores is None and not self.parts else self.typed_nodes
 
     def states_count(self, axis: str) -> bool:
         """Whether the graphs hold ``num_nodes`` as a field, for the nodes of ``axis``."""
@@ -90,17 +97,42 @@ class Table:
         """For each field and node count, a number for each graph that changes with any of its values."""
         if self.hashed is not None:
             return self.hashed
+        if self.parts:
+            return {InPart(path, k): found for path, part in self.parts.items() for k, found in part.hashes().items()}
         counts = {typed_name(store_of(axis), "num_nodes"): rows.astype(np.uint64) for axis, rows in self.nodes.items()}
         return {**counts, **{key: hash_each(c.values, c.rows, f"{key} {c.spec}") for key, c in self.columns.items()}}
 
     def measurements(self) -> "Table":
         """The table without its values."""
+        if self.parts:
+            return table_of_parts({path: part.measurements() for path, part in self.parts.items()}, self.structure)
         columns = {key: replace(column, values=None) for key, column in self.columns.items()}
         return replace(self, columns=columns, hashed=self.hashes())
 
 
+def table_of_parts(parts: Dict[str, Table], structure: Any) -> Table:
+    """One table with the columns and axes of all ``parts``, from which budgets and plans are made as from any other."""
+    tables = list(parts.values())
+    types: Any = {(path, k): v for path, part in parts.items() for k, v in (part.empty_stores or {}).items()}
+    return replace(
+        tables[0],
+        num_nodes=np.sum([table.num_nodes for table in tables], 0),
+        has_nodes=any(table.has_nodes for table in tables),
+        columns={InPart(path, key): column for path, part in parts.items() for key, column in part.columns.items()},
+        degrees=np.max([table.degrees for table in tables], 0),
+        empty_stores=types or None,
+        typed_nodes=in_parts({path: part.nodes for path, part in parts.items()}),
+        hashed=None,
+        parts=parts,
+        structure=structure,
+    )
+
+
 def join_measurements(tables: Sequence[Table]) -> Table:
     """One table, without values, for consecutive parts of a dataset."""
+    if tables[0].parts:
+        by_path = {path: join_measurements([table.parts[path] for table in tables]) for path in tables[0].parts}
+        return table_of_parts(by_path, tables[0].structure)
     columns = {}
     for key, first in tables[0].columns.items():
         parts = [table.columns[key] for table in tables]

@@ -12,17 +12,30 @@ from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from padlight.batching.schema.field_names import (
+    BESIDE,
     Store,
     base_name,
     end_axes,
     fields_of,
     meant_by,
+    of_part,
     own_axis,
     store_of,
     stores_of,
 )
+from padlight.batching.schema.matrices import MatrixSpec, entries_in, is_matrix, layout_name
 from padlight.batching.schema.missing_types import EmptyStores, find_empty_stores, with_all_types
-from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, spec_error
+from padlight.batching.schema.nesting import (
+    collated_as,
+    entries_of,
+    flattened,
+    graphs_in,
+    inner_name,
+    map_members,
+    members_of,
+    outer_name,
+)
+from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, spec_error, table_of_parts
 
 
 def tabulate(
@@ -40,6 +53,8 @@ def tabulate(
     if len(graphs) == 0:
         raise ValueError(f"There are no graphs in {name}. Pass at least one; check any filter or slice applied to it.")
     numbers = np.arange(len(graphs)) if ids is None else np.asarray(ids)
+    if entries_of(graphs[0]) and graphs_in(graphs[0]):
+        return _tabulate_parts(graphs, name, numbers, exclude_keys, like, empty_stores)
     zeros = np.zeros(len(graphs), np.int64)
     table = Table(name, numbers, type(graphs[0]), zeros, False, False, {}, zeros.copy())
     kind = HeteroData if isinstance(graphs[0], HeteroData) else Data
@@ -47,13 +62,21 @@ def tabulate(
         if not isinstance(graph, kind):
             raise TypeError(
                 f"{table.graph(position)} is a {type(graph).__name__}. The items must be all "
-                "torch_geometric.data.Data, or all HeteroData."
+                "torch_geometric.data.Data, or all HeteroData, or all tuples or dicts of those."
             )
+    is_stacked = is_dense(graphs[0])
+    if is_stacked:
+        graphs = [_Stacked.from_dict({key: _stackable(v, torch.float64) for key, v in g.items()}) for g in graphs]
     if kind is HeteroData:
         graphs = _complete_types(table, graphs, empty_stores or {})
-        records = [dict(fields_of(graph).items()) for graph in graphs]
-        present = {key: None for record in records for key in record}
-        skipped = {key for given in ("num_nodes", *exclude_keys) for key in meant_by(given, present)}
+    records = [dict(fields_of(graph).items()) if kind is HeteroData else graph.to_dict() for graph in graphs]
+    present = {key: None for record in records for key in record}
+    table.stores_num_nodes = kind is Data and "num_nodes" in records[0] and not is_stacked
+    skipped = {key for given in (*["num_nodes"] * (not is_stacked), *exclude_keys) for key in meant_by(given, present)}
+    matrices: Dict[str, List[Any]] = {}
+    if any(type(v) not in (int, float, str) and not _is_plain(v) for record in records for v in record.values()):
+        records = [_in_dense_fields(record, skipped, matrices) for record in records]
+    if kind is HeteroData:
         if like is not None:
             # A type that is new here brings its own fields.
             like = {**like, **{key: None for key in records[0] if store_of(key) not in (None, *(empty_stores or ()))}}
@@ -61,18 +84,99 @@ def tabulate(
         order = [None, *(table.empty_stores or ())]
         keys = sorted(_common_keys(table, records, skipped, like), key=lambda key: (order.index(store_of(key)), key))
     else:
-        records = [graph.to_dict() for graph in graphs]
-        table.stores_num_nodes = "num_nodes" in records[0]
-        keys = _common_keys(table, records, {"num_nodes", *exclude_keys}, like)
-        table.has_nodes = graphs[0].stores[0].can_infer_num_nodes
+        keys = _common_keys(table, records, skipped, like)
+        table.has_nodes = graphs[0].stores[0].can_infer_num_nodes and not isinstance(graphs[0], _Stacked)
         if table.has_nodes:
             table.num_nodes[:] = [int(graph.num_nodes or 0) for graph in graphs]
     for key in keys:
-        column = _column(table, graphs, key, [record[key] for record in records], (like or {}).get(key))
+        values, spec = [record[key] for record in records], (like or {}).get(key)
+        if key in matrices:
+            column = _matrix_column(table, graphs, key, matrices[key], values, spec)
+        else:
+            column = _column(table, graphs, key, values, spec)
         table.columns[key] = column
         if base_name(key) == "edge_index" and column.spec.shape == (2,) and len(column.values):
-            table.degrees = np.maximum(table.degrees, _degrees(column))
+            table.degrees = np.maximum(table.degrees, degrees_of(column))
     return table
+
+
+class _Stacked(Data):
+    """Its fields get a new first dimension in a batch, as torch's own collation gives them."""
+
+    def __cat_dim__(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def __inc__(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+
+def is_dense(graph: Any) -> bool:
+    """Whether ``ToDense`` has made this graph. Its fields are stacked, as ``DenseDataLoader`` does."""
+    if type(graph).__cat_dim__ is not Data.__cat_dim__ or "edge_index" in graph:
+        return False
+    adj, mask = (getattr(graph, key, None) for key in ("adj", "mask"))
+    return _is_plain(adj) and _is_plain(mask) and adj.shape[:2] == (*mask.shape, *mask.shape)  # type: ignore[union-attr]
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _stackable(value: Any, float_type: torch.dtype) -> Any:
+    if isinstance(value, (np.ndarray, np.number)) and not isinstance(value, float) and value.dtype.kind in "biuf":
+        return torch.as_tensor(value)
+    return torch.tensor(value, dtype=float_type) if isinstance(value, float) else value
+
+
+def _tabulate_parts(
+    items: Sequence[Any], name: str, ids: Any, exclude_keys: Collection[Any], like: Any, empty_stores: Any
+) -> Table:
+    """Tabulate each place in the items by itself. Whatever is no graph goes into one further part."""
+    members = [dict(members_of(item)) for item in items]
+    paths = [path for path, member in members[0].items() if isinstance(member, BaseData)]
+    for number, own in zip(ids, members):
+        if own.keys() != members[0].keys():
+            raise TypeError(
+                f"Item {number} of {name} has the parts {list(own)}, where others have {list(members[0])}. Give all "
+                "items one structure."
+            )
+    columns: Dict[str, List[Any]] = {path: [own.pop(path) for own in members] for path in paths}
+    if members[0]:
+        columns[BESIDE] = [_Stacked(**{k: _stackable(v, torch.float32) for k, v in own.items()}) for own in members]
+    parts = {}
+    for path, graphs in columns.items():
+        types = {key[1]: fields for key, fields in (empty_stores or {}).items() if key[0] == path}
+        label = f"{name} ({path if path == BESIDE else 'part ' + path})"
+        parts[path] = tabulate(graphs, label, ids, exclude_keys, like and of_part(like, path), types)
+        parts[path].name = name
+    return table_of_parts(parts, map_members(lambda _: None, items[0]))
+
+
+def _in_dense_fields(record: Dict[str, Any], skipped: Collection[str], matrices: Dict[str, List[Any]]) -> Any:
+    """Take dicts, lists of tensors and sparse matrices apart. The last are added to ``matrices``."""
+    fields = {}
+    for key, value in record.items():
+        if key not in skipped:
+            fields[key] = entries_in(value) if is_matrix(value) else value
+            if is_matrix(value):
+                matrices.setdefault(inner_name(key, "index"), []).append(value)
+    return flattened(fields)
+
+
+def _matrix_column(
+    table: Table, graphs: Sequence[Data], key: str, matrices: List[Tensor], indices: List[Tensor], spec: Any
+) -> Column:
+    """The column of the entries' rows and columns, which are shifted along the dimensions that PyG concatenates."""
+    dims = np.atleast_1d(graphs[0].__cat_dim__(base_name(outer_name(key)), matrices[0], _holder(graphs[0], key)))
+    for position, matrix in enumerate(matrices):
+        sizes = tuple(None if dim in dims or dim - 2 in dims else matrix.size(dim) for dim in range(2))
+        found = FieldSpec(TENSOR, torch.int64, 1, (2,), MatrixSpec(layout_name(matrix), sizes))
+        spec = spec or found
+        if found != spec:
+            raise spec_error(table.graph(position), outer_name(key), found, spec)
+    rows, joined = np.array([index.size(1) for index in indices]), torch.cat(indices, 1).t().cpu().contiguous()
+    steps = np.array([matrix.shape[:2] for matrix in matrices]) * [size is None for size in spec.matrix.sizes]
+    return Column(spec, rows, steps, *ranges_of(joined, rows, 2), joined)
 
 
 def _complete_types(table: Table, graphs: Sequence[HeteroData], known: EmptyStores) -> List[HeteroData]:
@@ -134,16 +238,15 @@ def _holder(graph: BaseData, key: str) -> BaseStorage:
 def _spec_of(table: Table, position: int, graph: Data, key: str, value: Any) -> FieldSpec:
     if isinstance(value, (int, float)):
         return FieldSpec(NUMBER, torch.tensor(value).dtype)
-    holds_tensors = isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Tensor)
-    if holds_tensors or isinstance(value, Mapping) or is_sparse(value) or getattr(value, "is_nested", False):
+    if is_sparse(value) or getattr(value, "is_nested", False):
         raise TypeError(
-            f"{table.graph(position)} has a {'sparse matrix' if is_sparse(value) else type(value).__name__} as "
-            f"{key!r}, which cannot be padded. Store each part as a dense tensor field (edges as edge_index), or "
-            f"leave it out with exclude_keys=[{key!r}]."
+            f"{table.graph(position)} has a sparse or nested {type(value).__name__} as {key!r}, which cannot be "
+            "padded. Store it as a field that is dense or a torch.sparse matrix, as "
+            f"ToSparseTensor(layout=torch.sparse_csr) makes, or leave it out with exclude_keys=[{key!r}]."
         )
     if not isinstance(value, Tensor):
         return FieldSpec(OBJECT)
-    dim = graph.__cat_dim__(base_name(key), value, _holder(graph, key))
+    dim = graph.__cat_dim__(collated_as(key), value, _holder(graph, key))
     if dim is None or value.dim() == 0:
         return FieldSpec(TENSOR, value.dtype, None, tuple(value.shape))
     dim %= value.dim()
@@ -177,7 +280,7 @@ def _column(table: Table, graphs: Sequence[Data], key: str, values: List[Any], s
         joined = torch.cat(plain, spec.dim).movedim(spec.dim, 0)
     joined = joined.detach().cpu().contiguous()
     steps = _steps(table, graphs, key, values, spec)
-    low, high = _ranges(joined, rows, steps.shape[1])
+    low, high = ranges_of(joined, rows, steps.shape[1])
     return Column(spec, rows, steps, low, high, joined)
 
 
@@ -198,13 +301,13 @@ def _fits(value: Any, spec: FieldSpec) -> bool:
 
 
 def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], spec: FieldSpec) -> np.ndarray:
-    if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in key:
+    if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in collated_as(key):
         # Stock PyG shifts a field by the node count or not at all, so one question settles it.
         largest = int(table.num_nodes.argmax())
-        shifted = graphs[largest].__inc__(key, values[largest], graphs[largest].stores[0]) != 0
+        shifted = graphs[largest].__inc__(collated_as(key), values[largest], graphs[largest].stores[0]) != 0
         return table.num_nodes[:, None] * int(shifted)
-    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in base_name(key):
-        if not isinstance(store_of(key), tuple) or "index" not in base_name(key):
+    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in collated_as(key):
+        if not isinstance(store_of(key), tuple) or "index" not in collated_as(key):
             return np.zeros((len(graphs), 1), np.int64)
         if spec.shape != (2,) or spec.dim != 1:
             raise ValueError(
@@ -213,7 +316,7 @@ def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], sp
             )
         return np.stack([table.nodes[axis] for axis in end_axes(store_of(key))], 1)
     steps = [
-        np.asarray(graph.__inc__(base_name(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)
+        np.asarray(graph.__inc__(collated_as(key), value, _holder(graph, key))) for graph, value in zip(graphs, values)
     ]
     if steps[0].size > 1:
         one_row = list(spec.shape)
@@ -222,7 +325,7 @@ def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], sp
     return np.stack(steps).reshape(len(graphs), -1)
 
 
-def _degrees(edges: Column) -> np.ndarray:
+def degrees_of(edges: Column) -> np.ndarray:
     degrees = np.zeros_like(edges.rows)
     owner = np.arange(len(degrees)).repeat(edges.rows)
     for ends in edges.values.long().numpy().T:
@@ -232,12 +335,14 @@ def _degrees(edges: Column) -> np.ndarray:
     return degrees
 
 
-def _ranges(values: Tensor, rows: np.ndarray, width: int) -> Tuple[np.ndarray, np.ndarray]:
+def ranges_of(values: Tensor, rows: np.ndarray, width: int) -> Tuple[np.ndarray, np.ndarray]:
     low, high = np.zeros((len(rows), width), np.int64), np.full((len(rows), width), -1)
     if values.dtype in (torch.int64, torch.int32) and values.numel():
         entries = values.numpy().reshape(len(values), width, -1)
         filled = rows > 0
         starts = (np.cumsum(rows) - rows)[filled]
+        if width == 1:  # One pass over a vector is several times faster than over short rows.
+            entries, starts = entries.reshape(-1, 1, 1), starts * entries.shape[2]
         low[filled] = np.minimum.reduceat(entries, starts).min(-1)
         high[filled] = np.maximum.reduceat(entries, starts).max(-1)
     return low, high

@@ -7,6 +7,7 @@ from padlight.lowering.replacements import (  # noqa: F401
     extensions,
     neighbors,
     relations,
+    sparse,
     torch_calls,
 )
 from padlight.lowering.replacements.registry import installed

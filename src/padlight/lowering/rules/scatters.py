@@ -123,7 +123,7 @@ def _segment_reduce(
 ) -> Any:
     lengths = offsets.diff() if lengths is None else lengths
     owners = torch.repeat_interleave(lengths, output_size=data.dims[0])
-    initial = options.get("initial")
+    initial, reduce = options.get("initial"), {"amax": "max", "amin": "min"}.get(reduce, reduce)
     blank = {"sum": 0, "mean": math.nan, "max": -math.inf, "min": math.inf, "prod": 1}[reduce]
     start = data.new_full(with_size(data, 0, lengths.dims[0]), blank if initial is None else initial)
     owners = owners.view(-1, *[1] * (data.ndim - 1)).expand_as(data)

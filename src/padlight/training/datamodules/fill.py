@@ -24,7 +24,10 @@ def budget_line(budget: Optional[Budget], fill: Mapping[str, float], is_estimate
 
 def rows_per_step(loader: PaddedLoader) -> Dict[str, np.ndarray]:
     """The real rows on each axis, in each step of the first epoch. A trimmed graph counts as the most it may keep."""
-    plan = loader.shuffled(loader.plan_seed(), 0) if loader.shuffled else loader.ordered
+    if loader.drawn:
+        plan = loader.drawn.pack(loader.drawn.trial, 0)
+    else:
+        plan = loader.shuffled(loader.plan_seed(), 0) if loader.shuffled else loader.ordered
     counts = loader.source.counts_at(loader.ids[np.concatenate(plan)])
     over, starts = exceeding(counts, loader.sizes), np.cumsum([0, *map(len, plan[:-1])])
     limits = {**(loader.limits or dict.fromkeys(loader.sizes, 0)), "graph": 1}
@@ -46,4 +49,4 @@ def fill_of(loader: PaddedLoader) -> Dict[str, float]:
 
 def is_estimated(loader: PaddedLoader) -> bool:
     """Whether the batches may differ from what the sizes seen at set-up say."""
-    return not loader.source.sizes_known or bool(loader.limits and loader.num_oversized)
+    return not loader.source.sizes_known or loader.drawing.picks or bool(loader.limits and loader.num_oversized)

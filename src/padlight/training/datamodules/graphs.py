@@ -10,11 +10,12 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data import Data, HeteroData
 
-from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, choose_budget
+from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, as_budget, choose_budget
 from padlight.batching.loading.dataset_cache import DatasetCache, ServedGraphs
 from padlight.batching.loading.options import check_loader_options
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.pad import axis_sizes
+from padlight.batching.planning.drawing import Drawing
 from padlight.batching.planning.oversized import Oversized, exceeding
 from padlight.batching.planning.random_split import DatasetSplit, random_split
 from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
@@ -53,8 +54,12 @@ class PaddedDataModule(PaddedDataBase):
         fold: The fold to test on, from 0 on. The next one is for validation, and the others are for training.
         seed: Seeds the split and the shuffle. If None, the split uses 0 and the shuffle ``seed_everything``'s seed.
         batch_size: The mean number of real graphs in a step.
-        budget: The padded sizes. Overrides ``batch_size``, and is otherwise chosen in ``setup``.
+        budget: The padded sizes. Overrides ``batch_size``, and is otherwise chosen in ``setup``. For tuples or dicts
+            of graphs, it may be a tuple or dict of budgets.
         shuffle: Whether training graphs are dealt anew in each epoch.
+        sampler: Draws each epoch's training graphs in place of ``shuffle``, as in torch's ``DataLoader``. With
+            ``dataset``, pass a function or class that makes the sampler from the training graphs.
+        drop_last: Whether training leaves out the graphs of an incomplete last batch.
         oversized: ``"skip"`` or ``"trim"`` lets training leave out or cut down graphs that exceed the budget, which
             is then chosen without the training set's outliers. Other stages always raise.
         masker: The masker that modules get as ``self.masker``.
@@ -96,6 +101,8 @@ class PaddedDataModule(PaddedDataBase):
         batch_size: int = DEFAULT_BATCH_SIZE,
         budget: Optional[Budget] = None,
         shuffle: bool = True,
+        sampler: Any = None,
+        drop_last: bool = False,
         oversized: str = "error",
         masker: Optional[Masker] = None,
         levels: Optional[Dict[Any, str]] = None,
@@ -121,7 +128,14 @@ class PaddedDataModule(PaddedDataBase):
         self.split = tuple(split)
         self.shuffle = shuffle
         self.batch_size = positive_int("batch_size", batch_size)
-        self.budget = budget
+        self.budget = as_budget(budget)
+        self._drawing = Drawing(sampler, drop_last)
+        self._made: Tuple[Any, Drawing] = None, self._drawing  # The training graphs, and the sampler that is for them.
+        if dataset is not None and sampler is not None and not self._drawing.is_factory and split[0] < 1:
+            raise ValueError(
+                "Got a sampler with dataset, whose indices would also pick validation and test graphs. Pass "
+                "train_dataset, or what makes a sampler from the training graphs, as in sampler=ImbalancedSampler."
+            )
         self._oversized = Oversized(oversized)
         self.levels = levels
         self.follow_batch = follow_batch
@@ -164,7 +178,7 @@ class PaddedDataModule(PaddedDataBase):
         subsets = self._subsets()
         without_outliers = self._oversized.allowed and self._has("train")
         self._cache, self.budget = self._cache.settle_budget(self.budget, subsets, self.batch_size, without_outliers)
-        for source, ids, trains in subsets:
+        for source, ids, trains, _ in subsets:
             sizes = axis_sizes(self.budget, source.layout)
             check_batches_fit(source, sizes)
             if not (trains and self._oversized.allowed):
@@ -172,11 +186,17 @@ class PaddedDataModule(PaddedDataBase):
 
     def _subsets(self) -> List[GraphSubset]:
         """The graphs that the budget is for. Predicting all of ``dataset`` must not bring back training outliers."""
-        return [
+        subsets = [
             GraphSubset(source, source.table.ids if ids is None else ids, name == "train_dataset")
             for name, (source, ids) in self._splits.items()
             if name != "pred_dataset" or self.pred_dataset is not None
         ]
+        subsets.sort(key=lambda subset: not subset.trains)
+        if subsets[0].trains:
+            if self._made[0] is not self._splits["train_dataset"]:
+                self._made = self._splits["train_dataset"], self._drawing.over(*subsets[0][:2])
+            subsets[0] = subsets[0]._replace(drawing=self._made[1])
+        return subsets
 
     def _read(self, datasets: Dict[str, Graphs]) -> None:
         """Read the datasets that have changed, and split ``dataset``."""
@@ -284,7 +304,7 @@ class PaddedDataModule(PaddedDataBase):
             return served._replace(
                 budget=choose_budget([GraphSubset(source, source.table.ids, False)], self.batch_size)
             )
-        return served
+        return served._replace(drawing=self._made[1]) if split == "train" else served
 
     def _loader(self, split: str, random_seed: int) -> PaddedLoader:
         shuffle = self.shuffle and split == "train" and not getattr(self.trainer, "overfit_batches", 0)

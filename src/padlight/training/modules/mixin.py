@@ -300,10 +300,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         self._placed_targets, self._placement = targets, placement
         return targets
 
-    def _output_levels(self) -> Dict[Any, str]:
-        targets = self._targets().values()
-        by_type = {t.store: t.axis for t in targets if t.store is not None and t.output is None}
-        return {**{t.output: t.axis for t in targets}, **{t.output or t.key: t.axis for t in targets}, **by_type}
+    def _output_levels(self, batch: Any) -> Dict[Any, Optional[str]]:
+        axes = {target: target.axis_in(batch) for target in self._targets().values()}
+        by_type = {t.store: axis for t, axis in axes.items() if t.store is not None and t.output is None}
+        return {**{t.output: a for t, a in axes.items()}, **{t.output or t.key: a for t, a in axes.items()}, **by_type}
 
     def _scores(self, batch: Batch, output: Any) -> Dict[str, Score]:
         targets = self._targets()

@@ -10,7 +10,8 @@ from torch_geometric.data.data import BaseData
 
 from padlight.batching.pad import unpad
 from padlight.batching.padding.metadata import Padding, padding_of
-from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
+from padlight.batching.schema.field_names import base_name, fields_of, in_part, store_of, typed_name
+from padlight.batching.schema.nesting import members_of
 from padlight.masking.running import current
 from padlight.tracing.trees import map_leaves
 
@@ -92,16 +93,17 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
     if padding is None:
         return Predictions(output, None) if with_index else output
     ids: Any = padding.ids
+    rows = _rows_per_graph(batch, ids)
 
     def mark(part: Any, key: Any, level: Optional[str]) -> Any:
         if isinstance(part, dict) and part and all(inner in padding.layout.stores for inner in part):
             return {k: mark(item, k, level if store_of(level) == k else None) for k, item in part.items()}
-        return map_leaves(lambda leaf: _marked(leaf, padding, key, level), part, _is_whole)
+        return map_leaves(lambda leaf: _marked(leaf, padding, rows, key, level), part, _is_whole)
 
     def index(leaf: Any) -> Any:
         if not isinstance(leaf, _Rows):
             return torch.tensor(ids) if isinstance(leaf, list) and len(leaf) == len(ids) else None
-        found = {axis: torch.from_numpy(np.repeat(ids, padding.rows_per_graph(axis))) for axis in leaf.axes}
+        found = {axis: torch.from_numpy(np.repeat(ids, rows[axis])) for axis in leaf.axes}
         return _Candidates(leaf, found)
 
     if isinstance(output, dict):
@@ -113,6 +115,19 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
     return Predictions(output, map_leaves(index, marked, _is_whole))
 
 
+def _rows_per_graph(batch: Any, ids: np.ndarray) -> Dict[str, np.ndarray]:
+    """By axis, over all parts of the batch. A field with several rows for each graph counts as an axis too."""
+    found = {}
+    for path, part in members_of(batch):
+        padding = padding_of(part)
+        if padding is not None and padding.ids is ids:
+            found.update(
+                {in_part(path, a) if path else a: padding.rows_per_graph(a) for a in padding.layout.masked_axes}
+            )
+            found.update({key: found["graph"] * f.rows for key, f in padding.layout.fields.items() if f.rows > 1})
+    return found
+
+
 def _is_whole(item: Any) -> bool:
     """A list of host values, such as ``batch.smiles``, has one for each graph."""
     if isinstance(item, list):
@@ -120,10 +135,10 @@ def _is_whole(item: Any) -> bool:
     return isinstance(item, (_Rows, BaseData))
 
 
-def _marked(leaf: Any, padding: Padding, key: Any, level: Optional[str]) -> Any:
+def _marked(leaf: Any, padding: Padding, rows: Dict[str, np.ndarray], key: Any, level: Optional[str]) -> Any:
     if not isinstance(leaf, Tensor) or leaf.dim() == 0:
         return leaf
-    sizes = {axis: padding.real(axis) for axis in padding.layout.masked_axes}
+    sizes = {axis: int(counts.sum()) for axis, counts in rows.items()}
     axes = [axis for axis, size in sizes.items() if size == len(leaf)]
     if key in padding.layout.stores:
         axes = [axis for axis in axes if store_of(axis) in (key, None)]

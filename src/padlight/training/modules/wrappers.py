@@ -4,7 +4,6 @@ import functools
 from typing import Any, Callable, Dict
 
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import is_padded, real_rows
@@ -31,15 +30,15 @@ def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = Fal
             if fields and stage != "train" and outer is None:
                 result = without_graph(self, result)
             if stage == "predict" and outer is None and (provided or getattr(padding_of(batch), "seeds", None)):
-                return on_host(with_rows_known, result, self._output_levels() if provided else {}, provided)
+                return on_host(with_rows_known, result, self._output_levels(batch) if provided else {}, provided)
             return result
 
     @functools.wraps(step)
     def masked_step(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
+        if padding_of(batch) is None and not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
             raise TypeError(
-                f"{STEP_NAMES[stage]} got padded batches inside a {type(batch).__name__}, but can mask only one batch. "
-                "Use a single loader for each step."
+                f"{STEP_NAMES[stage]} got padded batches inside a {type(batch).__name__}. Keep them in tuples, lists "
+                "or dicts, as the loaders made them."
             )
         batch = real_rows(batch)
         call = functools.partial(on_batch, self, batch, *args, **kwargs)
@@ -58,7 +57,7 @@ def cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        padded = [value for value in (*args, *kwargs.values()) if isinstance(value, BaseData) and is_padded(value)]
+        padded = [value for value in (*args, *kwargs.values()) if is_padded(value)]
         if not padded:
             return method(self, *args, **kwargs)
         cut = {id(batch): real_rows(batch) for batch in padded}
@@ -95,7 +94,7 @@ def provided_step(stage: str) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _train_eagerly(module: Any, step: Callable[[], Any], batch: Any) -> Any:
-    """A strategy that traces the step asks the run for the batch's weights itmodule."""
+    """A strategy that traces the step asks the run for the batch's weights itself."""
     run = module._run()
     if run is None or hasattr(module.trainer.strategy, "make_runtime"):
         return step()

@@ -45,9 +45,15 @@ def _as_list(loaders: Any) -> List[Any]:
 def require_one_plan(trainer: Trainer, loaders: Any) -> None:
     """Processes share no sample and miss none only if all cut their parts from the same plan."""
     ranks = ranks_of(trainer)
-    for loader in map(planned, _as_list(loaders)):
+    several = running_loaders(trainer) if trainer.training else []
+    for loader in map(planned, several if len(several) > 1 else _as_list(loaders)):
         if loader is None:
             continue
+        if len(several) > 1 and ranks.size > 1 and loader.num_steps() % ranks.size:
+            raise NotImplementedError(
+                f"One of several training loaders has {loader.num_steps()} steps, which {ranks.size} processes cannot "
+                "share evenly, so a step would lack one of its batches. Choose a batch_size that gives a multiple."
+            )
         if loader.sharing() != ranks:
             raise ValueError(
                 f"A padded loader shares its steps among {loader.sharing().size} processes, but the Trainer has "
@@ -55,6 +61,7 @@ def require_one_plan(trainer: Trainer, loaders: Any) -> None:
             )
         if ranks.size > 1:
             own = {"data": loader.digest(), "budget": loader.budget, "seed": loader.plan_seed(), "length": len(loader)}
+            own["sampler's draws"] = loader.opening
             contents = loader.contents()
             others = ranks.gather((own, contents))
             differing = {name for other, _ in others for name in own if other[name] != own[name]}

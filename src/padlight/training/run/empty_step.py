@@ -7,6 +7,7 @@ from torch import Tensor
 
 from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.nesting import map_members
 from padlight.lowering.rules.autograd import autograd_nodes
 from padlight.masking.running import running
 from padlight.tracing.effects import Pending, is_log
@@ -20,6 +21,10 @@ def is_all_padding(batch: Any) -> bool:
     return padding is not None and padding.copy_of is not None
 
 
+def copy_on(batch: Any, device: torch.device) -> Any:
+    return map_members(lambda part: part.clone().to(device) if hasattr(part, "clone") else part, batch)
+
+
 def run_empty_step(model: Any, step: Callable[[Any], Any], batch: Any) -> Any:
     """The step's result without rows, and with a loss of zero that reaches the same weights.
 
@@ -27,7 +32,7 @@ def run_empty_step(model: Any, step: Callable[[Any], Any], batch: Any) -> Any:
     """
     try:
         with undoing_effects(model) as effects:
-            result = step(real_rows(known_padding(batch).copy_of.clone().to(model.device)))  # type: ignore[union-attr]
+            result = step(real_rows(copy_on(known_padding(batch).copy_of, model.device)))
     except (AttributeError, KeyError, RuntimeError):  # It needs what a hook has done to the batch.
         with undoing_effects(model) as effects:
             result = step(batch)

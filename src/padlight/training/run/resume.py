@@ -221,8 +221,9 @@ class FitPosition:
             loops.restart_loader(self.trainer, place.total, place.batches, place.is_last)
             if loader is not None and place.opening and not place.is_last and loader.opening != place.opening:
                 raise ValueError(
-                    "The training data has changed since the checkpoint: the stream now begins with other graphs, so "
-                    "the rest of its epoch cannot be found. Resume from the end of an epoch, or make the stream's "
+                    "The training data has changed since the checkpoint: the stream now begins with other graphs, or "
+                    "the sampler draws others, so the rest of its epoch cannot be found. Resume from the end of an "
+                    "epoch, or make their "
                     "order depend on the global random generators only."
                 )
             self.original = None

@@ -3,13 +3,16 @@
 import copy
 from typing import Any, List
 
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch_geometric.data import Batch
 
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.nesting import map_members
 from padlight.tracing.recording import undoing_effects
 from padlight.training.lightning_private import before_transfer
+from padlight.training.run.empty_step import copy_on
 from padlight.utils.randomness import seeded
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -24,6 +27,6 @@ def transfer_hooks(module: Any) -> List[str]:
 def as_in_its_step(module: LightningModule, batch: Batch) -> Batch:
     """Return a padded batch that was read ahead as its step will see it. What the hooks do besides is undone."""
     if not transfer_hooks(module):
-        return real_rows(copy.copy(batch).to(module.device))
+        return real_rows(map_members(lambda x: x if isinstance(x, str) else copy.copy(x).to(module.device), batch))
     with seeded(0), undoing_effects(module):
-        return module.trainer.strategy.batch_to_device(before_transfer(module, batch.clone()))
+        return module.trainer.strategy.batch_to_device(before_transfer(module, copy_on(batch, torch.device("cpu"))))

@@ -1,0 +1,117 @@
+"""Dicts and lists around graphs, and inside their fields, as PyG's collation walks them."""
+
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Tuple
+
+from torch import Tensor
+from torch_geometric.data.data import BaseData
+
+from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
+
+
+def entries_of(tree: Any) -> Optional[List[Tuple[Any, Any]]]:
+    """The keys and items of a dict, a list or a tuple. None for anything else, such as the micro-batches of a call."""
+    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return list(enumerate(tree))
+    return list(tree.items()) if isinstance(tree, dict) else None
+
+
+def rebuilt(tree: Any, items: List[Any]) -> Any:
+    """A container like ``tree`` that holds other ``items``."""
+    if isinstance(tree, dict):
+        return dict(zip(tree, items))
+    return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
+
+
+def members_of(tree: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
+    """All that nested containers hold, each with a path such as ``[0]['anchor']``."""
+    entries = entries_of(tree)
+    if entries is None:
+        yield path, tree
+    for key, item in entries or ():
+        yield from members_of(item, f"{path}[{key!r}]")
+
+
+def graphs_in(tree: Any) -> List[Any]:
+    """The graphs or batches in nested containers, or ``tree`` itself if it is one."""
+    return [member for _, member in members_of(tree) if isinstance(member, BaseData)]
+
+
+def map_members(fn: Callable[[Any], Any], tree: Any) -> Any:
+    entries = entries_of(tree)
+    return fn(tree) if entries is None else rebuilt(tree, [map_members(fn, item) for _, item in entries])
+
+
+def map_graphs(fn: Callable[[Any], Any], tree: Any) -> Any:
+    return map_members(lambda member: fn(member) if isinstance(member, BaseData) else member, tree)
+
+
+class Inner(str):
+    """The name of an entry in a field that is a dict or a list of tensors, such as ``meta['charge']``."""
+
+    outer: str
+    key: Any
+    is_listed: bool
+
+    def __new__(cls, outer: str, key: Any, is_listed: bool = False) -> "Inner":
+        name = super().__new__(cls, f"{outer}[{key!r}]")
+        name.outer, name.key, name.is_listed = outer, key, is_listed
+        return name
+
+    def __reduce__(self) -> Any:
+        return Inner, (self.outer, self.key, self.is_listed)
+
+
+def inner_name(key: str, entry: Any, is_listed: bool = False) -> str:
+    return typed_name(store_of(key), Inner(base_name(key), entry, is_listed))
+
+
+def outer_name(key: str) -> str:
+    """The dict or list that holds an entry. A field's is its own name."""
+    return typed_name(store_of(key), getattr(base_name(key), "outer", base_name(key)))
+
+
+def collated_as(key: str) -> str:
+    """The name that PyG passes to ``__inc__`` and ``__cat_dim__``, which is the innermost key of a dict."""
+    name = base_name(key)
+    if not isinstance(name, Inner):
+        return name
+    return collated_as(name.outer) if name.is_listed else str(name.key)
+
+
+def flattened(fields: Any) -> Dict[str, Any]:
+    """The items of ``fields``, with the entries of dicts and of lists of tensors as fields of their own."""
+    found = {}
+    for key, value in fields.items():
+        if isinstance(value, Tensor):
+            found[key] = value
+        elif isinstance(value, Mapping) and value:
+            found.update(flattened({inner_name(key, entry): item for entry, item in value.items()}))
+        elif isinstance(value, (list, tuple)) and value and isinstance(value[0], Tensor):
+            found.update(flattened({inner_name(key, entry, True): item for entry, item in enumerate(value)}))
+        else:
+            found[key] = value
+    return found
+
+
+def flat_fields(graph: Any) -> Dict[str, Any]:
+    return flattened(fields_of(graph))
+
+
+def assign(fields: Any, key: str, value: Any) -> None:
+    """Set a field by its flattened name. The containers on the way are copied, as shallow copies share them."""
+    name = base_name(key)
+    if not isinstance(name, Inner):
+        fields[key] = value
+        return
+    held = _look_up(fields, outer_name(key))
+    if name.is_listed:
+        assign(fields, outer_name(key), [*(held or ())[: name.key], value, *(held or ())[name.key + 1 :]])
+    else:
+        assign(fields, outer_name(key), {**(held or {}), name.key: value})
+
+
+def _look_up(fields: Any, key: str) -> Any:
+    name = base_name(key)
+    if not isinstance(name, Inner):
+        return fields[key] if key in fields else None  # noqa: SIM401
+    return dict(entries_of(_look_up(fields, outer_name(key))) or ()).get(name.key)
