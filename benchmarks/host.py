@@ -76,11 +76,11 @@ class Empty(L.LightningModule):
 
 
 def python_calls(module, data, **options):
-    """Of Python's functions and of builtins, in the whole fifth epoch. That is past all captures, and has no audit."""
+    """Of functions that are written in Python, in the fifth epoch, which has no capture and no audit."""
     calls = [0]
 
     def count(frame, event, argument):
-        calls[0] += event in ("call", "c_call")
+        calls[0] += event == "call"
 
     def switch(trainer, module):
         sys.setprofile(count if trainer.current_epoch == 4 else None)
@@ -91,13 +91,13 @@ def python_calls(module, data, **options):
 
 
 class Calls(L.Callback):
-    """The launches and the reads of each call, from the end of one to the end of the next, in the third epoch."""
+    """The launches and the reads of each call, from the end of one to the end of the next, in the second epoch."""
 
     def __init__(self):
         self.traffic, self.totals = None, []
 
     def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch == 2:
+        if trainer.current_epoch == 1:
             self.traffic = Traffic(trainer.strategy.graphs, module).start()
             self.on_train_batch_end()
 
@@ -111,26 +111,24 @@ class Calls(L.Callback):
 
 
 def traffic(graphs, iterations=1, **options):
-    """Each as the median call's, and as the mean, which includes the gathering and the metrics of every 64th step."""
+    """Of the median call. It neither gathers nor feeds the metrics, which is done once in 64 updates."""
     calls, strategy = Calls(), OnRecordedGraphs(device_iterations=iterations)
-    trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=3, callbacks=[calls], **QUIET, **options)
-    trainer.fit(Padded("gine"), padlight.PaddedDataModule(graphs[:320], batch_size=4))  # It ends before the audit.
-    return [
-        f"{column.median():.0f} (mean {column.mean():.1f})"
-        for column in torch.tensor(calls.totals).double().diff(dim=0).T
-    ]
+    trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=2, callbacks=[calls], **QUIET, **options)
+    updates = 20 if iterations == 1 else 112  # Both epochs end before the audit.
+    trainer.fit(Padded("gine"), padlight.PaddedDataModule(graphs[: 2 * updates], batch_size=2))
+    return list(map(str, torch.tensor(calls.totals).diff(dim=0).median(0).values.tolist()))
 
 
 def print_counts(graphs):
     data = padlight.PaddedDataModule(graphs, batch_size=32)
     calls = [python_calls(Padded("gine"), data, strategy=OnIdleGraphs(device_iterations=count)) for count in (1, 16)]
     updates = len(data.train_dataloader())
-    empty = python_calls(Empty(), [torch.ones(1)] * updates)
+    empty = python_calls(Empty(), range(updates))
     launches, reads = zip(traffic(graphs), traffic(graphs, 16), traffic(graphs, accumulate_grad_batches=4))
     print("| Measure | One update in a call | 16 iterations | Accumulating 4 batches |", "|---" * 4 + "|", sep="\n")
     print(f"| Python calls for each update | {calls[0] / updates:,.0f} | {calls[1] / updates:,.0f} | |")
-    print(f"| Launches and copies in a call, with the graph's own | {' | '.join(launches)} |")
-    print(f"| Host reads in a call | {' | '.join(reads)} |")
+    print(f"| Launches and copies in a steady call, with the graph's own | {' | '.join(launches)} |")
+    print(f"| Host reads in a steady call | {' | '.join(reads)} |")
     print(f"\nAn empty Lightning step makes {empty / updates:,.0f} Python calls.")
 
 

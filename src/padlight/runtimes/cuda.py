@@ -206,7 +206,11 @@ class _Replay:
             # The next call overwrites the outputs. Gradients that were applied already need not outlive it.
             kept = len(self.layout.groups)
             results = self.layout.split([each.clone() for each in outputs[:kept]], self.steps)
-            return results, outputs[kept:] if update is not None else [each.clone() for each in outputs[kept:]]
+            gradients = list(outputs[kept:])
+            if update is None and gradients:
+                gradients = list(map(torch.empty_like, gradients))
+                compat.copy_all(gradients, list(outputs[kept:]))
+            return results, gradients
 
     def _work(self, state: List[Tensor], update: Optional[CapturedUpdate], capturing: bool) -> Sequence[Tensor]:
         kept, joined = len(self.trace.record.outputs), []

@@ -102,9 +102,9 @@ def _deferred_class(batch_class: type) -> type:
         compat.become(batch, built)
         return getattr(batch, name)
 
-    def set_to(batch: Any, name: str, value: Any) -> None:
-        look_up(batch, "stores")
-        setattr(batch, name, value)
+    def set_to(self: Any, name: str, value: Any) -> None:
+        look_up(self, "stores")
+        setattr(self, name, value)
 
     members = {"__getattribute__": look_up, "__setattr__": set_to, "_is_deferred": True}
     return type(batch_class)(batch_class.__name__, (batch_class,), members)

@@ -25,6 +25,8 @@ def of_kind(x: Padded, options: Dict[str, Any]) -> Dict[str, Any]:
 
 def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
     value, requires_grad = scalar(value), options.pop("requires_grad", False)
+    if any(isinstance(size, Number) for size in dims):
+        options["device"] = lowering().device  # Where its masks are.
     if isinstance(value, Number):
         made = expanded(_tensor(None, value, **options), dims)
         slots = made.slots.clone(memory_format=torch.contiguous_format)
