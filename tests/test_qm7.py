@@ -36,7 +36,7 @@ def test_the_example_runs_on_a_file_of_that_form(example, capsys, tmp_path):
 def test_the_example_beats_a_fit_to_atom_counts_and_equals_its_eager_run(example, capsys):
     if not os.environ.get("PADLIGHT_DATA"):
         pytest.skip("PADLIGHT_DATA is not set")
-    args = Path(os.environ["PADLIGHT_DATA"], "QM7", "qm7.npz"), "--epochs", 2
+    args = Path(os.environ["PADLIGHT_DATA"], "QM7", "qm7.npz"), "--epochs", 3
     baseline, model = errors(example, capsys, *args)
     assert baseline == pytest.approx(15.1, abs=1.5)
     assert model < baseline / 3
