@@ -243,8 +243,8 @@ class Target:
         if preds.shape[:1] != (rows,) or labels.shape[:1] != (rows,):
             raise ValueError(
                 f"Target {self.key!r} has level={self.level!r} and the batch has {rows} {level or 'label'} rows, but "
-                f"the output has shape {list(preds.shape)} and the labels {list(labels.shape)}. Return one row for each "
-                f"{level or 'label'}, or change the level."
+                f"the output has shape {list(preds.shape)} and the labels {list(labels.shape)}. Return one row for "
+                f"each {level or 'label'}, or change the level."
             )
         return preds, labels
 

@@ -194,7 +194,7 @@ def _next_batch(data: Any) -> Any:
         return data
     if not isinstance(data, (dict, list, tuple)) and isinstance(data, collections.abc.Iterable):
         raise TypeError(f"data is a {type(data).__name__}. Pass one batch, or an iterator such as iter(loader).")
-    if holds_masks(data) and not (current() or getattr(padding_of(data), "depth", 0)):
+    if holds_masks(data) and current() is None and not getattr(padding_of(data), "depth", 0):
         raise TypeError(
             f"data has padded batches inside a {type(data).__name__}, but a loss can mask only one batch. Pass one, "
             "or an iterator such as iter(batches)."
