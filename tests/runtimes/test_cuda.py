@@ -292,14 +292,18 @@ def test_labels_that_a_hook_changes_on_the_device_are_refused_before_any_update(
     close(list(module.parameters()), before, 0)
 
 
-def test_each_trace_of_a_call_follows_a_weight_that_has_moved(fit):
+def test_each_trace_of_a_call_follows_a_reloaded_optimizer(fit):
     class Branching(Configured):
         def training_step(self, batch):
             loss = super().training_step(batch)
             return loss if batch.num_nodes % 2 else 2 * loss
 
     def options():
-        return {"callbacks": [LambdaCallback(on_train_epoch_end=move_weights)], "max_epochs": 5, "limit_val_batches": 0}
+        return {
+            "callbacks": [LambdaCallback(on_train_epoch_end=reload_optimizer)],
+            "max_epochs": 5,
+            "limit_val_batches": 0,
+        }
 
     module = Branching(RECIPES["SGD"][0], lambda optimizer: torch.optim.lr_scheduler.ConstantLR(optimizer, 1))
     expected, _ = eager_twin(module, **options())
