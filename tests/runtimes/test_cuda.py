@@ -381,5 +381,5 @@ def test_a_trace_does_not_call_torch_scatter(monkeypatch):
 def test_the_gpu_check_passes_without_development_tools():
     """In one process, which is quicker than `make gpu-check`."""
     absent = "import sys, pytest; sys.modules.update(dict.fromkeys(['rdkit', 'jsonargparse', 'hypothesis']))"
-    script = f"{absent}; sys.exit(pytest.main(['-p', 'no:hypothesispytest', 'gpu_check/cases.py']))"
+    script = f"{absent}; sys.exit(pytest.main(['--disable-plugin-autoload', 'gpu_check/cases.py']))"
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)

@@ -75,11 +75,12 @@ def deferred_batches(
     fields = gatherer.layout.fields.values()
     entries = sum(sizes[field.level] * field.rows * math.prod(field.spec.shape) for field in fields)
     count = per_call * max(min(_MOST_ENTRIES // max(entries, 1), _MOST_STEPS) // per_call, 1)
-    kind = _deferred_class(type(gatherer.blank))
+    batch_class: Any = type(gatherer.blank)
+    kind = _deferred_class(batch_class)
     for first in range(0, len(steps), count):
         chunk = StepChunk(gatherer, steps[first : first + count], sizes, bounds, spare)
         for number in range(len(chunk.steps)):
-            batch = object.__new__(kind)
+            batch: Any = object.__new__(kind)
             object.__setattr__(batch, "_planned_step", PlannedStep(chunk, number, []))
             yield batch
 
