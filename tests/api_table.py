@@ -46,8 +46,9 @@ def _members(name, kind):
 
 def public_api():
     names = {name: getattr(padlight, name) for name in sorted(padlight.__all__)}
+    names.update({f"datasets.{name}": getattr(padlight.datasets, name) for name in padlight.datasets.__all__})
     lines = []
-    for name, value in {**names, "datasets.ChEMBLActivity": padlight.datasets.ChEMBLActivity}.items():
+    for name, value in names.items():
         lines += _members(name, value) if inspect.isclass(value) else [f"{name}{_signature(value)}"]
     return [line for line in lines if line.split("(")[0] not in PRIVATE]
 

@@ -198,6 +198,7 @@ def fit_graph(name, *options):
     return PadlightCLI(args=["fit", *words, *options]), rows_of(f"runs/{name}/lightning_logs/version_0/split.csv")
 
 
+@slow
 def test_the_nodes_of_another_graph_are_predicted_by_the_names_of_their_features():
     cli, split = fit_graph("csv_nodes", "--data.data.targets=[role]")
     graph = GraphCSV("graph", ["role"])[0]
