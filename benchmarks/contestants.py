@@ -20,8 +20,8 @@ JAX = "jitted JAX"
 STRATEGIES = {
     EAGER: lambda: "auto",
     UNCOMPILED: lambda: padlight.StaticStrategy(compile=False),
-    STATIC: padlight.StaticStrategy,
-    ITERATED: lambda: padlight.StaticStrategy(device_iterations=16),
+    STATIC: lambda: padlight.StaticStrategy(compile=True),
+    ITERATED: lambda: padlight.StaticStrategy(compile=True, device_iterations=16),
 }
 
 

@@ -77,10 +77,10 @@ def test_import_leaves_layers_stock_and_lightnings_messages_in_place_and_loads_n
     script = """
 import logging, sys, warnings, torch, torch_geometric.nn.conv.gat_conv as gat
 from lightning.pytorch.utilities import rank_zero
-before = torch.nn.BatchNorm1d.forward, gat.remove_self_loops
+before, loaded = (torch.nn.BatchNorm1d.forward, gat.remove_self_loops), set(sys.modules)  # PyG may load pandas.
 import padlight
 assert before == (torch.nn.BatchNorm1d.forward, gat.remove_self_loops)
-assert not {"pandas", "rdkit", "jsonargparse", "poptorch", "onnx", "onnxscript", "onnxruntime"} & set(sys.modules)
+assert not {"pandas", "rdkit", "jsonargparse", "poptorch", "onnx", "onnxscript", "onnxruntime"} & (set(sys.modules) - loaded)
 
 seen = []
 handler = logging.Handler()

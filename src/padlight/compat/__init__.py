@@ -25,6 +25,7 @@ from padlight.compat.torch import (
     HAS_HALF_ON_CPU,
     SCRATCH_ATTRIBUTES,
     OperatorMode,
+    add_all,
     autocast_dtypes,
     call_as_plain_tensors,
     check_input_of_batch_norm,

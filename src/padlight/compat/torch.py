@@ -83,6 +83,11 @@ def autocast_dtypes() -> Dict[str, torch.dtype]:
     return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
 
 
+def add_all(first: Sequence[Tensor], second: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the sum of each pair, made in as few kernels as possible."""
+    return torch._foreach_add(list(first), list(second))
+
+
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
     """Copy each source into its target, in as few kernels as possible."""
     torch._foreach_copy_(targets, sources)

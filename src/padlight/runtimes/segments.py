@@ -84,7 +84,8 @@ def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[
         found = gathered(source)
         return found and (*found, None)
     for rows, weights in (source.args, source.args[::-1]):
-        found, value = isinstance(rows, Node) and gathered(rows), getattr(weights, "meta", {}).get("val")
+        found = gathered(rows) if isinstance(rows, Node) else None
+        value: Any = getattr(weights, "meta", {}).get("val")
         is_per_head = isinstance(value, Tensor) and value.shape == (*source.meta["val"].shape[:-1], 1)
         if found and is_per_head and value.dtype == torch.float32 and viewed(weights) not in changed:
             return (*found, weights) if rows.meta["val"].shape == source.meta["val"].shape else None

@@ -15,6 +15,7 @@ from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.spare_rows import PaddingNeeds
 from padlight.batching.planning.dataset_stamp import DatasetStamp
+from padlight.batching.schema.collated import collated_table
 from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout, count_rows
 from padlight.batching.schema.levels import settle_layout
@@ -221,6 +222,9 @@ def _read(
         raise TypeError(
             f"Got a {type(dataset).__name__} as {name}. Pass a PyG or torch dataset, or a list of Data objects."
         )
+    collated = collated_table(dataset, name, exclude_keys) if is_in_memory(dataset) else None
+    if collated is not None:
+        return [collated]
     if is_in_memory(dataset) or len(dataset) == 0:
         # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
         reader = copy.copy(dataset)

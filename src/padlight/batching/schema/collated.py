@@ -20,11 +20,12 @@ def collated_table(dataset: Any, name: str, exclude_keys: Collection[Any]) -> Op
     """What ``tabulate`` gives for all graphs of a dataset in memory. None unless they are plain ``Data``."""
     if not isinstance(dataset, InMemoryDataset) or len(dataset) <= _SAMPLE:
         return None
-    store, slices = compat.collated_storage_of(dataset)
+    storage: Any = compat.collated_storage_of(dataset)
+    store, slices = storage
     if type(store) is not Data or not isinstance(slices, dict) or _has_stale_graphs(dataset, store):
         return None
     picked, reader = np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int), copy.copy(dataset)
-    sample = tabulate([reader[index] for index in picked.tolist()], name, picked, exclude_keys)
+    sample = tabulate([reader[index] for index in picked.tolist()], name, picked.tolist(), exclude_keys)
     if any(key not in store for key in sample.columns):  # Entries of a dict, a list or a sparse matrix.
         return None
     indices = np.asarray(dataset.indices()) % dataset.len()
@@ -40,7 +41,10 @@ def collated_table(dataset: Any, name: str, exclude_keys: Collection[Any]) -> Op
     edges = whole.get("edge_index")
     degrees = degrees_of(edges) if edges and edges.spec.shape == (2,) and len(edges.values) else 0 * num_nodes
     table = replace(sample, ids=np.arange(len(indices)), num_nodes=num_nodes.copy(), columns=whole, degrees=degrees)
-    return table if np.array_equal(num_nodes[picked], sample.num_nodes) else None
+    pairs = [(num_nodes, sample.num_nodes), (degrees, sample.degrees)]
+    for key, like in sample.columns.items():
+        pairs += [(whole[key].rows, like.rows), (whole[key].steps, like.steps)]
+    return table if all(np.array_equal(found[picked], expected) for found, expected in pairs) else None
 
 
 def _column(values: Any, slices: Any, indices: np.ndarray, like: Column) -> Optional[Column]:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
+from padlight import compat
 from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader, planned
 from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.metadata import padding_of
@@ -222,9 +223,10 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         return closure() if self._update_is_captured else super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def _hand_over_gradients(self) -> None:
+        kept = [(parameter.grad, gradient) for parameter, gradient in self._gradients if parameter.grad is not None]
+        sums = iter(compat.add_all(*zip(*kept)) if kept else ())
         for parameter, gradient in self._gradients:
-            kept = parameter.grad
-            parameter.grad = gradient if kept is None else kept + gradient
+            parameter.grad = gradient if parameter.grad is None else next(sums)
         self._gradients = []
 
     def _refuse_what_a_call_would_ignore(self) -> None:
