@@ -80,7 +80,8 @@ from lightning.pytorch.utilities import rank_zero
 before, loaded = (torch.nn.BatchNorm1d.forward, gat.remove_self_loops), set(sys.modules)  # PyG may load pandas.
 import padlight
 assert before == (torch.nn.BatchNorm1d.forward, gat.remove_self_loops)
-assert not {"pandas", "rdkit", "jsonargparse", "poptorch", "onnx", "onnxscript", "onnxruntime"} & (set(sys.modules) - loaded)
+optional = {"pandas", "rdkit", "jsonargparse", "poptorch", "onnx", "onnxscript", "onnxruntime"}
+assert not optional & (set(sys.modules) - loaded)
 
 seen = []
 handler = logging.Handler()

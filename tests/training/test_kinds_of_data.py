@@ -482,6 +482,23 @@ def test_a_combined_loader(mode, runtime):
     )
 
 
+def test_several_loaders_resume_from_the_end_of_an_epoch_only(tmp_path):
+    def fit(ckpt_path=None, **options):
+        torch.manual_seed(0)
+        loaders = {key: create_dataloader([small(i) for i in range(COUNT)], batch_size=4, shuffle=True) for key in "ab"}
+        run = trainer(**options)
+        run.fit(TwoLoaders(), loaders, ckpt_path=ckpt_path)
+        return run
+
+    fit(max_steps=1).save_checkpoint(tmp_path / "inside.ckpt")
+    with pytest.raises(ValueError, match="inside an epoch over several"):
+        fit(tmp_path / "inside.ckpt")
+    fit(max_epochs=1).save_checkpoint(tmp_path / "end.ckpt")
+    close(fit(tmp_path / "end.ckpt").lightning_module.state_dict(), fit().lightning_module.state_dict())
+    with pytest.raises(NotImplementedError, match="accumulat"):
+        fit(accumulate_grad_batches=2)
+
+
 def test_temporal_data_is_refused_by_name():
     events = TemporalData(src=torch.arange(3), dst=torch.arange(3), t=torch.arange(3))
     for dataset in (events, [events], [(small(0), events)]):

@@ -13,6 +13,7 @@ from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.schema.digest import same_contents
 from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of, require_known_format
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
+from padlight.tracing.trees import named_leaves
 from padlight.training import lightning_private as loops
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.run import process_state
@@ -106,6 +107,9 @@ class FitPosition:
         if state is not None:
             add_to_entry(checkpoint, **state, scores=(None if alone else scores.training_state()) or scores.unfinished)
             self._undo_step(checkpoint, alone)
+        elif self.place is not None and (self.place.batches or self.place.is_torn) and not self.place.is_last:
+            if any(planned(leaf) is not None for _, leaf in named_leaves(self.trainer.train_dataloader, "")):
+                add_to_entry(checkpoint, inside_combined_epoch=True)
 
     def _undo_step(self, checkpoint: Dict[str, Any], alone: bool) -> None:
         """Make a ``checkpoint`` from inside a step the one from before it, if that has been kept."""
@@ -182,6 +186,11 @@ class FitPosition:
             return
         require_known_format(checkpoint)
         state = entry_of(checkpoint)
+        if state.get("inside_combined_epoch"):
+            raise ValueError(
+                "The checkpoint was taken inside an epoch over several training loaders, whose places are not kept, so "
+                f"some graphs would come twice and others not at all. Resume from the end of an epoch. {NEW_FIT}"
+            )
         if "place" in state and state["place"]["is_torn"]:
             raise ValueError(
                 "The checkpoint was taken inside a step, or by one of several processes, so a fit that went on from it "
