@@ -44,6 +44,8 @@ def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs:
         program.example_inputs = None  # They are the user's data.
         torch.export.save(program, path)
         return
+    from onnxscript import optimizer
+
     try:
         converted: Any = torch.onnx.export(
             without_racing_sums(program),
@@ -51,7 +53,10 @@ def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs:
             output_names=outputs,
             dynamic_shapes=dict(axes),
             verbose=False,
+            optimize=False,  # Its rewrites take a constant below 1e-8 for zero, such as an epsilon or a molar mean.
         )
+        optimizer.fold_constants(converted.model)
+        optimizer.remove_unused_nodes(converted.model)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
