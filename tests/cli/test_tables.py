@@ -215,6 +215,26 @@ def test_the_nodes_of_another_graph_are_predicted_by_the_names_of_their_features
 
 
 @slow
+def test_nodes_that_are_dealt_anew_are_not_scored(capsys):
+    fit_graph("csv_nodes", "--data.data.targets=[role]")
+    words = ["test", "--ckpt_path=runs/csv_nodes/best.ckpt"]
+    main(words)
+    header, *rows = Path("graph/nodes.csv").read_text().splitlines()
+    Path("graph/nodes.csv").write_text("\n".join([header, *rows[1::2], *rows[::2]]))
+    assert "could hold what was trained on" in refusal(capsys, main, words)
+    main([*words, "--data.data.split=[0, 0, 1]"])
+
+
+@slow
+def test_a_target_in_molar_units_keeps_its_mean_in_onnx():
+    pytest.importorskip("onnxscript")
+    Path("ki.csv").write_text("\n".join(["smiles,Ki", *(f"{text},{len(text)}e-10" for text in SMILES)]))
+    fit("--data.dataset.path=ki.csv", "--model.model.hidden_channels=16", targets="[Ki]")
+    main(["export", f"--ckpt_path={BEST}", "--output=model.onnx"])  # It keeps only a file that agrees.
+    assert Path("model.onnx").exists()
+
+
+@slow
 def test_links_are_recorded_and_predicted_under_their_ids(capsys):
     _, split = fit_graph("csv_links", "--data.data.features=[a, b]")
     words = ["predict", "--ckpt_path=runs/csv_links/best.ckpt", "--output=out.csv"]

@@ -26,6 +26,11 @@ def test_ids_features_classes_and_split_are_the_files():
     assert read(directed=True)[0].edge_index.tolist() == [[0, 1, 2], [1, 0, 1]]
 
 
+def test_a_row_that_holds_the_name_of_a_column_is_not_the_header():
+    nodes, edges = ",id,age\n0,FR,1\n1,ID,2\n2,US,3\n", "source,target\nUS,US\n"
+    assert read(nodes, edges, targets=None, split_column=None).ids == ["FR", "ID", "US"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -25,6 +25,7 @@ SAVED = {
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "empty rows": ("\n" + CLEAN.replace("\n", "\n\n,,,\n  \n")).encode(),
     "spaces and capitals": CLEAN.replace(",", " , ").replace("smiles", "SMILES").encode(),
+    "a wrapped name": b'id,"log\nS",smiles,kind\n007,-1.5,CCO,b\n8,,c1ccccc1,a\n9,2.25,C,\n',
     "a title": ('SMILES, 5" plates\n\n' + CLEAN).encode(),
     "a title in a cell": ("Assay 5, May;;;\n" + EUROPEAN).encode(),
 }
@@ -59,6 +60,11 @@ def test_a_file_as_people_save_it_gives_pygs_graphs(way):
         ("2.25", "2,25", "line 7: there are 5 cells, but the header has 4"),
         ("2.25", '"2.25', "line 7: a quotation mark is not closed"),
         (",a\n", ",N/A\n", "line 6: kind is 'N/A', which is none of the classes"),
+        (",a\n", ",#DIV/0!\n", "line 6: kind is '#DIV/0!', which is none of the classes"),
+        (",a\n", ",a,\n", "If each row ends in ',', end the header in one too"),
+        ("a\n9,C,2.25,", '"a\n9,C,2.25,5" b', "line 6: a quotation mark is not closed"),
+        ("a\n9,C,2.25,", '"\n9,C,2.25,"', "line 6: a quotation mark stands alone"),
+        ("9,", "id,smiles,log S,kind,note\n9,", "lines 2 and 7: both look like the header"),
         (",a\n", ",B\n", "differ only in letter case"),
         ("smiles", "structure", "no header with a column 'smiles'"),
         ("log S", "logP", "no column 'log S'. Its columns are ['id', 'smiles', 'logP', 'kind']"),
@@ -76,6 +82,13 @@ def test_a_fault_is_named_with_its_line(old, new, message):
 def test_commas_that_could_separate_thousands_are_not_guessed():
     with pytest.raises(ValueError, match="line 2: w is '1,250'"):
         read("smiles\tw\nC\t1,250\nCC\t980\n", ["w"])
+
+
+@pytest.mark.parametrize(("weight", "other"), [("1.250", "0,5"), ("1,250", "0.5")])
+def test_a_mark_that_another_column_contradicts_is_not_guessed(weight, other):
+    with pytest.raises(ValueError, match=f"line 2: w is '{weight}', whose .* may separate thousands"):
+        read(f"smiles;w;v\nC;{weight};{other}\nCC;980;1\n", ["w"])
+    assert read(f"smiles;w;v\nC;{weight};0{weight[1]}5\n", ["w"]).y.item() == 1.25
 
 
 def test_skipped_rows_are_reported(capsys):

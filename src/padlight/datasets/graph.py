@@ -85,6 +85,8 @@ class GraphCSV(TableDataset):
         attributes = _matrix(self.edges, listed("edge_features", edge_features)) if edge_features else None
         merged = (coalesce if directed else to_undirected)(self.pairs, attributes, len(self.ids), "mean")
         graph.edge_index, graph.edge_attr = merged
+        # The datamodule then refuses to score a changed graph, whose nodes are dealt anew.
+        self._split_is_drawn = bool(targets) and not split_column and max(split) < 1
         if targets:
             graph.y = torch.tensor(self.labels, dtype=torch.get_default_dtype())
             labelled, parts = np.flatnonzero(~np.isnan(self.labels).all(1)), np.full(len(self.ids), -1)

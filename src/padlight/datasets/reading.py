@@ -5,7 +5,7 @@ import csv
 import io
 import re
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, Iterable, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ MOST_BYTES = 2**31
 _SEPARATORS = ",;\t"
 _TITLE_LINES = 100
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _LARGEST = float(np.finfo(np.float32).max)
 
 Problems = Dict[int, str]  # What is wrong, by row.
@@ -50,13 +50,19 @@ class Sheet(NamedTuple):
     def numbers(self, name: str) -> Tuple[np.ndarray, Problems]:
         """A blank cell is NaN. Commas are decimal marks, unless they could be separating thousands."""
         cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self.text(name)]
-        commas = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell.replace(",", "."))]
-        has_points = any("." in cell and _NUMBER.fullmatch(cell) for cell in cells)
+        commas = _numbers_with(",", cells)
+        has_points = bool(_numbers_with(".", cells))
         is_decimal = not has_points and (self.separator == ";" or not all(map(_THOUSANDS.fullmatch, commas)))
         values, problems = np.full(len(cells), np.nan), {}
+        doubtful = self._doubtful_mark(cells)
         for row, cell in enumerate(cells):
             plain = cell.replace(",", ".") if is_decimal else cell
-            if _NUMBER.fullmatch(plain) and abs(float(plain)) <= _LARGEST:
+            if doubtful and _THOUSANDS.fullmatch(cell):
+                problems[row] = (
+                    f"{name} is {cell!r}, whose {doubtful!r} may separate thousands, since another column has the "
+                    "other decimal mark"
+                )
+            elif _NUMBER.fullmatch(plain) and abs(float(plain)) <= _LARGEST:
                 values[row] = float(plain)
             elif cell:
                 why = (
@@ -64,6 +70,15 @@ class Sheet(NamedTuple):
                 )
                 problems[row] = f"{name} is {cell!r}, {why}"
         return values, problems
+
+    def _doubtful_mark(self, cells: List[str]) -> str:
+        """The mark of a column whose numbers look like 1.250 where the file has 0,5 too, or the other way round."""
+        for mark, other in (".,", ",.") if self.separator != "," else ():
+            marked = _numbers_with(mark, cells)
+            if marked and all(map(_THOUSANDS.fullmatch, marked)):
+                others = _numbers_with(other, map(str.strip, self.cells.flat))
+                return "" if all(map(_THOUSANDS.fullmatch, others)) else mark
+        return ""
 
     def describe(self, problems: Problems) -> str:
         shown = [f"{self.path}, line {self.lines[row]}: {problems[row]}." for row in sorted(problems)[:10]]
@@ -93,6 +108,11 @@ def read_sheet(path: Any, keys: Sequence[str], argument: str) -> Sheet:
     cells = frame.to_numpy()
     joined = ["".join(row) for row in cells]
     heights = np.array([1 + row.count("\n") for row in joined])
+    if heights.max() > 1:  # pandas lets a stray quotation mark swallow the rows up to the next one.
+        body.seek(0)
+        problem = _malformed(body, separator, skipped)
+        if problem:
+            raise ValueError(f"{path}, {problem}")
     lines = skipped + 1 + heights.cumsum() - heights
     rows = np.flatnonzero([bool(row.strip()) for row in joined])[1:]
     if not len(rows):
@@ -119,18 +139,32 @@ def _text_of(path: Path) -> str:
 def _find_header(path: Any, lines: List[str], keys: Sequence[str], argument: str) -> Tuple[int, str]:
     """The number of lines above it, and the separator. A title may have a key too, but has fewer cells."""
     found = []
-    for number, line in enumerate(lines):
+    for number in range(len(lines)):
         for separator in _SEPARATORS:
-            names = [_tidy(name) for name in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator))]
+            names = [_tidy(name) for name in _first_row(lines[number:], separator)]
             if any(_places(names, key) for key in keys):
-                found.append((sum(map(bool, names)), number, separator))
+                found.append((max(place for place, name in enumerate(names) if name), number, separator))
     if not found:
         first = next((line for line in lines if line.strip()), "")
         raise ValueError(
             f"{path} has no header with a column {keys[0]!r}, between commas, semicolons or tabs. It begins with "
             f"{first[:200]!r}. Add a header, or name the column with the dataset's argument {argument}."
         )
-    return max(found, key=lambda each: each[0])[1:]
+    _, number, separator = max(found, key=lambda each: each[0])
+    if any(line.strip(f" {_SEPARATORS}") for line in lines[found[0][1] + 1 : number]):
+        raise ValueError(
+            f"{path}, lines {found[0][1] + 1} and {number + 1}: both look like the header, and the rows between them "
+            "would be lost. Keep one header, and remove a title that names a column."
+        )
+    return number, separator
+
+
+def _first_row(lines: List[str], separator: str) -> List[str]:
+    """A name may be wrapped inside its cell, and a title may have a stray quotation mark."""
+    try:
+        return next(csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True))
+    except csv.Error:
+        return next(csv.reader([lines[0][: csv.field_size_limit()]], delimiter=separator))
 
 
 def _malformed(body: io.StringIO, separator: str, skipped: int) -> str:
@@ -140,14 +174,21 @@ def _malformed(body: io.StringIO, separator: str, skipped: int) -> str:
         for row in reader:
             width = width or len(row)
             if len(row) > width:
+                ending = "" if row[-1].strip() else f" If each row ends in {separator!r}, end the header in one too."
                 return (
-                    f"line {line}: there are {len(row)} cells, but the header has {width}. Put quotes around a cell "
-                    f"that holds {separator!r}, such as a name or a number with a decimal comma."
+                    f"line {line}: there are {len(row)} cells, but the header has {width}.{ending} Put quotes around "
+                    f"a cell that holds {separator!r}, such as a name or a number with a decimal comma."
                 )
+            if any("\n" in cell and cell[0] in (separator, "\n") and cell[-1] == separator for cell in row):
+                return f"line {line}: a quotation mark stands alone, and joins this row to the next ones. Remove it."
             line = skipped + reader.line_num + 1
     except csv.Error:
         return f"line {line}: a quotation mark is not closed at the end of its cell."
     return ""
+
+
+def _numbers_with(mark: str, cells: Iterable[str]) -> List[str]:
+    return [cell for cell in cells if mark in cell and _NUMBER.fullmatch(cell.replace(mark, "."))]
 
 
 def _tidy(name: str) -> str:

@@ -10,7 +10,7 @@ from padlight.datasets.reading import Problems, Sheet
 
 Classes = Dict[str, List[str]]  # By column. A column of numbers has none.
 _LIKE_A_NUMBER = re.compile(r"[<>=~≤≥\s]*[-+\N{MINUS SIGN}]?[.,]?\d")
-_LIKE_A_BLANK = ("na", "n/a", "#n/a", "nan", "null", "nd", "n.d.", "-", "?")
+_LIKE_A_BLANK = ("na", "n/a", "#n/a", "nan", "null", "nd", "n.d.", "-", "?", "#div/0!", "#value!", "#ref!")
 _MOST_GUESSED_CLASSES = 100
 
 

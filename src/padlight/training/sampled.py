@@ -78,7 +78,7 @@ class SampledDataModule(PaddedDataBase):
         eval_budget: After ``setup``, the sizes outside training. They are ``budget`` without ``eval_loader_kwargs``.
         fill: After ``setup``, the share of real rows in the first batches, by level.
         split_seed: The random seed of a dataset's transform and ``link_split``. It starts as ``seed``, or 0.
-        split_is_drawn: After ``setup``, whether either of them drew random numbers.
+        split_is_drawn: After ``setup``, whether either of them, or a ``GraphCSV``, drew random numbers.
     """
 
     graph_sampler: Any = None
@@ -242,7 +242,7 @@ class SampledDataModule(PaddedDataBase):
         if is_same and self._stamp.is_current():
             return
         self._prepared_for = {}
-        self.split_is_drawn = self._drawn_from is not None
+        self.split_is_drawn = self._drawn_from is not None or getattr(self.data, "_split_is_drawn", False)
         # The sampler writes to its index, which it could not do later if that was made in inference mode.
         with torch.inference_mode(False):
             data = self._read_data()
