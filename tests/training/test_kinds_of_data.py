@@ -499,6 +499,75 @@ def test_several_loaders_resume_from_the_end_of_an_epoch_only(tmp_path):
         fit(accumulate_grad_batches=2)
 
 
+class LinksOfAPart(Links):
+    item = staticmethod(lambda i: {"first": Links.item(i), "second": Links.item(i + 1)})
+    target = Target("edge_label", "link", nn.BCEWithLogitsLoss(), store="second")
+
+    def output(self, net, batch):
+        return super().output(net, batch["second"])
+
+    def loss(self, output, batch):
+        return super().loss(output, batch["second"])
+
+
+class TypeOfAPart(TypedLinks):
+    item = staticmethod(lambda i: (small(i), TypedLinks.item(i)))
+
+    def output(self, net, batch):
+        return super().output(net, batch[1])
+
+    def loss(self, output, batch):
+        return super().loss(output, batch[1])
+
+
+class PairsWithSlopes(Pairs):
+    input_grads = ("x",)
+
+    def output(self, net, batch):
+        inputs = [part.x if "node_mask" in part else part.x.requires_grad_() for part in batch]
+        energy = super().output(net, batch)
+        slopes = torch.autograd.grad(energy.sum(), inputs, create_graph=True)
+        return energy + sum(gnn.global_add_pool(s[:, :1].square(), part.batch) for s, part in zip(slopes, batch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["eager", "static"])
+@pytest.mark.parametrize("case", [LinksOfAPart, TypeOfAPart, PairsWithSlopes])
+def test_targets_and_input_grads_reach_into_parts(case, runtime):
+    fit(case, runtime)
+
+
+def test_a_target_refuses_a_type_that_is_unclear_or_of_another_level():
+    module, graph = TypedLinks(), TypedLinks.item(0)
+    with pytest.raises(ValueError, match="labels in 2 parts"):
+        module.masked_loss(Case.collated([(graph, graph)]), normal(1))
+    with pytest.raises(ValueError, match="Nodes take"):
+        Target("y", "edge", nn.MSELoss(), store="paper").score(graph, normal(1), "train", module.masker)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [Pairs, LabelledPairs, LabelledDicts])
+def test_check_takes_items_of_several_graphs(case):
+    assert padlight.check(case(), case.data())
+    assert padlight.check(case(), create_dataloader(case.data(), batch_size=4))
+    with pytest.raises(TypeError, match="Pass their dataset"):
+        padlight.check(case(), DataLoader(case.data(), batch_size=4))
+
+
+def test_a_graph_task_refuses_pairs_by_name():
+    task = padlight.GraphTask(gnn.GCN(4, 3, 1, 1), Pairs.target, pool="mean")
+    with pytest.raises(TypeError, match="takes single graphs"):
+        task(Pairs.collated(Pairs.data()))
+
+
+@pytest.mark.parametrize("odd", [{"run": {"a": 1, "b": 2}}, {"run": {"a": "one"}}])
+def test_the_remedy_for_an_odd_entry_of_a_dict_works(odd):
+    data = [small(0, meta={"run": {"a": 1}}), small(1, meta=odd)]
+    with pytest.raises(ValueError, match=r"exclude_keys=\['meta'\]"):
+        create_dataloader(data)
+    assert "meta" not in next(iter(create_dataloader(data, exclude_keys=["meta"])))
+
+
 def test_temporal_data_is_refused_by_name():
     events = TemporalData(src=torch.arange(3), dst=torch.arange(3), t=torch.arange(3))
     for dataset in (events, [events], [(small(0), events)]):

@@ -16,7 +16,7 @@ from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import BESIDE, LEVELS, base_name, fields_of, in_parts, store_of, typed_name
 from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
-from padlight.batching.schema.nesting import assign, entries_of, flat_fields, flattened, members_of, rebuilt
+from padlight.batching.schema.nesting import assign, entries_of, field_name, flat_fields, flattened, members_of, rebuilt
 from padlight.batching.schema.table import NUMBER, TENSOR, Table
 from padlight.batching.schema.tabulate import tabulate
 
@@ -106,7 +106,8 @@ def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
         if field.level not in given and not field.selects:
             raise ValueError(
                 f"The field {key!r} lies along a further axis, {field.level!r}, which the budget does not size. Pass "
-                f"Budget(..., extra={{{field.level!r}: size}}), or leave it out with exclude_keys=[{key!r}]."
+                f"Budget(..., extra={{{field.level!r}: size}}), or leave it out with "
+                f"exclude_keys=[{field_name(key)!r}]."
             )
     selectors = {key: given.get(key, given[field.selects]) for key, field in layout.fields.items() if field.selects}
     return {**{axis: given[axis] for axis in layout.masked_axes}, **selectors}

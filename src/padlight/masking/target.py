@@ -14,7 +14,7 @@ from torchmetrics.wrappers import Running
 from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fields_of, is_store, stores_of, typed_name
 from padlight.batching.schema.layout import Field
-from padlight.batching.schema.nesting import entries_of
+from padlight.batching.schema.nesting import entries_of, graphs_in
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
@@ -82,13 +82,8 @@ class Target:
         if loss is None:
             raise TypeError(f"Target {key!r} has no loss. Pass one, as in loss=torch.nn.MSELoss().")
         store = tuple(store) if isinstance(store, list) else store
-        if not isinstance(store, (int, type(None))) and not (
-            is_store(store) and (level in (None, "graph") or isinstance(store, str) == (level == "node"))
-        ):
-            raise ValueError(
-                f"Target {key!r} has level={level!r} and store={store!r}. Nodes take a node type such as 'paper', and "
-                "edges an edge type such as ('author', 'writes', 'paper')."
-            )
+        if not isinstance(store, (int, str, type(None))):  # A string may be the key of a part, at any level.
+            _check_type(key, level, store)
         if isinstance(mask, Mapping) and not set(mask) <= set(STAGES):
             raise ValueError(f"Target {key!r} has masks for {sorted(mask)}. The stages are {STAGES}.")
         check_loss(loss)
@@ -142,6 +137,14 @@ class Target:
     def score(self, batch: BaseData, output: Any, stage: str, masker: Masker) -> Score:
         """Compare ``forward``'s ``output`` with the labels of ``batch``, on the rows that ``stage`` scores."""
         if entries_of(batch) is not None:
+            typed = [part for part in graphs_in(batch) if self._is_in_type_of(part)]
+            if len(typed) > 1 and self.store not in dict(entries_of(batch) or ()):
+                raise ValueError(
+                    f"Target {self.key!r} has store={self.store!r}, a type that has the labels in {len(typed)} parts "
+                    "of the batch. Give that field another name in all but one, or write the loss by hand."
+                )
+            if len(typed) == 1 and self.store not in dict(entries_of(batch) or ()):
+                return self.score(typed[0], output, stage, masker)
             whole = copy.copy(self)
             whole.store = whole.output = None
             return whole.score(self._part(batch), self.predictions(output), stage, masker)
@@ -165,6 +168,10 @@ class Target:
         except ValueError as error:
             raise ValueError(f"Target {self.key!r}: {error}") from error
         return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
+
+    def _is_in_type_of(self, part: BaseData) -> bool:
+        is_typed = isinstance(part, HeteroData) and self.store is not None
+        return is_typed and typed_name(self.store, self.key) in fields_of(part)
 
     def _part(self, batch: Any) -> BaseData:
         """The one of several batches that has the labels. Labels that lie beside the graphs are made into one."""
@@ -192,6 +199,8 @@ class Target:
             types = list(stores)[1:]
             remedy = f"has the types {types}. Pass one as store." if types else "is homogeneous. Leave store out."
             raise ValueError(f"Target {self.key!r} has store={self.store!r}, but the batch {remedy}")
+        if self.store is not None:
+            _check_type(self.key, self.level, self.store)
         return stores[self.store]
 
     def _field(self, batch: BaseData, key: str) -> Tensor:
@@ -270,6 +279,14 @@ class Target:
                 "boolean, or load the data with padlight."
             )
         return selection.reshape(-1).long()
+
+
+def _check_type(key: str, level: Optional[str], store: Any) -> None:
+    if not (is_store(store) and (level in (None, "graph") or isinstance(store, str) == (level == "node"))):
+        raise ValueError(
+            f"Target {key!r} has level={level!r} and store={store!r}. Nodes take a node type such as 'paper', and "
+            "edges an edge type such as ('author', 'writes', 'paper')."
+        )
 
 
 def _named_metrics(key: str, metrics: Any) -> Dict[str, Metric]:

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy as is_blank
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.levels import settle_layout
+from padlight.batching.schema.nesting import graphs_in, map_members
 from padlight.batching.schema.tabulate import tabulate
 from padlight.tracing.comparison import Verdict, compare
 from padlight.tracing.inputs import inputs_from
@@ -131,7 +133,7 @@ def check(
     try:
         getattr(model, "_before_tracing", bool)()
         device = next(model.parameters(), torch.empty(0)).device
-        real = real_rows(batch.clone().to(device))
+        real = real_rows(map_members(lambda x: x.clone().to(device) if hasattr(x, "clone") else x, batch))
         spec = StepSpec(model, _step_of(model, call, real), roots=(call,))
         with keeping_generators(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             materialize(spec, real)
@@ -171,15 +173,17 @@ def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str
             raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
         items = iter(graphs)
         first = list(itertools.islice(items, 1))
-        is_loader = any(isinstance(item, Batch) for item in first)
+        is_loader = any(isinstance(item, Batch) for item in graphs_in(first))
         graphs = first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
     padding = padding_of(graphs)
     if padding is not None:
-        return graphs if padding.source is None else padding.source
+        return graphs if padding.source is None or not isinstance(graphs, BaseData) else padding.source
+    if not isinstance(graphs, BaseData) and any(isinstance(part, Batch) for part in graphs_in(graphs)):
+        raise TypeError("check got tuples or dicts of batches that padlight did not pad. Pass their dataset.")
     if isinstance(graphs, (Data, HeteroData)):
         graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
     table = tabulate(graphs[:_GRAPHS], "the graphs to check", exclude_keys=excluded)
-    gather = Gatherer(table, settle_layout([table], levels, follow_batch))
+    gather = gatherer_of(table, settle_layout([table], levels, follow_batch))
     # More than half of each axis is padding, and the bounds leave room in a dense batch.
     used = np.arange(min(len(table), _USED))
     sizes = {axis: 2 * int(rows[used].sum()) + 5 for axis, rows in gather.counts.items()}
@@ -208,6 +212,8 @@ def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Call
 
 def default_call(model: torch.nn.Module, batch: Batch, asker: str = "check") -> Call:
     """Give ``forward`` the fields that its parameters name, or the whole batch. An error names the ``asker``."""
+    if isinstance(batch, (list, tuple, dict)):
+        return lambda model, batch: model(batch)
     parameters = list(inspect.signature(model.forward).parameters.values())
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required = [p.name for p in named if p.default is p.empty]

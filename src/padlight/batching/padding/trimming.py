@@ -9,6 +9,7 @@ import torch
 
 from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout, count_rows
+from padlight.batching.schema.nesting import field_name
 from padlight.batching.schema.table import OBJECT, Table
 
 Kept = Dict[str, np.ndarray]  # For each axis, which of one graph's rows stay.
@@ -86,7 +87,7 @@ class _Graph:
         cut = {self.counts[axis]: axis for axis, rows in kept.items() if not rows.all()}
         levels = {*self.layout.basic_axes, *(field.level for field in self.layout.fields.values())}
         for key, field in self.layout.fields.items():
-            remedy = f"Leave it out with exclude_keys=[{key!r}]"
+            remedy = f"Leave it out with exclude_keys=[{field_name(key)!r}]"
             if field.also_fits and not all(kept[level].all() for level in (field.level, *field.also_fits)):
                 options = " or ".join(f"{level}-level" for level in (field.level, *field.also_fits))
                 self._refuse(f"{key!r} could be {options}", f"Say which with levels={{{key!r}: ...}}")
@@ -100,7 +101,7 @@ class _Graph:
             if level == "graph" and not ((index >= 0) & (index < self.counts[target])).all():
                 continue
             if not kept[target][index[rows]].all():
-                remedy = f"Put those rows first, leave it out with exclude_keys=[{key!r}]"
+                remedy = f"Put those rows first, leave it out with exclude_keys=[{field_name(key)!r}]"
                 self._refuse(f"{key!r} points to {target} rows that would be cut off", remedy)
             index[rows] = (np.cumsum(kept[target]) - 1)[index[rows]]
 

@@ -23,7 +23,7 @@ from padlight.batching.schema.field_names import (
     typed_name,
 )
 from padlight.batching.schema.layout import Field, Layout, basic_counts
-from padlight.batching.schema.nesting import inner_name, outer_name
+from padlight.batching.schema.nesting import field_name, inner_name, outer_name
 from padlight.batching.schema.table import OBJECT, FieldSpec, Table, spec_error
 
 # PyG fixes the meaning of these names, so another size is a fault in the data.
@@ -244,8 +244,8 @@ def _check_ragged(survey: _Survey, key: str) -> None:
     raise ValueError(
         f"{table.graph(position)} has {rows[first]} rows in {key!r}, where a {level}-level field needs "
         f"{guesses[level][first]}; no other level fits every graph either. Mend the field, leave it out with "
-        f"exclude_keys=[{key!r}], give it an axis of its own with levels={{{key!r}: {base_name(key)!r}}}, or, if it "
-        f"lists nodes, pass levels={{{key!r}: 'node_index'}}."
+        f"exclude_keys=[{field_name(key)!r}], give it an axis of its own with "
+        f"levels={{{key!r}: {base_name(key)!r}}}, or, if it lists nodes, pass levels={{{key!r}: 'node_index'}}."
     )
 
 

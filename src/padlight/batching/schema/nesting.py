@@ -70,6 +70,11 @@ def outer_name(key: str) -> str:
     return typed_name(store_of(key), getattr(base_name(key), "outer", base_name(key)))
 
 
+def field_name(key: str) -> str:
+    """The graph's own field that holds an entry at any depth, which is what ``exclude_keys`` takes."""
+    return field_name(outer_name(key)) if isinstance(base_name(key), Inner) else key
+
+
 def collated_as(key: str) -> str:
     """The name that PyG passes to ``__inc__`` and ``__cat_dim__``, which is the innermost key of a dict."""
     name = base_name(key)

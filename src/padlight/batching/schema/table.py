@@ -11,6 +11,7 @@ from padlight.batching.schema.digest import digest_of, hash_each
 from padlight.batching.schema.field_names import InPart, in_parts, store_of, typed_name
 from padlight.batching.schema.matrices import MatrixSpec
 from padlight.batching.schema.missing_types import EmptyStores
+from padlight.batching.schema.nesting import field_name
 
 TENSOR, NUMBER, OBJECT = "tensor", "number", "object"
 
@@ -151,5 +152,5 @@ def join_measurements(tables: Sequence[Table]) -> Table:
 def spec_error(graph: str, key: str, found: FieldSpec, expected: FieldSpec) -> ValueError:
     return ValueError(
         f"{graph} has {found} as {key!r}, where other graphs have {expected}. Give the field one dtype and "
-        f"width in every graph, or leave it out with exclude_keys=[{key!r}]."
+        f"width in every graph, or leave it out with exclude_keys=[{field_name(key)!r}]."
     )

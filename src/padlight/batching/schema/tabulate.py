@@ -28,6 +28,7 @@ from padlight.batching.schema.missing_types import EmptyStores, find_empty_store
 from padlight.batching.schema.nesting import (
     collated_as,
     entries_of,
+    field_name,
     flattened,
     graphs_in,
     inner_name,
@@ -226,7 +227,7 @@ def _common_keys(
                 problem = "has the field {!r}, which graphs before it lack"
             raise ValueError(
                 f"{table.graph(position)} {problem.format(key)}. Give it to every graph (NaN for a missing label, "
-                f"an empty tensor for no edges), or leave it out with exclude_keys=[{key!r}]."
+                f"an empty tensor for no edges), or leave it out with exclude_keys=[{field_name(key)!r}]."
             )
     return keys
 
@@ -242,7 +243,7 @@ def _spec_of(table: Table, position: int, graph: Data, key: str, value: Any) -> 
         raise TypeError(
             f"{table.graph(position)} has a sparse or nested {type(value).__name__} as {key!r}, which cannot be "
             "padded. Store it as a field that is dense or a torch.sparse matrix, as "
-            f"ToSparseTensor(layout=torch.sparse_csr) makes, or leave it out with exclude_keys=[{key!r}]."
+            f"ToSparseTensor(layout=torch.sparse_csr) makes, or leave it out with exclude_keys=[{field_name(key)!r}]."
         )
     if not isinstance(value, Tensor):
         return FieldSpec(OBJECT)

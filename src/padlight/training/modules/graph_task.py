@@ -137,6 +137,11 @@ class GraphTask(MaskedStepMixin, LightningModule):
         return {"inputs": list(self.inputs), "pool": pool, "pair": self.pair}
 
     def forward(self, batch: Batch) -> Any:
+        if isinstance(batch, (list, tuple, dict)):
+            raise TypeError(
+                "GraphTask takes single graphs, but the items are tuples or dicts of them. Write a module with "
+                "MaskedStepMixin, whose forward gets all parts."
+            )
         specs = [spec.rpartition("=") for spec in self.inputs]
         args = [self._input(batch, key) for name, _, key in specs if not name]
         output = self.model(*args, **{name: self._input(batch, key) for name, _, key in specs if name})

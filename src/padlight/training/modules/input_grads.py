@@ -5,9 +5,9 @@ from typing import Any, Iterator, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data.data import BaseData
 from torchmetrics import Metric
 
+from padlight.batching.schema.nesting import graphs_in
 from padlight.tracing.trees import map_leaves
 
 
@@ -24,7 +24,7 @@ def differentiable(batch: Any, names: Sequence[str]) -> Iterator[Any]:
     if not names:
         yield batch
         return
-    if not isinstance(batch, BaseData):
+    if not graphs_in(batch):
         raise TypeError(f"input_grads names fields, but the batch is a {type(batch).__name__}. Load PyG batches.")
     with torch.inference_mode(False), torch.enable_grad():
         if not all(store[name].requires_grad for name in names for store in _stores_with(batch, name)):
@@ -45,10 +45,11 @@ def without_graph(model: torch.nn.Module, result: Any) -> Any:
     return map_leaves(_detached, result)
 
 
-def _stores_with(batch: BaseData, name: str) -> Sequence[Any]:
-    stores = [store for store in batch.stores if name in store]
+def _stores_with(batch: Any, name: str) -> Sequence[Any]:
+    every = [store for part in graphs_in(batch) for store in part.stores]
+    stores = [store for store in every if name in store]
     if not stores:
-        fields = sorted({key for store in batch.stores for key, value in store.items() if _is_float(value)})
+        fields = sorted({key for store in every for key, value in store.items() if _is_float(value)})
         raise ValueError(f"input_grads names {name!r}, but the batch's floating-point fields are {fields}.")
     for value in (store[name] for store in stores):
         if not _is_float(value):
