@@ -119,6 +119,7 @@ def test_the_cora_script_learns_a_small_graph(task, example):
     assert main([task, "unused", "--epochs", "15"]) > 0.75
 
 
+@pytest.mark.slow
 def test_the_imdb_script_learns_a_small_graph(example):
     graph, (nodes, edges) = HeteroData(), communities()
     graph["movie"].update(nodes)
@@ -128,6 +129,7 @@ def test_the_imdb_script_learns_a_small_graph(example):
 
 
 @pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
+@pytest.mark.slow
 def test_the_tox21_script_scores_labels_with_gaps(example):
     data = plain(60)
     for g in data:

@@ -90,12 +90,13 @@ def report_on(case):
     return padlight.check(Harness(build(case)), case.data(), levels=levels)
 
 
-def slow_if_a_variant_of_a_local_layer(name):
-    is_slow = "," in name and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
+def slow_if_like_others(number, name):
+    """Convolutions and models share most of their rules, so every second one and its variants wait for a slow run."""
+    is_slow = ("," in name or number % 2 == 1) and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
     return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.parametrize("name", list(map(slow_if_a_variant_of_a_local_layer, CASES)))
+@pytest.mark.parametrize("name", [slow_if_like_others(*each) for each in enumerate(CASES)])
 def test_a_case_is_static_or_refused_by_name_as_the_table_says(name):
     case = CASES[name]
     if case.outcome == STATIC:

@@ -22,6 +22,7 @@ def errors(example, capsys, *args):
     return [float(re.search(rf"{name}: +(\S+)", printed).group(1)) for name in ("atom counts", "SchNet")]
 
 
+@pytest.mark.slow
 def test_the_example_runs_on_a_file_of_that_form(example, capsys, tmp_path):
     rng = np.random.default_rng(0)
     ptr = np.concatenate([[0], rng.integers(2, 6, 40).cumsum()])

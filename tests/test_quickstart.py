@@ -41,6 +41,7 @@ def test_the_dataset_is_whole():
     assert dataset.y.std().item() == pytest.approx(1.09, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_short_uncompiled_quickstart_learns_and_its_saved_config_reruns(padlight_command, capsys):
     options = ["--trainer.max_epochs=12", "--model.lr_scheduler.T_max=12"]
     uncompiled = ["--trainer.strategy=padlight.StaticStrategy", "--trainer.strategy.compile=false"]

@@ -100,7 +100,7 @@ def test_the_stated_fill_is_that_of_the_batches():
 @pytest.mark.parametrize(("delay", "enabled", "shown"), [(0, True, True), (0, False, False), (60, True, False)])
 def test_only_a_long_scan_under_a_progress_bar_shows_progress(delay, enabled, shown, monkeypatch, capsys):
     monkeypatch.setattr("padlight.utils.progress.DELAY", delay)
-    data = padlight.PaddedDataModule(FakeDataset(**MANY))
+    data = padlight.PaddedDataModule(list(FakeDataset(**MANY)))
     data.trainer = L.Trainer(accelerator="cpu", logger=False, enable_progress_bar=enabled)
     data.setup()
     assert ("Scanning train_dataset" in capsys.readouterr().err) == shown

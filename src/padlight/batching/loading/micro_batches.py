@@ -16,7 +16,8 @@ from torch_geometric.data import Batch
 from padlight import compat
 from padlight.batching.loading.planned_loader import PlannedLoader, all_padding
 from padlight.batching.pad import regather
-from padlight.batching.padding.metadata import Padding, known_padding, padding_of, set_padding
+from padlight.batching.padding.deferred import planned_padding
+from padlight.batching.padding.metadata import Padding, known_padding, set_padding
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import fields_of
 from padlight.batching.schema.nesting import assign, flat_fields
@@ -60,7 +61,7 @@ class MicroBatches(List[Any]):
 
     def padding(self) -> Optional[Padding]:
         """Return padding metadata that counts the real rows of all micro-batches, or None if they are not padded."""
-        parts: List[Any] = [padding_of(batch) for batch in self]
+        parts: List[Any] = [planned_padding(batch) for batch in self]
         if parts[0] is None:
             return None
         all_counts = [part.counts for part in parts]
@@ -71,19 +72,19 @@ class MicroBatches(List[Any]):
 
 
 def _shared_bounds(batches: List[Batch]) -> Bounds:
-    distinct = {id(padding.bounds): padding.bounds for padding in map(known_padding, batches)}
+    distinct = {id(padding.bounds): padding.bounds for padding in map(planned_padding, batches) if padding}
     return functools.reduce(Bounds.covering, distinct.values())
 
 
 def real_graphs(batch: object) -> int:
     """Count the real graphs of a batch. One that is not padded counts as one, as it cannot be divided."""
-    padding = padding_of(batch)
+    padding = planned_padding(batch)
     return 1 if padding is None else padding.real("graph")
 
 
 def real_samples(batch: object) -> int:
     """Count a batch's real graphs, or its seeds if it comes from one large graph. Any other batch counts as one."""
-    padding = padding_of(batch)
+    padding = planned_padding(batch)
     return 1 if padding is None else padding.samples
 
 

@@ -10,7 +10,7 @@ from torch_geometric.data import Batch
 
 from padlight import compat
 from padlight.batching.padding.gather import Gatherer
-from padlight.batching.padding.metadata import Padding
+from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.batching.padding.spare_rows import SpareRows
 from padlight.batching.schema.bounds import Bounds
 
@@ -90,14 +90,18 @@ def planned_step(batch: Any) -> Optional[PlannedStep]:
     return object.__getattribute__(batch, "_planned_step") if "_is_deferred" in vars(type(batch)) else None
 
 
+def planned_padding(batch: Any) -> Optional[Padding]:
+    """As ``padding_of``, but it builds no batch. Use it for counts and ids, which no cut or transfer changes."""
+    step = planned_step(batch)
+    return padding_of(batch) if step is None else step.chunk.paddings[step.number]
+
+
 @functools.lru_cache(maxsize=None)
 def _deferred_class(batch_class: type) -> type:
     def look_up(batch: Any, name: str) -> Any:
         if name == "__class__":
             return batch_class
         chunk, number, arrivals = object.__getattribute__(batch, "_planned_step")
-        if name == "_padding":
-            return chunk.paddings[number]
         with torch.inference_mode(False):  # Its tensors have to count their changes, for a trace to follow them.
             built = functools.reduce(lambda each, arrive: arrive(each), arrivals, chunk.build(number))
         compat.become(batch, built)

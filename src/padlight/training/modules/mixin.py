@@ -13,6 +13,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torchmetrics import Metric, MetricCollection
 
 from padlight.batching.loading.micro_batches import MicroBatches, real_samples
+from padlight.batching.padding.deferred import planned_padding
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import Store, base_name, fields_of, store_of
@@ -334,7 +335,9 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
     def _record_loss(self, loss: Tensor) -> None:
         run, batch = self._run(), current().batch  # type: ignore[union-attr]
         if run is not None:
-            run.scores.add_loss(loss, real_samples(batch) if padding_of(batch) else getattr(batch, "num_graphs", 1))
+            run.scores.add_loss(
+                loss, real_samples(batch) if planned_padding(batch) else getattr(batch, "num_graphs", 1)
+            )
 
 
 def _update(metric: Any, entries: Labelled, on_step: bool) -> None:

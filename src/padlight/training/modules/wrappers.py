@@ -29,7 +29,8 @@ def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = Fal
             result = step(self, batch, *args, **kwargs)
             if fields and stage != "train" and outer is None:
                 result = without_graph(self, result)
-            if stage == "predict" and outer is None and (provided or getattr(padding_of(batch), "seeds", None)):
+            padding = padding_of(batch)
+            if stage == "predict" and outer is None and (provided or (padding and padding.seed_axis)):
                 return on_host(with_rows_known, result, self._output_levels(batch) if provided else {}, provided)
             return result
 

@@ -11,8 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import planned, real_samples
-from padlight.batching.padding.deferred import planned_step
-from padlight.batching.padding.metadata import known_padding, padding_of
+from padlight.batching.padding.deferred import planned_padding, planned_step
 from padlight.batching.padding.real_rows import real_rows
 from padlight.masking.batch_weights import BatchWeights, with_gradient_of
 from padlight.tracing.recording import loss_of
@@ -60,7 +59,7 @@ class BatchWeigher:
                 f"accumulate_grad_batches went from {self.accumulation} to {accumulation} in the middle of an update. "
                 "Change it between updates, as GradientAccumulationScheduler does."
             )
-        if accumulation * self.trainer.world_size == 1 or padding_of(batch) is None:
+        if accumulation * self.trainer.world_size == 1 or planned_padding(batch) is None:
             return None
         measured = self._measure(batch_idx, batch, self._as_loaded(batch, batch_idx), lambda: batch)
         if batch_idx % accumulation == 0 or batch_idx not in self.planned:
@@ -114,7 +113,8 @@ class BatchWeigher:
             return self._built(batch, batch_idx)
         loader = None if _has_batch_hooks(self.module) else planned(self.trainer.train_dataloader)
         held = None if loader is None or loader.current is None else loader.current.held.get(batch_idx)
-        return held if getattr(padding_of(held), "counts", None) is known_padding(batch).counts else None
+        paddings = planned_padding(held), planned_padding(batch)
+        return held if paddings[0] and paddings[1] and paddings[0].counts is paddings[1].counts else None
 
     def _built(self, batch: Batch, batch_idx: int) -> Batch:
         """A batch that is only planned stays so, which shows later that no hook has looked into it."""

@@ -5,7 +5,8 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from padlight.batching.padding.metadata import known_padding, padding_of
+from padlight.batching.padding.deferred import planned_padding
+from padlight.batching.padding.metadata import known_padding
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.nesting import map_members
 from padlight.lowering.rules.autograd import autograd_nodes
@@ -17,7 +18,7 @@ from padlight.tracing.trees import map_leaves
 
 
 def is_all_padding(batch: Any) -> bool:
-    padding = padding_of(batch)
+    padding = planned_padding(batch)
     return padding is not None and padding.copy_of is not None
 
 

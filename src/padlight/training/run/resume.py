@@ -108,7 +108,8 @@ class FitPosition:
             add_to_entry(checkpoint, **state, scores=(None if alone else scores.training_state()) or scores.unfinished)
             self._undo_step(checkpoint, alone)
         elif self.place is not None and (self.place.batches or self.place.is_torn) and not self.place.is_last:
-            if any(planned(leaf) is not None for _, leaf in named_leaves(self.trainer.train_dataloader, "")):
+            loaders = [planned(leaf) for _, leaf in named_leaves(self.trainer.train_dataloader, "")]
+            if any(loader is not None for loader in loaders):
                 add_to_entry(checkpoint, inside_combined_epoch=True)
 
     def _undo_step(self, checkpoint: Dict[str, Any], alone: bool) -> None:

@@ -6,7 +6,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import MicroBatches, planned
-from padlight.batching.padding.metadata import Padding, padding_of
+from padlight.batching.padding.deferred import planned_padding
+from padlight.batching.padding.metadata import Padding
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import check_mode
 from padlight.training.lightning_private import tell_writers_the_indices
@@ -187,7 +188,7 @@ class Run(Callback):
         self.scores.end_epoch(stage, loaders)
 
     def _start_batch(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        self.padding = batch.padding() if isinstance(batch, MicroBatches) else padding_of(batch)
+        self.padding = batch.padding() if isinstance(batch, MicroBatches) else planned_padding(batch)
         self.dataloader_idx = dataloader_idx
         if batch_idx == 0:
             require_sound_pass(self.trainer, dataloader_idx)
