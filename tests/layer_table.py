@@ -702,7 +702,7 @@ INTRODUCTION = """# Layers
 
 This page says which of PyG's layers and models can be traced. The test of a case trains it with a Trainer on padded
 batches, and compares the loss, gradients, buffers and outputs of each step with stock, unpadded PyG in float64.
-`make test` leaves the variants of convolutions and models, and the emulator, to `make test-slow`. For your own model,
+`make test` leaves more than half of the cases, and the emulator, to `make test-slow`. For your own model,
 run [`padlight.check`](running.md#checking-a-model). `tests/layer_table.py` holds the cases and writes this page.
 
 | Outcome | Meaning |

@@ -91,8 +91,9 @@ def report_on(case):
 
 
 def slow_if_like_others(number, name):
-    """Convolutions and models share most of their rules, so every second one and its variants wait for a slow run."""
-    is_slow = ("," in name or number % 2 == 1) and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
+    """Layers of one kind share most of their rules, so every second case waits for a slow run, as do some variants."""
+    is_variant = "," in name and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
+    is_slow = is_variant or number % 2 == 1
     return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
 
 

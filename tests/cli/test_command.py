@@ -34,7 +34,9 @@ def named_graphs():
     return [graph.update({"name": NAMES[i % 3]}) for i, graph in enumerate(FakeDataset(**MANY))]
 
 
-@pytest.mark.parametrize("name", ["graphs", "heterogeneous", "nodes", "links"])
+@pytest.mark.parametrize(
+    "name", ["heterogeneous", "links", *(pytest.param(n, marks=pytest.mark.slow) for n in ("graphs", "nodes"))]
+)
 def test_each_example_fits_and_predicts_with_its_saved_config_or_its_checkpoint_alone(name):
     run("fit", small(name))
     saved = f"runs/{name}/lightning_logs/version_0/config.yaml"

@@ -11,7 +11,7 @@ from torch_geometric.loader import DataLoader
 import padlight
 
 from example_table import History
-from support import RUNTIMES, close, graphs, trainer
+from support import EMULATOR_IF_SLOW, close, graphs, trainer
 
 PAGE = Path(__file__).parents[2] / "docs" / "tutorial.md"
 BEFORE, AFTER = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), flags=re.DOTALL)[:2]
@@ -48,7 +48,7 @@ def fit(module, runtime, **options):
     return history.rows, watch
 
 
-@pytest.mark.parametrize("runtime", [*RUNTIMES, COMPILED])
+@pytest.mark.parametrize("runtime", [*EMULATOR_IF_SLOW, COMPILED])
 def test_the_port_has_the_weights_and_logs_of_the_stock_run(runtime):
     stock, ported, train, val = build("Classifier"), build("Ported"), labelled(30, 0), labelled(19, 1)
     found, ours = fit(ported, runtime, datamodule=padlight.PaddedDataModule(train, val, batch_size=8))

@@ -84,7 +84,7 @@ class Twins(nn.Module):
         return global_add_pool(self.rnn(h[None])[0][0], batch.batch)
 
 
-@pytest.mark.parametrize("runtime", ["static", pytest.param("compiled", marks=needs_inductor)])
+@pytest.mark.parametrize("runtime", ["static", pytest.param("compiled", marks=[needs_inductor, pytest.mark.slow])])
 def test_clipping_and_gradient_hooks_work_as_in_eager(runtime):
     def fit(module, runtime):
         norms = []

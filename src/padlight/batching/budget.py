@@ -62,7 +62,7 @@ class Budget:
         extra: Sizes of further axes by name, such as ``{"face": 512}``. A key such as ``("paper", "face")``
             sizes the axis of one type only.
 
-    Example:
+    Examples:
         >>> from padlight import Budget
         >>> budget = Budget(num_nodes=512, num_edges=1024, num_graphs=33)  # For up to 32 real graphs.
         >>> budget.num_nodes
@@ -113,7 +113,7 @@ class Budget:
             follow_batch: Fields that get a batch vector of their own, as in PyG.
             exclude_keys: Fields to leave out.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from torch_geometric.data import Data
             >>> from padlight import Budget

@@ -50,7 +50,7 @@ def pad(
         A ``Batch`` with ``x`` of shape ``[budget.num_nodes, *]``, ``edge_index`` of shape ``[2, budget.num_edges]``,
         graph-level fields of shape ``[budget.num_graphs, *]``, and a boolean mask for each of those axes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import Budget, pad
@@ -123,7 +123,7 @@ def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
     Returns:
         One ``Data`` or ``HeteroData`` for each real graph, in its own shapes and without masks.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import Budget, pad, unpad

@@ -38,7 +38,7 @@ class GraphCSV(TableDataset):
         seed: Seeds the split.
         transform: Applied to the graph when it is read.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from padlight.datasets import GraphCSV
         >>> _ = Path("nodes.csv").write_text("id,age,role\\n007,41,spy\\n7,35,clerk\\n")

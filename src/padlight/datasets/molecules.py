@@ -37,7 +37,7 @@ class MoleculeCSV(TableDataset):
         skip_invalid: Whether a row with a bad SMILES or label is reported and left out, instead of raising an error.
         transform: Applied to each graph when it is read.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from padlight.datasets import MoleculeCSV
         >>> _ = Path("train.csv").write_text("SMILES;logS;odour\\nCCO;1,5;sweet\\nCCS;;foul\\n")

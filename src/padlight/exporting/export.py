@@ -66,7 +66,7 @@ def export(
     Returns:
         A pair of dicts, ``inputs`` and ``outputs``, with the dtype and shape of each of the file's tensors by name.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> from torch_geometric.nn import SAGEConv

@@ -37,7 +37,7 @@ def radius_graph(
         num_workers: Has no effect.
         batch_size: Has no effect, as ``batch`` tells the number of graphs.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> pos = torch.tensor([[0.0], [1.0], [3.0], [3.5]])
         >>> padlight.radius_graph(pos, r=1.5, batch=torch.tensor([0, 0, 0, 1])).tolist()
@@ -72,7 +72,7 @@ def knn_graph(
         num_workers: Has no effect.
         batch_size: Has no effect, as ``batch`` tells the number of graphs.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> padlight.knn_graph(torch.tensor([[0.0], [1.0], [3.0]]), k=1).tolist()
         [[1, 0, 1], [0, 1, 2]]

@@ -38,7 +38,7 @@ def register_rowwise(op: Operator) -> Operator:
     Returns:
         What to call. That is ``op`` itself, except that a plain function is wrapped, so this works as a decorator.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> @padlight.register_rowwise
@@ -71,7 +71,7 @@ def register_rule(op: Operator, rule: Callable[..., Any], *, rows_like: Optional
     Returns:
         What to call. That is ``op`` itself, except that a plain function is wrapped.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> def center(x):

@@ -46,7 +46,7 @@ def create_dataloader(
         An iterable of batches like those of ``pad``. Its ``budget`` has their sizes, and its ``masker`` zeroes their
         padding rows.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import create_dataloader

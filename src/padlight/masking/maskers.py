@@ -19,7 +19,7 @@ class Masker(ABC):
     dict by type, such as ``x_dict``. It returns the same shapes. Its ``mask`` is boolean with shape ``[rows]``, and
     True marks a real row.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from padlight import Masker
         >>> class Multiplying(Masker):
@@ -61,7 +61,7 @@ class Masker(ABC):
 class NoMasker(Masker):
     """The masker of batches that have no padding. It returns its entries unchanged.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from padlight import NoMasker
         >>> NoMasker().node_masker(torch.ones(2))
@@ -84,7 +84,7 @@ class PaddingMasker(Masker):
     Outside a step, pass the batch's mask. Inside a step, or under ``padlight.padded``, it can be left out: such code
     sees real rows only, so the entries are returned unchanged.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from padlight import PaddingMasker
         >>> values = torch.tensor([1.0, 2.0, float("nan")])
@@ -143,7 +143,7 @@ class LayerMasker:
     Args:
         masker: The masker to apply, such as a loader's ``masker``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from padlight import LayerMasker, PaddingMasker
         >>> total = LayerMasker(PaddingMasker()).node_masker(torch.sum)
@@ -173,7 +173,7 @@ class PreLayerMasker(LayerMasker):
     Args:
         masker: The masker to apply, such as a loader's ``masker``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from padlight import PaddingMasker, PreLayerMasker
         >>> total = PreLayerMasker(PaddingMasker()).node_masker(torch.sum)

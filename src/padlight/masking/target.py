@@ -54,7 +54,7 @@ class Target:
             ``store``, then to ``key``. An entry may itself be a dict by type.
         activation: Applied to the predictions before the metrics, not before the loss.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torchmetrics import MeanAbsoluteError
         >>> from padlight import Target

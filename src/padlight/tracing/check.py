@@ -46,7 +46,7 @@ class Report:
         static: Whether the step can be traced once and replayed.
         findings: The faults that were found. ``module``, ``line`` and ``remedy`` describe the first one.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
@@ -112,7 +112,7 @@ def check(
     Returns:
         A ``Report``, which is true if the model is both exact and static.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]

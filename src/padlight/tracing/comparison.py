@@ -36,7 +36,7 @@ class InexactError(RuntimeError):
     The cause is a wrong lowering rule, or Python that behaves differently while it is traced. Set ``check = "warn"`` on
     the module to go on regardless.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]

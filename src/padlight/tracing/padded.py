@@ -36,7 +36,7 @@ def padded(model: torch.nn.Module, batch: Batch) -> Iterator[None]:
         batch: A batch from ``pad``, ``create_dataloader`` or a padded datamodule. A field of shape ``[num_slots, *]``
             has the shape ``[num_real_rows, *]`` afterwards.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> from torch_geometric.data import Data
         >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]

@@ -19,7 +19,7 @@ class TraceError(RuntimeError):
 
     It is raised before any wrong update is made. The message names the module, the line and a remedy.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> try:
         ...     padlight.backward_graph(lambda x: x if x.sum() > 0 else -x, torch.ones(3, requires_grad=True))

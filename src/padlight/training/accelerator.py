@@ -19,7 +19,7 @@ def refuse_pytorch_lightning() -> NoReturn:
 class IPUAccelerator(Accelerator):
     """The host side of an IPU run. It is always available, since the emulator needs no hardware.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight
         >>> isinstance(L.Trainer(accelerator="ipu", logger=False).accelerator, padlight.IPUAccelerator)
         True

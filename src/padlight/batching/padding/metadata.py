@@ -18,7 +18,7 @@ from padlight.batching.schema.nesting import entries_of
 class PaddingError(ValueError):
     """Raised when the real rows of a tensor cannot be told from its padding. The message says what to change.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import Budget, PaddingError, pad, unpad

@@ -23,7 +23,7 @@ def register_poptorch_parser() -> None:
     Raises:
         ImportError: If PopTorch is not installed.
 
-    Example:
+    Examples:
         >>> import importlib.util, padlight
         >>> if importlib.util.find_spec("poptorch"):
         ...     padlight.register_poptorch_parser()

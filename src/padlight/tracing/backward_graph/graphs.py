@@ -128,7 +128,7 @@ def backward_graph(
         ValueError: If a required gradient cannot be had.
         TraceError: If ``fn`` is not static.
 
-    Example:
+    Examples:
         >>> import torch, padlight
         >>> x = torch.tensor([1.0, 2.0, 3.0])
         >>> backward = padlight.backward_graph(lambda x: x * x, x)

@@ -71,7 +71,7 @@ class PaddedDataModule(PaddedDataBase):
         **loader_options: ``pin_memory``, ``persistent_workers``, ``prefetch_factor``, ``timeout``,
             ``worker_init_fn`` and ``multiprocessing_context``, as in torch's ``DataLoader``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import PaddedDataModule

@@ -44,7 +44,7 @@ class PaddedLinkDataModule(SampledDataModule):
         link_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import PaddedLinkDataModule

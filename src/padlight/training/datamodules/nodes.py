@@ -32,7 +32,7 @@ class PaddedNodeDataModule(SampledDataModule):
         num_parts: Instead, how many parts METIS is to make. That needs ``pyg-lib`` or ``torch-sparse``.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from padlight import PaddedNodeDataModule

@@ -48,7 +48,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
     Attributes:
         lr: If set, as by Lightning's ``lr_find``, it replaces the optimizer's own learning rate.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight, torch
         >>> from torch_geometric.data import Data
         >>> edges = torch.tensor([[0, 1], [1, 0]])

@@ -62,7 +62,7 @@ class ExternalDataTrainingLossMixin(_TrainingLossMixin):
         check: What a closure does if its trace differs from the eager loss: ``"error"``, ``"warn"`` or ``"off"``.
         input_grads: Fields of the batch, such as ``("pos",)``, that require a gradient in ``training_loss``.
 
-    Example:
+    Examples:
         >>> import padlight, torch
         >>> from torch_geometric.data import Data
         >>> class Model(padlight.ExternalDataTrainingLossMixin, torch.nn.Module):
@@ -103,7 +103,7 @@ class InternalDataTrainingLossMixin(_TrainingLossMixin):
     If several attributes hold a PyG object, the graph is ``self.data``. ``check`` and ``input_grads`` are as in
     ``ExternalDataTrainingLossMixin``.
 
-    Example:
+    Examples:
         >>> import padlight, torch
         >>> from torch_geometric.data import Data
         >>> class Model(padlight.InternalDataTrainingLossMixin, torch.nn.Linear):

@@ -58,7 +58,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         weigh_batches_by: How the batches of one update count: ``"labels"`` gives the gradient of one batch with all
             their graphs. ``"graphs"`` weights each loss by its real graphs or seeds, for a loss that is no mean.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight, torch
         >>> from torch_geometric.data import Data
         >>> edges = torch.tensor([[0, 1], [1, 0]])

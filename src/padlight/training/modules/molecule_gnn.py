@@ -20,7 +20,7 @@ class MoleculeGNN(nn.Module):
         num_layers: The number of layers.
         dropout: The share of each layer's result that is dropped in training.
 
-    Example:
+    Examples:
         >>> import padlight, torch
         >>> atoms, bonds = torch.zeros(2, 9, dtype=torch.long), torch.zeros(2, 3, dtype=torch.long)
         >>> padlight.MoleculeGNN(16)(atoms, torch.tensor([[0, 1], [1, 0]]), bonds).shape

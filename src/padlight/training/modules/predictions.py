@@ -42,7 +42,7 @@ def collect(batches: Sequence[Any]) -> Predictions:
         the graph behind each row. Both are dicts if ``forward`` returns a dict. ``index`` is None after a
         hand-written ``predict_step``, and for a loader that is not padlight's.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight, torch
         >>> from torch_geometric.data import Data
         >>> edges = torch.tensor([[0, 1], [1, 0]])

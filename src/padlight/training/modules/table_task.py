@@ -45,7 +45,7 @@ class TableTask(GraphTask):
     Attributes:
         columns: For each target, its ``classes``, ``mean`` and ``std``. The first fit or a checkpoint sets them.
 
-    Example:
+    Examples:
         >>> import padlight
         >>> from pathlib import Path
         >>> from torch_geometric.nn import GCN

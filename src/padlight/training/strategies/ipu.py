@@ -64,7 +64,7 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         pipeline: The names of the submodules at which the second and each later IPU take over, in order.
         ipu_model: Whether PopTorch runs on Poplar's simulator, the IPU Model, instead of on hardware.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight
         >>> strategy = padlight.IPUStrategy(runtime="emulator", device_iterations=4)
         >>> L.Trainer(accelerator="ipu", strategy=strategy, logger=False).strategy.runtime

@@ -50,7 +50,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
             than 1,000 steps in all. Without a compiler the trace runs as it is, with a warning.
         device_iterations: Updates in each call to the device, each from one batch. Lightning counts a call as one step.
 
-    Example:
+    Examples:
         >>> import lightning as L, padlight
         >>> trainer = L.Trainer(accelerator="cpu", strategy=padlight.StaticStrategy(device_iterations=4), logger=False)
         >>> trainer.strategy.strategy_name
