@@ -16,7 +16,7 @@ from torch_geometric.data import Dataset
 from padlight.checkpoints import entry_of
 from padlight.cli.exporting import add_export_arguments, check_export, export_run
 from padlight.cli.inspection import inspect_run
-from padlight.cli.messages import fail, short_help, users_error_behind
+from padlight.cli.messages import fail, raise_what_an_import_raises, short_help
 from padlight.cli.runs import RunFiles, SaveConfigBeside
 from padlight.cli.stored import (
     EVALUATIONS,
@@ -116,10 +116,8 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         except ArgumentError as error:
             if self.stored.hint and "required" in str(error):
                 raise ArgumentError(None, f"{error}\n{self.stored.hint}") from error
-            own = users_error_behind(error)
-            if own is None:
-                raise
-            raise own from None
+            raise_what_an_import_raises(error, self.words if isinstance(self.words, list) else [])
+            raise
         subcommand = self.config.get("subcommand")
         self.options = self.config[subcommand] if subcommand else self.config
         for name in _given_as_null(self.words if isinstance(self.words, list) else []):

@@ -1,5 +1,6 @@
 """Help and errors that are short enough to read."""
 
+import importlib
 import io
 import logging
 import os
@@ -10,8 +11,9 @@ import traceback
 from argparse import ArgumentError
 from contextlib import contextmanager, redirect_stdout
 from linecache import getline
+from pathlib import Path
 from types import FrameType
-from typing import Iterator, NoReturn, Optional
+from typing import Iterator, NoReturn, Sequence
 
 from padlight.lowering.frames import is_library
 
@@ -61,16 +63,17 @@ def fail(error: Exception) -> NoReturn:
     sys.exit(2 if is_usage else 1)
 
 
-def users_error_behind(error: Optional[BaseException]) -> Optional[BaseException]:
-    """The parser reports an error in a module that it imports as a value of the wrong type."""
-    while error is not None:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        if not isinstance(error, ArgumentError) and any(
-            f.f_code.co_name == "<module>" and _is_the_users(f) for f in frames
-        ):
-            return error
-        error = error.__cause__ or error.__context__
-    return None
+def raise_what_an_import_raises(error: ArgumentError, words: Sequence[str]) -> None:
+    """The parser reports an error in a module that it imports as a value of the wrong type, so import that again.
+
+    Only classes count that the user has named, in the command's ``words`` or in a YAML file among them.
+    """
+    files = (Path(word.rpartition("=")[2]) for word in words if word.endswith((".yaml", ".yml")))
+    named = " ".join([*words, *(file.read_text("utf-8", "replace") for file in files if file.is_file())])
+    for class_path in re.findall(r"[\w.]+\.[A-Z]\w*", str(error)):
+        module = class_path.rpartition(".")[0]
+        if class_path in named and module not in sys.modules and os.path.isfile(module.replace(".", os.sep) + ".py"):
+            importlib.import_module(module)
 
 
 def _is_the_users(frame: FrameType) -> bool:
