@@ -119,7 +119,9 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
             func = next((getattr(owner, plain) for owner in (Tensor, F, torch) if hasattr(owner, plain)), None)
     call = _call_key(name, func, args, kwargs)
     inputs, options = map_arguments(wrapped, (tuple(args), kwargs))
-    if state.device.type != "cpu" and name not in ("to", "type_as") and any(map(_has_symbols, given)):
+    # PopTorch moves tensors by itself, and would lose the writes to a buffer that had been copied.
+    is_gpu = state.device.type in ("cuda", "meta")
+    if is_gpu and name not in ("to", "type_as") and any(map(_has_symbols, given)):
         written = args[0] if changes_first_argument(name) else None
         inputs, options = map_arguments(functools.partial(_on_device, written), (inputs, options))
     if target is not None and not isinstance(target, Padded) and inputs and target is args[0]:
