@@ -1,7 +1,6 @@
 """Batches that are only planned. One is built when Python first looks into it, which a replay does not need."""
 
 import functools
-import math
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -72,8 +71,7 @@ def deferred_batches(
     per_call: int,
 ) -> Iterator[Batch]:
     """The batch of each step, not yet built. Each ``per_call`` of them are in one chunk."""
-    fields = gatherer.layout.fields.values()
-    entries = sum(sizes[field.level] * field.rows * math.prod(field.spec.shape) for field in fields)
+    entries = gatherer.layout.num_entries(sizes)
     count = per_call * max(min(_MOST_ENTRIES // max(entries, 1), _MOST_STEPS) // per_call, 1)
     batch_class: Any = type(gatherer.blank)
     kind = _deferred_class(batch_class)

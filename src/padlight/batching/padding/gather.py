@@ -74,8 +74,7 @@ class Gatherer:
         self, steps: Sequence[np.ndarray], sizes: Mapping[str, int], bounds: Bounds, spare_rows: SpareRows
     ) -> Iterator[Batch]:
         """The batch of each step. Small ones are made several at once, as the calls cost more than the copying."""
-        layout = self.layout.fields.values()
-        entries = sum(sizes[field.level] * field.rows * math.prod(field.spec.shape) for field in layout)
+        entries = self.layout.num_entries(sizes)
         count = min(max(_ENTRIES_AT_ONCE // max(entries, 1), 1), _STEPS_AT_ONCE)
         for first in range(0, len(steps), count):
             yield from self._batches(steps[first : first + count], sizes, bounds, spare_rows)

@@ -1,5 +1,6 @@
 """Which axis each field lies along and points into, and the check that a table agrees."""
 
+import math
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
 from functools import cached_property
@@ -117,6 +118,10 @@ class Layout:
     def levels(self) -> Dict[str, str]:
         """The ``levels=`` argument that declares this layout."""
         return {key: f"{base_name(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
+
+    def num_entries(self, sizes: Mapping[str, int]) -> int:
+        """How many values the fields of one batch of these ``sizes`` hold."""
+        return sum(sizes[field.level] * field.rows * math.prod(field.spec.shape) for field in self.fields.values())
 
     def restricted_to(self, table: Table) -> "Layout":
         if self.parts:
