@@ -76,16 +76,21 @@ class GINE(nn.Module):
 class GAT(nn.Module):
     fields = ()
 
-    def __init__(self):
+    def __init__(self, width=WIDTH, depth=DEPTH):
         super().__init__()
-        self.atoms, self.head = nn.Linear(9, WIDTH), nn.Linear(WIDTH, 1)
-        self.convs = nn.ModuleList(GATConv(WIDTH, WIDTH // 4, heads=4) for _ in range(DEPTH))
+        self.atoms, self.head = nn.Linear(9, width), nn.Linear(width, 1)
+        self.convs = nn.ModuleList(GATConv(width, width // 4, heads=4) for _ in range(depth))
 
     def forward(self, x, edge_index, batch, num_graphs):
         h = self.atoms(x)
         for conv in self.convs:
             h = h + conv(h, edge_index).relu()
         return self.head(global_add_pool(h, batch, num_graphs) / 16)
+
+
+class SmallGAT(GAT):
+    def __init__(self):
+        super().__init__(width=32, depth=3)
 
 
 class Distances(nn.Module):
@@ -119,7 +124,7 @@ class Searching(nn.Module):
         return self.schnet(x[:, 0].long(), pos, batch) / 16
 
 
-MODELS = {"gine": GINE, "gat": GAT, "3d": Distances, "schnet": Searching}
+MODELS = {"gine": GINE, "gat": GAT, "small-gat": SmallGAT, "3d": Distances, "schnet": Searching}
 
 
 class Regressor(L.LightningModule):

@@ -4,7 +4,15 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 """
 
 # ruff: noqa: F401
-from padlight.compat.inductor import compile_with_inductor
+from padlight.compat.inductor import (
+    build_library,
+    cache_folder,
+    compile_with_inductor,
+    compiler_settings,
+    load_library,
+    onednn_linear,
+    processor,
+)
 from padlight.compat.pyg import (
     as_single_graph,
     become,

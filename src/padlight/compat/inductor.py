@@ -1,7 +1,10 @@
 """Compiling a graph with Inductor, which has no public entry for a graph that Dynamo did not make."""
 
+import hashlib
+import os
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterator, List, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from padlight.compat import patches
 
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
+_IN_ORDER = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
 
 
 def compile_with_inductor(
@@ -23,21 +27,65 @@ def compile_with_inductor(
     """
     from torch import _inductor  # Takes seconds to import.
 
-    in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
-    with _fusing_in_order(), _caching_code():
-        return _inductor.compile(graph, list(examples), in_order if draws else None)
+    constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
+    with _fusing_in_order(), _caching_code(hashlib.sha256(constants.encode()).hexdigest()):
+        return _inductor.compile(graph, list(examples), dict(_IN_ORDER) if draws else None)
+
+
+def build_library(graph: GraphModule, examples: Sequence[Tensor], draws: bool, path: Path) -> List[Path]:
+    """Compile a graph for the CPU into a shared library at ``path``. Return that and the files that it needs."""
+    from torch import _inductor
+
+    # The patterns would join each product with its bias again, and none of the others helps on a CPU.
+    options = {"aot_inductor.output_path": str(path), "pattern_matcher": False, **(_IN_ORDER if draws else {})}
+    with _fusing_in_order():
+        _inductor.aot_compile(graph, tuple(examples), options=options)
+    return [path, *path.parent.glob(path.with_suffix(".json").name)]
+
+
+def load_library(path: Path) -> Callable[[Sequence[Tensor]], List[Tensor]]:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined,call-arg]
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def compiler_settings() -> List[Any]:
+    """All that a library depends on, besides its graph and its inputs."""
+    from torch._inductor import config
+
+    build = torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()
+    machine = sorted(processor().items()), os.cpu_count(), torch.get_num_threads()
+    modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    # With the caches off, no earlier library may be found.
+    salt = torch.compiler.config.cache_key_tag, torch.compiler.config.force_disable_caches and os.urandom(16)
+    return [build, machine, modes, salt, sorted(config.save_config_portable().items())]
+
+
+def processor() -> Dict[str, Any]:
+    """Its name and its instruction sets, as far as torch tells them."""
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
+
+
+def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
 
 
 @contextmanager
-def _caching_code() -> Iterator[None]:
-    """Let Inductor cache its code on disk, which it does only under a shape environment such as Dynamo's."""
-    from torch._functorch import config
+def _caching_code(tag: str) -> Iterator[None]:
+    """Let Inductor cache its code on disk, which it does only under a shape environment such as Dynamo's.
+
+    The cache above Inductor's does not tell constant tensors apart by their values, so the ``tag`` has to.
+    """
     from torch._guards import TracingContext, tracing
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    # The cache above Inductor's does not tell constant tensors apart by their values.
-    with tracing(TracingContext(mode)), config.patch(enable_autograd_cache=False):
+    config = torch.compiler.config
+    with tracing(TracingContext(mode)), config.patch(cache_key_tag=config.cache_key_tag + tag):
         yield
 
 

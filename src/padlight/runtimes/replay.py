@@ -21,7 +21,7 @@ from padlight.runtimes.base import Gradients, Runtime, StepOutput
 from padlight.runtimes.compile import compile_graph
 from padlight.runtimes.host_operators import upload_constants
 from padlight.runtimes.planned import GatheredSteps, PlannedInputs
-from padlight.runtimes.spare_masks import drop_spare_masks
+from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 from padlight.tracing.fx_queries import inputs_of, written_in
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.prune import prune

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.runtimes.segments import is_by_row, sum_by_segments, viewed
+from padlight.runtimes.rewrites.loops import store
+from padlight.runtimes.rewrites.segments import is_by_row, sum_by_segments, viewed
 from padlight.tracing.fx_queries import is_random, is_view, name_of, written_in
 
 aten = torch.ops.aten
@@ -78,15 +79,5 @@ def _extremes(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
 
 
 def _store_indices(module: GraphModule) -> None:
-    """Inductor would compute an index again in each loop that uses it. It has to store what gets explicit strides."""
-    graph, stored = module.graph, set()
-    for node in list(graph.nodes):
-        if node.target not in _INDEXED or not node.meta["val"].is_floating_point():
-            continue
-        index = viewed(node.args[2])
-        value = index.meta.get("val")
-        if index.op == "call_function" and index not in stored and isinstance(value, Tensor) and value.is_contiguous():
-            with graph.inserting_after(index):
-                copy = graph.call_function(aten.as_strided.default, (index, list(value.shape), list(value.stride())))
-            index.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
-            stored.add(index)
+    indexed = [node for node in module.graph.nodes if node.target in _INDEXED and node.meta["val"].is_floating_point()]
+    store(module, (viewed(node.args[2]) for node in indexed))

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from padlight.runtimes.indexing import rewrite_indexing
-from padlight.runtimes.spare_masks import drop_spare_masks
+from padlight.runtimes.rewrites.indexing import rewrite_indexing
+from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 
 
 def scatter(source, index):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.runtimes.spare_masks import mask_of
+from padlight.runtimes.rewrites.spare_masks import mask_of
 from padlight.tracing.fx_queries import is_view, written_in
 
 aten = torch.ops.aten

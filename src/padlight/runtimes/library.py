@@ -1,0 +1,58 @@
+"""A graph for the CPU as one shared library, which a later run loads without importing the compiler."""
+
+import hashlib
+import inspect
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable, Iterator, List, Sequence
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from padlight import compat
+
+_FILE = "step.so"
+
+
+def suits_library(graph: GraphModule, inputs: Sequence[Tensor]) -> bool:
+    """A user's operator may change between runs, while its name in the graph stays."""
+    namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
+    return all(tensor.is_cpu for tensor in inputs) and namespaces <= {"aten", "prims"}
+
+
+def compile_library(graph: GraphModule, examples: List[Tensor], draws: bool) -> Callable[..., Sequence[Tensor]]:
+    """Build the library, or find it on disk. The arguments are as in ``compile_with_inductor``."""
+    layout = _layout(examples)
+    key = hashlib.sha256(repr([*_contents(graph), layout, draws, compat.compiler_settings()]).encode()).hexdigest()
+    folder = Path(compat.cache_folder(), "padlight", key)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            built, kept = Path(scratch, "built"), Path(scratch, "kept")
+            kept.mkdir()
+            for path in compat.build_library(graph, examples, draws, built / _FILE):
+                shutil.move(path, kept / Path(path).name)
+            with suppress(OSError):  # Another process was first.
+                os.rename(kept, folder)
+    run = compat.load_library(folder / _FILE)
+
+    def checked(*inputs: Tensor) -> Sequence[Tensor]:
+        # The library reads its inputs as they were laid out when it was built, without looking.
+        return run(inputs) if _layout(inputs) == layout else graph.forward(*inputs)
+
+    return checked
+
+
+def _layout(tensors: Sequence[Tensor]) -> List[Any]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+def _contents(graph: GraphModule) -> Iterator[Any]:
+    """Its code and constants, and the source of the rewrites that it calls and of the compiler's driver."""
+    yield graph.code
+    yield [(name, value.dtype, value.tolist()) for name, value in graph.named_buffers()]
+    functions = [compat.build_library, *(node.target for node in graph.graph.nodes if inspect.isfunction(node.target))]
+    yield from sorted(map(inspect.getsource, set(map(inspect.getmodule, functions))))  # type: ignore[arg-type]

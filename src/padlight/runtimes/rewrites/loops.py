@@ -1,0 +1,59 @@
+"""Telling Inductor what to store and in which order to add, where its own choice makes slow loops."""
+
+from typing import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from padlight import compat
+from padlight.runtimes.rewrites.segments import viewed
+
+aten = torch.ops.aten
+_BLOCK = 32  # Rows that stay in the cache while each of their columns is summed.
+_LARGE, _REPEATS = 4096, 8
+
+
+def store(module: GraphModule, nodes: Iterable[Node]) -> None:
+    """Inductor would compute these again in each loop that uses them. It has to store what gets explicit strides."""
+    for node in dict.fromkeys(nodes):
+        value = node.meta.get("val")
+        is_computed = node.op == "call_function" and isinstance(value, Tensor)
+        if is_computed and value.is_contiguous():  # type: ignore[union-attr]
+            with module.graph.inserting_after(node):
+                stored = module.graph.call_function(aten.as_strided.default, (node, [*value.shape], [*value.stride()]))  # type: ignore[union-attr]
+            stored.meta["val"] = value
+            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)  # type: ignore[misc]
+
+
+def store_broadcast_operands(module: GraphModule) -> None:
+    """Such as a norm's scale, whose divisions would be repeated for each row."""
+    operands = [
+        operand
+        for node in module.graph.nodes
+        if _is_pointwise(node) and node.meta["val"].numel() >= _LARGE
+        for operand in map(viewed, node.all_input_nodes)
+        if _is_pointwise(operand) and operand.meta["val"].numel() * _REPEATS <= node.meta["val"].numel()
+    ]
+    store(module, operands)
+
+
+def sum_columns_in_blocks(module: GraphModule) -> None:
+    """Inductor would walk down all rows once for each few columns."""
+    for node in module.graph.nodes:
+        if node.target is aten.sum.dim_IntList and list(node.args[1] or ()) == [0] and not node.kwargs:
+            value = node.args[0].meta.get("val")
+            is_long = isinstance(value, Tensor) and value.dim() > 1 and len(value) > _REPEATS * _BLOCK
+            if is_long and value.dtype == torch.float32 and value.is_contiguous() and value.numel() >= _LARGE:
+                node.target, node.args = _sum_in_blocks, (node.args[0], *node.args[2:])
+
+
+def _sum_in_blocks(rows: Tensor, keepdim: bool = False) -> Tensor:
+    whole = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % _BLOCK))
+    return whole.reshape(-1, _BLOCK, *rows.shape[1:]).sum(1).sum(0, keepdim)
+
+
+def _is_pointwise(node: Node) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
+    return is_tagged and isinstance(node.meta.get("val"), Tensor) and not compat.writes_in_place(node.target)
