@@ -331,8 +331,8 @@ def test_compiled_code_is_cached_but_not_across_constants():
         return compat.compile_with_inductor(graph, [torch.ones(3, 12)])(torch.ones(3, 12))[0].tolist()
 
     assert compiled(1.0) == [12] * 3
-    hits = counters["inductor"]["fxgraph_cache_hit"]
-    assert compiled(1.0) == [12] * 3 and counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    hits = counters["aot_autograd"]["autograd_cache_hit"]
+    assert compiled(1.0) == [12] * 3 and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
     assert compiled(2.0) == [13] * 3
 
 

@@ -7,6 +7,8 @@ from torch_geometric.data import Batch
 
 import padlight
 from padlight import TraceError
+from padlight.runtimes import compile
+from padlight.runtimes.rewrites import loops, products
 
 from layer_table import (
     CASES,
@@ -176,6 +178,30 @@ def test_check_and_the_other_runtimes_agree_with_the_table(name):
 @pytest.mark.parametrize("name", [name for name in STATICS if name.startswith(REWRITTEN)])
 def test_a_static_case_is_exact_when_compiled(name):
     assert_trains_as_stock(CASES[name], "compiled")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
+@pytest.mark.parametrize(
+    ("name", "builds"), [(name, False) for name in STATICS] + [(n, True) for n in STATICS if n.startswith(REWRITTEN)]
+)
+def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, builds):
+    """They are made to apply to small tensors too. If the comparison finds other numbers, its warning is an error."""
+    torch.set_default_dtype(torch.float32)
+    for module, limits in [(loops, {"_LARGE": 1, "_BLOCK": 4, "_REPEATS": 2}), (products, {"_FEW_COLUMNS": 4})]:
+        for key, value in limits.items():
+            monkeypatch.setattr(module, key, value)
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 1000)
+    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    made, build_library = [], compile.compile_library if builds else lambda graph, *_: graph.forward
+    monkeypatch.setattr(compile, "compile_library", lambda *args: made.append(build_library(*args)) or made[-1])
+    case = CASES[name]
+    data = [each.apply(lambda t: t.float() if t.is_floating_point() else t) for each in case.data()]
+    levels = {key: level for key, level in LEVELS.items() if key in data[0]}
+    module = Harness(build(case), dtype=torch.float32)
+    module.check = "off"
+    trainer("compiled", max_steps=1).fit(module, padlight.PaddedDataModule(data, budget=BUDGET, levels=levels))
+    assert made
 
 
 def test_the_table_has_every_class_and_most_of_it_is_static():

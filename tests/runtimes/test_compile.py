@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from padlight import PaddedDataModule, compat
+from padlight import PaddedDataModule
+from padlight.runtimes import compile
 from padlight.runtimes.agreement import agrees
 
 from ipu_support import Plain
@@ -26,14 +28,14 @@ def with_dropout():
 
 
 def test_code_that_gives_other_numbers_is_not_used(monkeypatch):
-    def faulty(graph, examples, draws):
+    def faulty(graph, inputs):
         def run(*inputs):
             *outputs, gradient = graph(*inputs)
             return [*outputs, gradient * 1.001]
 
         return run
 
-    monkeypatch.setattr(compat, "compile_with_inductor", faulty)
+    monkeypatch.setattr(compile, "rewrite_and_compile", faulty)
     data, module, steps = graphs(10), Module(), Steps()
     stock = copy.deepcopy(module.net)
     with pytest.warns(UserWarning, match="could not compile the step.*other numbers"):
@@ -44,20 +46,20 @@ def test_code_that_gives_other_numbers_is_not_used(monkeypatch):
 def test_code_that_only_rounds_differently_is_used(monkeypatch):
     calls = []
 
-    def rounding(graph, examples, draws):
+    def rounding(graph, inputs):
         def run(*inputs):
             calls.append(None)
             return graph(*(t * (1 + 2**-22) if t.is_floating_point() and t.dim() == 2 else t for t in inputs))
 
         return run
 
-    monkeypatch.setattr(compat, "compile_with_inductor", rounding)
+    monkeypatch.setattr(compile, "rewrite_and_compile", rounding)
     runner = trainer("compiled")
     runner.fit(Module(dtype=torch.float32), PaddedDataModule(in_float32(), batch_size=5))
     assert len(calls) == 1 + runner.global_step
 
 
-def zeroing_gradients(graph, examples, draws):
+def zeroing_gradients(graph, inputs):
     shapes = {tuple(weight.shape) for weight in with_dropout().parameters()}
     return lambda *inputs: [x * 0 if tuple(x.shape) in shapes else x for x in graph(*inputs)]
 
@@ -65,7 +67,7 @@ def zeroing_gradients(graph, examples, draws):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("net", [Net, with_dropout])
 def test_gradients_of_zero_are_noticed(monkeypatch, net, precision):
-    monkeypatch.setattr(compat, "compile_with_inductor", zeroing_gradients)
+    monkeypatch.setattr(compile, "rewrite_and_compile", zeroing_gradients)
     runner = trainer("compiled", precision=precision, max_steps=1)
     with pytest.warns(UserWarning, match="could not compile the step.*other numbers"):
         runner.fit(Module(net(), dtype=torch.float32), PaddedDataModule(in_float32(), batch_size=5))
@@ -73,7 +75,7 @@ def test_gradients_of_zero_are_noticed(monkeypatch, net, precision):
 
 @pytest.mark.filterwarnings("error:padlight could not compile")
 def test_the_comparison_leaves_the_draws_of_training_as_they_are(monkeypatch):
-    monkeypatch.setattr(compat, "compile_with_inductor", lambda graph, examples, draws: graph.forward)
+    monkeypatch.setattr(compile, "rewrite_and_compile", lambda graph, inputs: graph.forward)
     modules = []
     for runtime in ("compiled", "static"):
         modules.append(Module(with_dropout()))
@@ -109,9 +111,26 @@ def test_inductor_draws_what_the_trace_draws(precision):
 @pytest.mark.parametrize(("epochs", "compiled"), [(2, 1), (600, 2)])
 def test_an_evaluation_is_compiled_only_if_it_is_long_enough(monkeypatch, epochs, compiled):
     made = []
-    monkeypatch.setattr(compat, "compile_with_inductor", lambda graph, *_: made.append(None) or graph.forward)
+    monkeypatch.setattr(compile, "rewrite_and_compile", lambda graph, *_: made.append(None) or graph.forward)
     module, data = Module(Plain()), PaddedDataModule(graphs(10), graphs(10), graphs(10), batch_size=5)
     run = trainer(strategy="static", max_epochs=epochs, max_steps=1)
     run.fit(module, data)
     run.test(module, data, verbose=False)
     assert len(made) == compiled
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a fused optimizer on the CPU")
+@pytest.mark.parametrize("runtime", ["static", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_weight_that_gets_another_layout_gets_gradients_in_it(runtime):
+    def orthogonalise(run, module):
+        module.net.conv.lin.weight.data = torch.linalg.qr(module.net.conv.lin.weight.data).Q
+        assert not module.net.conv.lin.weight.is_contiguous()
+
+    def fitted(runtime):
+        torch.manual_seed(0)
+        module, hook = Module(), LambdaCallback(on_train_epoch_end=orthogonalise)
+        module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.1, fused=True)
+        trainer(runtime, callbacks=[hook]).fit(module, PaddedDataModule(graphs(10), batch_size=5))
+        return module.state_dict()
+
+    close(fitted(runtime), fitted("eager"))

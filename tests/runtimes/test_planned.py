@@ -6,8 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
-from torch.utils._python_dispatch import TorchDispatchMode
+from lightning.pytorch.callbacks import Callback, LambdaCallback
 from torch_geometric.data import Batch
 from torch_geometric.datasets import FakeHeteroDataset
 
@@ -16,8 +15,12 @@ from padlight.batching.padding.deferred import StepChunk
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.padding.resident import ResidentTable
 from padlight.batching.schema.field_names import fields_of
+from padlight.masking import metrics
+from padlight.runtimes.packing import cloned, stacked
+from padlight.training.run import epoch_metrics
 
-from cuda_double import OnRecordedGraphs, RecordedGraphs
+from cuda_double import OnRecordedGraphs, RecordedGraphs, Traffic
+from ipu_support import Plain
 from support import Module, close, graphs, trainer
 
 needs_capture = pytest.mark.skipif(torch.__version__ < "2.11", reason="CUDA graphs need torch 2.11")
@@ -101,31 +104,74 @@ def test_a_hook_gets_the_real_batch_whenever_it_looks_and_its_edit_counts():
     close(run(StaticStrategy(compile=False)), run(None), 1e-4)
 
 
-class Launches(TorchDispatchMode):
-    """Notes the operators that would start work on a device, outside a replay."""
+class Calls(Callback):
+    """The launches and the host's reads from the end of each call to the end of the next, in the last epoch."""
 
     def __init__(self):
-        super().__init__()
-        self.found = []
+        self.traffic, self.launches, self.reads, self.losses = None, [], [], []
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "aten" and not func.is_view and "empty" not in str(func):
-            self.found.append(func.__name__)
-        return func(*args, **(kwargs or {}))
+    def on_train_epoch_start(self, run, module):
+        if run.current_epoch == run.max_epochs - 1:
+            self.traffic = Traffic(run.strategy.graphs, module).start()
+
+    def on_train_batch_end(self, run, module, outputs, *args):
+        if self.traffic is not None:
+            self.losses.append(outputs)
+            self.launches.append(self.traffic.launches[:])
+            self.reads += self.traffic.reads
+            self.traffic.launches.clear()
+
+    def on_train_end(self, *args):
+        self.traffic.stop()
+
+
+def watched_calls(iterations, count, epochs):
+    calls, data = Calls(), [graph.apply(lambda t: t.float() if t.is_floating_point() else t) for graph in graphs(count)]
+    run = trainer(max_epochs=epochs, strategy=OnRecordedGraphs(False, iterations), callbacks=[calls])
+    run.fit(Module(Plain(), dtype=torch.float32), PaddedDataModule(data, batch_size=2))
+    return calls
 
 
 @needs_capture
-def test_a_call_is_one_copy_in_one_replay_and_a_copy_out_for_each_dtype(monkeypatch):
-    launches, stock = Launches(), OnRecordedGraphs.training_step
-    monkeypatch.setattr(RecordedGraphs, "capture", lambda self, work: (lambda: launches.found.append("replay"), work()))
+@pytest.mark.parametrize(("iterations", "further"), [(1, []), (3, ["mean.default"])])
+def test_outside_its_graph_a_call_copies_in_and_out_and_averages_its_losses(iterations, further):
+    calls = watched_calls(iterations, 18, epochs=2)
+    assert calls.launches[-1] == ["copy_.default", "_foreach_copy_.default", *further]
+    for outputs in calls.losses:
+        losses = outputs.get("micro_batches", [outputs["loss"]])
+        close(outputs["loss"], torch.stack(losses).mean(), 1e-6)
+        assert losses[0].untyped_storage().nbytes() <= iterations * 3 * 4  # It keeps no predictions alive.
 
-    def watched(strategy, *args):
-        launches.found.clear()
-        with launches:
-            return stock(strategy, *args)
 
-    monkeypatch.setattr(OnRecordedGraphs, "training_step", watched)
-    data = [graph.apply(lambda t: t.float() if t.is_floating_point() else t) for graph in graphs(48)]
-    run = trainer(max_steps=5, strategy=OnRecordedGraphs(False))
-    run.fit(Module(dtype=torch.float32), PaddedDataModule(data, batch_size=4))
-    assert launches.found == ["_foreach_copy_.default", "replay", "clone.default", "clone.default"]  # The last step's.
+@needs_capture
+@pytest.mark.parametrize(("epochs", "most_entries", "waits"), [(2, 1 << 22, False), (1, 1 << 22, True), (2, 20, True)])
+def test_metrics_are_fed_within_an_epoch_only_at_first_or_to_save_memory(monkeypatch, epochs, most_entries, waits):
+    monkeypatch.setattr(metrics, "MAX_WAITING_ENTRIES", most_entries)
+    for module in (metrics, epoch_metrics):
+        monkeypatch.setattr(module, "STEPS_IN_A_BUNDLE", 4)
+    assert bool(watched_calls(1, 26, epochs).reads) == waits
+
+
+@pytest.mark.parametrize("most_entries", [1 << 22, 45])
+def test_bundling_steps_changes_no_epoch_value(monkeypatch, most_entries):
+    expected = fitted()[1]
+    monkeypatch.setattr(metrics, "MAX_WAITING_ENTRIES", most_entries)
+    for module in (metrics, epoch_metrics):
+        monkeypatch.setattr(module, "STEPS_IN_A_BUNDLE", 5)
+    close(fitted()[1], expected, 1e-6)
+
+
+def test_only_evenly_spaced_scalars_are_stacked_as_a_view():
+    rows = torch.arange(12.0).view(4, 3)
+    assert stacked(rows[:, 1].unbind()).data_ptr() == rows[0, 1].data_ptr()
+    for picked in ([1, 4, 7], [1, 4, 8], [7, 4, 1], [1, 1], [5], [0, 2, 2, 4]):
+        assert stacked([rows.view(-1)[place] for place in picked]).tolist() == picked
+    assert stacked([rows[0, 0], (rows + 20)[0, 1]]).tolist() == [0, 21]
+
+
+@needs_capture
+def test_outputs_of_any_dtype_and_size_are_cloned():
+    outputs = [torch.randn(2, 3), torch.rand(2, 5) > 0.5, torch.ones(2, 0, dtype=torch.int64), torch.ones(1, 1).half()]
+    copies = cloned(outputs)
+    close(copies, outputs, 0)
+    assert not {each.data_ptr() for each in copies} & {each.data_ptr() for each in outputs} - {0}

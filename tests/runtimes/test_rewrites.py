@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from padlight import compat
+from padlight.runtimes.compile import rewritten
+from padlight.runtimes.rewrites import products
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 
@@ -90,3 +93,54 @@ def test_a_mask_is_dropped_only_if_no_padding_row_gets_past_the_next(between, ma
     graph.recompile()
     assert graph.code.count("aten.where") == masks
     torch.testing.assert_close(graph(*given), step(*given))
+
+
+def dense_layers(x, first, second, bias):
+    """Forward and backward, with a few inputs, a norm over rows that no block divides, and a square layer."""
+    hidden = torch.addmm(bias, x, first.t())
+    normed = hidden * (hidden.square().sum(0, keepdim=True) / len(x)).rsqrt()
+    output = torch.addmm(bias, normed, second.t())
+    inner = output.mm(second)
+    return [output, output.t().mm(normed), inner.t().mm(x), inner.view(-1, 4, 32).sum(0)]
+
+
+def dense_inputs(dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype) / 8 for shape in [(301, 3), (128, 3), (128, 128), (128,)]]
+
+
+def ways_of(graph):
+    return [node.args[0] for node in graph.graph.nodes if node.target is products._product]
+
+
+needs_onednn = pytest.mark.skipif(
+    torch.__version__ < "2.11" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN and custom operators"
+)
+
+
+@pytest.mark.parametrize(
+    ("has_onednn", "ways"),
+    [
+        (False, ["plain", "plain", "transposed"]),
+        pytest.param(True, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
+    ],
+)
+def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, ways):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: has_onednn)
+    graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()
+    assert ways_of(graph) == ways and graph.code.count("_sum_in_blocks(") == 2 and "as_strided" in graph.code
+    torch.testing.assert_close(graph(*given), dense_layers(*given), rtol=1e-4, atol=1e-3, check_stride=True)
+
+
+def test_products_in_half_precision_and_graphs_of_a_gpu_keep_their_form():
+    for dtype, on_cpu in [(torch.bfloat16, True), (torch.float32, False)]:
+        assert not ways_of(rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs(dtype)), on_cpu))
+
+
+@needs_onednn
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize(
+    ("name", "has_avx512", "expected"), [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel", True, False)]
+)
+def test_onednn_is_chosen_by_the_kind_of_processor(monkeypatch, name, has_avx512, expected):
+    monkeypatch.setattr(compat, "processor", lambda: {"cpu_name": name, "avx512_f": has_avx512})
+    assert products.prefers_onednn() == expected

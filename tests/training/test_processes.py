@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch_geometric.data import Batch
 
 from padlight import PaddedDataModule, PaddedLinkDataModule, PaddedNodeDataModule, collect, create_dataloader
+from padlight.training.run import epoch_metrics
 
 from ipu_support import Plain, Updates, by_micro_batch, train_stock, two_losses, two_targets, with_missing_labels
 from process_support import in_two_processes
@@ -88,6 +89,16 @@ QUICK = [("accumulated", "static"), ("fewer batches than machines", "eager")]
 def test_every_stage_equals_stock_and_counts_each_graph_once(name, runtime):
     count, held, accumulation, nodes = RUNS[name]
     in_two_processes(every_stage, runtime, count, held, accumulation, nodes, nodes=nodes)
+
+
+def sharing_often():
+    epoch_metrics.STEPS_IN_A_BUNDLE, epoch_metrics._STEPS_BETWEEN_VOTES, epoch_metrics._ENTRIES_IN_A_STEP = 3, 2, 0
+    epoch_metrics.MAX_WAITING_ENTRIES = 170  # About two steps, so at times only one process has reached it.
+    every_stage("eager", 27, 59, 1, 1)
+
+
+def test_processes_agree_on_when_to_share_their_scores():
+    in_two_processes(sharing_often, seconds=60)
 
 
 @pytest.mark.slow

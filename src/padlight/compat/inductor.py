@@ -32,18 +32,18 @@ def compile_with_inductor(
         return _inductor.compile(graph, list(examples), dict(_IN_ORDER) if draws else None)
 
 
-def build_library(graph: GraphModule, examples: Sequence[Tensor], draws: bool, path: Path) -> List[Path]:
-    """Compile a graph for the CPU into a shared library at ``path``. Return that and the files that it needs."""
+def build_library(graph: GraphModule, examples: Sequence[Tensor], draws: bool, folder: Path) -> List[Path]:
+    """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
     from torch import _inductor
 
     # The patterns would join each product with its bias again, and none of the others helps on a CPU.
-    options = {"aot_inductor.output_path": str(path), "pattern_matcher": False, **(_IN_ORDER if draws else {})}
+    options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **(_IN_ORDER if draws else {})}
     with _fusing_in_order():
-        _inductor.aot_compile(graph, tuple(examples), options=options)
-    return [path, *path.parent.glob(path.with_suffix(".json").name)]
+        path = Path(str(_inductor.aot_compile(graph, tuple(examples), options=options)))
+    return [each for each in (path, path.with_suffix(".json")) if each.exists()]
 
 
-def load_library(path: Path) -> Callable[[Sequence[Tensor]], List[Tensor]]:
+def load_library(path: Path) -> Callable[..., List[Tensor]]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined,call-arg]
 
 
@@ -62,7 +62,8 @@ def compiler_settings() -> List[Any]:
     modes = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
     # With the caches off, no earlier library may be found.
     salt = torch.compiler.config.cache_key_tag, torch.compiler.config.force_disable_caches and os.urandom(16)
-    return [build, machine, modes, salt, sorted(config.save_config_portable().items())]
+    options = {**config.save_config_portable(), "aot_inductor.metadata": None}  # Each build writes to that.
+    return [build, machine, modes, salt, sorted(options.items())]
 
 
 def processor() -> Dict[str, Any]:
@@ -84,7 +85,7 @@ def _caching_code(tag: str) -> Iterator[None]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    config = torch.compiler.config
+    config: Any = torch.compiler.config
     with tracing(TracingContext(mode)), config.patch(cache_key_tag=config.cache_key_tag + tag):
         yield
 

@@ -16,8 +16,9 @@ from padlight import compat
 _IGNORED = -100
 # These take an ignore_index, but count the entries that have it. Exact match does so in older releases only.
 _COUNT_IGNORED = (MultilabelCoverageError, MultilabelRankingLoss, MultilabelExactMatch)
-# An update costs far more than its arithmetic and makes a GPU wait, so steps are fed in bundles.
-_MAX_WAITING_STEPS, _MAX_WAITING_ENTRIES = 64, 1 << 22
+# Feeding a metric makes the host wait for a GPU, so entries are kept until they take too much memory.
+MAX_WAITING_ENTRIES = 1 << 22
+STEPS_IN_A_BUNDLE = 64
 
 
 class Labelled(NamedTuple):
@@ -134,6 +135,8 @@ class EpochMetrics:
             part.distributed_available_fn = bool  # Says no: these are fed the entries of all processes.
         self.activation = activation
         self.waiting: List[Labelled] = []
+        self.bundles: List[Labelled] = []  # Each joins the entries of several steps that have waited.
+        self.waiting_entries = 0
         # Whether these run per column depends on whether any label of the epoch is missing, so they wait for all.
         self.late = [name for name, metric in self.metrics.items() if not _skips_missing_labels(metric)]
         self.held: List[Labelled] = []
@@ -142,13 +145,16 @@ class EpochMetrics:
     def add(self, entries: Labelled) -> None:
         if self.metrics:
             self.waiting.append(entries)
-            steps = len(self.waiting)
-            if steps >= _MAX_WAITING_STEPS or steps * entries.preds.numel() >= _MAX_WAITING_ENTRIES:
-                self._flush()
+            self.waiting_entries += entries.preds.numel()
+            if self.waiting_entries >= MAX_WAITING_ENTRIES:
+                self.flush()
+            elif len(self.waiting) == STEPS_IN_A_BUNDLE:
+                self.bundles.append(_join(self.waiting))
+                self.waiting = []
 
     def compute(self) -> Dict[str, Any]:
         """Each metric's value. Empty if the epoch had no label."""
-        self._flush()
+        self.flush()
         if not self.has_labels:
             return {}
         results = {}
@@ -165,7 +171,7 @@ class EpochMetrics:
         return results
 
     def state(self) -> Dict[str, Any]:
-        self._flush()
+        self.flush()
         parts = {name: part.metric_state for name, part in self._parts().items()}
         return copy.deepcopy({"metrics": parts, "held": list(map(tuple, self.held)), "has_labels": self.has_labels})
 
@@ -180,11 +186,12 @@ class EpochMetrics:
         return {name: part for name, part in found if isinstance(part, Metric)}
 
     @torch.no_grad()
-    def _flush(self) -> None:
-        if not self.waiting:
+    def flush(self) -> None:
+        """Feed the metrics with all that waits."""
+        if not (self.bundles or self.waiting):
             return
-        preds, labels, mask = _join(self.waiting).compact()
-        self.waiting = []
+        preds, labels, mask = _join(self.bundles + self.waiting).compact()
+        self.bundles, self.waiting, self.waiting_entries = [], [], 0
         preds = preds.to(torch.promote_types(preds.dtype, torch.float32))
         entries = Labelled(self.activation(preds) if self.activation else preds, labels, mask)
         # Once, and never to float32: `set_dtype` also casts counts and stored classes.

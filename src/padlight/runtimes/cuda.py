@@ -13,7 +13,7 @@ from padlight.batching.schema.table import Table
 from padlight.runtimes.base import Gradients
 from padlight.runtimes.captured_update import CapturedUpdate
 from padlight.runtimes.host_operators import host_operator
-from padlight.runtimes.packing import OutputLayout, as_byte_rows, from_byte_row
+from padlight.runtimes.packing import OutputLayout, as_byte_rows, cloned, from_byte_row
 from padlight.runtimes.planned import GatheredSteps, PlannedInputs
 from padlight.runtimes.replay import Executable, PlannedExecutable, ReplayRuntime
 from padlight.tracing.trace import Trace
@@ -98,7 +98,7 @@ class CudaRuntime(ReplayRuntime):
         return execute
 
     def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
-        """A call is one copy of its steps' rows into the capture, one replay, and one copy of each dtype out of it."""
+        """A call is one copy of its steps' rows into the capture, one replay, and one copy of its outputs."""
         replays: Dict[int, _Replay] = {}
         like: List[Tuple[torch.Size, torch.dtype]] = []
         can_capture = host_operator(inputs.trace.graph, self.graphs.device, inputs.trace.state()) is None
@@ -205,7 +205,7 @@ class _Replay:
             assert self.layout is not None
             # The next call overwrites the outputs. Gradients that were applied already need not outlive it.
             kept = len(self.layout.groups)
-            results = self.layout.split([each.clone() for each in outputs[:kept]], self.steps)
+            results = self.layout.split(cloned(outputs[:kept]), self.steps)
             gradients = list(outputs[kept:])
             if update is None and gradients:
                 gradients = list(map(torch.empty_like, gradients))
@@ -236,7 +236,10 @@ class _Replay:
             outputs = self.runtime.graphs.warm_up(lambda: self._uncaptured(state, update))
             self.memory = self._memory(state, update)
             return outputs
-        compat.copy_all(self.inputs, tensors)
+        if len(tensors) == 1:  # The kernel for many tensors is slow on a large one.
+            self.inputs[0].copy_(tensors[0])
+        else:
+            compat.copy_all(self.inputs, tensors)
         if update is not None:
             update.write_rates()
         if self.replay is None:

@@ -2,8 +2,6 @@
 
 import hashlib
 import inspect
-import os
-import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -33,10 +31,10 @@ def compile_library(graph: GraphModule, examples: List[Tensor], draws: bool) -> 
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             built, kept = Path(scratch, "built"), Path(scratch, "kept")
             kept.mkdir()
-            for path in compat.build_library(graph, examples, draws, built / _FILE):
-                shutil.move(path, kept / Path(path).name)
+            for path in compat.build_library(graph, examples, draws, built):
+                path.rename((kept / _FILE).with_suffix(path.suffix))
             with suppress(OSError):  # Another process was first.
-                os.rename(kept, folder)
+                kept.rename(folder)
     run = compat.load_library(folder / _FILE)
 
     def checked(*inputs: Tensor) -> Sequence[Tensor]:

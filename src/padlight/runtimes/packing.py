@@ -1,11 +1,13 @@
 """Many small tensors as few buffers, since starting a copy on a GPU costs more than making a small one."""
 
 import math
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, Hashable, List, Sequence, Tuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from padlight import compat
 
 _ALIGNMENT = 16  # In bytes. Inductor's kernels copy an input that starts elsewhere.
 
@@ -26,13 +28,34 @@ def from_byte_row(row: Tensor, like: Sequence[Tuple[torch.Size, torch.dtype]]) -
     return tensors
 
 
+def cloned(tensors: Sequence[Tensor]) -> List[Tensor]:
+    """Copies of contiguous tensors of any dtypes. As bytes, all of them are one kernel's work."""
+    copies = list(map(torch.empty_like, tensors))
+    if copies:
+        compat.copy_all(*([each.view(torch.uint8) for each in side] for side in (copies, tensors)))
+    return copies
+
+
+def stacked(scalars: Sequence[Tensor]) -> Tensor:
+    """``torch.stack``, but as a view if they are one output of a call's steps, and so lie at even distances."""
+    first, offsets = scalars[0], list(map(Tensor.storage_offset, scalars))
+    distance = offsets[1] - offsets[0] if len(offsets) > 1 else 1
+    is_even = distance > 0 and offsets == list(range(offsets[0], offsets[-1] + 1, distance))
+    if is_even and len({(each.untyped_storage().data_ptr(), each.dtype, each.numel()) for each in scalars}) == 1:
+        return first.as_strided((len(scalars), *first.shape), (distance, *first.stride()))
+    return torch.stack(list(scalars))
+
+
 class OutputLayout:
-    """Joins a step's outputs into one vector for each dtype and device. ``torch.save`` refuses mixed views."""
+    """Joins a step's outputs into one vector for each dtype and device. ``torch.save`` refuses mixed views.
+
+    Scalars have vectors of their own, or a loss that is kept would keep all of the step's predictions alive.
+    """
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
-        groups: Dict[Tuple[torch.dtype, torch.device], List[int]] = {}
+        groups: Dict[Hashable, List[int]] = {}
         for place, output in enumerate(outputs):
-            groups.setdefault((output.dtype, output.device), []).append(place)
+            groups.setdefault((output.dtype, output.device, output.numel() == 1), []).append(place)
         self.groups = list(groups.values())
         self.shapes = [output.shape for output in outputs]
         self.sizes = [[self.shapes[place].numel() for place in group] for group in self.groups]

@@ -99,9 +99,8 @@ class ReplayRuntime(Runtime):
         """
         key = key if batch_weights is None else (key, len(batch_weights.vector))
         if key not in self.stages:
-            self.stages[key] = _Replays(
-                TraceCache(spec, TraceSettings(differentiate)), self.compile and key not in self.uncompiled
-            )
+            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True))
+            self.stages[key] = _Replays(traces, self.compile and key not in self.uncompiled)
         stage = self.stages[key]
         planned = self._replay_planned(stage, spec, [batch], batch_weights)
         if planned is not None:
@@ -242,7 +241,8 @@ class ReplayRuntime(Runtime):
                     loss if batch_weights is None else batch_weights.objective(loss), weights, allow_unused=True
                 )
                 gradients = [(w, torch.empty_like(w).copy_(g)) for w, g in zip(weights, found) if g is not None]
-                result = {**result, "loss": loss.detach()} if isinstance(result, dict) else loss.detach()
+                loss = loss.detach().clone()  # The step may have kept it.
+                result = {**result, "loss": loss} if isinstance(result, dict) else loss
         if differentiate:
             self.update_by_hand(gradients)
         return StepOutput(result, gradients)

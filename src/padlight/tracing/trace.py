@@ -48,12 +48,14 @@ class TraceSettings:
         grad_enabled: Whether autograd is on even without that.
         stock_ties: Whether sorting may use torch's kernel for the CPU, as in ``Lowering``.
         dtype: The dtype of the vector in which the graph gets counts and Python's numbers.
+        guards_strides: Whether the graph will run on Python's own tensors, not on copies, and so needs their layout.
     """
 
     differentiate: bool = False
     grad_enabled: bool = False
     stock_ties: bool = True
     dtype: torch.dtype = torch.float64
+    guards_strides: bool = False
 
 
 @dataclass(eq=False)
@@ -292,7 +294,7 @@ def _traced(
     kept = _tidy(graph, [group[0] for group in slots], found)
     needed = {id(slot.get()) for slot in kept}
     used = {key for key, read in reads.items() if id(read.slot.get()) in needed or id(read.value) in lowering.touched}
-    guards = Guards(record.watcher, {*spec.habits.lifted, *spec.habits.unread}, used)
+    guards = Guards(record.watcher, {*spec.habits.lifted, *spec.habits.unread}, used, settings.guards_strides)
     trained = [slots[trainable[position]][0] for position in record.gradients]
     conditions = [guard for guard in lowering.guards.values() if guard.number.expression.on_host]
     checks = [guard for guard in lowering.guards.values() if not guard.number.expression.on_host]

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -15,6 +16,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import sized_len
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from lightning_utilities.core.imports import compare_version
+from torch import Tensor
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.compat import patches
@@ -84,6 +86,25 @@ def detects_anomalies(trainer: Trainer) -> bool:
 def skips_backward(trainer: Trainer) -> bool:
     """Return whether this epoch makes no updates, as the last of ``StochasticWeightAveraging`` does."""
     return trainer.fit_loop._skip_backward
+
+
+class _UncopiedResult(ClosureResult):
+    def _clone_loss(self) -> None:
+        self.loss = self.closure_loss
+
+    @classmethod
+    def from_training_step_output(cls, training_step_output: Any, normalize: int = 1) -> ClosureResult:
+        extra = dict(training_step_output) if type(training_step_output) is dict else {"loss": training_step_output}
+        loss = extra.pop("loss", None)
+        if normalize == 1 and isinstance(loss, Tensor):
+            return cls(loss, extra=extra)
+        return ClosureResult.from_training_step_output(training_step_output, normalize)
+
+
+def take_loss_as_it_is(trainer: Trainer, is_wanted: bool) -> None:
+    """Lightning divides each loss, if only by 1, and copies it against later scaling: two launches on a GPU."""
+    loop: Any = trainer.fit_loop.epoch_loop.automatic_optimization
+    loop.output_result_cls = _UncopiedResult if is_wanted else ClosureResult
 
 
 def subcommand_parser(cli: Any, name: str) -> Any:

@@ -6,6 +6,7 @@ import operator
 from typing import Any, Collection, Iterator, List, NamedTuple, Optional
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from padlight.tracing.python_state.slots import ABSENT, Slot
@@ -33,10 +34,10 @@ class Guards:
     """The present values of what was read. They are compared before every replay.
 
     Of the slots in ``loose`` only the kind of value matters. So it is with tensors, which each replay fetches anew, but
-    of those in the slots that are ``used`` the shape and dtype matter too.
+    of those in the slots that are ``used`` the shape and dtype matter too, and ``with_strides`` the layout.
     """
 
-    def __init__(self, watcher: Watcher, loose: Collection[Any], used: Collection[Any]) -> None:
+    def __init__(self, watcher: Watcher, loose: Collection[Any], used: Collection[Any], with_strides: bool) -> None:
         # Those in dictionaries come first, as they can be fetched without running any Python.
         self.reads = sorted(watcher.reads.values(), key=lambda read: not isinstance(read.slot.holder, dict))
         plain = [read.slot for read in self.reads if isinstance(read.slot.holder, dict)]
@@ -48,6 +49,8 @@ class Guards:
         is_used = [isinstance(v, Tensor) and r.slot.identity in used for r, v in zip(self.reads, self.values)]
         self.tensors = list(itertools.compress(range(len(is_used)), is_used))
         self.tensor_specs = [_tensor_spec(self.values[index]) for index in self.tensors]
+        self.strided = [index for index in self.tensors if with_strides and self.values[index].layout == torch.strided]
+        self.strides = self._strides()
         # The graph has one input for a tensor that several slots hold.
         first = {id(self.values[index]): index for index in reversed(self.tensors)}
         self.twins = [(index, first[id(self.values[index])]) for index in self.tensors]
@@ -80,6 +83,9 @@ class Guards:
         if list(map(_tensor_spec, tensors)) != self.tensor_specs:
             index = next(i for i, x, spec in zip(self.tensors, tensors, self.tensor_specs) if _tensor_spec(x) != spec)
             yield Change(f"{self.reads[index].label} changed its shape, dtype or requires_grad")
+        if self._strides() != self.strides:
+            index = next(i for i, now, then in zip(self.strided, self._strides(), self.strides) if now != then)
+            yield Change(f"{self.reads[index].label} changed its strides")
         for index, first in self.twins:
             if values[index] is not values[first]:
                 yield Change(f"{self.reads[index].label} is no longer the same tensor as {self.reads[first].label}")
@@ -95,6 +101,9 @@ class Guards:
         """An object's new attribute matters only if the step has looked for it."""
         sought = self.sought.get(id(container))
         return sought is None or not sought.isdisjoint(container)
+
+    def _strides(self) -> List[Any]:
+        return list(map(Tensor.stride, map(self.values.__getitem__, self.strided)))
 
     def _values(self) -> List[Any]:
         return [*map(dict.get, self.holders, self.keys, itertools.repeat(ABSENT)), *map(Slot.get, self.others)]

@@ -17,6 +17,7 @@ from padlight.masking.batch_weights import BatchWeights, with_gradient_of
 from padlight.tracing.recording import loss_of
 from padlight.tracing.weighting.divisors import DivisorProbe, Divisors, weights_of_update
 from padlight.training.lightning_private import skips_backward
+from padlight.training.run.distributed import gather_on_host
 from padlight.training.run.empty_step import zero_like
 from padlight.training.run.refusals import refuse_unfrozen, unsynchronised_parameters
 from padlight.training.run.steps import step_spec, training_indices
@@ -88,7 +89,7 @@ class BatchWeigher:
         self.accumulation = state["accumulation"]
 
     def _plan(self, first: int, own: List[_Measured]) -> None:
-        everyone = _gathered(own, self.trainer.world_size)
+        everyone = gather_on_host(own, self.trainer.world_size)
         divisors, samples = zip(*itertools.chain(*everyone))
         weights = weights_of_update([each and Divisors(*each) for each in divisors], samples)
         before = sum(map(len, everyone[: self.trainer.global_rank]))
@@ -153,20 +154,6 @@ def _has_batch_hooks(module: Any) -> bool:
     foreign = [each for each in module.trainer.callbacks if not type(each).__module__.startswith("padlight.")]
     owners: List[Any] = [(module, LightningModule), *((each, Callback) for each in foreign)]
     return bool(transfer_hooks(module)) or any(is_overridden("on_train_batch_start", *owner) for owner in owners)
-
-
-def _gathered(own: List[_Measured], processes: int) -> List[Any]:
-    everyone = [own] * processes
-    if processes > 1:
-        torch.distributed.all_gather_object(everyone, own, _host_group(torch.distributed.group.WORLD))
-    return everyone
-
-
-@functools.lru_cache(maxsize=1)
-def _host_group(world: Any) -> Any:
-    """NCCL sends Python's objects through the GPUs, and so waits for all that those have yet to do."""
-    needs_another = torch.distributed.get_backend(world) == "nccl" and torch.distributed.is_gloo_available()
-    return torch.distributed.new_group(backend="gloo") if needs_another else world
 
 
 def run_weighted(step: Callable[[], Any], batch_weights: BatchWeights) -> Any:

@@ -1,5 +1,6 @@
 """Counting each sample once when processes share the data out."""
 
+import functools
 import itertools
 from operator import attrgetter
 from typing import Any, Iterable, List
@@ -19,6 +20,21 @@ from padlight.training.lightning_private import counted_and_due, running_loaders
 
 def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.global_rank, trainer.world_size)
+
+
+def gather_on_host(own: Any, processes: int) -> List[Any]:
+    """The small value of each process. All of them must call this, and none waits for its GPU."""
+    everyone = [own] * processes
+    if processes > 1:
+        torch.distributed.all_gather_object(everyone, own, _host_group(torch.distributed.group.WORLD))
+    return everyone
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    """NCCL sends Python's objects through the GPUs, and so waits for all that those have yet to do."""
+    needs_another = torch.distributed.get_backend(world) == "nccl" and torch.distributed.is_gloo_available()
+    return torch.distributed.new_group(backend="gloo") if needs_another else world
 
 
 def allow_for_empty_processes(metric: Any) -> None:

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from padlight.batching.loading.planned_loader import Ranks
 from padlight.masking.losses import mean_of
-from padlight.masking.metrics import EpochMetrics
+from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics
 from padlight.masking.target import Score, Target
 from padlight.tracing.trees import map_leaves
 from padlight.training.lightning_private import loggable
-from padlight.training.run.distributed import ranks_of
+from padlight.training.run.distributed import gather_on_host, ranks_of
 
 _MAX_LOGGED_ENTRIES = 256
 _TRAIN = "train", 0
 _EXTRA = "beyond the targets"  # What a `training_loss` of the user's adds.
-_MAX_WAITING_STEPS, _MAX_WAITING_TERMS = 32, 1024
+_STEPS_BETWEEN_VOTES = 32  # On whether several processes share their scores now.
+_ENTRIES_IN_A_STEP = 1024  # At least, for the memory that its Python objects take.
 
 
 class EpochScores:
@@ -106,27 +107,44 @@ class EpochScores:
 
     def _of(self, stage: str, loader: int) -> "LoaderScores":
         if (stage, loader) not in self.loaders:
-            self.loaders[stage, loader] = LoaderScores(self.module._targets(), ranks_of(self.trainer))
+            is_first = self.trainer.current_epoch == 0
+            self.loaders[stage, loader] = LoaderScores(self.module._targets(), ranks_of(self.trainer), is_first)
         return self.loaders[stage, loader]
 
 
 class LoaderScores:
-    """One epoch of one loader. Each loss is a total over a count, so the way graphs were batched does not show."""
+    """One epoch of one loader. Each loss is a total over a count, so the way graphs were batched does not show.
 
-    def __init__(self, targets: Mapping[str, Target], ranks: Ranks) -> None:
+    Scores stay on their device for as long as memory allows. Only in an epoch that ``is_first`` are the metrics fed
+    once early on, so that one that does not suit the labels fails soon.
+    """
+
+    def __init__(self, targets: Mapping[str, Target], ranks: Ranks, is_first: bool) -> None:
         self.targets = targets
         self.ranks = ranks
-        self.waiting: List[Mapping[str, Score]] = []
+        self.is_first = is_first
+        self.steps = 0
+        self.waiting: List[Mapping[str, Score]] = []  # What the other processes have yet to get.
+        self.waiting_entries = 0
         self.sums = {name: torch.zeros(2, dtype=torch.float64, device="cpu") for name in (*targets, _EXTRA)}
         self.terms: Dict[str, List[Tuple[Tensor, Tensor]]] = {name: [] for name in self.sums}
+        self.bundles: Dict[str, List[Tuple[Tensor, ...]]] = {name: [] for name in self.sums}  # Stacked terms.
         self.metrics = {name: EpochMetrics(target.metrics, target.activation) for name, target in targets.items()}
 
     def add(self, scores: Mapping[str, Score]) -> None:
+        self.steps += 1
         if self.ranks.size == 1:
             self._count(scores)
-            return
-        self.waiting.append(apply_to_collection(scores, Tensor, Tensor.detach))
-        if len(self.waiting) == _MAX_WAITING_STEPS:
+        else:
+            self.waiting.append(apply_to_collection(scores, Tensor, Tensor.detach))
+            entries = sum(score.entries.preds.numel() for score in scores.values() if score.entries)
+            self.waiting_entries += max(entries, _ENTRIES_IN_A_STEP)
+        if self.is_first and self.steps == STEPS_IN_A_BUNDLE:
+            self._share()
+            for metrics in self.metrics.values():
+                metrics.flush()
+        is_vote = self.ranks.size > 1 and self.steps % _STEPS_BETWEEN_VOTES == 0
+        if is_vote and max(gather_on_host(self.waiting_entries, self.ranks.size)) >= MAX_WAITING_ENTRIES:
             self._share()
 
     def state(self) -> Dict[str, Any]:
@@ -165,15 +183,21 @@ class LoaderScores:
             self.terms[name].append((score.total.detach(), score.divisor.detach()))
             if name != _EXTRA:
                 self.metrics[name].add(score.entries)
-            if len(self.terms[name]) == _MAX_WAITING_TERMS:
-                self._sum_up()
+            if len(self.terms[name]) == STEPS_IN_A_BUNDLE:
+                self._bundle(name)
+
+    def _bundle(self, name: str) -> None:
+        if self.terms[name]:
+            self.bundles[name].append(tuple(map(torch.stack, zip(*self.terms[name]))))
+            self.terms[name].clear()
 
     def _sum_up(self) -> None:
-        for name, terms in self.terms.items():
-            if terms:
-                sums = [torch.stack(column).cpu().double().sum() for column in zip(*terms)]
+        for name, bundles in self.bundles.items():
+            self._bundle(name)
+            if bundles:
+                sums = [torch.cat(column).cpu().double().sum() for column in zip(*bundles)]
                 self.sums[name] = self.sums[name] + torch.stack(sums)
-                terms.clear()
+                bundles.clear()
 
     def _share(self) -> None:
         """Every process counts the entries of all, which suits any metric, and a process that has none."""
@@ -185,7 +209,8 @@ class LoaderScores:
                 }
                 for scores in self.waiting
             ]
-            self.waiting, gathered = [], self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
+            self.waiting, self.waiting_entries = [], 0
+            gathered = self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
             for scores in itertools.chain(*itertools.zip_longest(*gathered, fillvalue={})):
                 self._count(scores)
 

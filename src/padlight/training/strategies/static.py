@@ -23,11 +23,12 @@ from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import converted, is_padded, moved_together, real_rows
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+from padlight.runtimes.packing import stacked
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec, loss_of
 from padlight.tracing.trace import materialize
 from padlight.training.datamodules.fill import shows_progress
-from padlight.training.lightning_private import running_loaders, skips_backward
+from padlight.training.lightning_private import running_loaders, skips_backward, take_loss_as_it_is
 from padlight.training.run.distributed import sum_over_processes, take_from_first_process
 from padlight.training.run.empty_step import is_all_padding, weights_behind
 from padlight.training.run.run import Run
@@ -168,7 +169,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         for number in range(len(results), len(batch)):
             self.precision_plugin.optimizer_step(optimizer, self._module, functools.partial(closure, number))
         losses = [loss for loss in map(loss_of, results) if loss is not None]
-        return {"loss": torch.stack(losses).mean(), "micro_batches": results} if losses else None
+        return {"loss": stacked(losses).mean(), "micro_batches": results} if losses else None
 
     def _train_on(self, spec: StepSpec, batch: Any) -> Any:
         """Return the step's result on one batch, and keep its gradients for ``backward``."""
@@ -217,6 +218,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         is_altered = trainer.gradient_clip_val or self._scales_loss() or skips_backward(trainer)
         is_plain = self._update_is_plain and not is_altered
         self._update_is_captured = self._runtime.take_over_update(optimizer if is_plain else None)
+        take_loss_as_it_is(trainer, self._update_is_captured)
         if self.device_iterations > 1:
             with replaced(self, "_stepping", optimizer):
                 return closure()

@@ -1,0 +1,113 @@
+"""A step for the CPU is built once, and found again only where it computes the same."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from padlight import compat
+from padlight.runtimes import library
+from padlight.runtimes.compile import rewrite_and_compile
+from padlight.runtimes.rewrites import products
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "cache_folder", lambda: str(tmp_path))
+    return tmp_path / "padlight"
+
+
+@pytest.fixture
+def built(folder, monkeypatch):
+    """The graphs that a stand-in for the compiler has built."""
+    graphs = []
+
+    def build(graph, examples, draws, scratch):
+        scratch.mkdir()
+        path = scratch / "any.so"
+        path.write_text(str(len(graphs)))
+        graphs.append(graph)
+        return [path]
+
+    monkeypatch.setattr(compat, "build_library", build)
+    monkeypatch.setattr(compat, "load_library", lambda path: lambda inputs: graphs[int(path.read_text())](*inputs))
+    monkeypatch.setattr(compat, "compile_with_inductor", lambda graph, *_: "in Python")
+    return graphs
+
+
+def compiled(step, *inputs):
+    return rewrite_and_compile(compat.trace_with_fake_tensors(step, list(inputs)), list(inputs))
+
+
+def weighted(last=1.0, x=None):
+    return compiled(lambda x: [x @ torch.tensor([1.0] * 11 + [last])], torch.ones(3, 12) if x is None else x)
+
+
+def test_a_library_is_built_again_for_other_constants_layouts_and_settings(built, monkeypatch):
+    assert [weighted(last)(torch.ones(3, 12))[0][0] for last in (1.0, 1.0, 2.0)] == [12, 12, 13] and len(built) == 2
+    weighted(x=torch.ones(12, 3).t())
+    with torch._inductor.config.patch(fallback_random=True):
+        weighted()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        weighted(), weighted()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
+    weighted()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"}, raising=False)
+    weighted()
+    assert len(built) == 8
+
+
+def test_a_users_operator_and_a_failed_build_are_left_to_inductors_python(built, folder, monkeypatch):
+    double = torch.library.custom_op("tests::double", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    double.register_fake(torch.empty_like)
+    assert compiled(lambda x: [double(x)], torch.ones(3)) == "in Python" and not built
+    monkeypatch.setattr(compat, "build_library", lambda *_: 1 / 0)
+    assert weighted() == "in Python" and not list(folder.iterdir())
+
+
+def test_of_two_processes_that_build_at_once_the_first_wins(built, folder, monkeypatch):
+    build = compat.build_library
+
+    def overtaken(*args):
+        monkeypatch.setattr(compat, "build_library", build)
+        weighted()
+        return build(*args)
+
+    monkeypatch.setattr(compat, "build_library", overtaken)
+    assert weighted()(torch.ones(3, 12))[0][0] == 12
+    assert [(each / library._FILE).read_text() for each in folder.iterdir()] == ["0"]
+
+
+def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder, monkeypatch):
+    def step(x, weight, total):
+        total += x.sum(0)
+        return [x.mm(weight) * torch.tensor([2.0, -1.0] * 64)]
+
+    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    x, weight, total = torch.randn(300, 128), torch.randn(128, 128), torch.zeros(128)
+    run = compiled(step, x, weight, total)
+    assert len(list(folder.glob("*/step.so"))) == 1
+    for given in (weight, weight.t()):
+        torch.testing.assert_close(run(x, given, total)[0], step(x, given, total.clone())[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(total, 2 * x.sum(0), rtol=1e-4, atol=1e-4)
+
+
+FIT = """
+import sys, torch, padlight, support
+torch.manual_seed(0)
+module = support.Module()
+support.trainer("compiled").fit(module, padlight.PaddedDataModule(support.graphs(10), support.graphs(10), batch_size=5))
+print("torch._inductor.compile_fx" in sys.modules, module.net.conv.lin.weight.sum().item())
+"""
+
+
+@pytest.mark.slow
+def test_a_second_run_gives_the_same_weights_without_importing_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    command, tests = [sys.executable, "-c", FIT], Path(__file__).parents[1]
+    first, second = (subprocess.check_output(command, cwd=tests, text=True).split()[-2:] for _ in range(2))
+    assert (first[0], second[0], first[1]) == ("True", "False", second[1])
