@@ -30,6 +30,7 @@ def with_a_stale_cache(dataset):
 
 
 VIEWS = {"whole": lambda d: d, "shuffled": lambda d: d.shuffle()[:30], "reversed": lambda d: d[::-2]}
+VIEWS["slice"] = lambda d: d[7:33]
 
 
 @pytest.mark.parametrize("view", [*VIEWS.values(), with_a_stale_cache], ids=[*VIEWS, "stale"])
@@ -44,6 +45,10 @@ def test_its_batches_and_digests_are_those_of_a_list(view):
         close(found.to_dict(), expected.to_dict(), 0)
 
 
-def test_its_features_are_not_copied():
+@pytest.mark.parametrize("view", ["whole", "slice"])
+def test_only_its_indices_are_copied(view):
     dataset = stored(plain())
-    assert create_dataloader(dataset).source.table.columns["x"].values.data_ptr() == dataset._data.x.data_ptr()
+    columns = create_dataloader(VIEWS[view](dataset)).source.table.columns
+    for key, is_copied in {"x": False, "y": False, "edge_attr": False, "edge_index": True, "face": True}.items():
+        memory = (each.untyped_storage().data_ptr() for each in (columns[key].values, dataset._data[key]))
+        assert (len(set(memory)) == 2) == is_copied

@@ -18,7 +18,7 @@ _FILE = "step.so"
 def suits_library(graph: GraphModule, inputs: Sequence[Tensor]) -> bool:
     """A user's operator may change between runs, while its name in the graph stays."""
     namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
-    return all(tensor.is_cpu for tensor in inputs) and namespaces <= {"aten", "prims"}
+    return all(tensor.is_cpu for tensor in inputs) and namespaces <= {"aten", "prims", "padlight"}
 
 
 def compile_library(graph: GraphModule, examples: List[Tensor], draws: bool) -> Callable[..., Sequence[Tensor]]:

@@ -60,9 +60,12 @@ def _column(values: Any, slices: Any, indices: np.ndarray, like: Column) -> Opti
         return None
     bounds, joined = slices.cpu().numpy(), values.detach().cpu().movedim(like.spec.dim, 0)
     rows = np.diff(bounds)[indices]
-    if not np.array_equal(indices, np.arange(len(bounds) - 1)) or bounds[-1] != len(joined):
+    if (np.diff(indices) == 1).all():
+        joined = joined[bounds[indices[0]] : bounds[indices[-1] + 1]]
+    else:
         joined = joined[torch.from_numpy((bounds[indices] - rows.cumsum() + rows).repeat(rows) + np.arange(rows.sum()))]
-    joined = joined.contiguous()
+    # Indices are copied, as an edit during a pass could break the bounds that a traced step relies on.
+    joined = joined.clone(memory_format=torch.contiguous_format) if like.steps.any() else joined.contiguous()
     return Column(like.spec, rows, zeros, *ranges_of(joined, rows, 1), joined)
 
 
