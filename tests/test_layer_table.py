@@ -183,9 +183,11 @@ def test_a_static_case_is_exact_when_compiled(name):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 @pytest.mark.parametrize(
-    ("name", "builds"), [(name, False) for name in STATICS] + [(n, True) for n in STATICS if n.startswith(REWRITTEN)]
+    ("name", "code"),
+    [(name, "rewritten") for name in STATICS]
+    + [(name, code) for name in STATICS if name.startswith(REWRITTEN) for code in ("serial", "parallel")],
 )
-def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, builds):
+def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, code):
     """They are made to apply to small tensors too. If the comparison finds other numbers, its warning is an error."""
     torch.set_default_dtype(torch.float32)
     for module, limits in [(loops, {"_LARGE": 1, "_BLOCK": 4, "_REPEATS": 2}), (products, {"_FEW_COLUMNS": 4})]:
@@ -193,7 +195,8 @@ def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, builds
             monkeypatch.setattr(module, key, value)
     monkeypatch.setattr(products, "_ONEDNN_WORK", 1000)
     monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
-    made, build_library = [], compile.compile_library if builds else lambda graph, *_: graph.forward
+    monkeypatch.setattr(compile, "runs_serially", lambda graph: code == "serial")
+    made, build_library = [], (lambda graph, *_: graph.forward) if code == "rewritten" else compile.compile_library
     monkeypatch.setattr(compile, "compile_library", lambda *args: made.append(build_library(*args)) or made[-1])
     case = CASES[name]
     data = [each.apply(lambda t: t.float() if t.is_floating_point() else t) for each in case.data()]

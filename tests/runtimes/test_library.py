@@ -26,7 +26,7 @@ def built(folder, monkeypatch):
     """The graphs that a stand-in for the compiler has built."""
     graphs = []
 
-    def build(graph, examples, draws, scratch):
+    def build(graph, examples, options, scratch):
         scratch.mkdir()
         path = scratch / "any.so"
         path.write_text(str(len(graphs)))
@@ -59,6 +59,17 @@ def test_a_library_is_built_again_for_other_constants_layouts_and_settings(built
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"}, raising=False)
     weighted()
     assert len(built) == 8
+
+
+@pytest.mark.parametrize(("rows", "threads", "is_serial"), [(100, 2, True), (9000, 2, False), (9000, 1, True)])
+def test_only_a_large_step_on_several_threads_sorts_for_its_sums(built, monkeypatch, rows, threads, is_serial):
+    def step(x, index):
+        spread = index.view(-1, 1).expand_as(x)
+        return [x.scatter_add(0, spread, x), x.scatter_add(0, spread, -x)]
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    compiled(step, torch.ones(rows, 32), torch.arange(rows))
+    assert ("_segments" not in built[0].code) == is_serial
 
 
 def test_a_users_operator_and_a_failed_build_are_left_to_inductors_python(built, folder, monkeypatch):

@@ -9,6 +9,7 @@ from padlight.compat.inductor import (
     cache_folder,
     compile_with_inductor,
     compiler_settings,
+    inductor_options,
     load_library,
     onednn_linear,
     processor,

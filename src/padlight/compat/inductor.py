@@ -4,7 +4,7 @@ import hashlib
 import os
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -15,29 +15,34 @@ from padlight.compat import patches
 
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
-_IN_ORDER = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
+
+
+def inductor_options(draws: bool, is_serial: bool) -> Dict[str, Any]:
+    """With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph.
+
+    If it ``is_serial``, its loops run on one thread of the CPU.
+    """
+    in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
+    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else {})}
 
 
 def compile_with_inductor(
-    graph: GraphModule, examples: Sequence[Tensor], draws: bool = False
+    graph: GraphModule, examples: Sequence[Tensor], options: Optional[Dict[str, Any]] = None
 ) -> Callable[..., Sequence[Tensor]]:
-    """Compile ``graph`` for inputs like ``examples``.
-
-    With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph.
-    """
+    """Compile ``graph`` for inputs like ``examples``."""
     from torch import _inductor  # Takes seconds to import.
 
     constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
     with _fusing_in_order(), _caching_code(hashlib.sha256(constants.encode()).hexdigest()):
-        return _inductor.compile(graph, list(examples), dict(_IN_ORDER) if draws else None)
+        return _inductor.compile(graph, list(examples), options)
 
 
-def build_library(graph: GraphModule, examples: Sequence[Tensor], draws: bool, folder: Path) -> List[Path]:
+def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[str, Any], folder: Path) -> List[Path]:
     """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
     from torch import _inductor
 
     # The patterns would join each product with its bias again, and none of the others helps on a CPU.
-    options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **(_IN_ORDER if draws else {})}
+    options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     with _fusing_in_order():
         path = Path(str(_inductor.aot_compile(graph, tuple(examples), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]

@@ -18,6 +18,8 @@ from padlight.runtimes.rewrites.products import rewrite_products
 from padlight.tracing.fx_queries import is_random
 from padlight.utils.progress import stopwatch
 
+_SERIAL_ENTRIES = 1 << 17  # In the largest tensor. On two cores, about here the second begins to pay.
+
 
 def compile_graph(
     graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool, progress: bool
@@ -40,10 +42,10 @@ def compile_graph(
     return graph.forward
 
 
-def rewritten(graph: GraphModule, on_cpu: bool) -> GraphModule:
+def rewritten(graph: GraphModule, on_cpu: bool, is_serial: bool = False) -> GraphModule:
     """A faster copy. The original stays as it is, so that the comparison with it covers the rewrites too."""
     copy = GraphModule(graph, deepcopy(graph.graph))
-    rewrite_indexing(copy)
+    rewrite_indexing(copy, is_serial)
     if on_cpu:
         store_broadcast_operands(copy)
         sum_columns_in_blocks(copy)
@@ -52,10 +54,20 @@ def rewritten(graph: GraphModule, on_cpu: bool) -> GraphModule:
     return copy
 
 
+def runs_serially(graph: GraphModule) -> bool:
+    """Whether the loops are best left to one thread, where a scatter needs no sort and joins the loop before it."""
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    largest = max((value.numel() for value in values if isinstance(value, Tensor)), default=0)
+    return largest <= _SERIAL_ENTRIES or torch.get_num_threads() == 1
+
+
 def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    on_cpu = all(tensor.is_cpu for tensor in inputs)
+    is_serial = on_cpu and runs_serially(graph)
     draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
-    graph, examples = rewritten(graph, all(tensor.is_cpu for tensor in inputs)), list(map(torch.empty_like, inputs))
-    if suits_library(graph, inputs):
+    options, examples = compat.inductor_options(draws, is_serial), list(map(torch.empty_like, inputs))
+    graph = rewritten(graph, on_cpu, is_serial)
+    if on_cpu and suits_library(graph):
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
-            return compile_library(graph, examples, draws)
-    return compat.compile_with_inductor(graph, examples, draws)
+            return compile_library(graph, examples, options)
+    return compat.compile_with_inductor(graph, examples, options)

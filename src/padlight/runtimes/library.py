@@ -5,7 +5,7 @@ import inspect
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator, List, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Sequence
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -15,23 +15,25 @@ from padlight import compat
 _FILE = "step.so"
 
 
-def suits_library(graph: GraphModule, inputs: Sequence[Tensor]) -> bool:
+def suits_library(graph: GraphModule) -> bool:
     """A user's operator may change between runs, while its name in the graph stays."""
     namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
-    return all(tensor.is_cpu for tensor in inputs) and namespaces <= {"aten", "prims", "padlight"}
+    return namespaces <= {"aten", "prims", "padlight"}
 
 
-def compile_library(graph: GraphModule, examples: List[Tensor], draws: bool) -> Callable[..., Sequence[Tensor]]:
+def compile_library(
+    graph: GraphModule, examples: List[Tensor], options: Dict[str, Any]
+) -> Callable[..., Sequence[Tensor]]:
     """Build the library, or find it on disk. The arguments are as in ``compile_with_inductor``."""
     layout = _layout(examples)
-    key = hashlib.sha256(repr([*_contents(graph), layout, draws, compat.compiler_settings()]).encode()).hexdigest()
+    key = hashlib.sha256(repr([*_contents(graph), layout, options, compat.compiler_settings()]).encode()).hexdigest()
     folder = Path(compat.cache_folder(), "padlight", key)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             built, kept = Path(scratch, "built"), Path(scratch, "kept")
             kept.mkdir()
-            for path in compat.build_library(graph, examples, draws, built):
+            for path in compat.build_library(graph, examples, options, built):
                 path.rename((kept / _FILE).with_suffix(path.suffix))
             with suppress(OSError):  # Another process was first.
                 kept.rename(folder)

@@ -14,10 +14,11 @@ aten = torch.ops.aten
 _INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two)
 
 
-def rewrite_indexing(module: GraphModule) -> None:
+def rewrite_indexing(module: GraphModule, is_serial: bool = False) -> None:
     _share_indices(module)
     _scatter_instead_of_index_add(module)
-    sum_by_segments(module)
+    if not is_serial:
+        sum_by_segments(module)
     _store_indices(module)
     _find_extremes_in_one_pass(module)
     module.recompile()
