@@ -104,14 +104,14 @@ class Calls(L.Callback):
     def on_train_batch_end(self, *args):
         if self.traffic is not None:
             graphs = self.traffic.graphs
-            self.totals.append((len(self.traffic.launches) + graphs.uploads + graphs.replays, len(self.traffic.reads)))
+            self.totals.append((len(self.traffic.launches) + graphs.uploads, len(self.traffic.reads)))
 
     def on_train_end(self, *args):
         self.traffic.stop()
 
 
 def traffic(graphs, iterations=1, **options):
-    """Of the median call. It neither gathers nor feeds the metrics, which is done once in 64 updates."""
+    """Of the median call. It does not gather the next steps, which is done once in 64 updates."""
     calls, strategy = Calls(), OnRecordedGraphs(device_iterations=iterations)
     trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=2, callbacks=[calls], **QUIET, **options)
     updates = 20 if iterations == 1 else 112  # Both epochs end before the audit.
@@ -127,7 +127,7 @@ def print_counts(graphs):
     launches, reads = zip(traffic(graphs), traffic(graphs, 16), traffic(graphs, accumulate_grad_batches=4))
     print("| Measure | One update in a call | 16 iterations | Accumulating 4 batches |", "|---" * 4 + "|", sep="\n")
     print(f"| Python calls for each update | {calls[0] / updates:,.0f} | {calls[1] / updates:,.0f} | |")
-    print(f"| Launches and copies in a steady call, with the graph's own | {' | '.join(launches)} |")
+    print(f"| Launches and copies outside the CUDA graph, in a steady call | {' | '.join(launches)} |")
     print(f"| Host reads in a steady call | {' | '.join(reads)} |")
     print(f"\nAn empty Lightning step makes {empty / updates:,.0f} Python calls.")
 

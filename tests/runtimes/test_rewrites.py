@@ -105,7 +105,7 @@ def dense_layers(x, first, second, bias):
 
 
 def dense_inputs(dtype=torch.float32):
-    return [torch.randn(shape, dtype=dtype) / 8 for shape in [(301, 3), (128, 3), (128, 128), (128,)]]
+    return [torch.randn(shape, dtype=dtype) / 8 for shape in [(1610, 3), (128, 3), (128, 128), (128,)]]
 
 
 def ways_of(graph):
@@ -118,14 +118,17 @@ needs_onednn = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("has_onednn", "ways"),
+    ("has_onednn", "threads", "ways"),
     [
-        (False, ["plain", "plain", "transposed"]),
-        pytest.param(True, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
+        (False, 1, ["plain", "plain", "transposed"]),
+        (False, 2, ["plain", "plain", "split", "transposed"]),
+        (False, 3, ["plain", "plain", "split", "transposed"]),
+        pytest.param(True, 9, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
     ],
 )
-def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, ways):
+def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, threads, ways):
     monkeypatch.setattr(products, "prefers_onednn", lambda: has_onednn)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()
     assert ways_of(graph) == ways and graph.code.count("_sum_in_blocks(") == 2 and "as_strided" in graph.code
     torch.testing.assert_close(graph(*given), dense_layers(*given), rtol=1e-4, atol=1e-3, check_stride=True)

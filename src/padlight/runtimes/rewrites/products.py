@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from padlight import compat
 
 aten = torch.ops.aten
-_FEW_COLUMNS = 16
+_FEW_COLUMNS, _ROWS_IN_A_PART = 16, 512
 _ONEDNN_WORK = 1 << 22  # In multiplications. Below this, its longer set-up outweighs its faster loops.
 
 
@@ -25,31 +25,49 @@ def prefers_onednn() -> bool:
 def rewrite_products(module: GraphModule) -> None:
     has_onednn = prefers_onednn()
     for node in module.graph.nodes:
-        if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
-            continue
-        *bias, left, right = node.args
-        first, second = left.meta["val"], right.meta["val"]
-        if first.dtype != torch.float32:  # In half precision, a bias that is added later would be rounded twice.
-            continue
-        (rows, inner), columns = first.shape, second.size(1)
-        if has_onednn and first.is_contiguous() and min(inner, columns) >= _FEW_COLUMNS:
-            way = "onednn" if rows * inner * columns >= _ONEDNN_WORK else "plain"
-        else:
-            is_thin = 1 < columns < min(_FEW_COLUMNS, rows) and not first.is_contiguous()
-            way = "transposed" if is_thin else "plain"
-        if bias or way != "plain":
-            node.target, node.args = _product, (way, left, right, *bias)
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+            *bias, left, right = node.args
+            if left.meta["val"].dtype == torch.float32:  # In half precision, a later bias would be rounded twice.
+                way = _way_of(left.meta["val"], right.meta["val"], has_onednn)
+                if bias or way != "plain":
+                    node.target, node.args = _product, (way, left, right, *bias)
+
+
+def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
+    (rows, inner), columns = left.shape, right.size(1)
+    if left.is_contiguous():
+        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= _ONEDNN_WORK
+        return "onednn" if has_onednn and is_large else "plain"
+    # What is left are the gradients of weights, which add up over all rows of a batch.
+    if 1 < columns < min(_FEW_COLUMNS, rows):
+        return "transposed"
+    return "split" if columns >= _FEW_COLUMNS and _parts(left, right) > 1 else "plain"
 
 
 def _product(way: str, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     if way == "onednn":
         product = _onednn_linear()(left, right.t().contiguous())
-    elif way == "transposed":  # As for the weights of a layer with few inputs, where MKL is four times slower.
-        product = torch.mm(right.t(), left.t()).t().contiguous()
+    elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
+        product = _split_product(right.t(), left.t()).t().contiguous()
     else:
-        product = torch.mm(left, right)
+        product = _split_product(left, right) if way == "split" else torch.mm(left, right)
     # `addmm` would first copy the bias into each row. The loop that follows adds it for nothing.
     return product if bias is None else product + bias
+
+
+def _parts(left: Tensor, right: Tensor) -> int:
+    threads = torch.get_num_threads()
+    return threads if len(left) > 1 and len(right) >= threads * max(_ROWS_IN_A_PART, len(left), right.size(1)) else 1
+
+
+def _split_product(left: Tensor, right: Tensor) -> Tensor:
+    """Each thread adds up its own rows of the batch, where MKL would have each one read all of them."""
+    parts = _parts(left, right)
+    if parts == 1:
+        return torch.mm(left, right)
+    end = len(right) // parts * parts
+    first, second = (each[:end].reshape(parts, end // parts, -1) for each in (left.t(), right))
+    return torch.bmm(first.transpose(1, 2), second).sum(0) + (left.t()[end:, :, None] * right[end:, None]).sum(0)
 
 
 @functools.lru_cache(maxsize=None)
