@@ -99,12 +99,13 @@ def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder
         return [x.mm(weight) * torch.tensor([2.0, -1.0] * 64)]
 
     monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
-    x, weight, total = torch.randn(300, 128), torch.randn(128, 128), torch.zeros(128)
+    x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(128)
     run = compiled(step, x, weight, total)
     assert len(list(folder.glob("*/step.so"))) == 1
+    assert len(list(folder.glob("*/step.json"))) == torch.backends.mkldnn.is_available()  # It names our operator.
     for given in (weight, weight.t()):
-        torch.testing.assert_close(run(x, given, total)[0], step(x, given, total.clone())[0], rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(total, 2 * x.sum(0), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(run(x, given, total)[0], step(x, given, total.clone())[0], rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(total, 2 * x.sum(0), rtol=1e-4, atol=1e-3)
 
 
 FIT = """

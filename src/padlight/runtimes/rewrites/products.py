@@ -11,7 +11,7 @@ from padlight import compat
 
 aten = torch.ops.aten
 _FEW_COLUMNS, _ROWS_IN_A_PART = 16, 512
-_ONEDNN_WORK = 1 << 22  # In multiplications. Below this, its longer set-up outweighs its faster loops.
+_ONEDNN_WORK = 1 << 24  # In multiplications. Below this, its longer set-up outweighs its faster loops.
 
 
 def prefers_onednn() -> bool:
@@ -23,7 +23,7 @@ def prefers_onednn() -> bool:
 
 
 def rewrite_products(module: GraphModule) -> None:
-    has_onednn = prefers_onednn()
+    has_onednn = prefers_onednn() and bool(_onednn_library())
     for node in module.graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
@@ -46,7 +46,7 @@ def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
 
 def _product(way: str, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     if way == "onednn":
-        product = _onednn_linear()(left, right.t().contiguous())
+        product = torch.ops.padlight.linear(left, right.t().contiguous())
     elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
         product = _split_product(right.t(), left.t()).t().contiguous()
     else:
@@ -71,9 +71,10 @@ def _split_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=None)
-def _onednn_linear() -> Any:
-    """Inductor takes oneDNN's operator with constant weights only, so it gets it inside another."""
-    schema = "(Tensor input, Tensor weight) -> Tensor"
-    operator = torch.library.custom_op("padlight::linear", compat.onednn_linear, mutates_args=(), schema=schema)
-    operator.register_fake(lambda input, weight: input.new_empty(len(input), len(weight)))
-    return operator
+def _onednn_library() -> Any:
+    """Inductor takes oneDNN's operator with constant weights only, so it gets it inside ``padlight::linear``."""
+    library = torch.library.Library("padlight", "FRAGMENT")
+    library.define("linear(Tensor input, Tensor weight) -> Tensor")
+    library.impl("linear", compat.onednn_linear, "CPU")
+    library.impl("linear", lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
+    return library
