@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.data import Data
+from torch_geometric.nn import global_add_pool
 
-from padlight import compat
+from padlight import compat, create_dataloader
 from padlight.runtimes import library
-from padlight.runtimes.compile import rewrite_and_compile
+from padlight.runtimes.compile import compile_graph, rewrite_and_compile, runs_serially
 from padlight.runtimes.rewrites import products
+
+from support import Module, close, trainer
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 
@@ -80,6 +84,12 @@ def test_a_users_operator_and_a_failed_build_are_left_to_inductors_python(built,
     assert weighted() == "in Python" and not list(folder.iterdir())
 
 
+def test_a_library_whose_file_has_gone_is_built_again(built, folder):
+    weighted()
+    next(folder.glob("*/step.so")).rename(next(folder.iterdir()) / "step.json")
+    assert weighted()(torch.ones(3, 12))[0][0] == 12 and len(built) == 2
+
+
 def test_of_two_processes_that_build_at_once_the_first_wins(built, folder, monkeypatch):
     build = compat.build_library
 
@@ -99,13 +109,55 @@ def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder
         return [x.mm(weight) * torch.tensor([2.0, -1.0] * 64)]
 
     monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
-    x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(128)
+    x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(256)[::2]
     run = compiled(step, x, weight, total)
     assert len(list(folder.glob("*/step.so"))) == 1
     assert len(list(folder.glob("*/step.json"))) == torch.backends.mkldnn.is_available()  # It names our operator.
-    for given in (weight, weight.t()):
-        torch.testing.assert_close(run(x, given, total)[0], step(x, given, total.clone())[0], rtol=1e-4, atol=1e-3)
-    torch.testing.assert_close(total, 2 * x.sum(0), rtol=1e-4, atol=1e-3)
+    close(run(x, weight, total), step(x, weight, total.clone()), 1e-3)
+    for given in [(x, weight.t(), total), (x, weight, torch.zeros(128))]:
+        with pytest.warns(UserWarning, match="other strides"):
+            close(run(*given), step(*given[:2], total.clone()), 1e-3)
+    close([total, given[2]], [2 * x.sum(0), x.sum(0)], 1e-3)
+
+
+@pytest.mark.slow
+def test_tensors_that_are_not_dense_get_a_library_of_their_own(folder):
+    def step(x):
+        return [x.sum(1)]
+
+    for x in (torch.ones(1, 4).expand(6, 4), torch.ones(6, 8)[:, 2:6], torch.ones(6, 4)):
+        run = compile_graph(compat.trace_with_fake_tensors(step, [x]), [x], 0, False, False)
+        other = torch.randn(48).as_strided(x.shape, x.stride())
+        close(run(other), step(other), 1e-5)
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_a_sum_in_half_precision_is_left_to_torch():
+    def pooled(x, index):
+        return [x.new_zeros(2, 16).scatter_add(0, index.view(-1, 1).expand_as(x), x)]
+
+    for dtype, is_serial in [(torch.float32, True), (torch.bfloat16, False), (torch.float16, False)]:
+        inputs = [torch.ones(9, 16, dtype=dtype), torch.zeros(9, dtype=torch.int64)]
+        assert runs_serially(compat.trace_with_fake_tensors(pooled, inputs)) == is_serial
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_graph_after_small_ones_is_pooled_in_bfloat16_as_in_stock(threads):
+    class Pooling(Module):
+        def validation_step(self, batch):
+            self.log("most", global_add_pool(self.net(batch.x).sigmoid(), batch.batch).float().max(), reduce_fx="max")
+
+    module, before = Pooling(torch.nn.Linear(4, 16), dtype=torch.float32), torch.get_num_threads()
+    data = [Data(x=torch.rand(nodes, 4), y=torch.ones(1, 1)) for nodes in [20] * 4 + [1500] + [20] * 3]
+    loader = create_dataloader(data, batch_size=4)
+    torch.set_num_threads(threads)
+    try:
+        runs = (trainer(runtime, precision="bf16-mixed") for runtime in ("compiled", "eager"))
+        found, expected = (run.validate(module, loader, verbose=False)[0]["most"] for run in runs)
+    finally:
+        torch.set_num_threads(before)
+    assert expected > 512 and found == pytest.approx(expected, rel=0.01)
 
 
 FIT = """

@@ -20,10 +20,12 @@ HAS_FUSION_FIX = torch.__version__ >= "2.14"
 def inductor_options(draws: bool, is_serial: bool) -> Dict[str, Any]:
     """With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph.
 
-    If it ``is_serial``, its loops run on one thread of the CPU.
+    If it ``is_serial``, its loops run on one thread of the CPU, and scatter by themselves. Otherwise a CPU's scatters
+    are torch's own, even in a process with one thread.
     """
     in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
-    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else {})}
+    otherwise = {"cpp.dynamic_threads": True} if torch.get_num_threads() == 1 else {}
+    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else otherwise)}
 
 
 def compile_with_inductor(
@@ -41,6 +43,8 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
     from torch import _inductor
 
+    for node in graph.graph.find_nodes(op="placeholder"):
+        node.meta.pop("val", None)  # It would be compiled for these, and not for the examples.
     # The patterns would join each product with its bias again, and none of the others helps on a CPU.
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     with _fusing_in_order():

@@ -30,7 +30,7 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
     generator = torch.Generator().manual_seed(0)
 
     def results(run: Any, scale: float, disturbance: float = 0.0) -> List[Tensor]:
-        copies = [tensor.clone() for tensor in inputs]
+        copies = list(map(strided_copy, inputs))
         for tensor, copy in zip(inputs, copies):
             if disturbance and isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point():
                 copy += copy * disturbance * torch.randn(copy.shape, generator=generator, device="cpu").to(copy)
@@ -47,6 +47,12 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
             break
     runs.append(results(compiled, scale))
     return all(_within_rounding([run[part] for run in runs], epsilon) for part in (slice(first), slice(first, None)))
+
+
+def strided_copy(tensor: Tensor) -> Tensor:
+    """Code is compiled for its inputs' strides. ``clone`` changes those of a slice or of an expanded tensor."""
+    span = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:

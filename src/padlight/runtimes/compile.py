@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
-from padlight.runtimes.agreement import agrees
-from padlight.runtimes.library import compile_library, suits_library
+from padlight.runtimes.agreement import agrees, strided_copy
+from padlight.runtimes.library import checking_layout, compile_library, suits_library
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.loops import store_broadcast_operands, sum_columns_in_blocks
 from padlight.runtimes.rewrites.products import rewrite_products
@@ -56,18 +56,19 @@ def rewritten(graph: GraphModule, on_cpu: bool, is_serial: bool = False) -> Grap
 
 def runs_serially(graph: GraphModule) -> bool:
     """Whether the loops are best left to one thread, where a scatter needs no sort and joins the loop before it."""
-    values = (node.meta.get("val") for node in graph.graph.nodes)
-    largest = max((value.numel() for value in values if isinstance(value, Tensor)), default=0)
-    return largest <= _SERIAL_ENTRIES or torch.get_num_threads() == 1
+    values = [value for value in (node.meta.get("val") for node in graph.graph.nodes) if isinstance(value, Tensor)]
+    if any(value.dtype in (torch.float16, torch.bfloat16) for value in values):
+        return False  # Such a scatter would round after each term, so that a sum in bfloat16 stalls at 256.
+    return torch.get_num_threads() == 1 or all(value.numel() <= _SERIAL_ENTRIES for value in values)
 
 
 def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
     on_cpu = all(tensor.is_cpu for tensor in inputs)
     is_serial = on_cpu and runs_serially(graph)
     draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
-    options, examples = compat.inductor_options(draws, is_serial), list(map(torch.empty_like, inputs))
-    graph = rewritten(graph, on_cpu, is_serial)
-    if on_cpu and suits_library(graph):
+    options, examples = compat.inductor_options(draws, is_serial), list(map(strided_copy, inputs))
+    faster = rewritten(graph, on_cpu, is_serial)
+    if on_cpu and suits_library(faster):
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
-            return compile_library(graph, examples, options)
-    return compat.compile_with_inductor(graph, examples, options)
+            return checking_layout(compile_library(faster, examples, options), examples, graph.forward)
+    return compat.compile_with_inductor(faster, examples, options)

@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import shutil
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Sequence
@@ -12,6 +14,7 @@ from torch.fx import GraphModule
 
 from padlight import compat
 
+Step = Callable[..., Sequence[Tensor]]
 _FILE = "step.so"
 
 
@@ -21,13 +24,13 @@ def suits_library(graph: GraphModule) -> bool:
     return namespaces <= {"aten", "prims", "padlight"}
 
 
-def compile_library(
-    graph: GraphModule, examples: List[Tensor], options: Dict[str, Any]
-) -> Callable[..., Sequence[Tensor]]:
+def compile_library(graph: GraphModule, examples: List[Tensor], options: Dict[str, Any]) -> Step:
     """Build the library, or find it on disk. The arguments are as in ``compile_with_inductor``."""
-    layout = _layout(examples)
-    key = hashlib.sha256(repr([*_contents(graph), layout, options, compat.compiler_settings()]).encode()).hexdigest()
+    parts = [*_contents(graph), _layout(examples), options, compat.compiler_settings()]
+    key = hashlib.sha256(repr(parts).encode()).hexdigest()
     folder = Path(compat.cache_folder(), "padlight", key)
+    if folder.exists() and not (folder / _FILE).exists():  # A cleaner of old files has been there.
+        shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -38,16 +41,30 @@ def compile_library(
             with suppress(OSError):  # Another process was first.
                 kept.rename(folder)
     run = compat.load_library(folder / _FILE)
+    return lambda *inputs: run(inputs)
+
+
+def checking_layout(library: Step, examples: List[Tensor], uncompiled: Step) -> Step:
+    """A library reads its inputs as its ``examples`` were laid out, without looking."""
+    layout = _layout(examples)
 
     def checked(*inputs: Tensor) -> Sequence[Tensor]:
-        # The library reads its inputs as they were laid out when it was built, without looking.
-        return run(inputs) if _layout(inputs) == layout else graph.forward(*inputs)
+        found = _layout(inputs)
+        if found == layout or _essentials(found) == _essentials(layout):
+            return library(*inputs)
+        warnings.warn("padlight could not use the compiled step, as a tensor has other strides now.", stacklevel=2)
+        return uncompiled(*inputs)
 
     return checked
 
 
 def _layout(tensors: Sequence[Tensor]) -> List[Any]:
     return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+def _essentials(layout: List[Any]) -> List[Any]:
+    """The stride of a dimension with one entry means nothing."""
+    return [(shape, [s for n, s in zip(shape, strides) if n > 1], dtype) for shape, strides, dtype in layout]
 
 
 def _contents(graph: GraphModule) -> Iterator[Any]:
