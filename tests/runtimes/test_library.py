@@ -141,6 +141,22 @@ def test_a_sum_in_half_precision_is_left_to_torch():
         assert runs_serially(compat.trace_with_fake_tensors(pooled, inputs)) == is_serial
 
 
+@pytest.mark.parametrize(
+    ("capability", "row", "bits"),
+    [("AVX512", (4, 8), 256), ("AVX512", (4, 16), None), ("AVX512", (), None), ("SVE256", (4, 8), None)],
+)
+def test_narrow_messages_get_narrow_vectors_where_the_processor_has_both(monkeypatch, capability, row, bits):
+    def summed(messages, weights, index):
+        return [each.new_zeros(2, *each.shape[1:]).index_add(0, index, each) for each in (weights, messages)]
+
+    found = {}
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr("padlight.runtimes.compile.compile_library", lambda *args: found.update(args[2]))
+    inputs = [torch.ones(9, *row), torch.ones(9, *row[:1]), torch.zeros(9, dtype=torch.int64)]
+    rewrite_and_compile(compat.trace_with_fake_tensors(summed, inputs), inputs)
+    assert found and found.get("cpp.simdlen") == bits
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_large_graph_after_small_ones_is_pooled_in_bfloat16_as_in_stock(threads):

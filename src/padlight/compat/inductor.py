@@ -17,15 +17,17 @@ from padlight.compat import patches
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
 
 
-def inductor_options(draws: bool, is_serial: bool) -> Dict[str, Any]:
+def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str, Any]:
     """With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph.
 
     If it ``is_serial``, its loops run on one thread of the CPU, and scatter by themselves. Otherwise a CPU's scatters
-    are torch's own, even in a process with one thread.
+    are torch's own, even in a process with one thread. If it ``is_narrow``, it takes vectors of 256 bits instead of
+    512, which Inductor would leave unused.
     """
     in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
     otherwise = {"cpp.dynamic_threads": True} if torch.get_num_threads() == 1 else {}
-    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else otherwise)}
+    vectors = {"cpp.simdlen": 256} if is_narrow and torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
+    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else otherwise), **vectors}
 
 
 def compile_with_inductor(

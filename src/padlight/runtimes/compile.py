@@ -19,6 +19,7 @@ from padlight.tracing.fx_queries import is_random
 from padlight.utils.progress import stopwatch
 
 _SERIAL_ENTRIES = 1 << 17  # In the largest tensor. On two cores, about here the second begins to pay.
+_NARROW_ROW = 8
 
 
 def compile_graph(
@@ -62,11 +63,20 @@ def runs_serially(graph: GraphModule) -> bool:
     return torch.get_num_threads() == 1 or all(value.numel() <= _SERIAL_ENTRIES for value in values)
 
 
+def scatters_narrow_rows(graph: GraphModule) -> bool:
+    """Whether its largest sum by index has rows that fill at most half a vector of AVX-512, as small heads do."""
+    sums = (torch.ops.aten.scatter_add.default, torch.ops.aten.index_add.default)
+    sources = [node.args[3].meta["val"] for node in graph.graph.nodes if node.target in sums]
+    largest = max(sources, key=Tensor.numel, default=None)
+    return largest is not None and largest.dim() > 1 and 1 < largest.size(-1) <= _NARROW_ROW
+
+
 def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..., Sequence[Tensor]]:
     on_cpu = all(tensor.is_cpu for tensor in inputs)
     is_serial = on_cpu and runs_serially(graph)
     draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
-    options, examples = compat.inductor_options(draws, is_serial), list(map(strided_copy, inputs))
+    options = compat.inductor_options(draws, is_serial, is_serial and scatters_narrow_rows(graph))
+    examples = list(map(strided_copy, inputs))
     faster = rewritten(graph, on_cpu, is_serial)
     if on_cpu and suits_library(faster):
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
