@@ -259,8 +259,8 @@ def test_a_custom_function_can_be_intercepted_and_then_applied(kind):
         return found, compat.stock_apply(found, x)
 
     x, looked_up_early = torch.ones((), requires_grad=True), kind.apply
-    with patches.CUSTOM_FUNCTIONS.attribute(compat.FUNCTION_BASE, "apply", lambda stock: classmethod(apply)):
-        found, y = looked_up_early(x)
+    with patches.CUSTOM_FUNCTIONS.attribute(compat.OWNER_OF_APPLY, "apply", lambda stock: classmethod(apply)):
+        found, y = (looked_up_early if compat.APPLIES_IN_PYTHON else kind.apply)(x)
     assert found is kind and y == 2 and torch.autograd.grad(y, x) == (5,)
     assert compat.has_setup_context(kind) == (kind is WithSetup)
 

@@ -28,10 +28,11 @@ from padlight.compat.pyg import (
     view_settings_of,
 )
 from padlight.compat.torch import (
+    APPLIES_IN_PYTHON,
     BATCH_NORM,
-    FUNCTION_BASE,
     HAS_EARLY_SYMBOLS,
     HAS_HALF_ON_CPU,
+    OWNER_OF_APPLY,
     SCRATCH_ATTRIBUTES,
     OperatorMode,
     add_all,

@@ -131,7 +131,7 @@ BATCH_NORM = Patch(
     f"{_TORCH}/nn/modules/batchnorm.py",
 )
 CUSTOM_FUNCTIONS = Patch(
-    "`apply` of the base class of `torch.autograd.Function`",
+    "`apply` of `torch.autograd.Function`, or before torch 2.14 of its base class",
     IN_TRACE,
     "The call does not reach a function mode, so its `forward` and `backward` would not be lowered.",
     f"{_TORCH}/autograd/function.py",

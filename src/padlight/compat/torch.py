@@ -24,8 +24,11 @@ HAS_EARLY_SYMBOLS = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
-# Each `apply` of a custom autograd.Function ends in that of this class, however early it was looked up.
-FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+# Each `apply` of a custom autograd.Function ends in that of the base class, however early it was looked up. From torch
+# 2.14 on it is a builtin, so only the look-up can be met.
+APPLIES_IN_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+OWNER_OF_APPLY: Any = _FUNCTION_BASE if APPLIES_IN_PYTHON else torch.autograd.Function
 BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
 _KNOWN_NAMESPACES = ("aten::", "prim::", "prims::", "poptorch::", "padlight::")
 
@@ -196,11 +199,11 @@ def check_input_of_batch_norm(layer: torch.nn.Module, x: Tensor) -> None:
 
 def stock_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     """Call ``apply`` of the ``autograd.Function`` ``kind``, past padlight's stand-in."""
-    return super(FUNCTION_BASE, kind).apply(*args, **kwargs)
+    return super(_FUNCTION_BASE, kind).apply(*args, **kwargs)
 
 
 def has_setup_context(kind: Any) -> bool:
-    return kind.setup_context is not FUNCTION_BASE.setup_context
+    return kind.setup_context is not _FUNCTION_BASE.setup_context
 
 
 def has_views(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Calls into torch that do not reach a function mode."""
 
 import functools
+import inspect
 import types
 from importlib import import_module
 from typing import Any
@@ -21,14 +22,18 @@ from padlight.lowering.tensor import Padded, flat_arguments
 
 
 def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-    if LOWERING.get() is None or not any(isinstance(value, Padded) for value in args):
+    if LOWERING.get() is None or not any(isinstance(value, Padded) for value in (*args, *kwargs.values())):
         return compat.stock_apply(kind, *args, **kwargs)
     if kind in CUSTOM_RULES and has_padding(args, kwargs):
         return CUSTOM_RULES[kind].through_modes(*args, **kwargs)
-    return apply_function(kind, *args, *kwargs.values())
+    context = () if compat.has_setup_context(kind) else (None,)
+    bound = inspect.signature(kind.forward).bind(*context, *args, **kwargs)
+    if kwargs or not context:
+        bound.apply_defaults()
+    return apply_function(kind, *bound.args[len(context) :], *bound.kwargs.values())
 
 
-REPLACEMENTS.append((patches.CUSTOM_FUNCTIONS, compat.FUNCTION_BASE, "apply", lambda stock: classmethod(_apply)))
+REPLACEMENTS.append((patches.CUSTOM_FUNCTIONS, compat.OWNER_OF_APPLY, "apply", lambda stock: classmethod(_apply)))
 
 
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")
