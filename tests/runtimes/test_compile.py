@@ -59,6 +59,16 @@ def test_code_that_only_rounds_differently_is_used(monkeypatch):
     assert len(calls) == 1 + runner.global_step
 
 
+def test_a_counter_that_is_wrong_is_noticed():
+    def step(count, by=1):
+        return [count.add_(by) * 0.0]
+
+    inputs = [torch.tensor([3])]
+    graph = make_fx(lambda count: step(count))(inputs[0].clone())
+    assert agrees(step, graph, inputs, gradients=0, is_scaled=False)
+    assert not agrees(lambda count: step(count, 2), graph, inputs, gradients=0, is_scaled=False)
+
+
 def zeroing_gradients(graph, inputs):
     shapes = {tuple(weight.shape) for weight in with_dropout().parameters()}
     return lambda *inputs: [x * 0 if tuple(x.shape) in shapes else x for x in graph(*inputs)]

@@ -84,9 +84,11 @@ def test_a_users_operator_and_a_failed_build_are_left_to_inductors_python(built,
     assert weighted() == "in Python" and not list(folder.iterdir())
 
 
-def test_a_library_whose_file_has_gone_is_built_again(built, folder):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+@pytest.mark.parametrize("name", ["step.so", "checksum"])
+def test_a_library_whose_file_has_gone_or_is_cut_short_is_built_again(built, folder, name, damage):
     weighted()
-    next(folder.glob("*/step.so")).rename(next(folder.iterdir()) / "step.json")
+    damage(next(folder.iterdir()) / name)
     assert weighted()(torch.ones(3, 12))[0][0] == 12 and len(built) == 2
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import compat
-from padlight.runtimes.compile import rewritten
+from padlight.runtimes.compile import rewrite_for_speed
 from padlight.runtimes.rewrites import products
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
@@ -106,6 +106,11 @@ def dense_layers(x, first, second, bias):
 
 def dense_inputs(dtype=torch.float32):
     return [torch.randn(shape, dtype=dtype) / 8 for shape in [(1610, 3), (128, 3), (128, 128), (128,)]]
+
+
+def rewritten(graph, on_cpu):
+    rewrite_for_speed(graph, on_cpu)
+    return graph
 
 
 def ways_of(graph):

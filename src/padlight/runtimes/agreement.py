@@ -1,6 +1,6 @@
 """Whether compiled code gives the numbers of the graph that it was made from, up to rounding."""
 
-from typing import Any, List
+from typing import Any, List, Sequence
 
 import torch
 from torch import Tensor
@@ -46,13 +46,18 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
         if all(gradient.isfinite().all() for run in runs for gradient in run[first:]):
             break
     runs.append(results(compiled, scale))
-    return all(_within_rounding([run[part] for run in runs], epsilon) for part in (slice(first), slice(first, None)))
+    parts = ([run[part] for run in runs] for part in (slice(first), slice(first, None)))
+    return all(_within_rounding(part, epsilon) for part in parts) and all(map(_same_integers, zip(*runs)))
 
 
 def strided_copy(tensor: Tensor) -> Tensor:
     """Code is compiled for its inputs' strides. ``clone`` changes those of a slice or of an expanded tensor."""
-    span = tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.detach().as_strided((span_of(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def span_of(tensor: Tensor) -> int:
+    """The entries of memory from its first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:
@@ -71,3 +76,12 @@ def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:
         if (other - tensor).norm() > allowed + floor:
             return False
     return True
+
+
+def _same_integers(tensors: Sequence[Tensor]) -> bool:
+    """One result in each of the runs. Rounding may decide a few near ties otherwise."""
+    expected, *others = tensors
+    if expected.is_floating_point() or expected.is_complex():
+        return True
+    *noise, wrong = (int((each != expected).sum()) for each in others)
+    return wrong <= 4 * max(noise) + expected.numel() // 100

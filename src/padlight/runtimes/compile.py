@@ -12,9 +12,11 @@ from torch.fx import GraphModule
 from padlight import compat
 from padlight.runtimes.agreement import agrees, strided_copy
 from padlight.runtimes.library import checking_layout, compile_library, suits_library
-from padlight.runtimes.rewrites.indexing import rewrite_indexing
+from padlight.runtimes.rewrites.checks import keep_checks, raising
+from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
 from padlight.runtimes.rewrites.loops import store_broadcast_operands, sum_columns_in_blocks
 from padlight.runtimes.rewrites.products import rewrite_products
+from padlight.runtimes.rewrites.writes import return_writes, writes_shared_memory, writing_back
 from padlight.tracing.fx_queries import is_random
 from padlight.utils.progress import stopwatch
 
@@ -26,6 +28,8 @@ def compile_graph(
     graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool, progress: bool
 ) -> Callable[..., Sequence[Tensor]]:
     """``graph`` compiled, or as it is if that fails or changes its results. The arguments are as in ``agrees``."""
+    if writes_shared_memory(graph, inputs):
+        return _uncompiled(graph, "it changes a tensor that shares memory with another", "Take the view in the step.")
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
             compiled = rewrite_and_compile(graph, inputs)
@@ -35,24 +39,25 @@ def compile_graph(
         except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), "")
             advice = "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA."
+    return _uncompiled(graph, cause, advice)
+
+
+def _uncompiled(graph: GraphModule, cause: str, advice: str) -> Callable[..., Sequence[Tensor]]:
     warnings.warn(
         f"padlight could not compile the step, so it runs the uncompiled trace, which is slower ({cause}). {advice} "
         "Pass compile=False to StaticStrategy or the loss closure to skip the attempt.",
-        stacklevel=2,
+        stacklevel=3,
     )
     return graph.forward
 
 
-def rewritten(graph: GraphModule, on_cpu: bool, is_serial: bool = False) -> GraphModule:
-    """A faster copy. The original stays as it is, so that the comparison with it covers the rewrites too."""
-    copy = GraphModule(graph, deepcopy(graph.graph))
-    rewrite_indexing(copy, is_serial)
+def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False) -> None:
+    rewrite_indexing(graph, is_serial)
     if on_cpu:
-        store_broadcast_operands(copy)
-        sum_columns_in_blocks(copy)
-        rewrite_products(copy)
-    copy.recompile()
-    return copy
+        store_broadcast_operands(graph)
+        sum_columns_in_blocks(graph)
+        rewrite_products(graph)
+    graph.recompile()
 
 
 def runs_serially(graph: GraphModule) -> bool:
@@ -77,8 +82,17 @@ def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..
     draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
     options = compat.inductor_options(draws, is_serial, is_serial and scatters_narrow_rows(graph))
     examples = list(map(strided_copy, inputs))
-    faster = rewritten(graph, on_cpu, is_serial)
+    # The original stays as it is, so that the comparison with it covers the rewrites too.
+    faster = GraphModule(graph, deepcopy(graph.graph))
+    places = return_writes(faster)
+    share_indices(faster)
+    failures = keep_checks(faster, on_cpu)
+    rewrite_for_speed(faster, on_cpu, is_serial)
+
+    def completed(step: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+        return writing_back(raising(step, failures), places, examples)
+
     if on_cpu and suits_library(faster):
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
-            return checking_layout(compile_library(faster, examples, options), examples, graph.forward)
-    return compat.compile_with_inductor(faster, examples, options)
+            return checking_layout(completed(compile_library(faster, examples, options)), examples, graph.forward)
+    return completed(compat.compile_with_inductor(faster, examples, options))

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from padlight import compat
 
 Step = Callable[..., Sequence[Tensor]]
-_FILE = "step.so"
+_FILE, _CHECKSUM = "step.so", "checksum"
 
 
 def suits_library(graph: GraphModule) -> bool:
@@ -29,7 +29,7 @@ def compile_library(graph: GraphModule, examples: List[Tensor], options: Dict[st
     parts = [*_contents(graph), _layout(examples), options, compat.compiler_settings()]
     key = hashlib.sha256(repr(parts).encode()).hexdigest()
     folder = Path(compat.cache_folder(), "padlight", key)
-    if folder.exists() and not (folder / _FILE).exists():  # A cleaner of old files has been there.
+    if folder.exists() and not _is_whole(folder):
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -38,6 +38,7 @@ def compile_library(graph: GraphModule, examples: List[Tensor], options: Dict[st
             kept.mkdir()
             for path in compat.build_library(graph, examples, options, built):
                 path.rename((kept / _FILE).with_suffix(path.suffix))
+            (kept / _CHECKSUM).write_bytes(_checksum(kept))
             with suppress(OSError):  # Another process was first.
                 kept.rename(folder)
     run = compat.load_library(folder / _FILE)
@@ -56,6 +57,15 @@ def checking_layout(library: Step, examples: List[Tensor], uncompiled: Step) -> 
         return uncompiled(*inputs)
 
     return checked
+
+
+def _is_whole(folder: Path) -> bool:
+    """A cleaner of old files or a power cut may have been there, and loading half a library ends the process."""
+    return (folder / _CHECKSUM).exists() and (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+
+
+def _checksum(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("step.*")))).digest()
 
 
 def _layout(tensors: Sequence[Tensor]) -> List[Any]:

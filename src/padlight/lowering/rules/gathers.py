@@ -88,4 +88,6 @@ def _embedding(func: Any, input: Padded, weight: Padded, *args: Any, **options: 
 def _one_hot(func: Any, input: Any = None, num_classes: Any = -1, tensor: Any = None) -> Any:
     labels = tensor if input is None else input
     count = num_classes if isinstance(num_classes, Number) or num_classes >= 0 else labels.max().item() + 1
-    return (labels.unsqueeze(-1) == torch.arange(count, device=labels.device)).long()
+    classes = torch.arange(count, device=labels.device)
+    # Looking a label up leaves it as it is, but raises if it is no class.
+    return (torch.nn.functional.embedding(labels, classes.unsqueeze(1)) == classes).long()

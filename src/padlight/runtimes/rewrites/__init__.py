@@ -1,1 +1,1 @@
-"""Rewrites of a traced graph that make it faster, and change its results by rounding at most."""
+"""Rewrites of a traced graph for Inductor. They make it faster or safer, and change its results by rounding at most."""

@@ -15,7 +15,7 @@ _INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.def
 
 
 def rewrite_indexing(module: GraphModule, is_serial: bool = False) -> None:
-    _share_indices(module)
+    share_indices(module)
     _scatter_instead_of_index_add(module)
     if not is_serial:
         sum_by_segments(module)
@@ -24,7 +24,7 @@ def rewrite_indexing(module: GraphModule, is_serial: bool = False) -> None:
     module.recompile()
 
 
-def _share_indices(module: GraphModule) -> None:
+def share_indices(module: GraphModule) -> None:
     """Each layer may derive the same indices and masks, as by adding self-loops. Once is enough."""
 
     def is_returned(node: Node) -> bool:
