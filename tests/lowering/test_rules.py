@@ -1,6 +1,7 @@
 """Each rule on hostile padding, against stock torch on real rows."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import utils
 
-from padlight import TraceError
+from padlight import TraceError, compat
 from padlight.batching.padding.real_rows import real_rows
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec
@@ -238,7 +239,7 @@ CASES = {
     "writes through views": seen_through_views,
     "writes without grad": without_grad,
     "forces": forces,
-    "a custom function": lambda h, b, w: reverse(h, w[0]),
+    "a custom function": lambda h, b, w: Reversed.apply(h, w[0]),
     "a gradient hook": hooked,
     "a checkpoint": lambda h, b, w: checkpoint(lambda x: (x @ w).softmax(0), h, use_reentrant=False),
     "attention": lambda h, b, w: F.scaled_dot_product_attention(
@@ -265,6 +266,12 @@ CASES = {
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "lstm")) for name in CASES])
 def test_a_rule_gives_what_stock_gives(name):
     assert assert_lowers_exactly(CASES[name])[1] >= 2
+
+
+def test_a_custom_function_under_another_name_is_lowered_or_refused():
+    refusal = pytest.raises(TraceError, match=r"Reversed\.apply by another name")
+    with nullcontext() if compat.APPLIES_IN_PYTHON else refusal:
+        assert_lowers_exactly(lambda h, b, w: reverse(h, w[0]))
 
 
 def test_an_ordinary_step_is_traced_once_for_all_counts():

@@ -136,6 +136,12 @@ CUSTOM_FUNCTIONS = Patch(
     "The call does not reach a function mode, so its `forward` and `backward` would not be lowered.",
     f"{_TORCH}/autograd/function.py",
 )
+EARLY_APPLY = Patch(
+    "From torch 2.14 on: `BackwardCFunction.__init__`",
+    IN_TRACE,
+    "An `apply` that was looked up before the trace cannot be replaced. This notices its call, which is then refused.",
+    f"{_TORCH}/autograd/function.py",
+)
 CHECKPOINT = Patch(
     "`torch.utils.checkpoint.checkpoint`",
     IN_TRACE,

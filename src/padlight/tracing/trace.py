@@ -353,6 +353,7 @@ def _tidy(graph: GraphModule, slots: List[Slot], found: Dict[int, Slot]) -> List
             if id(value) not in captured:
                 with graph.graph.inserting_before(next(iter(graph.graph.nodes))):
                     captured[id(value)] = graph.graph.placeholder(f"captured_{len(kept)}")
+                captured[id(value)].meta["val"] = node.meta.get("val", value)
                 kept.insert(0, found.get(id(value), Slot({"tensor": value}, "tensor")))
             node.replace_all_uses_with(captured[id(value)])
             graph.graph.erase_node(node)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from importlib import import_module
 from typing import Any
@@ -17,7 +18,7 @@ from padlight.lowering.counts import Number, product
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.replacements.registry import REPLACEMENTS, Stock, replacing
 from padlight.lowering.rules.autograd import apply_function, checkpoint
-from padlight.lowering.state import LOWERING
+from padlight.lowering.state import LOWERING, refuse
 from padlight.lowering.tensor import Padded, flat_arguments
 
 
@@ -34,6 +35,17 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 REPLACEMENTS.append((patches.CUSTOM_FUNCTIONS, compat.OWNER_OF_APPLY, "apply", lambda stock: classmethod(_apply)))
+
+
+def _start_context(context: Any) -> None:
+    if LOWERING.get() is not None and sys._getframe(1).f_code is not compat.stock_apply.__code__:
+        name = getattr(compat.custom_function_of(context), "__name__", "")
+        refuse(f"calls {name}.apply by another name, which this torch hides from a trace", f"Write {name}.apply(x)")
+
+
+if not compat.APPLIES_IN_PYTHON:
+    _CONTEXT = torch.autograd.function.BackwardCFunction
+    REPLACEMENTS.append((patches.EARLY_APPLY, _CONTEXT, "__init__", lambda stock: _start_context))
 
 
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")
