@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -12,6 +13,25 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """PopTorch exists for torch 2.0 only, so a later torch leaves its double to `make test-py38` and to slow runs."""
+    if torch.__version__ < "2.1":
+        return
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        on_double = "double" in (*item.fixturenames, params.get("ipu"), params.get("through_poptorch"))
+        skips_on_torch_2_0 = "half_precision" in item.name or "foreach" in item.name
+        if on_double and not skips_on_torch_2_0:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Traces make many objects, and searching them and all imported modules for cycles took a tenth of the run.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
