@@ -20,7 +20,9 @@ from typing import (
     Optional,
     Set,
     Tuple,
+    Type,
     TypeVar,
+    Union,
 )
 
 import torch
@@ -55,6 +57,14 @@ class Guard(NamedTuple):
     expected: Any
     stack: traceback.StackSummary
     is_pin: bool = False  # Whether Python took the number as a constant.
+
+
+class Requirement(NamedTuple):
+    """What to raise if the values of a replay are such that torch would have raised. See ``requirements.require``."""
+
+    error: Type[Exception]
+    message: str
+    stack: traceback.StackSummary
 
 
 @dataclass
@@ -93,6 +103,7 @@ class Lowering:
         touched: The ids of the plain tensors that any torch call was given.
         rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
         texts: By its stand-in, each ``Text`` that the step has made.
+        requirements: Each with its flags, its value and its size. None if nobody will read their report.
         doubts: Refusals that wait for the end of the run, which may show how another can do without them.
     """
 
@@ -113,6 +124,7 @@ class Lowering:
         self.deferrals: Dict[int, Frames] = {}
         self.doubts: List[NoRuleError] = []
         self.guards: Dict[Hashable, Guard] = {}
+        self.requirements: Optional[List[Tuple[Requirement, Tensor, Optional[Tensor], Union[int, torch.SymInt]]]] = []
         self.leaves: Dict[Any, Callable[[], Tensor]] = {}
         self.memos: Dict[Hashable, Any] = {}
         self.serials = itertools.count()
@@ -130,8 +142,7 @@ class Lowering:
     def guard(self, number: Any, expected: Any, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
         """Note that the trace is right only for batches on which ``number`` equals ``expected``."""
         if number.key not in self.guards:
-            stack = traceback.StackSummary.extract(iter(frames or current_frames()), lookup_lines=False)
-            self.guards[number.key] = Guard(number, expected, stack, is_pin)
+            self.guards[number.key] = Guard(number, expected, current_stack(frames), is_pin)
 
 
 LOWERING: ContextVar[Optional[Lowering]] = ContextVar("padlight_lowering", default=None)
@@ -160,6 +171,11 @@ def resumed(state: Lowering) -> Iterator[None]:
 
 def current_frames() -> Frames:
     return list(traceback.walk_stack(inspect.currentframe()))[::-1]
+
+
+def current_stack(frames: Optional[Frames] = None) -> traceback.StackSummary:
+    """Return the lines that are running, or those of ``frames``, in a form that keeps no frame alive."""
+    return traceback.StackSummary.extract(iter(frames or current_frames()), lookup_lines=False)
 
 
 def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> NoReturn:

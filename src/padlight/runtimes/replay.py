@@ -218,6 +218,7 @@ class ReplayRuntime(Runtime):
                 outputs = execute(state, tensors)
             trace.read(outputs, values)
             if undo is None or not broken(trace.checks, values):
+                trace.raise_failure(trace.report(outputs))
                 if step is not None:
                     self._plan(stage, step, trace, inputs)
                 return trace, outputs, values

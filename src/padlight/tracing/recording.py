@@ -18,8 +18,9 @@ from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY
 from padlight.lowering.frames import on_each_call
+from padlight.lowering.requirements import report
 from padlight.lowering.shadows import is_shadow
-from padlight.lowering.state import LOWERING, Lowering, doubt, refuse, resumed
+from padlight.lowering.state import LOWERING, Lowering, Requirement, doubt, refuse, resumed
 from padlight.lowering.tensor import slots_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, Pending, on_host, recording
@@ -85,6 +86,7 @@ class Record:
         numbers: The names of the host's numbers that the device needs, in the order of its vector.
         lifted: By name, the slots that some of the host's numbers are read from.
         stores: Tensors of the module, each with the value that it gets at the very end.
+        requirements: What torch demands of the step's values. If there are any, the last output is their report.
     """
 
     watcher: Watcher
@@ -100,6 +102,7 @@ class Record:
     lifted: Dict[str, Slot] = field(default_factory=dict)
     writes: List[Write] = field(default_factory=list)
     stores: List[Tuple[Tensor, Tensor]] = field(default_factory=list)
+    requirements: List[Requirement] = field(default_factory=list)
 
     def store(self) -> None:
         """Write the values of ``stores`` into the module's tensors."""
@@ -185,6 +188,9 @@ def record_step(
             record.objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
             record.gradients = gradients_of([(record.objective, None)], wanted)
         _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
+        if state.requirements:
+            record.requirements = [each[0] for each in state.requirements]
+            record.outputs.append(report())
         record.numbers = numbers.sent
         record.lifted = numbers.lifted
     return record

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
+from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.running import running
@@ -28,7 +29,7 @@ from padlight.tracing.recording import (
     record_step,
     undoing_effects,
 )
-from padlight.tracing.source_locations import not_static
+from padlight.tracing.source_locations import not_static, user_location
 from padlight.tracing.trees import LeafSpec, TraceError, map_leaves, named_leaves, restore_host_notes
 from padlight.utils.randomness import keeping_generators
 
@@ -121,6 +122,17 @@ class Trace:
     def read(self, outputs: Sequence[Tensor], values: Values) -> None:
         """Add the numbers that a replay has computed. This waits for the device."""
         values.update({name: outputs[index].item() for name, index in self.record.leaves.items()})
+
+    def report(self, outputs: Sequence[Tensor]) -> Optional[Tensor]:
+        """Return the output that tells which requirements failed, if the step has any."""
+        return outputs[len(self.record.outputs) - 1] if self.record.requirements else None
+
+    def raise_failure(self, report: Optional[Tensor]) -> None:
+        """Raise what torch would have raised for the values of a replay, if anything. This waits for the device."""
+        failure = None if report is None else first_failure(self.record.requirements, report.tolist())
+        if failure is not None:
+            requirement, text = failure
+            raise requirement.error(f"{text}, at\n{user_location(requirement.stack)}")
 
     def finish(self, batch: Any, outputs: Sequence[Tensor], values: Values) -> Any:
         """Do on the host what the step did besides computing, and return its result."""
