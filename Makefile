@@ -3,10 +3,11 @@ BIN := .venv/bin
 READY := .venv/.installed
 DEMO_READY := .venv/.demo-installed
 OLD := .venv-py38
+NEW := .venv-py313
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
 
-.PHONY: env demo test test-slow test-py38 lint docs benchmark gpu-check
+.PHONY: env demo test test-slow test-py38 test-py313 lint docs benchmark gpu-check
 
 env: $(READY)
 
@@ -43,6 +44,17 @@ $(OLD)/.installed: pyproject.toml
 
 test-py38: $(OLD)/.installed
 	$(PARALLEL) $(OLD)/bin/pytest --numprocesses 2
+
+# The newest torch that pyproject.toml allows.
+$(NEW)/.installed: pyproject.toml
+	rm -rf $(NEW)
+	micromamba create --quiet --yes --prefix "$(abspath $(NEW))" --channel conda-forge python=3.13 pip 'pytorch=2.14.*=cpu*'
+	$(NEW)/bin/pip install --editable '.[cli,test]'
+	$(NEW)/bin/python -c "import torch; assert torch.__version__.startswith('2.14.')"
+	touch $@
+
+test-py313: $(NEW)/.installed
+	$(PARALLEL) $(NEW)/bin/pytest --numprocesses 2 tests/lowering tests/tracing
 
 lint: $(READY)
 	$(BIN)/ruff check .
