@@ -113,6 +113,39 @@ def test_scored_links_leave_a_reverse_type_but_not_another_relation(reverse, fir
     }
 
 
+def user_item_pairs(count):
+    codes = torch.randperm(900, generator=torch.Generator().manual_seed(0))[:count]
+    return torch.stack([codes // 30, codes % 30])
+
+
+RATINGS, VIEWS = user_item_pairs(100), user_item_pairs(400)
+REVERSES = {
+    "whole": RATINGS,
+    "thinned": RATINGS[:, ::3],
+    "repeated": RATINGS.repeat(1, 2),
+    "held out only": RATINGS[:, :30],
+    "with other edges": VIEWS[:, :300],
+}
+
+
+@pytest.mark.parametrize("item", ["item", "user"])
+@pytest.mark.parametrize("reverse", REVERSES)
+def test_a_reverse_is_known_by_its_edges_among_many_relations(reverse, item):
+    """Ten links are for validation, and twenty for a test that the datamodule does not know of."""
+    data, rates, val = HeteroData(), ("user", "rates", item), RATINGS[:, :10]
+    data["user"].num_nodes = data[item].num_nodes = 30
+    data[rates].edge_index, data[item, "rated_by", "user"].edge_index = RATINGS[:, 30:], REVERSES[reverse].flip(0)
+    data["user", "views", item].edge_index, data[item, "viewed_by", "user"].edge_index = VIEWS, VIEWS.flip(0)
+    data[item, "shown_to", "user"].edge_index = VIEWS[:, ::7].flip(0)
+    (batch,) = PaddedLinkDataModule(data, input_val_edges=(rates, val), **FULL).val_dataloader()
+    either = torch.cat([val, val.flip(0)], 1)
+    hidden = {"rates": either if item == "user" else val, "rated_by": either if item == "user" else val.flip(0)}
+    for kind, store in batch.edge_items():
+        left_out = set(pairs_of(hidden.get(kind[1], val[:, :0])))
+        expected = [pair for pair in pairs_of(data[kind].edge_index) if pair not in left_out]
+        assert list(pairs_of(store.edge_index[:, store.edge_mask])) == expected
+
+
 def test_link_split_leaves_no_repeat_of_a_scored_link():
     data = large_graph(10, 60)
     (batch,) = PaddedLinkDataModule(data, link_split=RandomLinkSplit(neg_sampling_ratio=0), **FULL).test_dataloader()

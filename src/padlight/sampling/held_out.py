@@ -19,9 +19,10 @@ def hidden_pairs(
     """
     hidden: Dict[EdgeType, List[Tensor]] = {}
     for seeds in scored:
-        links = [other.pairs for other in splits.values() if other.kind == seeds.kind]
+        given = [other.pairs for other in splits.values() if other.kind == seeds.kind]
+        links = torch.cat([graph.edge_index[seeds.kind].cpu().long(), *given], 1)
         for kind in graph.edge_index:
-            if kind == seeds.kind or _repeats(graph, kind, seeds.kind, links):
+            if kind == seeds.kind or _repeats(graph, kind, seeds.kind, links) or _reverses(graph, kind, seeds, links):
                 hidden.setdefault(kind, []).extend(_turned(seeds.pairs, seeds.kind, kind))
     return {kind: torch.cat(parts, 1) for kind, parts in hidden.items()}
 
@@ -43,15 +44,33 @@ def _turned(pairs: Tensor, kind: EdgeType, other: EdgeType) -> List[Tensor]:
     return [pairs.flip(0) if step < 0 else pairs for step in (2, -2) if kind[::step] == other[::2]]
 
 
-def _repeats(graph: LargeGraph, other: EdgeType, kind: EdgeType, links: Sequence[Tensor]) -> bool:
-    """Whether the edges of ``other`` stand for those of ``kind``, rather than for a relation of their own."""
-    if other[::2] not in (kind[::2], kind[::-2]):
+def _repeats(graph: LargeGraph, other: EdgeType, kind: EdgeType, links: Tensor) -> bool:
+    """Whether every edge of ``other`` is one of the ``links`` of ``kind``."""
+    return other[::2] == kind[::2] and bool(is_among(graph, other, graph.edge_index[other], links).all())
+
+
+def _reverses(graph: LargeGraph, other: EdgeType, scored: LinkSeeds, links: Tensor) -> bool:
+    """Whether ``other`` is the reverse of the ``scored`` links' type, of which ``links`` are all that are known.
+
+    A reverse need not match edge for edge. It may have been thinned out, or hold a split that was not passed.
+    """
+    kind = scored.kind
+    if other[::2] != kind[::-2]:
         return False
-    if other[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{other[1]}":
+    turned = graph.edge_index[other].flip(0)
+
+    def is_mostly_among(edges: Tensor, pairs: Tensor) -> bool:
+        return 2 * int(is_among(graph, kind, edges, pairs).sum()) > edges.size(1)
+
+    # The name that ToUndirected gives is reason enough, but no other name is a reason to spare a relation.
+    if other[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{other[1]}" or is_mostly_among(turned, links):
         return True
-    own, edges = graph.edge_index[kind].cpu().long(), graph.edge_index[other]
-    if any(is_among(graph, other, edges, pairs).all() for pairs in _turned(torch.cat([own, *links], 1), kind, other)):
-        return True
-    # A reverse that was forgotten in a split has more edges, among them those of splits that were not passed.
-    is_only = sum(each[::2] == kind[::2] for each in graph.edge_index) == 1
-    return is_only and own.numel() > 0 and bool(is_among(graph, other, own.flip(0), edges).all())
+    # A far larger relation may hold the links too, as views hold purchases. The reverse of that is not theirs.
+    for third, edges in graph.edge_index.items():
+        is_parallel = third not in (kind, other) and third[::2] == kind[::2]
+        if is_parallel and is_among(graph, kind, turned, edges).all() and is_among(graph, kind, edges, turned).all():
+            return False
+    positives = scored.pairs
+    if scored.labels is not None:
+        positives = positives[:, scored.labels.reshape(scored.given, -1).ne(0).any(1)]
+    return is_mostly_among(graph.edge_index[kind], turned) or is_mostly_among(positives, turned)
