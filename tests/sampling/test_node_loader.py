@@ -339,3 +339,19 @@ def changed(**fields):
 def test_bad_input_is_refused_in_setup(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         PaddedNodeDataModule(**{"data": large_graph(), "num_neighbors": [3, 3], **options}).setup("fit")
+
+
+@pytest.mark.parametrize("fan_out", [399, 10**9, 10**30])
+def test_a_fan_out_above_every_degree_takes_all_edges(fan_out):
+    def edges(count, **options):
+        data = large_graph()
+        data.weight = torch.ones(400)
+        loader = PaddedNodeDataModule(data, num_neighbors=[count] * 2, **options).val_dataloader()
+        return [batch.e_id[batch.edge_mask].tolist() for batch in loader]
+
+    assert edges(fan_out) == edges(fan_out, weight_attr="weight") == edges(-1)
+
+
+def test_more_draws_with_replacement_than_fit_in_memory_are_refused():
+    with pytest.raises(MemoryError, match="pass -1"):
+        PaddedNodeDataModule(large_graph(), num_neighbors=[10**12], replace=True).setup()

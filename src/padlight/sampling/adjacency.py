@@ -5,9 +5,12 @@ from typing import Optional, Tuple
 import torch
 from torch import Tensor
 
+from padlight.batching.planning.memory import machine_memory
+
 CHUNK = 1 << 18  # Edges handled at a time at set-up, so that temporaries stay small beside the graph.
 _FLOYD_LIMIT = 128  # Floyd's method takes time quadratic in the fan-out.
 _TRIES_PER_DRAW = 4
+_BYTES_PER_DRAW = 64
 
 
 def at(values: Tensor, places: Tensor) -> Tensor:
@@ -59,14 +62,20 @@ class Adjacency:
         """Up to ``fan_out`` edges of each node, or all for -1, in the form that ``all`` returns."""
         if fan_out < 0:
             return self.all(nodes)
+        draws = len(nodes) * fan_out if replace else 0
+        if draws > CHUNK and draws * _BYTES_PER_DRAW > machine_memory():
+            raise MemoryError(
+                f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(nodes):,} nodes, "
+                "which do not fit in memory. Lower it, or pass -1 to take each edge once."
+            )
         start = at(self.ptr, nodes)
         degree = at(self.ptr, nodes + 1) - start
+        crowded = degree > fan_out
         counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
         owner, place = ragged_range(counts)
         if replace:
             place = self._independent(at(start, owner), at(degree, owner), generator)
-        elif fan_out:
-            crowded = degree > fan_out
+        elif fan_out and crowded.any():
             chosen = self._distinct(start[crowded], degree[crowded], fan_out, generator)
             place.masked_scatter_(at(crowded, owner), chosen.contiguous())
         edges = at(self.order, at(start, owner) + place).long()

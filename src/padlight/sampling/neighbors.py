@@ -36,22 +36,29 @@ class NeighborSampler:
         if sample_direction not in _DIRECTIONS:
             raise ValueError(f"sample_direction is {sample_direction!r}. Use one of {_DIRECTIONS}.")
         self.graph = graph
-        self.replace = replace
-        self.fan_outs = _fan_outs(graph, num_neighbors)
         self.near = int(sample_direction == "forward")  # The row of edge_index from which edges are found.
         self.adjacency: Dict[EdgeType, Adjacency] = {}
         for kind, edges in graph.edge_index.items():
             count, weight = graph.num_nodes[self.ends(kind)[0]], graph.weights(kind, weight_attr)
             self.adjacency[kind] = Adjacency(edges[self.near], edges[1 - self.near], count, weight)
+        self._set_fan_outs(num_neighbors, replace)
         # Each node's row in the sample being drawn, else -1. Only the entries that a call has set are cleared.
         self._rows = {kind: torch.full((count,), -1, device=graph.device) for kind, count in graph.num_nodes.items()}
 
     def with_fan_outs(self, num_neighbors: Any, replace: bool) -> "NeighborSampler":
         """Another sampler on the same index."""
         other = copy.copy(self)
-        other.fan_outs = _fan_outs(self.graph, num_neighbors)
-        other.replace = replace
+        other._set_fan_outs(num_neighbors, replace)
         return other
+
+    def _set_fan_outs(self, num_neighbors: object, replace: bool) -> None:
+        """A count above the number of edges takes them all, other than those of weight 0."""
+        self.replace = replace
+        self.fan_outs = _fan_outs(self.graph, num_neighbors)
+        for kind, adjacency in () if replace else self.adjacency.items():
+            edges = len(adjacency.near)
+            every = -1 if adjacency.weight is None else edges
+            self.fan_outs[kind] = [every if count > edges else count for count in self.fan_outs[kind]]
 
     @property
     def hops(self) -> int:
