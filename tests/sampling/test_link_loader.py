@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -20,7 +21,7 @@ def links_of(batches):
         assert not batch.node_mask[batch.edge_label_index[:, ~batch.link_mask]].any()
         columns = [batch.input_id, *batch.n_id[batch.edge_label_index], batch.edge_label]
         links += zip(*(column[batch.link_mask].tolist() for column in columns))
-    assert sorted(link[0] for link in links) == list(range(len(links)))
+    assert len({link[0] for link in links}) == len(links)
     return [link[1:] for link in sorted(links)]
 
 
@@ -37,13 +38,30 @@ def test_negatives_are_no_links_new_in_each_epoch_and_fixed_in_evaluation(option
     module = PaddedLinkDataModule(data, PAIRS, labels, **splits, **sampling, **options)
     train, val = module.train_dataloader(), module.val_dataloader()
     first, second = links_of(train), links_of(train)
-    assert len(first) == 125 and first[50:] != second[50:]
+    assert len(first) >= 125 and first[50:] != second[50:]
     assert first[:50] == second[:50] == links_of(module.predict_dataloader()) == list(zip(*PAIRS.tolist(), labels))
     assert links_of(val) == links_of(val)
     known = {*zip(*data.edge_index.tolist()), *zip(*PAIRS.tolist())}
     for source, target, label in first[50:] + links_of(val)[50:]:
         assert (source, target) not in known and source != target and label == 0
     assert not {link[:2] for link in links_of(val)[50:]} & set(zip(*PAIRS.flip(0).tolist()))
+
+
+@pytest.mark.parametrize(
+    "ratio, options",
+    [(1.0, {}), (0.3, {"shuffle": False}), (2.5, {"loader": "full"}), slow(2, {"budget": Budget(30, 60, 2)})],
+)
+def test_each_step_has_as_many_negatives_as_in_pyg(ratio, options):
+    sampling = {"neg_sampling_ratio": ratio, "num_neighbors": [2, 1], "batch_size": 16, **options}
+    module = PaddedLinkDataModule(large_graph(30, 101), PAIRS[:, :41], input_test_edges=PAIRS[:, :41], **sampling)
+    for loader in (module.train_dataloader(), module.test_dataloader()):
+        places = []
+        for batch in loader:
+            labels = batch.edge_label[batch.link_mask].tolist()
+            count = labels.count(1)
+            assert count and labels == [1] * count + [0] * math.ceil(count * ratio)
+            places += batch.input_id[:count].tolist()
+        assert sorted(places) == list(range(41))
 
 
 def test_negatives_are_uniform_over_the_free_pairs():

@@ -92,7 +92,8 @@ class Batcher:
 
     def _pad(self, seeds: Seeds, step: SampledStep, axis: str) -> Batch:
         if isinstance(seeds, LinkSeeds):
-            labels, places = seeds.labels_at(step.items[:, 0]), seeds.input_ids_at(step.items[:, 0])
+            scored = seeds.scored(step.items)[:, 0]
+            labels, places = seeds.labels_at(scored), seeds.input_ids_at(scored)
             given = {"edge_label_index": step.rows, "input_id": places, "edge_label": labels}
         else:
             given = {**_seed_fields(seeds, step, step.load["node", seeds.kind])}

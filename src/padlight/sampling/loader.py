@@ -1,7 +1,6 @@
 """Iterating over a split's seeds in padded batches."""
 
 import itertools
-import math
 from typing import Callable, Dict, Iterator, List, Optional
 
 import torch
@@ -110,7 +109,7 @@ class TrainingLoader(SampledLoader):
 
     def fill_last_call(self, call_shape: CallShape) -> None:
         """Add steps until each update of the epoch's last call has one, as a sampled batch cannot be halved later."""
-        while 0 < len(self) % call_shape.per_call < call_shape.iterations and len(self) < self.seeds.total:
+        while 0 < len(self) % call_shape.per_call < call_shape.iterations and len(self) < self.seeds.given:
             largest = self.shares.index(max(self.shares))
             share = self.shares[largest]
             self.shares[largest : largest + 1] = [max(share // 2, 1), share - share // 2]
@@ -123,7 +122,7 @@ class EvaluationLoader(SampledLoader):
         super().__init__(batcher, seeds, random_seed)
         self.sampling_seed = random_seed
         self.items = seeds.items(derive_seed(random_seed), shuffle=False)
-        self.most = math.ceil(batch_size * seeds.total / seeds.given)
+        self.most = batch_size
         self._plan: Optional[List[range]] = None
 
     @property

@@ -15,8 +15,8 @@ from padlight.sampling.seeds import NodeSeeds, Seeds
 class Sampler:
     """Finds the subgraph of a step.
 
-    It is called with rows of ``Seeds.items``, and returns a ``Sample`` and a tensor of shape ``[ends, items]``. That
-    has the row in the sample of each seed node, or of both ends of each link.
+    It is called with rows of ``NodeSeeds.items`` or ``LinkSeeds.scored``, and returns a ``Sample`` and a tensor of
+    shape ``[ends, items]``. That has the row in the sample of each seed node, or of both ends of each link.
     """
 
     neighbors: Optional[NeighborSampler] = None
@@ -87,7 +87,7 @@ class Custom(Sampler):
                 output = self.sampler.sample_from_edges(EdgeSamplerInput(places, *ids, input_type=kind), None)
                 rows = output.metadata[1].cpu()
         sample = self._sample(output)
-        for (end, _), wanted, found in zip(seeds.ends(), ids, rows):
+        for (end, _, _), wanted, found in zip(seeds.ends(), ids, rows):
             if found.max() >= len(sample.nodes[end]) or not torch.equal(at(sample.nodes[end].cpu(), found), wanted):
                 raise ValueError(
                     f"{type(self.sampler).__name__} returned nodes in which the seeds are not where PyG puts them: "

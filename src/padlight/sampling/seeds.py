@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Optional, Sequence, Tuple, Union
+from typing import NamedTuple, Optional, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -12,9 +12,17 @@ from padlight.sampling.graph import EdgeType
 from padlight.sampling.negatives import Negatives
 
 
+class End(NamedTuple):
+    """The nodes of a seed node, or at one end of a link and its negatives."""
+
+    kind: str
+    ids: Optional[Tensor]  # The nodes that they can be. None stands for any.
+    per_seed: int
+
+
 @dataclass(frozen=True, eq=False)
 class NodeSeeds:
-    """The seed nodes of one split. ``given`` and ``total`` both count them."""
+    """The seed nodes of one split. ``given`` counts them."""
 
     name: str  # The argument that gave them.
     kind: str
@@ -24,18 +32,13 @@ class NodeSeeds:
     def given(self) -> int:
         return len(self.ids)
 
-    @property
-    def total(self) -> int:
-        return len(self.ids)
-
     def items(self, random_seed: int, shuffle: bool) -> Tensor:
-        """``[total, 2]``: each seed's place in the input, and its id."""
+        """``[given, 2]``: each seed's place in the input, and its id."""
         places = _order(self.given, random_seed, shuffle)
         return torch.stack([places, self.ids[places]], 1)
 
-    def ends(self) -> Sequence[Tuple[str, Optional[Tensor]]]:
-        """For each column of ids in ``items``: its node type, and the nodes that it can hold (None for any)."""
-        return [(self.kind, self.ids)]
+    def ends(self) -> Sequence[End]:
+        return [End(self.kind, self.ids, 1)]
 
     def places(self, items: Tensor) -> Tensor:
         """The place in the input of each node that ``items`` stand for."""
@@ -59,7 +62,7 @@ class PartSeeds(NodeSeeds):
 
 
 class LinkSeeds(NamedTuple):
-    """The seed links of one split. ``given`` counts them, and ``total`` adds the negatives of an epoch."""
+    """The seed links of one split. ``given`` counts them, without negatives."""
 
     name: str
     kind: EdgeType
@@ -73,28 +76,34 @@ class LinkSeeds(NamedTuple):
     def given(self) -> int:
         return self.pairs.size(1)
 
-    @property
-    def total(self) -> int:
-        return self.given + math.ceil(self.given * self.ratio)
+    def with_negatives(self, count: int) -> int:
+        """The rows of a step that has ``count`` of the links, as in PyG."""
+        return count + math.ceil(count * self.ratio)
 
     def items(self, random_seed: int, shuffle: bool) -> Tensor:
-        """``[total, 3]``: each link's place in the input, and its ends. Negatives are numbered after the input."""
-        places = _order(self.given, random_seed, shuffle)
-        items = torch.cat([places[None], self.pairs[:, places]]).t()
-        if self.negatives is None:
-            return items
-        count = self.total - self.given
-        drawn = torch.cat([torch.arange(self.given, self.total)[None], self.negatives(count, random_seed + 1)]).t()
-        # Evenly mixed, so that every run of items has the same share of negatives.
-        turns = torch.cat([torch.arange(self.given) * count, torch.arange(count) * self.given])
-        return torch.cat([items, drawn])[turns.sort(stable=True)[1]]
+        """``[given, *]``: each link's place in the input and its ends, then those of each negative that it may bring.
 
-    def ends(self) -> Sequence[Tuple[str, Optional[Tensor]]]:
-        return [(kind, None if self.negatives else ids) for kind, ids in zip(self.kind[::2], self.pairs)]
+        So a link keeps its negatives, whichever step it ends up in. They are numbered after the input.
+        """
+        places = _order(self.given, random_seed, shuffle)
+        pairs = self.pairs[:, places]
+        if self.negatives is not None:
+            count = self.given * math.ceil(self.ratio)
+            pairs = torch.cat([pairs, self.negatives(count, random_seed + 1)], 1)
+            places = torch.cat([places, self.given + torch.arange(count)])
+        return torch.cat([places[None], pairs]).view(3, -1, self.given).permute(2, 1, 0).flatten(1)
+
+    def scored(self, items: Tensor) -> Tensor:
+        """``[rows, 3]``: the place and the ends of each link in a step of these ``items``. Negatives come last."""
+        return items.unflatten(1, (-1, 3)).transpose(0, 1).flatten(0, 1)[: self.with_negatives(len(items))]
+
+    def ends(self) -> Sequence[End]:
+        columns = zip(self.kind[::2], self.pairs)
+        return [End(kind, None if self.negatives else ids, self.with_negatives(1)) for kind, ids in columns]
 
     def describe(self, item: Tensor) -> str:
-        negative = " a negative for" if item[0] >= self.given else ""
-        return f"The neighbourhood of the link {item[1:].tolist()} of{negative} {self.name}"
+        negatives = " and its negatives" if self.negatives else ""
+        return f"The neighbourhood of the link {item[1:3].tolist()} of {self.name}{negatives}"
 
     def keeping(self, kept: Tensor) -> "LinkSeeds":
         labels = None if self.labels is None else self.labels[kept]

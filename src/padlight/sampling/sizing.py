@@ -1,7 +1,7 @@
 """Learning a budget from trial batches. The product of the fan-outs can be ten times what a batch needs."""
 
 import math
-from typing import Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from typing import Dict, Iterator, List, Mapping, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Sampler, WholeGraph
-from padlight.sampling.seeds import LinkSeeds, Seeds
+from padlight.sampling.seeds import End, LinkSeeds, Seeds
 from padlight.sampling.steps import TAIL, Axis, SeedPacker, derive_seed, draw, load_of, overflow_error
 
 _TRIALS, _TRIAL_EPOCHS, _MOST_LONE_DRAWS, _SUSPECTS = 32, 4, 256, 8
@@ -18,10 +18,10 @@ _CAUTION = 0.85  # On a tight budget, the share of what was seen to fit that a s
 
 def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, int]]:
     """Steps from all over an epoch, or from several short ones. They do not depend on the user's seed."""
-    count = math.ceil(seeds.total / steps)
+    count = math.ceil(seeds.given / steps)
     for epoch in range(math.ceil(_TRIALS / steps)):
         items = seeds.items(derive_seed(epoch), shuffle)
-        for start in np.linspace(0, seeds.total - count, min(steps, _TRIALS)).astype(int).tolist():
+        for start in np.linspace(0, seeds.given - count, min(steps, _TRIALS)).astype(int).tolist():
             yield items[start : start + count], derive_seed(epoch, start)
 
 
@@ -42,15 +42,15 @@ def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, s
             wanted = math.ceil(1.02 * max(rows.max(), rows.mean() + 3 * rows.std()))
             capacity[axis] = max(capacity.get(axis, 1), wanted)
             if seeds is splits[0]:
-                company[axis] = int(rows.mean() * (1 - steps / seeds.total))
+                company[axis] = int(rows.mean() * (1 - steps / seeds.given))
     for seeds in splits:
         for axis, largest in sampler.largest(seeds).items():
             capacity[axis] = max(capacity[axis], largest + (company[axis] if seeds is splits[0] else 0))
     if sampler.neighbors is not None:
         bounds = _lone_bounds(sampler.neighbors)
         for seeds in splits:
-            share = {axis: rows // len(seeds.ends()) for axis, rows in capacity.items()}
-            ends = [_largest(sampler.neighbors, bounds, kind, ids, share) for kind, ids in seeds.ends()]
+            share = {axis: rows // sum(end.per_seed for end in seeds.ends()) for axis, rows in capacity.items()}
+            ends = [_largest(sampler.neighbors, bounds, end, share) for end in seeds.ends()]
             for axis in bounds:
                 # A hub that the trials missed must not crowd out a step's other seeds. Evaluation can add a step.
                 needed = sum(end[axis] for end in ends) + (company[axis] if seeds is splits[0] else 0)
@@ -63,8 +63,8 @@ def link_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int) ->
     """The links of a step, negatives included."""
     links: Dict[Axis, int] = {}
     for seeds in (seeds for seeds in splits if isinstance(seeds, LinkSeeds)):
-        share = 1 if isinstance(sampler, WholeGraph) else min(1.02 * batch_size / seeds.given, 1)
-        links["link", seeds.kind] = max(links.get(("link", seeds.kind), 0), math.ceil(share * seeds.total))
+        count = seeds.given if isinstance(sampler, WholeGraph) else min(math.ceil(1.02 * batch_size), seeds.given)
+        links["link", seeds.kind] = max(links.get(("link", seeds.kind), 0), seeds.with_negatives(count))
     return links
 
 
@@ -75,20 +75,20 @@ def plan_epoch(packer: SeedPacker, batch_size: int, shuffle: bool, is_learned: b
         return [1]
     if not shuffle:
         # The large neighbourhoods may lie side by side, and they do so in every epoch.
-        return list(map(len, packer.in_order(seeds.items(0, False), math.ceil(seeds.total / steps), 0, _CAUTION)))
+        return list(map(len, packer.in_order(seeds.items(0, False), math.ceil(seeds.given / steps), 0, _CAUTION)))
     wanted = {} if is_learned else learn_capacity(packer.sampler, [seeds], batch_size, shuffle)
     if all(rows <= packer.capacity[axis] for axis, rows in wanted.items()):
         return [1] * steps
     taken = [len(packer.fit(items, random_seed).items) for items, random_seed in _trials(seeds, steps, shuffle)]
-    steps = min(math.ceil(seeds.total / (_CAUTION * float(np.mean(taken)))), seeds.total)
+    steps = min(math.ceil(seeds.given / (_CAUTION * float(np.mean(taken)))), seeds.given)
 
     def fits(random_seed: int) -> bool:
         """Whether the end of an epoch does so with ease."""
-        items = seeds.items(random_seed, shuffle)[: math.ceil(seeds.total * min(TAIL / steps, 1))]
+        items = seeds.items(random_seed, shuffle)[: math.ceil(seeds.given * min(TAIL / steps, 1))]
         return packer.ahead(items, [1] * min(steps, TAIL), random_seed, shuffle, attempts=2) is not None
 
-    while steps < seeds.total and not all(fits(derive_seed(steps, trial)) for trial in range(_TRIAL_EPOCHS)):
-        steps = min(math.ceil(1.1 * steps), seeds.total)
+    while steps < seeds.given and not all(fits(derive_seed(steps, trial)) for trial in range(_TRIAL_EPOCHS)):
+        steps = min(math.ceil(1.1 * steps), seeds.given)
     return [1] * steps
 
 
@@ -107,7 +107,7 @@ def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Ax
         items, packer = seeds.items(0, False), SeedPacker(sampler, seeds, capacity)
         suspects = {0}
         for axis, by_type in bounds.items():
-            most = sum(by_type[kind][items[:, 1 + end]] for end, (kind, _) in enumerate(seeds.ends()))
+            most = sum(by_type[end.kind][items[:, 1 + side :: 3]].sum(1) for side, end in enumerate(seeds.ends()))
             highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
             suspects.update(places[highest > capacity[axis]].tolist())
         for place in sorted(suspects):
@@ -140,19 +140,19 @@ def _lone_bounds(neighbors: NeighborSampler) -> Dict[Axis, Dict[str, Tensor]]:
 def _largest(
     neighbors: NeighborSampler,
     bounds: Mapping[Axis, Mapping[str, Tensor]],
-    kind: str,
-    ids: Optional[Tensor],
+    end: End,
     enough: Mapping[Axis, int],
 ) -> Dict[Axis, int]:
-    """Rows that hold the sample of any one of ``ids``. Below ``enough``, they need not be the fewest."""
+    """Rows that hold the sample of any one seed at this ``end``. Below ``enough``, they need not be the fewest."""
+    kind, ids, count = end
     ids = torch.arange(neighbors.graph.num_nodes[kind]) if ids is None else ids.unique()
     most = {axis: by_type[kind][ids].clamp(max=_limit(neighbors, axis)) for axis, by_type in bounds.items()}
-    seen: List[Dict[Axis, int]] = [dict.fromkeys(bounds, 0)]
     if not neighbors.is_random:
         # The bounds count walks, and so count a node many times. Where nothing is left to chance, look instead.
         excess = torch.stack([rows / max(enough[axis], 1) for axis, rows in most.items()]).amax(0)
         ratios, places = excess.topk(min(_MOST_LONE_DRAWS, len(ids)))
         places = places[ratios > 1]
-        seen += [load_of(neighbors({kind: node[None]}, 0)) for node in ids[places]]
-        most = {axis: rows.index_fill(0, places, 0) for axis, rows in most.items()}
-    return {axis: max(int(rows.max()), *(load[axis] for load in seen)) for axis, rows in most.items()}
+        seen = [load_of(neighbors({kind: node[None]}, 0)) for node in ids[places]]
+        for axis, rows in most.items():
+            rows[places] = rows.new_tensor([load[axis] for load in seen])
+    return {axis: int(rows.topk(min(count, len(rows)))[0].sum()) for axis, rows in most.items()}

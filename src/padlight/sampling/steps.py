@@ -32,12 +32,11 @@ class SampledStep(NamedTuple):
 
 def draw(sampler: Sampler, seeds: Seeds, items: Tensor, random_seed: int) -> SampledStep:
     """Sample the subgraph around ``items``, however large it turns out."""
-    if isinstance(seeds, LinkSeeds):
-        items = items[(items[:, 0] >= seeds.given).to(torch.uint8).sort(stable=True)[1]]  # Negatives go last.
-    sample, rows = sampler(seeds, items, random_seed)
+    scored = seeds.scored(items) if isinstance(seeds, LinkSeeds) else items
+    sample, rows = sampler(seeds, scored, random_seed)
     load = load_of(sample)
     if isinstance(seeds, LinkSeeds):
-        load["link", seeds.kind] = len(items)
+        load["link", seeds.kind] = len(scored)
     return SampledStep(items, sample, rows, load)
 
 
