@@ -78,7 +78,7 @@ class RecordedGraphs(TorchDispatchMode):
             if argument.alias_info and argument.alias_info.is_write:
                 for tensor in tree_flatten(value)[0]:
                     self.before.setdefault(id(tensor), (tensor, tensor.clone()))
-        result = func(*args, **(kwargs or {}))
+        result = None if func.overloadpacket is aten._assert_async else func(*args, **(kwargs or {}))
         if func.namespace != "profiler":
             self.captured[-1].append((func, args, kwargs or {}, result))
         return result

@@ -33,6 +33,20 @@ BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
 _KNOWN_NAMESPACES = ("aten::", "prim::", "prims::", "poptorch::", "padlight::")
 
 
+def _accepts(call: Callable[[Tensor], object], value: float) -> bool:
+    try:
+        call(torch.tensor([value], device="cpu"))
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+# What torch takes for a valid value has changed back and forth, so it is asked.
+COUNTS_BACK_ALONG_DIM = _accepts(lambda index: index.take_along_dim(index, 0), -1)
+WRAPS_ANY_INDEX_ALONG_DIM = _accepts(lambda index: index.take_along_dim(index, 0), 1)
+CHECKS_BINARY_TARGETS = not _accepts(lambda target: torch.nn.functional.binary_cross_entropy(target / 4, target), 2.0)
+
+
 def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
     """Record ``fn`` on tensors that have the shapes of ``examples`` and no values, so that no value is baked in."""
     inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples]
@@ -158,6 +172,11 @@ def _plain_subclass(own: type) -> type:
 def custom_function_of(backward_node: object) -> Optional[type]:
     """The ``autograd.Function`` behind a node of the autograd graph, unless it is one of torch's operators."""
     return getattr(backward_node, "_forward_cls", None)
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Fail unless the one entry of ``holds`` is True. On a GPU this does not wait, and a failure ends all its work."""
+    torch._assert_async(holds, *[message] * (torch.__version__ >= "2.1"))
 
 
 def drop_cublas_workspaces() -> None:

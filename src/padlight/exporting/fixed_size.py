@@ -37,7 +37,7 @@ class FixedSize:
         keys = list(keep_plain_fields(real))
         inputs = inputs_from(real)
         try:
-            trace = trace_step(StepSpec(module, run), inputs, TraceSettings(stock_ties=False))
+            trace = trace_step(StepSpec(module, run), inputs, TraceSettings(stock_ties=False, reports=False))
         except TraceError as error:
             problem = str(error).replace("The step is not static", _START)
             raise TraceError(

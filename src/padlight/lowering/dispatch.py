@@ -16,7 +16,7 @@ from padlight.lowering.counts import Number, key_of, settle
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.masks import agreed, filled, fitted
-from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only
+from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only, takes_indices
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
@@ -80,7 +80,10 @@ class Lowerer(TorchFunctionMode):
             return CUSTOM_RULES[func].lower(args, kwargs)
         makes_size = name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs)
         if not makes_size and not any(isinstance(value, (Padded, Number)) for value in given):
-            result = func(*args, **kwargs)
+            if state.requirements is not None and takes_indices(name, given):
+                result = slots_of(_lowered(func, name, RULES.get(func) or RULES.get(name), args, kwargs, given))
+            else:
+                result = func(*args, **kwargs)
             if compat.HAS_EARLY_SYMBOLS and type(result) is Tensor and not any(result is value for value in given):
                 compat.show_indexing_to_modes(result)
             return result

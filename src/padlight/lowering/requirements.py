@@ -30,19 +30,13 @@ def require(
     state = lowering()
     flags = masked(holds.slots, holds.dims, True) if isinstance(holds, Padded) else holds
     if state.requirements is not None and flags.numel():
-        shown = None if value is None else _as_it_is_now(value)
-        state.requirements.append((Requirement(error, message, current_stack()), flags, shown, size))
-
-
-def _as_it_is_now(value: Tensor) -> Tensor:
-    """Slots never change, but a plain tensor may be written to before the report is made."""
-    if isinstance(value, Padded):
-        return value.slots.detach() if value.origin is None else value.slots.detach().clone()
-    return value.detach().clone()
+        if isinstance(value, Padded):  # Slots never change, but a buffer may before the report is made.
+            value = value.slots if value.origin is None else value.slots.clone()
+        state.requirements.append((Requirement(error, message, current_stack()), flags, value, size))
 
 
 def report() -> Tensor:
-    """Return ``[3, requirements]``: 1 for each one that failed, its value, and its size."""
+    """Return ``[3, requirements]``: 1 for each one that failed, its value and its size. It is zeros if none did."""
     state, columns = lowering(), []
 
     def entry(number: Union[Tensor, float]) -> Tensor:
@@ -51,9 +45,10 @@ def report() -> Tensor:
         return state.memo(("entry", number), lambda: torch.full((), number, dtype=torch.float64, device=state.device))
 
     for _, flags, value, size in state.requirements or ():
-        shown = 0 if value is None else torch.where(flags, -math.inf, value.double()).max()
-        columns.append([entry(~flags.all()), entry(shown), entry(tensor_of(size))])
-    return torch.stack([entry for row in zip(*columns) for entry in row]).view(3, -1)
+        shown = 0 if value is None else torch.where(flags, -math.inf, value.detach().double()).max()
+        columns.append([flags.all().to(state.device), entry(shown), entry(tensor_of(size))])
+    held, values, sizes = map(torch.stack, zip(*columns))
+    return torch.where(held, 0.0, torch.stack([torch.ones_like(values), values, sizes]))
 
 
 def first_failure(requirements: Sequence[Requirement], report: List[List[float]]) -> Optional[Tuple[Requirement, str]]:

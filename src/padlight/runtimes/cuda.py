@@ -12,6 +12,7 @@ from padlight import compat
 from padlight.batching.schema.table import Table
 from padlight.runtimes.base import Gradients
 from padlight.runtimes.captured_update import CapturedUpdate
+from padlight.runtimes.failures import DeviceAssertions, Step, checking
 from padlight.runtimes.host_operators import host_operator
 from padlight.runtimes.packing import OutputLayout, as_byte_rows, cloned, from_byte_row
 from padlight.runtimes.planned import GatheredSteps, PlannedInputs
@@ -77,9 +78,16 @@ class CudaRuntime(ReplayRuntime):
     def __init__(self, compile: bool, graphs: CudaGraphs) -> None:
         super().__init__(compile)
         self.graphs = graphs
+        self.assertions = DeviceAssertions(graphs.device)
         self.update: Optional[CapturedUpdate] = None
         self.gave_up_update = False
         self.latest: Optional[ReferenceType] = None  # The replay that ran last, unless an update has been made since.
+
+    def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
+        return checking(trace, step, self.assertions.check_of(trace)) if trace.record.requirements else step
+
+    def raise_failure(self) -> None:
+        self.assertions.raise_failure()
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
         operator = host_operator(trace.graph, self.graphs.device, trace.state())
@@ -213,9 +221,10 @@ class _Replay:
             return results, gradients
 
     def _work(self, state: List[Tensor], update: Optional[CapturedUpdate], capturing: bool) -> Sequence[Tensor]:
-        kept, joined = len(self.trace.record.outputs), []
+        joined = []
         for arguments in self.unpack(self.inputs):
             outputs = self.graph(*state, *arguments)
+            kept = len(outputs) - len(self.trace.trained)
             self.layout = self.layout or OutputLayout(outputs[:kept])
             joined.append(self.layout.join(outputs))  # Before the update, as an output may be a view of a weight.
             if update is not None:

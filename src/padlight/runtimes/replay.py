@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Hashable, Iterable, List, MutableMapping, Optional, Sequence, Set, Tuple
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from padlight.batching.schema.table import Table
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Gradients, Runtime, StepOutput
 from padlight.runtimes.compile import compile_graph
+from padlight.runtimes.failures import Step, all_or_nothing, checking
 from padlight.runtimes.host_operators import upload_constants
 from padlight.runtimes.planned import GatheredSteps, PlannedInputs
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
@@ -119,21 +120,27 @@ class ReplayRuntime(Runtime):
         if replay is None:
             return self._eagerly(stage, batch, differentiate, batch_weights)
         trace, outputs, values = replay
-        gradients = trace.with_parameters(outputs[len(trace.record.outputs) :])
+        gradients = trace.with_parameters(outputs[len(outputs) - len(trace.trained) :])
         if trace.checks and differentiate:
             self.update_by_hand(gradients)
         return StepOutput(trace.finish(batch, outputs, values), gradients)
+
+    def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
+        """``step``, made to stop the run if a requirement fails. It changes its inputs at the positions ``written``."""
+        return all_or_nothing(checking(trace, step, trace.raise_failure), written)
+
+    def raise_failure(self) -> None:
+        """Wait for the device, and raise for a requirement that has failed there since its replay returned."""
 
     def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
         return lambda state, tensors: graph(*state, *tensors)
 
     def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
-        kept = len(inputs.trace.record.outputs)
-
         def execute(state: Any, gathered: GatheredSteps, steps: slice, numbers: Any, further: List[Tensor]) -> Any:
             tensors = [each[steps.start] for each in gathered.stacked]
             tensors[-1] = tensors[-1] if numbers is None else numbers[0]
             outputs = graph(*state, *inputs.arguments(tensors), *further)
+            kept = len(outputs) - len(inputs.trace.trained)
             # One may be a view of the gathered steps, all of which it would keep alive, and `torch.save` would write.
             return [[each.clone() for each in outputs[:kept]]], outputs[kept:]
 
@@ -201,8 +208,7 @@ class ReplayRuntime(Runtime):
             return
         key = trace.identity, planned.has_other_numbers, *(slot.identity for slot in trace.trained)
         if key not in stage.prepared_for_plans:
-            graph = _with_own_gradients(trace, stage.compiled[trace.identity])
-            stage.prepared_for_plans[key] = self.prepare_planned(planned, graph)
+            stage.prepared_for_plans[key] = self.prepare_planned(planned, self._step(stage, trace))
         stage.planned = planned, stage.prepared_for_plans[key]
 
     def _replay(
@@ -213,16 +219,19 @@ class ReplayRuntime(Runtime):
         for trace, values in stage.traces.fitting(inputs, batch_weights, self.epoch, self.skip_guard_check):
             state, tensors = trace.state(), trace.arguments(inputs, values, batch_weights)
             execute, written = self._prepared(stage, trace, tensors, batch_weights is not None)
-            undo = _undoing([state[index] for index in written], tensors[-1].device) if trace.checks else None
-            with torch.no_grad():
+            with torch.no_grad(), ExitStack() as unless_kept:
+                if trace.checks:
+                    unless_kept.callback(_undoing([state[index] for index in written], tensors[-1].device))
                 outputs = execute(state, tensors)
-            trace.read(outputs, values)
-            if undo is None or not broken(trace.checks, values):
-                trace.raise_failure(trace.report(outputs))
-                if step is not None:
-                    self._plan(stage, step, trace, inputs)
-                return trace, outputs, values
-            undo()
+                trace.read(outputs, values)
+                if broken(trace.checks, values):
+                    continue
+                if trace.checks:  # Only now, as a way that the step should not have taken may break a requirement.
+                    trace.raise_failure(trace.report(outputs))
+                unless_kept.pop_all()
+            if step is not None:
+                self._plan(stage, step, trace, inputs)
+            return trace, outputs, values
         return None
 
     def _eagerly(
@@ -259,10 +268,6 @@ class ReplayRuntime(Runtime):
             drop_spare_masks(trace.graph)
             upload_constants(trace.graph, tensors[-1].device)
             trace.graph.recompile()
-            changed = written_in(trace.graph)
-            written = [
-                index for index, node in enumerate(inputs_of(trace.graph)[: len(trace.slots)]) if node in changed
-            ]
             if trace.identity not in stage.compiled:
                 stage.graphs[trace.identity] = trace.graph
                 stage.compiled[trace.identity] = (
@@ -272,11 +277,18 @@ class ReplayRuntime(Runtime):
                     if stage.compile
                     else trace.graph.forward
                 )
-            stage.prepared[key] = (
-                self.prepare(trace, _with_own_gradients(trace, stage.compiled[trace.identity])),
-                written,
-            )
+            stage.prepared[key] = self.prepare(trace, self._step(stage, trace)), _written_state(stage, trace)
         return stage.prepared[key]
+
+    def _step(self, stage: _Replays, trace: Trace) -> Step:
+        step = _with_own_gradients(trace, stage.compiled[trace.identity])
+        return step if trace.checks else self.enforcing(trace, step, _written_state(stage, trace))
+
+
+def _written_state(stage: _Replays, trace: Trace) -> List[int]:
+    graph = stage.graphs[trace.identity]
+    changed = written_in(graph)
+    return [index for index, node in enumerate(inputs_of(graph)[: len(trace.slots)]) if node in changed]
 
 
 def _undoing(tensors: List[Tensor], device: torch.device) -> Callable[[], None]:

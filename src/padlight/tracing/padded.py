@@ -100,6 +100,7 @@ def _masked_in_place(batch: Batch) -> Iterator[None]:
     given = dict(fields.items())
     state = Lowering(Hints(), batch.graph_mask.device)
     state.is_guarded = state.stock_ties = False
+    state.requirements = None
     with Spelled(), lowered(state):
         masks = {axis: given[suffixed(axis, "mask")] for axis in padding.layout.masked_axes}
         counts = {a: host_number(a, (2, len(m)), True, functools.partial(_count, m)) for a, m in masks.items()}

@@ -1,6 +1,6 @@
 """The part of a traced step that can be computed ahead of it, as it depends on neither weights nor chance."""
 
-from typing import Any, Collection, Dict, List, Sequence
+from typing import Any, Collection, Dict, List, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class PartialGraph:
 
     Attributes:
         suits_host: Whether it needs only the batch, the host's numbers and operators that a CPU has too.
+        reports_all: Whether a wanted report covers all requirements. Those that it cannot compute count as met.
     """
 
     def __init__(self, trace: Trace, wanted: Collection[int]) -> None:
@@ -33,14 +34,19 @@ class PartialGraph:
         nodes = list(trace.graph.graph.nodes)
         inputs, changed, returned = inputs_of(trace.graph), written_in(trace.graph), outputs_of(trace.graph)
         unknowable = {node for node, tensor in zip(inputs, trace.state()) if tensor.requires_grad or node in changed}
-        for node in nodes:
+        report = len(trace.record.outputs) - 1
+        table = _table_of(returned[report]) if trace.record.requirements and report in wanted else set()
+        for node in (node for node in nodes if node not in table):
             if is_random(node.target, node.args, node.kwargs) or unknowable.intersection(_values_read(node)):
                 unknowable.update([node, *written_by(node)])
+        self.reports_all = all(unknowable.isdisjoint(node.all_input_nodes) for node in table)
         self.outputs = {index: returned[index] for index in wanted if returned[index] not in unknowable}
         needed = set(self.outputs.values())
         for node in reversed(nodes):
             if node in needed or (node not in unknowable and needed.intersection(written_by(node))):
-                needed.update([node, *_values_read(node)])
+                needed.update(
+                    [node, *(each for each in _values_read(node) if node not in table or each not in unknowable)]
+                )
         self.program = [node for node in nodes if node in needed and node.op != "placeholder"]
         self.inputs = [(index, node) for index, node in enumerate(inputs) if node in needed]
         self.suits_host = not any(index < len(trace.slots) for index, _ in self.inputs) and not any(
@@ -63,7 +69,8 @@ class PartialGraph:
             if argument in values:
                 return values[argument]
             example: Any = argument.meta.get("val")
-            return torch.empty(example.shape, dtype=example.dtype, device=placed(example.device))
+            make = torch.empty if example.dim() else torch.ones  # Only a report reads a value here.
+            return make(example.shape, dtype=example.dtype, device=placed(example.device))
 
         for node in self.program:
             call: Any = node.target
@@ -77,6 +84,12 @@ class PartialGraph:
         """Add the computed numbers to ``values``. Returns the trace's checks that they settle."""
         values.update({name: outputs[index].item() for name, index in trace.record.leaves.items() if index in outputs})
         return [guard for guard in trace.checks if all(leaf.name in values for leaf in guard.number.expression.leaves)]
+
+
+def _table_of(report: Node) -> Set[Node]:
+    """The nodes that put a report together from its single entries."""
+    parts = (source for source in report.all_input_nodes if source.meta["val"].dim())
+    return {report}.union(*map(_table_of, parts))
 
 
 def _values_read(node: Node) -> List[Node]:

@@ -50,6 +50,7 @@ class TraceSettings:
         stock_ties: Whether sorting may use torch's kernel for the CPU, as in ``Lowering``.
         dtype: The dtype of the vector in which the graph gets counts and Python's numbers.
         guards_strides: Whether the graph will run on Python's own tensors, not on copies, and so needs their layout.
+        reports: Whether someone reads a report on the requirements. If not, a bad index makes a kernel raise.
     """
 
     differentiate: bool = False
@@ -57,6 +58,7 @@ class TraceSettings:
     stock_ties: bool = True
     dtype: torch.dtype = torch.float64
     guards_strides: bool = False
+    reports: bool = True
 
 
 @dataclass(eq=False)
@@ -250,6 +252,7 @@ def _raise_what_stock_raises(spec: StepSpec, inputs: Inputs, settings: TraceSett
 def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hints, has_values: bool) -> Lowering:
     state = Lowering(hints, device_of(spec.model, inputs), has_values)
     state.stock_ties = settings.stock_ties
+    state.requirements = [] if settings.reports else None
     return state
 
 

@@ -8,6 +8,7 @@ from torch_geometric.nn import aggr
 
 from padlight.compat import patches
 from padlight.lowering.counts import apply, assume, capacity
+from padlight.lowering.indices import own_indices
 from padlight.lowering.replacements.dense import is_sorted
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.tensor import Padded
@@ -22,7 +23,9 @@ def _assert_sorted_index(stock: Stock, layer: aggr.Aggregation, index: Optional[
 def _with_columns(x: Tensor, count: int, value: Any) -> Tensor:
     """The first ``count`` columns of a dense batch, with ``value`` for those that it lacks."""
     columns = torch.arange(count, device=x.device)
-    return torch.where((columns < x.size(1))[:, None], x[:, columns.clamp(max=apply("max", x.size(1) - 1, 0))], value)
+    with own_indices():
+        found = x[:, columns.clamp(max=apply("max", x.size(1) - 1, 0))]
+    return torch.where((columns < x.size(1))[:, None], found, value)
 
 
 @replacing(patches.SORT_AGGREGATION, aggr.SortAggregation, "forward")

@@ -8,6 +8,8 @@ from torch_geometric import utils
 
 from padlight.compat import patches
 from padlight.lowering.counts import assume, capacity
+from padlight.lowering.indices import own_indices
+from padlight.lowering.masks import agreed
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, like
@@ -35,7 +37,9 @@ def _to_dense_batch(
     width: Any = counts.max().item() if max_num_nodes is None else max_num_nodes
     columns = torch.arange(width, device=x.device)
     mask: Any = columns < counts[:, None]
-    rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(min=0)]
+    agreed(x.size(0), batch.size(0))
+    with own_indices():
+        rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(0, max(capacity(x.size(0)) - 1, 0))]
     fill = torch.as_tensor(fill_value, device=x.device, dtype=x.dtype)
     if max_num_nodes is None:
         places: Any = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]

@@ -7,7 +7,9 @@ import torch_geometric.nn as gnn
 from torch import Tensor
 
 from padlight.compat import patches
+from padlight.lowering.indices import in_range
 from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.tensor import wrapped
 
 _PLAIN = ("add", "sum", "mean", "min", "max")
 
@@ -26,12 +28,14 @@ def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: Any, edge_type: 
     weight, relations, count = conv.weight, conv.num_relations, targets.size(0)
     if conv.num_bases is not None:
         weight = (conv.comp @ weight.flatten(1)).view(relations, *weight.shape[1:])
-    row, column = edge_index
+    is_known = (edge_type >= 0) & (edge_type < relations)
+    row, column = torch.where(is_known, edge_index, 0)
+    column = in_range(wrapped(column), count)
     has_features = targets.is_floating_point()
     if not has_features:
-        row, sources = edge_type * weight.size(1) + sources.index_select(0, row), weight.flatten(0, 1)
+        ids = in_range(wrapped(sources), weight.size(1), counts_back=True)
+        row, sources = edge_type * weight.size(1) + ids.index_select(0, row), weight.flatten(0, 1)
     # Each target has a slot for each relation. Slot 0 takes edges of no known relation, which PyG leaves out.
-    is_known = (edge_type >= 0) & (edge_type < relations)
     slots = torch.where(is_known, torch.stack([row, column * relations + edge_type + 1]), 0)
     h = conv.propagate(slots, x=sources, edge_type_ptr=None, size=(sources.size(0), count * relations + 1))
     h = h[1:].view(count, relations, h.size(1))
@@ -47,7 +51,7 @@ def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: Any, edge_type: 
 @replacing(patches.HETERO_LINEAR, gnn.HeteroLinear, "forward")
 def _hetero_linear(stock: Stock, layer: gnn.HeteroLinear, x: Tensor, type_vec: Tensor) -> Tensor:
     types, inputs, outputs = layer.weight.shape
-    type_vec = type_vec.to(x.device)
+    type_vec = in_range(wrapped(type_vec.to(x.device)), types)
     # Whichever is smaller: each row's result for all types, or each row's own matrix.
     if types <= inputs:
         every = (x @ layer.weight.transpose(0, 1).flatten(1)).view(-1, outputs)

@@ -1,15 +1,24 @@
 """Reading by index. Padding reads entry 0, and hands it no gradient."""
 
+import inspect
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Mapping, Optional, Sequence
 
 import torch
 
-from padlight.lowering.counts import Number, Size, assume, capacity, identical, product, tensor_of
+from padlight import compat
+from padlight.lowering.counts import Number, Size, apply, assume, identical, product, tensor_of
+from padlight.lowering.indices import in_range
 from padlight.lowering.masks import broadcast_dims, expanded, filled, fitted, resized, sealed
 from padlight.lowering.rules.registry import axis_of, composite, no_rule, rule
 from padlight.lowering.rules.slices import with_size
-from padlight.lowering.tensor import Facts, Padded, capacities, like
+from padlight.lowering.rules.views import reshaped
+from padlight.lowering.tensor import Facts, Padded, capacities, like, map_arguments, slots_of
+
+
+def size_along(x: Padded, axis: int) -> Size:
+    """A tensor without dimensions can be indexed as if it had one entry."""
+    return x.dims[axis] if x.ndim else 1
 
 
 def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], repeats: float = math.inf) -> Padded:
@@ -23,25 +32,18 @@ def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], rep
 
 @rule("index_select")
 def index_select(func: Any, input: Padded, dim: int, index: Padded) -> Padded:
-    return rows_at(input, axis_of(dim, input.ndim), filled(index), index.dims or [1], index.facts.repeats)
-
-
-def from_the_end(index: Padded, size: Size) -> Padded:
-    """With negative entries counted from the last real row, not from the last slot."""
-    if index.facts.span[0] >= 0:
-        return index
-    slots = torch.where(index.slots < 0, index.slots + tensor_of(size), index.slots)
-    return Padded(slots, index.dims, Facts((0, capacity(size) - 1)), index.zeroed)
+    axis = axis_of(dim, input.ndim)
+    places = in_range(index, size_along(input, axis))
+    return rows_at(input, axis, places.slots, index.dims or [1], index.facts.repeats)
 
 
 def flat_index(indices: Sequence[Padded], sizes: Sequence[Size]) -> Padded:
-    """Indices into several dimensions as one into their flattened slots."""
-    dims = broadcast_dims(*(index.dims for index in indices))
-    parts = [expanded(from_the_end(index, size), dims) for index, size in zip(indices, sizes)]
-    if len(parts) == 1:
-        return parts[0]
+    """Indices of one shape into several dimensions, each within its own, as one into their flattened slots."""
+    if len(indices) == 1:
+        return indices[0]
     steps = [product(capacities(sizes[number + 1 :])) for number in range(len(sizes))]
-    return Padded(sum(index.slots.long() * step for index, step in zip(parts, steps)), dims)
+    first, *others = (index.slots.long() * step for index, step in zip(indices, steps))
+    return like(indices[0], sum(others, first), all(index.zeroed for index in indices))
 
 
 def within(x: Padded, index: Padded, axis: int) -> Padded:
@@ -56,15 +58,22 @@ def within(x: Padded, index: Padded, axis: int) -> Padded:
 @rule("gather")
 def gather(func: Any, input: Padded, dim: int, index: Padded, sparse_grad: bool = False) -> Padded:
     axis = axis_of(dim, input.ndim)
-    slots = within(input, index, axis).slots.gather(axis, filled(index))
+    slots = within(input, index, axis).slots.gather(axis, in_range(index, size_along(input, axis)).slots)
     repeats = input.facts.repeats * index.facts.repeats if input.ndim == 1 else math.inf
     return sealed(slots, index.dims, Facts(input.facts.span, repeats))
 
 
 @rule("take_along_dim")
-def _take_along_dim(func: Any, input: Padded, indices: Padded, dim: int) -> Padded:
+def _take_along_dim(func: Any, input: Padded, indices: Padded, dim: Optional[int] = None) -> Padded:
+    if dim is None:
+        return gather(func, reshaped(input, [input.numel()]), 0, reshaped(indices, [indices.numel()]))
     axis = axis_of(dim, input.ndim)
     dims = broadcast_dims(with_size(input, axis, 1), with_size(indices, axis, 1))
+    size = input.dims[axis]
+    if compat.WRAPS_ANY_INDEX_ALONG_DIM:
+        indices = like(indices, indices.slots % tensor_of(apply("max", size, 1)))
+    elif compat.COUNTS_BACK_ALONG_DIM:
+        indices = in_range(indices, size, counts_back=True)
     x, index = (expanded(each, (*dims[:axis], each.dims[axis], *dims[axis + 1 :])) for each in (input, indices))
     return gather(func, x, axis, index)
 
@@ -78,9 +87,30 @@ def _take(func: Any, input: Padded, index: Padded) -> Any:
 @rule(torch.nn.functional.embedding)
 def _embedding(func: Any, input: Padded, weight: Padded, *args: Any, **options: Any) -> Padded:
     settings = {**dict(zip(("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq"), args)), **options}
-    if settings.get("max_norm") is not None or settings.get("scale_grad_by_freq"):
+    _refuse_effects_of_padding(input, weight, settings)
+    places = in_range(input, weight.dims[0])
+    return sealed(func(places.slots, weight.slots, *args, **options), (*input.dims, weight.dims[1]))
+
+
+@rule(torch.nn.functional.embedding_bag)
+def _embedding_bag(func: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> Padded:
+    named = inspect.signature(func).bind(*args, **kwargs).arguments
+    index, weight, offsets = named["input"], named["weight"], named.get("offsets")
+    _refuse_effects_of_padding(index, weight, named)
+    if index.ndim - 1 in index.padded_axes or (offsets is not None and offsets.padded_axes):
+        no_rule("An embedding_bag whose bags change in size")
+    given = {**map_arguments(slots_of, dict(named)), "input": in_range(index, weight.dims[0]).slots}
+    if named.get("per_sample_weights") is not None:
+        given["per_sample_weights"] = filled(expanded(named["per_sample_weights"], index.dims))
+    bags = func(**given)
+    return sealed(bags, (index.dims[0] if offsets is None else len(bags), weight.dims[1]))
+
+
+def _refuse_effects_of_padding(index: Padded, weight: Padded, settings: Mapping[str, object]) -> None:
+    """Padding looks entry 0 up, which these settings would renormalise or count."""
+    has_effects = settings.get("max_norm") is not None or settings.get("scale_grad_by_freq")
+    if has_effects and (index.padded_axes or weight.origin is None):
         no_rule("An embedding with max_norm or scale_grad_by_freq")
-    return sealed(func(filled(input), weight.slots, *args, **options), (*input.dims, weight.dims[1]))
 
 
 @rule("one_hot")

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from padlight.lowering.counts import identical, product
-from padlight.lowering.masks import agreed, expanded, filled, fitted, resized, true_entries
+from padlight.lowering.indices import in_range
+from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, resized, true_entries
 from padlight.lowering.rules.gathers import flat_index, rows_at
 from padlight.lowering.rules.pointwise import as_tensor, masked_fill
-from padlight.lowering.rules.registry import RULES, is_mask, rule, scalar
+from padlight.lowering.rules.registry import RULES, composite, is_mask, rule, scalar
 from padlight.lowering.rules.selections import coordinates
 from padlight.lowering.rules.slices import selected, sliced
 from padlight.lowering.rules.views import permuted, reshaped
@@ -104,7 +105,13 @@ def _as_rows(x: Padded, key: _Key) -> _Rows:
             places = of_mask(tensor, len(indices)) if is_mask(tensor) else None
             own = sizes[len(indices) : len(indices) + tensor.ndim]
             indices += [tensor] if places is None else coordinates(places, own)
-        index = flat_index(indices, sizes)
+        given = {id(tensor) for tensor in key.tensors}
+        shape = broadcast_dims(*(each.dims for each in indices))
+        parts = [
+            in_range(expanded(each, shape), size, counts_back=True) if id(each) in given else expanded(each, shape)
+            for each, size in zip(indices, sizes)
+        ]
+        index = flat_index(parts, sizes)
     if len(axes) == 1:
         return _Rows(x, first, index, order, x.dims)
     dims = (*x.dims[:first], product(capacities(sizes)), *x.dims[first + len(axes) :])
@@ -162,3 +169,10 @@ def _setitem(func: Any, input: Padded, key: Any, value: Any) -> None:
 @rule("index_put")
 def _index_put(func: Any, input: Padded, indices: Sequence[Any], values: Padded, accumulate: bool = False) -> Padded:
     return _put(input, _parsed(input, tuple(indices)), values, accumulate)
+
+
+@rule("put")
+@composite
+def _put_flat(func: object, input: Padded, index: Padded, source: Padded, accumulate: bool = False) -> torch.Tensor:
+    agreed(index.numel(), source.numel())
+    return input.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate).view(input.shape)

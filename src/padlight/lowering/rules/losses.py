@@ -6,12 +6,16 @@ from typing import Any, Dict, Tuple
 import torch
 from torch.nn import functional as F
 
+from padlight import compat
+from padlight.lowering.indices import in_range
 from padlight.lowering.masks import agreed, filled, fitted
+from padlight.lowering.requirements import require
 from padlight.lowering.rules.pointwise import pointwise
 from padlight.lowering.rules.reductions import widened
 from padlight.lowering.rules.registry import composite, rule
 from padlight.lowering.rules.rowwise import over_last
-from padlight.lowering.tensor import Padded, slots_of
+from padlight.lowering.state import lowering
+from padlight.lowering.tensor import Padded, like, slots_of
 
 _BY_ENTRY = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.soft_margin_loss, F.poisson_nll_loss),
@@ -52,12 +56,29 @@ def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
     named = arguments_of(func, *args, **kwargs)
     if named["reduction"] != "none":
         return _reduced(func, named)
+    if func is F.binary_cross_entropy:
+        named["input"] = _as_probabilities(named["input"], "prediction")
+        if compat.CHECKS_BINARY_TARGETS:
+            named["target"] = _as_probabilities(named["target"], "target")
+    if func in (F.multi_margin_loss, F.multilabel_margin_loss):
+        classes = named["input"].dims[-1] if named["input"].ndim else 1
+        named["target"] = in_range(named["target"], classes, ignored=-1 if func is F.multilabel_margin_loss else None)
     if func in _BY_ENTRY:
         return pointwise(func, **named)
     first, *others = named.values()
     if func in _BY_ROW:
         return over_last(1, lambda *given: func(**dict(zip(named, given))), first, *others)
     return _by_class(func, **named)
+
+
+def _as_probabilities(x: Padded, role: str) -> Padded:
+    if lowering().requirements is None:
+        return x
+    holds = (x.slots >= 0) & (x.slots <= 1)
+    require(
+        like(x, holds), RuntimeError, f"binary_cross_entropy got the {role} {{value}}, which is not between 0 and 1", x
+    )
+    return like(x, torch.where(holds, x.slots, 0.5))
 
 
 @composite
@@ -75,6 +96,9 @@ def _by_class(func: Any, input: Padded, target: Padded, weight: Any, **options: 
     is_soft = target.dtype.is_floating_point
     if target.ndim != (input.ndim if is_soft else len(rows)):
         raise RuntimeError(f"{func.__name__} got scores of size {list(input.dims)} and labels of {list(target.dims)}.")
+    if not is_soft:
+        labels = like(target, target.slots.long()) if target.dtype == torch.uint8 else target
+        target = in_range(labels, classes, ignored=options["ignore_index"])
     if axis in input.padded_axes:
         return _among_rows(func, input, target, weight, axis, **options)
     rows = tuple(map(agreed, rows, (*target.dims[:axis], *target.dims[axis + is_soft :])))

@@ -26,6 +26,24 @@ MAKES_SIZES: Dict[str, Callable[[List[Any], Dict[str, Any]], bool]] = {
     "repeat_interleave": lambda rest, _: not rest or isinstance(rest[0], Tensor),
 }
 
+# These get their rule even if all tensors are plain, so that their indices are checked as all others are.
+_TAKE_INDICES = {
+    *("__getitem__", "__setitem__", "take", "take_along_dim", "put", "gather", "embedding", "embedding_bag", "one_hot"),
+    *("index_select", "index_add", "index_copy", "index_fill", "index_reduce", "index_put"),
+    *("scatter", "scatter_add", "scatter_reduce", "cross_entropy", "nll_loss"),
+    *("multi_margin_loss", "multilabel_margin_loss"),
+}
+
+
+def takes_indices(name: str, given: Sequence[object]) -> bool:
+    """Whether a call with these flat arguments has a tensor of indices or labels, and only dense tensors."""
+    if name not in _TAKE_INDICES and name[:-1] not in _TAKE_INDICES:
+        return False
+    tensors = [value for value in given if isinstance(value, Tensor)]
+    indices = tensors[1:] if name.startswith("__") else tensors
+    has_indices = any(x.dim() and x.dtype in (torch.int64, torch.int32) for x in indices)
+    return has_indices and all(x.layout == torch.strided for x in tensors)
+
 
 def is_mask(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bool

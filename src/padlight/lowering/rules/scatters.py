@@ -7,9 +7,10 @@ import torch
 
 from padlight.lowering.counts import apply, capacity
 from padlight.lowering.expressions import span_of
+from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
 from padlight.lowering.rules.factories import full
-from padlight.lowering.rules.gathers import within
+from padlight.lowering.rules.gathers import size_along, within
 from padlight.lowering.rules.pointwise import as_tensor
 from padlight.lowering.rules.registry import RULES, axis_of, composite, rule, scalar
 from padlight.lowering.rules.slices import with_size
@@ -34,8 +35,8 @@ def _back_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
 @rule("scatter_add")
 def scatter_add(func: Any, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
     axis = axis_of(dim, input.ndim)
-    src = within(src, index, -1)
-    slots = _back_to(input, _room_for(input, index, axis).scatter_add(axis, filled(index), filled(src)))
+    src, places = within(src, index, -1), in_range(index, size_along(input, axis))
+    slots = _back_to(input, _room_for(input, index, axis).scatter_add(axis, places.slots, filled(src)))
     most = min(index.facts.repeats if axis == input.ndim - 1 else math.inf, capacity(index.dims[axis]))
     bounds = span_of("add", input.facts.span, span_of("mul", src.facts.span, (0, most)))
     return like(input, slots, input.zeroed, Facts(bounds))
@@ -47,7 +48,7 @@ def _scatter_reduce(
 ) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, spare = within(src, index, -1), input.slots.size(axis)
-    wide = _room_for(input, index, axis)
+    wide, index = _room_for(input, index, axis), in_range(index, size_along(input, axis))
     wide, places = resized(wide, axis, spare + 1) if index.padded_axes else wide, filled(index, spare)
     if reduce is None:
         slots = wide.scatter(axis, places, src.slots)
@@ -69,10 +70,11 @@ def scatter(
     return _scatter_reduce(func, input, dim, index, src, reduce and "prod")
 
 
-def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any) -> Any:
-    """The arguments of the scatter that an ``index_`` function stands for."""
+def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any, counts_back: bool = False) -> Any:
+    """The arguments of the scatter that an ``index_`` function stands for, with an index that has been checked."""
     axis = axis_of(dim, x.ndim)
-    index = reshaped(index, [index.numel()])
+    index = in_range(index, size_along(x, axis), counts_back)
+    index = reshaped(like(index, index.slots.long(), True, index.facts), [index.numel()])
     if isinstance(source, Padded) and source.ndim:
         index = fitted(index, [agreed(index.dims[0], source.dims[axis])])
     dims = with_size(x, axis, index.dims[0])
@@ -83,29 +85,30 @@ def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any) -> Any:
 @rule("index_add")
 def index_add(func: Any, input: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1) -> Padded:
     source = source if type(alpha) is int and alpha == 1 else RULES["mul"](torch.mul, source, alpha)
-    x, axis, places, source = _for_each_entry(input, dim, index, source)
-    return scatter_add(
-        func,
-        x,
-        axis,
-        like(places, places.slots.long(), places.zeroed, places.facts) if index.dtype != torch.long else places,
-        source,
-    )
+    arguments = _for_each_entry(input, dim, index, source)
+    with own_indices():
+        return scatter_add(func, *arguments)
 
 
 @rule("index_copy index_fill")
 def _index_copy(func: Any, input: Padded, dim: int, index: Padded, source: Any = None, **named: Any) -> Padded:
-    return _scatter_reduce(func, *_for_each_entry(input, dim, index, next(iter(named.values()), source)), None)
+    arguments = _for_each_entry(input, dim, index, next(iter(named.values()), source), "fill" in func.__name__)
+    with own_indices():
+        return _scatter_reduce(func, *arguments, None)
 
 
 @rule("index_reduce")
 def _index_reduce(func: Any, input: Padded, dim: int, index: Padded, source: Padded, *args: Any, **kwargs: Any) -> Any:
-    return _scatter_reduce(func, *_for_each_entry(input, dim, index, source), *args, **kwargs)
+    arguments = _for_each_entry(input, dim, index, source)
+    with own_indices():
+        return _scatter_reduce(func, *arguments, *args, **kwargs)
 
 
 @rule("bincount")
 @composite
 def _bincount(func: Any, input: Padded, weights: Any = None, minlength: Any = 0) -> Any:
+    if input.ndim != 1 or input.dtype.is_floating_point or input.dtype == torch.bool:
+        raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     size = apply("max", RULES["max"](torch.max, input, empty=-1).item() + 1, scalar(minlength))
     weights = torch.ones_like(input, dtype=torch.long) if weights is None else weights
     weights = weights if weights.dtype in (torch.float32, torch.long) else weights.double()

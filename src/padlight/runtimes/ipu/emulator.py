@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight import compat
+from padlight.runtimes.failures import all_or_nothing
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
 from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.optimizers import (
@@ -75,7 +76,15 @@ class Emulator(IPURuntime):
         # Each replica has buffers of its own, and the first one's are those that come back.
         state = [w.copy.clone() if replica and w in program.written else w.copy for w in program.weights]
         inputs = [self._narrow(t).to(t.dtype, copy=True).contiguous() for t in slot.tensors]
-        return program.trace.graph.forward(*state, *inputs, slot.batch_weights.scaled(scale).vector)
+
+        def step(*tensors: Tensor) -> Sequence[Tensor]:
+            outputs = program.trace.graph.forward(*tensors)
+            if program.changes_state:  # Otherwise the batch may be one that is computed ahead, and never asked for.
+                program.raise_failure([outputs[index] for index in program.returned])
+            return outputs
+
+        written = [place for place, weight in enumerate(program.weights) if weight in program.written]
+        return all_or_nothing(step, written)(*state, *inputs, slot.batch_weights.scaled(scale).vector)
 
     def _narrow(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.narrowed.get(tensor.dtype, tensor.dtype))

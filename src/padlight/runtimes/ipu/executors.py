@@ -82,13 +82,29 @@ class PopTorchRuntime(IPURuntime):
             executor.setOptimizer(self.twin.optimizer)
         *outputs, flags = executor(*inputs)[: len(program.returned) + 1]
         compiled.wraps.check(flags)
-        self.weights.outdate(compiled.changed, executor.copyWeightsToHost)
         # An output that is a constant comes back once, not for each slot.
-        return [
+        results: List[Sequence[Tensor]] = [
             [output[position % len(output)] for output in outputs]
             for position, slot in enumerate(slots)
             if slot.is_real
         ]
+        if program.changes_state:
+            self._discard_if_failed(program, results)
+        self.weights.outdate(compiled.changed, executor.copyWeightsToHost)
+        return results
+
+    def _discard_if_failed(self, program: Program, results: List[Sequence[Tensor]]) -> None:
+        """The call has made its updates by now, so none of the device's state may come back."""
+        try:
+            for returned in results:
+                program.raise_failure(returned)
+        except Exception as error:
+            self.weights.discard()
+            self.twin = None
+            raise type(error)(
+                f"{error}\nThe IPU had used that value already, so its state is dropped. The module and the optimizer "
+                "are as they were when they were last read. Resume from a checkpoint."
+            ) from None
 
     def fetch_optimizer_state(self) -> None:
         if self.twin is not None:

@@ -78,7 +78,7 @@ class Rehearsals:
                 break
             self.revisions = self.traces.revisions
             tensors = [x.detach() for x in trace.arguments(inputs, values)]
-            if program.passes(trace, tensors, values, batch_weights):
+            if program.passes(trace, tensors, values, batch_weights, raises=may_trace):
                 names = [*inputs.names, "A number of the step"]
                 for index in program.sent:
                     check_fits(
@@ -133,6 +133,8 @@ class Program:
         returned: The positions of the step's outputs that the device computes.
         passed: For each output that is a tensor of the batch, that tensor's position. It stays on the host, intact.
         written: The weights that the step changes in place.
+        report: The position of the report on the requirements, if there are any. It is among ``returned`` only if one
+            of them depends on weights or on chance, so that the host cannot test it before the call.
     """
 
     def __init__(self, rehearsals: Rehearsals, trace: Trace, given: Inputs, batch_weights: BatchWeights) -> None:
@@ -145,7 +147,10 @@ class Program:
         self.batch_weights = batch_weights
         self.call_shape = self.settings.call_shape(self.training)
         self.weights = rehearsals.weights.of(self.model, trace.slots)
-        self.partial_graph = PartialGraph(trace, trace.record.leaves.values()) if trace.checks else None
+        self.report = len(trace.record.outputs) - 1 if trace.record.requirements else None
+        ahead = list(trace.record.leaves.values()) if trace.checks else []
+        ahead += [] if self.report is None else [self.report]
+        self.partial_graph = PartialGraph(trace, ahead) if ahead else None
 
         inputs, graph = inputs_of(trace.graph), trace.graph.graph
         state, fields = inputs[: len(self.weights)], inputs[len(self.weights) : -1]
@@ -155,9 +160,15 @@ class Program:
         sources = enumerate(copied_input(node, changed) for node in outputs[: len(self.outputs)])
         self.passed = {index: fields.index(source) for index, source in sources if source in fields}
         self.returned = [i for i, value in enumerate(self.outputs) if i not in self.passed and value.numel()]
+        if self.report is not None and self.partial_graph is not None and self.partial_graph.reports_all:
+            self.returned.remove(self.report)
         self.sent = [index for index, node in enumerate(fields) if is_read(node) and node.meta["val"].numel()]
         self.written = [weight for weight, node in zip(self.weights, state) if node in changed]
         self._check_writes(state, {target for node in graph.nodes for target in statistics_tracked_by(node)})
+
+    @property
+    def changes_state(self) -> bool:
+        return self.training or bool(self.written)
 
     @property
     def has_fillers(self) -> bool:
@@ -173,12 +184,27 @@ class Program:
             weight.slot = slot
         return True
 
-    def passes(self, trace: Trace, tensors: List[Tensor], values: Values, batch_weights: BatchWeights) -> bool:
-        """Whether those checks hold that the host can make before the call, as they depend on the batch alone."""
+    def passes(
+        self, trace: Trace, tensors: List[Tensor], values: Values, batch_weights: BatchWeights, raises: bool
+    ) -> bool:
+        """Whether those checks and requirements hold that depend on the batch alone, and so can be tested ahead.
+
+        With ``raises``, a requirement that fails is an error.
+        """
         if self.partial_graph is None:
             return True
         outputs = self.partial_graph([*trace.state(), *tensors, batch_weights.vector])
-        return not broken(self.partial_graph.read(trace, outputs, values), values)
+        if broken(self.partial_graph.read(trace, outputs, values), values):
+            return False
+        report = None if self.report is None else outputs[self.report]
+        if raises:
+            trace.raise_failure(report)
+        return report is None or not report.any()
+
+    def raise_failure(self, returned: Sequence[Tensor]) -> None:
+        """Raise for a requirement that the device has found to fail, given the ``returned`` outputs of one slot."""
+        if self.report in self.returned:
+            self.trace.raise_failure(returned[-1])
 
     def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> Any:
         """Make the step's host calls with the ``returned`` outputs, and give its result."""
@@ -197,6 +223,7 @@ class Program:
             raise TraceError(
                 f"{describe(guard)}. An IPU cannot run it in another way. Keep all rows, with torch.where."
             )
+        self.raise_failure(returned)
         return trace.finish(fitted.inputs.batch, outputs, values)
 
     def _check_writes(self, state: List[Node], tracked_by_stock: Set[Node]) -> None:

@@ -79,11 +79,7 @@ class Weights:
 
     def fetch(self) -> None:
         """Bring the user's tensors up to date."""
-        outdated = self.outdated
-        self.outdated = []
-        self.is_viewed = False
-        for weight in outdated:
-            weight.host.__class__, weight.own_class = weight.own_class, None  # type: ignore[assignment]
+        outdated = self.discard()
         if not outdated:
             return
         self.download()
@@ -91,6 +87,15 @@ class Weights:
             for weight in outdated:
                 weight.host.data.copy_(weight.copy)
                 weight.seen = _values(weight.host).clone()
+
+    def discard(self) -> List[Weight]:
+        """Leave the user's tensors as they are. Returns the weights of which the device has newer values."""
+        outdated = self.outdated
+        self.outdated = []
+        self.is_viewed = False
+        for weight in outdated:
+            weight.host.__class__, weight.own_class = weight.own_class, None  # type: ignore[assignment]
+        return outdated
 
     def take_edits(self) -> bool:
         """Bring the copies up to date with what was changed on the host. True if they then need uploading."""

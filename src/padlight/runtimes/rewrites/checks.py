@@ -1,4 +1,8 @@
-"""Torch's checks of indices and probabilities, which Inductor's code would leave out or end the process for."""
+"""Torch's checks of indices, which Inductor's code would leave out or end the process for.
+
+A user's index has been checked and clamped by its rule. What is left are those that rules compute, and those of
+operators that have no rule.
+"""
 
 from typing import Any, Callable, Dict, Hashable, List, Sequence, Tuple
 
@@ -86,7 +90,7 @@ class _Checks:
 
     def _index(self, index: Any, start: int, end: int) -> Node:
         """Each distinct index is checked once, before it is reshaped or expanded."""
-        if not index.meta["val"].numel():
+        if not index.meta["val"].numel() or (_is_clamped(index, start, end) and index not in self.changed):
             return index
         if _has_same_entries(index) and viewed(index) not in self.changed:
             inner = self._index(index.args[0], start, end)
@@ -111,6 +115,12 @@ class _Checks:
             self.flags[flag] = kind, message
         else:
             self.graph.call_function(aten._assert_async.msg, (self.call(aten.logical_not.default, flag), message))
+
+
+def _is_clamped(node: Node, start: int, end: int) -> bool:
+    low, high = (*node.args, None, None, None)[1:3]
+    is_clamp = node.target is aten.clamp.default
+    return is_clamp and isinstance(low, int) and isinstance(high, int) and start <= low <= high < end
 
 
 def _has_same_entries(node: Node) -> bool:

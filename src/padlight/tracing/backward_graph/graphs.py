@@ -257,7 +257,7 @@ def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: Lis
 
     try:
         spec = StepSpec(call.model, step, roots=(call.fn, call.constants))
-        trace = trace_step(spec, inputs_from(call.traced), TraceSettings(grad_enabled=True))
+        trace = trace_step(spec, inputs_from(call.traced), TraceSettings(grad_enabled=True, reports=False))
     except UnregisteredError as error:
         raise TraceError(f"{error} For backward_graph, pass that module as fn, or the tensor as an input.") from error
     graph = trace.graph.graph

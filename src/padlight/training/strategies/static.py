@@ -262,6 +262,8 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         return weighed or BatchWeights.of(1 / (trainer.accumulate_grad_batches * self.world_size))
 
     def teardown(self) -> None:
+        if self._runtime is not None:
+            self._runtime.raise_failure()  # After a failure on a GPU, nothing below would work.
         for loader in (each() for each in self._deferring):
             if loader is not None:
                 loader.defers = 0
