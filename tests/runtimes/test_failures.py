@@ -170,3 +170,15 @@ def test_a_captured_step_is_checked_without_a_read_and_before_its_update(iterati
     stock = Scoring(torch.float32)
     expected = after_good_updates(stock, torch.float32)
     close([list(module.parameters()), state_of(module, run)[1]], [list(stock.parameters()), expected[1]], 1e-5)
+
+
+@pytest.mark.parametrize("runtime", ["static", pytest.param("emulator", marks=pytest.mark.slow)])
+def test_an_update_is_not_made_if_its_last_micro_batch_has_a_bad_index(runtime):
+    data, stock, module = data_with(root=4), Scoring(), Scoring()
+    data[-2:] = data[:-3:-1]
+    trainer(accumulate_grad_batches=2, max_steps=GOOD // 2).fit(stock, loaded(data))
+    run = trainer(runtime, accumulate_grad_batches=2)
+    with pytest.raises(IndexError, match=FAULTS["root"][1]):
+        run.fit(module, loaded(data))
+    assert run.global_step == GOOD // 2
+    close(list(module.parameters()), list(stock.parameters()))

@@ -6,6 +6,7 @@ from typing import Any, Dict, Mapping, Optional
 from torch import Tensor
 
 from padlight.batching.padding.repadding import Indices, PaddedField
+from padlight.lowering.indices import note_rows
 from padlight.lowering.tensor import Facts, Padded
 
 
@@ -15,7 +16,10 @@ def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, A
         return field.extents[0].rows(counts)
     dims: Dict[Any, Any] = dict(enumerate(slots.shape))
     dims.update({extent.dim: extent.rows(counts) for extent in field.extents})
-    return Padded(slots, list(dims.values()), _facts(field.indices, counts))
+    result = Padded(slots, list(dims.values()), _facts(field.indices, counts))
+    if field.indices is not None and len(field.indices.into) > 1:
+        note_rows(result, [counts.get(axis) for axis in field.indices.into])
+    return result
 
 
 def _facts(indices: Optional[Indices], counts: Mapping[str, Any]) -> Facts:
@@ -23,4 +27,6 @@ def _facts(indices: Optional[Indices], counts: Mapping[str, Any]) -> Facts:
         return Facts()
     largest = None if indices.end is None else counts[indices.end] - 1
     span = (int(indices.are_true), indices.high)
-    return Facts(span, math.inf if indices.repeats is None else indices.repeats, largest, largest is not None)
+    axes = (*indices.into, indices.end) if len(indices.into) == 1 else ()
+    below = tuple(counts[axis] for axis in axes if axis is not None and axis in counts)
+    return Facts(span, math.inf if indices.repeats is None else indices.repeats, largest, largest is not None, below)

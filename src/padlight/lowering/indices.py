@@ -1,7 +1,7 @@
 """Checking an index against the real size of its dimension. A kernel knows only the slots, and cannot name a line."""
 
 from contextvars import ContextVar
-from typing import ContextManager, Optional
+from typing import ContextManager, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from padlight.lowering.counts import Number, Size, apply, capacity, key_of, span
 from padlight.lowering.masks import masked
 from padlight.lowering.requirements import require
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, like
+from padlight.lowering.tensor import Dims, Facts, Padded, like
 from padlight.utils.patching import assigned
 
 _BEYOND_ALL_SLOTS = 2**30
@@ -56,10 +56,25 @@ def in_range(index: Padded, size: Size, counts_back: bool = False, ignored: Opti
     return lowering().memo(("in range", index.token, key_of(size), counts_back, ignored, bool(is_checked)), make)
 
 
+def note_rows(x: Padded, sizes: Sequence[Optional[Size]]) -> None:
+    """Note that each row of ``x`` holds indices into a size of its own, as those of a bipartite graph do."""
+    for row, size in enumerate(sizes):
+        lowering().memos["row below", x.token, row] = () if size is None else (size,)
+
+
+def bounds_of_row(x: Padded, row: Size) -> Dims:
+    """The ``Facts.below`` of ``x[row]``."""
+    return lowering().memos.get(("row below", x.token, key_of(row)), x.facts.below)
+
+
 def _is_proven(index: Padded, size: Size) -> bool:
-    """Whether the bounds show it for every batch. Those of a field such as ``edge_index`` are only its capacity."""
+    """Whether the bounds show it for every batch. A graph without a report may get batches that no loader made."""
     (low, high), largest = index.facts.span, index.facts.largest
-    return low >= 0 and (high < span(size)[0] or (largest is not None and span(apply("sub", size, largest))[0] > 0))
+    ends = [
+        *([] if largest is None else [largest + 1]),
+        *(() if lowering().requirements is None else index.facts.below),
+    ]
+    return low >= 0 and (high < span(size)[0] or any(span(apply("sub", size, end))[0] >= 0 for end in ends))
 
 
 def _required(index: Padded, places: Tensor, size: Size, ignored: Optional[int]) -> Tensor:

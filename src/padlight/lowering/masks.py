@@ -146,7 +146,7 @@ def expanded(x: Padded, dims: Sequence[Size]) -> Padded:
     if spreads_over_padding(x, dims):
         zeroed = narrow.requires_grad and torch.is_grad_enabled()
         narrow = masked(narrow, dims) if zeroed else narrow
-    result = Padded(narrow.expand(capacities(dims, 1)), dims, Facts(x.facts.span), zeroed)
+    result = Padded(narrow.expand(capacities(dims, 1)), dims, x.facts.of_entries(), zeroed)
     result.narrow_slots = narrow
     result.is_dense = False
     result.is_learned = x.is_learned

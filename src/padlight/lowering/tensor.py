@@ -23,9 +23,14 @@ class Facts(NamedTuple):
     repeats: float = math.inf  # How often one value can occur in a row of the last dimension.
     largest: Any = None  # The largest entry, as a symbolic number, if that is known.
     is_sorted: bool = False
+    below: Dims = ()  # Real sizes into which the entries are valid indices, so that they need no check.
 
     def of_a_part(self) -> "Facts":
-        return Facts(self.span, self.repeats)
+        return Facts(self.span, self.repeats, below=self.below)
+
+    def of_entries(self, repeats: float = math.inf) -> "Facts":
+        """What holds of any tensor that is made of these entries."""
+        return Facts(self.span, repeats, below=self.below)
 
 
 class Shape(Tuple[Any, ...]):

@@ -84,7 +84,7 @@ class CudaRuntime(ReplayRuntime):
         self.latest: Optional[ReferenceType] = None  # The replay that ran last, unless an update has been made since.
 
     def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
-        return checking(trace, step, self.assertions.check_of(trace)) if trace.record.requirements else step
+        return checking(trace, step, self.assertions.check_of(trace))
 
     def raise_failure(self) -> None:
         self.assertions.raise_failure()

@@ -21,7 +21,7 @@ def checking(trace: Trace, step: Step, check: Callable[[Tensor], None]) -> Step:
         check(outputs.pop(place))
         return outputs
 
-    return run if trace.record.requirements else step
+    return run
 
 
 def all_or_nothing(step: Step, written: Sequence[int]) -> Step:

@@ -282,7 +282,9 @@ class ReplayRuntime(Runtime):
 
     def _step(self, stage: _Replays, trace: Trace) -> Step:
         step = _with_own_gradients(trace, stage.compiled[trace.identity])
-        return step if trace.checks else self.enforcing(trace, step, _written_state(stage, trace))
+        if trace.checks or not trace.record.requirements:
+            return step
+        return self.enforcing(trace, step, _written_state(stage, trace))
 
 
 def _written_state(stage: _Replays, trace: Trace) -> List[int]:

@@ -72,7 +72,7 @@ class Inputs(NamedTuple):
         return self._replace(tensors=list(tensors))
 
 
-def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
+def inputs_from(batch: Any, repadder: Optional[Repadder] = None, is_unseen: bool = False) -> Inputs:
     """Take a batch of real rows apart, or a tuple or dict of those, and find the padded tensor behind each field."""
     dense, repadder = _dense(batch), repadder or Repadder()
     found = Inputs(batch, named_leaves(dense, "batch", _are_names), {}, {}, {}, [], [], dense, {}, {})
@@ -82,7 +82,7 @@ def inputs_from(batch: Any, repadder: Optional[Repadder] = None) -> Inputs:
         if not _is_cut(part):
             continue
         padding, is_first = known_padding(part), not found.axes
-        own = (repadder if is_first else repadder.for_part(path))(part)
+        own = (repadder if is_first else repadder.for_part(path))(part, is_unseen)
         axes = found.axes[path] = {axis: axis if is_first else f"{axis} of batch{path}" for axis in own.counts}
         axes["graph"] = samples.setdefault(id(padding.ids) if padding.depth else len(found.axes), axes["graph"])
         found.counts.update({axes[axis]: count for axis, count in own.counts.items()})
@@ -128,7 +128,8 @@ def _matrices(batch: Any) -> Dict[str, Tuple[torch.layout, bool]]:
 
 
 def _renamed(field: PaddedField, axes: Dict[str, str]) -> PaddedField:
-    indices = field.indices and field.indices._replace(end=field.indices.end and axes[field.indices.end])
+    known = field.indices
+    indices = known and known._replace(end=known.end and axes[known.end], into=tuple(axes[each] for each in known.into))
     return PaddedField(field.value, tuple(each._replace(axis=axes[each.axis]) for each in field.extents), indices)
 
 

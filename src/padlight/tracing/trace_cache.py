@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
+from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.repadding import Repadder
 from padlight.lowering.state import Guard
 from padlight.masking.batch_weights import BatchWeights
@@ -49,10 +50,11 @@ class TraceCache:
 
     def inputs(self, batch: Any) -> Inputs:
         """Return the padded tensors behind ``batch``, which is cut to its real rows in place."""
+        is_unseen = planned_step(batch) is not None
         cut_in_place(batch)  # A module without the mixin has not done that.
         if not self.known:
             materialize(self.spec, batch)
-        return inputs_from(batch, self.repadder)
+        return inputs_from(batch, self.repadder, is_unseen)
 
     def fitting(
         self,

@@ -22,6 +22,7 @@ class Indices(NamedTuple):
     repeats: Optional[int] = None  # How often one can occur in a row.
     end: Optional[str] = None  # For a sorted vector, the count that is its last entry plus one.
     are_true: bool = False
+    into: Tuple[str, ...] = ()  # The axis at whose real rows they point, or one for each row of a matrix.
 
 
 class PaddedField(NamedTuple):
@@ -56,7 +57,8 @@ class Repadder:
         """The one for a further batch that the step gets, at ``path``."""
         return self.others.setdefault(path, Repadder())
 
-    def __call__(self, batch: Any) -> Repadded:
+    def __call__(self, batch: Any, is_unseen: bool = False) -> Repadded:
+        """``is_unseen`` says that no Python of the user's has had the batch since the loader checked its indices."""
         padding = padding_of(batch)
         if padding is None or padding.source is None:
             return Repadded({}, {}, {})
@@ -66,15 +68,22 @@ class Repadder:
             result.counts["seed"], result.capacities["seed"] = padding.real("seed"), source.sizes[padding.seed_axis]
         indices = self._indices(source)
         for key, value in flat_fields(batch).items():
-            cut = padding.cuts.get(key)
-            if cut is not None and cut.extent is not None and cut.is_intact(value) and key not in self.changed:
+            cut, known = padding.cuts.get(key), indices.get(key)
+            is_intact = cut is not None and cut.is_intact(value) and key not in self.changed
+            if is_intact and known is not None and known.into and not is_unseen:
+                # A write before the cut, or through NumPy, is not counted. To look on a GPU would be to wait for it.
+                if type(value) is Tensor and value.is_cpu:
+                    is_intact = _points_within(value, [result.counts[axis] for axis in known.into])
+                else:
+                    known = known._replace(into=())
+            if cut is not None and cut.extent is not None and is_intact:
                 if not isinstance(value, list):
                     padded = None if cut.extent.dim is None else cut.padded
-                    result.fields[key] = PaddedField(padded, (cut.extent,), indices.get(key))
+                    result.fields[key] = PaddedField(padded, (cut.extent,), known)
             elif isinstance(value, Tensor) and value.layout == torch.strided:
                 self.revisions += key not in self.changed
                 self.changed.add(key)
-                result.fields[key] = self._padded(key, value, cut and cut.extent, indices.get(key), result)
+                result.fields[key] = self._padded(key, value, cut and cut.extent, known, result)
         for field in result.fields.values():
             if field.indices is not None and field.indices.end is not None:
                 axis = field.extents[0].axis
@@ -129,15 +138,23 @@ def indices_of(padding: Padding) -> Dict[str, Optional[Indices]]:
         field = layout.fields.get(key)
         if field is None and base_name(key).endswith("batch"):
             width = bounds.widths[extent.axis] * extent.factor
-            found[key] = Indices(sizes["graph"] - 1, width, f"graphs up to the last in {key}")
+            found[key] = Indices(sizes["graph"] - 1, width, f"graphs up to the last in {key}", into=("graph",))
         elif field is None and base_name(key).endswith("mask"):
             found[key] = Indices(1, are_true=True)
         elif field is None and base_name(key).endswith("ptr"):
             found[key] = Indices(max(layout.extents[each].rows(sizes) for each in layout.extents))
         elif field is not None and field.points and field.level != "graph" and set(field.points) <= set(sizes):
             repeats = bounds.max_degree if base_name(key) == "edge_index" else bounds.widths.get(field.level)
-            found[key] = Indices(max(sizes[str(axis)] for axis in field.points) - 1, repeats)
+            axes = tuple(map(str, field.points))
+            is_by_row = extent.dim == 1 and len(field.spec.shape) == 1
+            into = axes[:1] if len(set(axes)) == 1 else axes if is_by_row else ()
+            found[key] = Indices(max(sizes[axis] for axis in axes) - 1, repeats, into=into)
     return found
+
+
+def _points_within(value: Tensor, counts: List[int]) -> bool:
+    rows = value.detach().numpy().reshape(len(counts), value.numel() // len(counts))
+    return not rows.size or bool(rows.min() >= 0 and (rows.max(1) < counts).all())
 
 
 def _still_true(indices: Optional[Indices], value: Tensor) -> Optional[Indices]:

@@ -99,7 +99,11 @@ def arange(func: Any, *given: Any, **options: Any) -> Padded:
     slots = slots.to(options.get("dtype") or (torch.long if is_integer else torch.get_default_dtype()))
     if span(step)[0] < 0 or slots.is_floating_point():
         return Padded(slots, [size])
-    return Padded(slots, [size], Facts((span(start)[0], span(end)[1] - 1), 1, start + (size - 1) * step, True))
+    return Padded(
+        slots,
+        [size],
+        Facts((span(start)[0], span(end)[1] - 1), 1, start + (size - 1) * step, True, (end,) * is_integer),
+    )
 
 
 @rule("linspace")

@@ -25,7 +25,7 @@ def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], rep
     """``x`` with the dimensions of a clean ``index`` in place of ``axis``."""
     dims = with_size(x, axis, *dims)
     shape = capacities(dims)
-    facts = Facts(x.facts.span, x.facts.repeats * repeats if axis == x.ndim - 1 else math.inf)
+    facts = x.facts.of_entries(x.facts.repeats * repeats if axis == x.ndim - 1 else math.inf)
     slots = x.slots if x.slots.size(axis) else resized(x.slots, axis, 1)
     return sealed(slots.index_select(axis, index.reshape(-1)).view(shape), dims, facts)
 

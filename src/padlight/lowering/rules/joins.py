@@ -27,7 +27,8 @@ def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
 
     lows, highs = zip(*(x.facts.span for x in parts))
     repeats = (sum if axis == len(dims) - 1 else max)(x.facts.repeats for x in parts)  # type: ignore[operator]
-    facts = Facts((min(lows), max(highs)), repeats)
+    below = [end for end in parts[0].facts.below if all(any(identical(end, b) for b in x.facts.below) for x in parts)]
+    facts = Facts((min(lows), max(highs)), repeats, below=tuple(below))
     if not any(isinstance(x.dims[axis], Number) for x in parts[:-1]):
         return Padded(resized(slots, axis, capacity(total)), dims, facts, all(x.zeroed for x in parts))
     index = positions(total)

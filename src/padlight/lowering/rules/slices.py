@@ -6,6 +6,7 @@ from typing import Any, List, Sequence, Tuple
 import torch
 
 from padlight.lowering.counts import Number, Size, apply, assume, capacity, decide, identical, pin, span, tensor_of
+from padlight.lowering.indices import bounds_of_row
 from padlight.lowering.masks import positions, resized, sealed
 from padlight.lowering.rules.registry import axes_of, axis_of, constant, rule, scalar
 from padlight.lowering.rules.views import reshaped
@@ -66,6 +67,7 @@ def selected(x: Padded, axis: int, index: Any) -> Padded:
     row = part(x, axis, place, 1)
     is_last = x.ndim == 1 and x.facts.is_sorted and identical(place, size - 1)
     facts = Facts(x.facts.span, largest=x.facts.largest) if is_last else x.facts.of_a_part()
+    facts = facts if axis else facts._replace(below=bounds_of_row(x, place))
     result = Padded(row.slots.squeeze(axis), with_size(x, axis), facts, x.zeroed)
     result.is_dense = row.is_dense
     return result

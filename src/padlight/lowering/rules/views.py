@@ -23,7 +23,9 @@ def reshaped(x: Padded, dims: Sequence[Size]) -> Padded:
     if same_dims(x.dims, dims):
         return x
     is_row = x.ndim and dims and identical(x.dims[-1], x.numel()) and identical(dims[-1], x.numel())
-    facts = x.facts if is_row or not x.ndim else Facts(x.facts.span, largest=x.facts.largest if dims else None)
+    facts = (
+        x.facts if is_row or not x.ndim else x.facts.of_entries()._replace(largest=x.facts.largest if dims else None)
+    )
     if same_dims(_runs(x.dims), _runs(dims)) and x.slots.numel() == product(capacities(dims)):
         return Padded(x.slots.reshape(capacities(dims)), dims, facts, x.zeroed)
     agreed(x.numel(), product(dims))
@@ -122,7 +124,7 @@ def _at_least_1d(func: Any, input: Any) -> Any:
 def permuted(x: Padded, order: Sequence[int]) -> Padded:
     if list(order) == list(range(x.ndim)):
         return x
-    result = Padded(x.slots.permute(*order), [x.dims[axis] for axis in order], Facts(x.facts.span), x.zeroed)
+    result = Padded(x.slots.permute(*order), [x.dims[axis] for axis in order], x.facts.of_entries(), x.zeroed)
     wide = [axis for axis in order if not identical(x.dims[axis], 1)]
     result.is_dense = wide == sorted(wide)
     return result
