@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch_geometric.data import Batch, Data
-from torch_geometric.utils import degree, scatter, softmax, to_dense_batch
+from torch_geometric.utils import degree, scatter, segment, softmax, to_dense_adj, to_dense_batch
 
 import padlight
 from padlight.batching.padding.real_rows import real_rows
@@ -200,3 +200,20 @@ def test_a_replaced_layer_checks_what_it_folds_into_one_index(layer, call, value
 def test_an_index_of_floats_raises_as_in_stock():
     model = Lookup(lambda x, w, i: x[rows(x), i.double()])
     assert isinstance(assert_raises_as_stock(model, graph_with(0), ReplayRuntime(compile=False)), IndexError)
+
+
+def test_offsets_may_leave_rows_out_but_not_reach_past_them():
+    model = Lookup(lambda x, w, i: segment(x, torch.cat([i[1:3], i[-1:]]), "mean"))
+    runtime = ReplayRuntime(compile=False)
+    for value in (3, ROWS):
+        assert assert_raises_as_stock(model, graph_with(value), runtime) is None
+    with pytest.raises(IndexError, match="Index 6 is out of bounds"):  # Torch would read beyond the tensor.
+        replayed(runtime, model, graph_with(ROWS + 1))
+
+
+def test_a_negative_edge_is_refused_where_pyg_would_misplace_it():
+    model = Lookup(lambda x, w, i: to_dense_adj(torch.stack([rows(x), i]), i * 0, batch_size=1)[0].double() @ x)
+    runtime = ReplayRuntime(compile=False)
+    assert assert_raises_as_stock(model, graph_with(0), runtime) is None
+    with pytest.raises(IndexError, match="Index -1 is out of bounds"):
+        replayed(runtime, model, graph_with(-1))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import utils
+from torch_geometric.utils import segment, softmax
 
 from padlight import TraceError, compat
 from padlight.batching.padding.real_rows import real_rows
@@ -259,6 +260,7 @@ CASES = {
         utils.to_dense_adj(b.edge_index, b.batch, b.edge_attr * w[0, 0], 3),
         *utils.dense_to_sparse(utils.to_dense_adj(b.edge_index, max_num_nodes=b.num_nodes)[0]),
     ),
+    "groups by ptr": lambda h, b, w: (softmax(h, ptr=b.ptr), *(segment(h, b.ptr, how) for how in ("mean", "max"))),
     "first rows": lambda h, b, w: h[b.ptr[:-1] + 0] + h[b.ptr[1:] - 1],
 }
 

@@ -8,11 +8,11 @@ from torch_geometric import utils
 
 from padlight.compat import patches
 from padlight.lowering.counts import assume, capacity
-from padlight.lowering.indices import own_indices
+from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed
 from padlight.lowering.replacements.registry import Stock, replacing
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, like
+from padlight.lowering.tensor import Facts, Padded, like, wrapped
 
 
 def _groups(batch: Any, batch_size: Any) -> Tuple[Tensor, Tensor]:
@@ -66,6 +66,7 @@ def _to_dense_adj(
         return stock(edge_index, batch, edge_attr, max_num_nodes, batch_size)
     counts, starts = _groups(batch, batch_size)
     width: Any = counts.max().item() if max_num_nodes is None else max_num_nodes
+    edge_index = in_range(wrapped(edge_index), batch.dims[0])  # PyG would put a negative one into another row.
     row, column = (torch.arange(batch.size(0), device=batch.device) - starts[batch])[edge_index].clamp(min=0)
     values = torch.ones(row.size(0), device=row.device) if edge_attr is None else edge_attr
     fits = (row < width) & (column < width)

@@ -12,7 +12,7 @@ from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
 from padlight.lowering.rules.factories import full
 from padlight.lowering.rules.gathers import size_along, within
 from padlight.lowering.rules.pointwise import as_tensor
-from padlight.lowering.rules.registry import RULES, axis_of, composite, rule, scalar
+from padlight.lowering.rules.registry import RULES, axis_of, composite, no_rule, rule, scalar
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
 from padlight.lowering.tensor import Facts, Padded, like
@@ -124,7 +124,12 @@ def _zeros(size: Any, x: Any) -> Padded:
 def _segment_reduce(
     func: Any, data: Padded, reduce: str, lengths: Any = None, offsets: Any = None, dim: int = 0, **options: Any
 ) -> Any:
-    lengths = offsets.diff() if lengths is None else lengths
+    if axis_of(dim, data.ndim) or (offsets if lengths is None else lengths).ndim != 1:
+        no_rule("A segment_reduce along another dimension than the first")
+    if lengths is None:  # The rows before the first offset and after the last go to two groups that are dropped.
+        offsets = in_range(offsets, apply("add", data.dims[0], 1))
+        lengths = torch.cat([offsets[:1], offsets.diff(), data.dims[0] - offsets[-1:]])
+        return _segment_reduce(func, data, reduce, lengths, **options).narrow(0, 1, offsets.dims[0] - 1).clone()
     owners = torch.repeat_interleave(lengths, output_size=data.dims[0])
     initial, reduce = options.get("initial"), {"amax": "max", "amin": "min"}.get(reduce, reduce)
     blank = {"sum": 0, "mean": math.nan, "max": -math.inf, "min": math.inf, "prod": 1}[reduce]
