@@ -63,7 +63,7 @@ ON_BOTH = {
     "only after the step": lambda h, w: torch.tensor(h.tolist()),
     r"calls grad\(\)": lambda h, w: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
     "register_hook": lambda h, w: h.register_hook(torch.neg) and h,
-    "accumulate=True": lambda h, w: w.index_put((FIRST,), w[:1], accumulate=True),
+    "accumulate=True": lambda h, w: w.index_put((ONES > 0,), w[0], accumulate=True),
     "order 0": lambda h, w: w.norm(0),
     "divisor_override": lambda h, w: F.avg_pool2d(w.view(1, 1, 3), 1, divisor_override=2),
     "mul gives a 64-bit value.*int32": lambda h, w: (w.abs() + 3).long() * 2**30,
@@ -75,7 +75,7 @@ ON_BOTH = {
     "under no_grad": lambda h, w: torch.no_grad()(lambda: w.clamp_(0, 1))(),
 }
 ON_THE_EMULATOR = {
-    "index_add": lambda h, b: torch.ones(3).index_add(0, FIRST, ONES[:1]),
+    "index_add": lambda h, b: torch.ones(3).index_add(0, FIRST[0], ONES[:1]),
     "nan_to_num": lambda h, b: h.nan_to_num(),
     "huber_loss": lambda h, b: F.huber_loss(h, h.detach()),
     "logical_xor": lambda h, b: torch.logical_xor(h > 0, h > 1),
@@ -105,6 +105,7 @@ def test_the_emulator_refuses(emulator, message):
 
 # PopTorch lacks each of these or gets it wrong, unless a rule rewrites it.
 REWRITTEN = [
+    lambda h, b: h * torch.ones(3).index_add(0, FIRST, ONES[:1]).index_put((FIRST,), ONES[:1], accumulate=True),
     lambda h, b: h * h.mean().item(),
     lambda h, b: h[b.node_class > 0],
     lambda h, b: h.masked_select(h > 0),
