@@ -351,3 +351,20 @@ def test_lightning_counts_batches_and_finds_a_writers_indices_where_we_look():
     seen, data = [], PaddedDataModule(pred_dataset=graphs(3), budget=Budget(50, 99, 2))
     trainer(callbacks=[Writer()], limit_predict_batches=2).predict(Module(), data)
     assert seen == [([0], 3, (2, 2)), ([1], 3, (2, 2))]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda w: w.norm(dim=-1),
+        lambda w: torch.linalg.vector_norm(w[None], 3, (-3, -1)),
+        lambda w: torch.ops.aten.norm(w, 2, [-1]),
+        lambda w: torch.pairwise_distance(w, w.flip(0)),
+    ],
+)
+def test_a_traced_norm_drops_a_last_dimension_of_size_one(norm):
+    def step(w, b):
+        return [norm(w), *torch.autograd.grad((norm(w) * b).square().sum(), [w, b])]
+
+    given = [torch.randn(3, 1, requires_grad=True), torch.randn(3, requires_grad=True)]
+    torch.testing.assert_close(compat.trace_with_fake_tensors(step, given)(*given), step(*given))

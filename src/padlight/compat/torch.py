@@ -59,7 +59,21 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
     without_cudnn = patches.CUDNN.flag(torch.backends.cudnn, "enabled", False)
     without_onednn = patches.ONEDNN.flag(torch.backends.mkldnn, "enabled", False)
     with without_cudnn, without_onednn:
-        return make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+        return make_fx(fn, _CORRECTIONS, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def _with_positive_dims(
+    norm: OpOverload, x: Tensor, ord: float = 2, dim: Optional[List[int]] = None, *args: object, **kwargs: object
+) -> Tensor:
+    if not dim or not x.dim() or not -x.dim() <= min(dim) < 0:
+        return NotImplemented
+    return norm(x, ord, [axis + x.dim() * (axis < 0) for axis in dim], *args, **kwargs)
+
+
+# Before torch 2.13, the norm of a fake tensor keeps a dimension of size 1 that is counted from the end.
+_ATEN = torch.ops.aten
+_NORMS = (_ATEN.linalg_vector_norm.default, _ATEN.norm.ScalarOpt_dim, _ATEN.norm.ScalarOpt_dim_dtype)
+_CORRECTIONS = {norm: functools.partial(_with_positive_dims, norm) for norm in _NORMS if torch.__version__ < "2.13"}
 
 
 def conditions_on(size: Any) -> List[str]:
