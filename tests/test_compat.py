@@ -368,3 +368,25 @@ def test_a_traced_norm_drops_a_last_dimension_of_size_one(norm):
 
     given = [torch.randn(3, 1, requires_grad=True), torch.randn(3, requires_grad=True)]
     torch.testing.assert_close(compat.trace_with_fake_tensors(step, given)(*given), step(*given))
+
+
+def test_a_traced_tensor_has_the_dtype_of_the_number_that_fills_it():
+    def step(x):
+        seen.extend(torch.full((), value).dtype for value in (1, True, 1.0))
+        return [x + 1]
+
+    seen = []
+    compat.trace_with_fake_tensors(step, [torch.ones(2)])
+    assert seen == [torch.long, torch.bool, torch.float32]
+
+
+def test_a_block_outside_of_traces_has_real_tensors_and_leaves_no_node():
+    def step(x):
+        with compat.outside_of_traces():
+            seen.append(torch.arange(4).sum().item())
+        return [x + 1]
+
+    seen = []
+    graph = compat.trace_with_fake_tensors(step, [torch.ones(2)]).graph
+    assert seen == [6]
+    assert [node.op for node in graph.nodes] == ["placeholder", "call_function", "output"]

@@ -56,6 +56,7 @@ from padlight.compat.torch import (
     indexing_seen_by_modes,
     named_arguments,
     needs_values,
+    outside_of_traces,
     results_written,
     show_indexing_to_modes,
     spellings_of,

@@ -73,7 +73,26 @@ def _with_positive_dims(
 # Before torch 2.13, the norm of a fake tensor keeps a dimension of size 1 that is counted from the end.
 _ATEN = torch.ops.aten
 _NORMS = (_ATEN.linalg_vector_norm.default, _ATEN.norm.ScalarOpt_dim, _ATEN.norm.ScalarOpt_dim_dtype)
-_CORRECTIONS = {norm: functools.partial(_with_positive_dims, norm) for norm in _NORMS if torch.__version__ < "2.13"}
+_CORRECTIONS: Dict[OpOverload, Callable[..., Tensor]] = {
+    norm: functools.partial(_with_positive_dims, norm) for norm in _NORMS if torch.__version__ < "2.13"
+}
+
+
+def _full_with_dtype(size: List[int], value: float, dtype: Optional[torch.dtype] = None, **options: object) -> Tensor:
+    if dtype is not None or not isinstance(value, int):
+        return NotImplemented
+    return _ATEN.full.default(size, value, dtype=torch.bool if isinstance(value, bool) else torch.long, **options)
+
+
+if torch.__version__ < "2.1":  # A fake tensor that is full of an integer has the default floating dtype.
+    _CORRECTIONS[_ATEN.full.default] = _full_with_dtype
+
+
+@contextmanager
+def outside_of_traces() -> Iterator[None]:
+    """Make a block whose torch calls run on real tensors, and are seen by no mode."""
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield
 
 
 def conditions_on(size: Any) -> List[str]:

@@ -402,10 +402,19 @@ def product(sizes: Sequence[Size]) -> Any:
     return functools.reduce(OPERATORS["mul"], sizes, 1)
 
 
+def _check_divisor(divisor: object, caller: FrameType) -> None:
+    """Python raises for a count of zero, where the device would go on. A rule allows for that itself."""
+    is_a_rule = caller.f_globals.get("__name__", "").startswith("padlight.lowering.")
+    if isinstance(divisor, Count) and span(divisor)[0] == 0 and not is_a_rule and not assume("lt", 0, divisor):
+        raise ZeroDivisionError("division by zero")
+
+
 def _arithmetic(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
         if not all(map(is_number, others)):
             return NotImplemented
+        if name in ("truediv", "floordiv", "mod"):
+            _check_divisor(self if reflected else others[0], sys._getframe(1))
         return apply(name, *others, self) if reflected else apply(name, self, *others)
 
     return method

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,13 @@ from padlight.lowering.counts import Number, key_of, settle
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.masks import agreed, filled, fitted
+from padlight.lowering.rehearsal import Rehearsal
 from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only, takes_indices
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
-from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of, wrapped
-from padlight.lowering.writes import write
+from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, same_dims, slots_of, wrapped
+from padlight.lowering.writes import Rule, write
 from padlight.utils.patching import assigned
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input"}
@@ -114,14 +115,18 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
     state = lowering()
     draws = state.draws
     kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    stock, stock_arguments = func, map_arguments(wrapped, (tuple(args), kwargs))
+    rehearsal = Rehearsal(name, stock, *stock_arguments) if Rehearsal.suits(name, stock) else None
     target = kwargs.pop("out", None)
+    if isinstance(target, (list, tuple)):
+        refuse(f"it gives {name} several tensors as out", "Use its results instead")
     if rule is None and changes_first_argument(name):
         plain = _AUGMENTED.get(name, name[:-1])
         if plain in RULES:
             target, rule = args[0], RULES[plain]
             func = next((getattr(owner, plain) for owner in (Tensor, F, torch) if hasattr(owner, plain)), None)
     call = _call_key(name, func, args, kwargs)
-    inputs, options = map_arguments(wrapped, (tuple(args), kwargs))
+    inputs, options = stock_arguments[0], {key: stock_arguments[1][key] for key in kwargs}
     # PopTorch moves tensors by itself, and would lose the writes to a buffer that had been copied.
     is_gpu = state.device.type in ("cuda", "meta")
     if is_gpu and name not in ("to", "type_as") and any(map(_has_symbols, given)):
@@ -129,7 +134,20 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
         inputs, options = map_arguments(functools.partial(_on_device, written), (inputs, options))
     if target is not None and not isinstance(target, Padded) and inputs and target is args[0]:
         inputs = (wrapped(target.clone()), *inputs[1:])  # Autograd may keep what the write overwrites.
-    result = (rule or _without_padding)(func, *inputs, **options)
+    rule = rule if rule is not None and _takes(rule, len(inputs), tuple(options)) else _without_padding
+    result = rule(func, *inputs, **options)
+    if target is not None and not changes_first_argument(name) and not same_dims(wrapped(target).dims, result.dims):
+        refuse(f"it gives {name} a tensor of another size as out", "Use its result instead")
+    if rehearsal is not None:
+
+        def again(old: Padded, new: Padded) -> Any:
+            given, named = map_arguments(lambda x: new if x is old else x, (inputs, options))
+            return rule(func, *given, **named)
+
+        found = rehearsal.judge(result, rule is not _without_padding)
+        result = (
+            result if target is not None or changes_first_argument(name) else rehearsal.laid_out(result, found, again)
+        )
 
     sources = [] if reads_shape_only(name) else given
     is_learned = state.draws != draws or any(map(_is_learned, sources))
@@ -145,6 +163,16 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
         )
     write(wrapped(target), result)
     return target
+
+
+@functools.lru_cache(maxsize=None)
+def _takes(rule: Rule, positional: int, keywords: Tuple[str, ...]) -> bool:
+    """Whether a rule knows this form of its function. Any other is as a function without a rule."""
+    try:
+        inspect.signature(rule).bind(None, *[None] * positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _has_symbols(value: Any) -> bool:
@@ -187,7 +215,8 @@ def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
     for value in flat_arguments((args, kwargs)):
         if isinstance(value, Number) or (isinstance(value, Padded) and value.padded_axes):
             size = value if isinstance(value, Number) else value.dims[value.padded_axes[0]]
-            refuse(f"{name} has no rule for the size {size}, which changes from batch to batch", _REWRITE)
+            form = "This form of " * (name in RULES)
+            refuse(f"{form}{name} has no rule for the size {size}, which changes from batch to batch", _REWRITE)
     inputs, options = map_arguments(slots_of, (args, kwargs))
     if changes_first_argument(name) and isinstance(args[0], Padded) and args[0].origin is None:
         write(args[0], wrapped(func(inputs[0].clone(), *inputs[1:], **options)))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from padlight.lowering.counts import Number, Size, assume, capacity, identical, key_of, new_leaf, tensor_of
 from padlight.lowering.state import ADD_A_RULE, lowering, refuse
-from padlight.lowering.tensor import Dims, Facts, Padded, capacities, same_dims
+from padlight.lowering.strides import Dims
+from padlight.lowering.tensor import Facts, Padded, capacities, same_dims
 
 
 def positions(size: Size) -> Tensor:
@@ -87,7 +88,7 @@ def fitted(x: Padded, dims: Sequence[Size]) -> Padded:
     for axis, size in enumerate(dims):
         slots = resized(slots, axis, capacity(size))
     result = Padded(slots, dims, x.facts, x.zeroed)
-    result.is_learned = x.is_learned
+    result.is_learned, result.strides = x.is_learned, x.strides
     return result
 
 
@@ -148,7 +149,10 @@ def expanded(x: Padded, dims: Sequence[Size]) -> Padded:
         narrow = masked(narrow, dims) if zeroed else narrow
     result = Padded(narrow.expand(capacities(dims, 1)), dims, x.facts.of_entries(), zeroed)
     result.narrow_slots = narrow
-    result.is_dense = False
+    kept = [
+        stride if identical(own, size) else 0 for own, size, stride in zip(x.dims[::-1], dims[::-1], x.strides[::-1])
+    ]
+    result.strides = (*[0] * (len(dims) - x.ndim), *kept[::-1])
     result.is_learned = x.is_learned
     return result
 

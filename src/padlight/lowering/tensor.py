@@ -1,5 +1,6 @@
 """The tensor that a traced step sees: real sizes outside, fixed capacities inside."""
 
+import functools
 import math
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -8,12 +9,11 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.batching.planning.memory import machine_memory
-from padlight.lowering.counts import Number, Size, capacity, converted, identical, product
+from padlight.lowering.counts import Number, Size, apply, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
+from padlight.lowering.strides import Dims, dense_strides
 from padlight.lowering.texts import stand_in
-
-Dims = Tuple[Size, ...]
 
 
 class Facts(NamedTuple):
@@ -21,16 +21,31 @@ class Facts(NamedTuple):
 
     span: Span = ANY
     repeats: float = math.inf  # How often one value can occur in a row of the last dimension.
-    largest: Any = None  # The largest entry, as a symbolic number, if that is known.
+    largest: Any = None  # The largest entry, as a symbolic number, if that is known. It is -1 for no entries.
     is_sorted: bool = False
     below: Dims = ()  # Real sizes into which the entries are valid indices, so that they need no check.
 
     def of_a_part(self) -> "Facts":
+        """What holds of some of the rows, or of some entries of each row."""
         return Facts(self.span, self.repeats, below=self.below)
 
     def of_entries(self, repeats: float = math.inf) -> "Facts":
         """What holds of any tensor that is made of these entries."""
         return Facts(self.span, repeats, below=self.below)
+
+    def in_dtype(self, dtype: torch.dtype) -> "Facts":
+        """What still holds once the values have been stored in ``dtype``, which may round them or wrap them around."""
+        low, high = self.span
+        if dtype.is_floating_point or dtype.is_complex:
+            return Facts(self.span)
+        if dtype == torch.bool:
+            is_kept = (low, high) in ((0, 0), (0, 1), (1, 1))
+            return self if is_kept else Facts((int(low >= 1), 1))
+        if not all(math.isinf(end) or end == int(end) for end in self.span):
+            return Facts((low // 1, -(-high // 1)) if math.isfinite(low + high) else ANY).in_dtype(dtype)
+        if dtype != torch.int64 and not torch.iinfo(dtype).min <= low <= high <= torch.iinfo(dtype).max:
+            return Facts()
+        return self if self.largest is None else self._replace(largest=apply("trunc", self.largest))
 
 
 class Shape(Tuple[Any, ...]):
@@ -55,10 +70,15 @@ def shape_of(dims: Sequence[Size]) -> Any:
 
 
 class View(NamedTuple):
-    """How a view is taken from its base, so that it can be taken again after a write to the base."""
+    """How a view is taken from its base, so that it can be taken again after a write to the base.
+
+    ``is_shared`` is for a result that torch makes a view at some counts and a copy at others. It adds guards, so it is
+    asked only when one of the two tensors is read after a write to the other.
+    """
 
     base: "Padded"
     derive: Callable[["Padded"], "Padded"]
+    is_shared: Optional[Callable[[], bool]] = None
 
 
 def _of_slots(name: str) -> Any:
@@ -79,14 +99,15 @@ class Padded(Tensor):
         token: Equal for tensors that are computed alike, so that one mask gives one count.
         origin: The plain tensor that this one stands for, such as a buffer, which gets its writes.
         narrow_slots: For an expanded tensor, the slots from before, which are cheaper to fill.
-        is_dense: False for a view that torch's ``reshape`` would copy.
+        strides: Those that the real entries have in stock torch. The slots may lie otherwise.
+        pending: For a tensor that is no view, the writes to what may be its views, each with that view.
         wants_cpu: Whether the host is to get it on the CPU. The step goes on where it is.
     """
 
     dims: Dims
     owner: Lowering
     is_learned = wants_cpu = False
-    is_dense = True
+    pending: Tuple[Tuple["Padded", Callable[[], None]], ...] = ()
     origin: Optional[Tensor] = None
     view_of: Optional[View] = None
     writes = seen_writes = 0
@@ -106,21 +127,38 @@ class Padded(Tensor):
     def bind(self, slots: Tensor, facts: Facts, zeroed: bool) -> None:
         """Give this tensor new slots, as a write in place does."""
         self._slots = slots
-        self._facts = facts
+        self._facts = facts.in_dtype(slots.dtype)
         self._zeroed = zeroed
         self._token = next(self.owner.serials)
         self.narrow_slots: Optional[Tensor] = None
         self.with_zeros: Optional[Tensor] = None
 
     def refresh(self) -> "Padded":
-        """If this is a view, follow any writes to its base. Returns the tensor itself."""
-        if self.view_of is not None and self.seen_writes != self.view_of.base.refresh().writes:
-            fresh = self.view_of.derive(self.view_of.base)
-            self.bind(fresh.slots, fresh.facts, fresh.zeroed)
-            self.seen_writes = self.view_of.base.writes
-            self.writes = self.writes + 1
-            self.is_learned |= self.view_of.base.is_learned
+        """Follow any writes to a tensor whose memory this one shares. Returns the tensor itself."""
+        line = self.with_bases()
+        root = line[-1]
+        while any(all(view is not own for own in line) for view, _ in root.pending):
+            waiting, root.pending = root.pending, ()
+            for _, complete in waiting:
+                complete()
+        for view in reversed(line[:-1]):
+            assert view.view_of is not None
+            base, derive, is_shared = view.view_of
+            if view.seen_writes != base.writes and (is_shared is None or is_shared()):
+                fresh = derive(base)
+                view.bind(fresh.slots, fresh.facts, fresh.zeroed)
+                view.writes += 1
+                view.is_learned |= base.is_learned
+            view.seen_writes = base.writes
         return self
+
+    def with_bases(self) -> List["Padded"]:
+        """This tensor, the one that it is a view of, and so on."""
+        return [self] if self.view_of is None else [self, *self.view_of.base.with_bases()]
+
+    @functools.cached_property
+    def strides(self) -> Dims:
+        return dense_strides(self.dims)
 
     slots = property(lambda self: self.refresh()._slots)
     facts = property(lambda self: self.refresh()._facts)
@@ -237,7 +275,7 @@ def wrapped(value: Any) -> Any:
     if value.layout != torch.strided:
         refuse("it computes with a sparse tensor, whose entries cannot be padded", "Use an edge_index and weights")
     result = Padded(value, value.shape)
-    result.origin = value
+    result.origin, result.strides = value, tuple(value.stride())
     result.is_learned = True
     return result
 
@@ -249,6 +287,12 @@ def slots_of(value: Any) -> Any:
 def like(x: Padded, slots: Tensor, zeroed: bool = False, facts: Facts = Facts()) -> Padded:  # noqa: B008
     """Wrap ``slots`` in a ``Padded`` that has the real sizes of ``x``."""
     return Padded(slots, x.dims, facts, zeroed)
+
+
+def with_strides(x: Padded, strides: Sequence[Size]) -> Padded:
+    """Note the strides of ``x``, which a rule has just made."""
+    x.strides = tuple(strides)
+    return x
 
 
 def same_dims(first: Sequence[Size], second: Sequence[Size]) -> bool:

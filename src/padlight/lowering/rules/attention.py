@@ -5,6 +5,7 @@ from typing import Any, Optional
 
 import torch
 
+from padlight.lowering.counts import Number, apply, capacity, tensor_of
 from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, masked, positions, sealed
 from padlight.lowering.rules.registry import constant, rule
 from padlight.lowering.state import lowering
@@ -38,5 +39,7 @@ def _attention(
     # Padding queries attend to all, as attention over nothing is NaN.
     bias = masked(masked(bias, pairs, -math.inf, [len(pairs) - 1]), pairs, 0, range(len(pairs) - 1))
     lowering().draws += bool(dropout_p)
+    if isinstance(width, Number) and options.get("scale") is None:  # Torch would go by the slots.
+        given[0] = given[0] * (capacity(width) / tensor_of(apply("max", width, 1)).double()).sqrt().to(query.dtype)
     options = {name: constant(option) for name, option in options.items()}
     return sealed(func(*given, bias, dropout_p, **options), (*lead, queries, value.dims[-1]))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from padlight import compat
+from padlight.lowering.counts import identical
 from padlight.lowering.masks import expanded
-from padlight.lowering.rules.registry import no_rule, rule
+from padlight.lowering.rules.registry import composite, no_rule, rule, sizes_in
 from padlight.lowering.state import lowering, resumed
 from padlight.lowering.tensor import Padded, flat_arguments, like, map_arguments, slots_of
 
@@ -126,12 +127,13 @@ def apply_function(kind: Any, *args: Any) -> Any:
 
 
 @rule("sum_to_size")
-def _sum_to_size(func: Any, input: Padded, size: Sequence[Any]) -> Any:
-    with lowering().mode:
-        lead = input.ndim - len(size)
-        x: Any = input.sum(list(range(lead))) if lead else input
-        axes = [axis for axis, (mine, own) in enumerate(zip(x.dims, size)) if type(own) is int and own == 1]
-        return (x.sum(axes, True) if axes else x).expand(size)
+@composite
+def _sum_to_size(func: Any, input: Padded, *sizes: Any, **options: Any) -> Any:
+    size = sizes_in(sizes, options)
+    lead = input.ndim - len(size)
+    pairs = enumerate(zip(input.dims[lead:], size), lead)
+    axes = [*range(lead), *(axis for axis, (mine, own) in pairs if not identical(mine, own) and own == 1)]
+    return (input.sum(axes, True)[(0,) * lead] if axes else input).expand(size)
 
 
 class Recomputed(torch.autograd.Function):

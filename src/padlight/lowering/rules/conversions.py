@@ -1,18 +1,18 @@
 """Copies, casts and questions about a tensor, and reading its values."""
 
-import math
 import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, as_index, converted, new_leaf
+from padlight.lowering.counts import Number, as_index, converted, new_leaf, span
 from padlight.lowering.expressions import ANY
 from padlight.lowering.masks import agreed, fitted
 from padlight.lowering.rules.registry import composite, no_rule, rule
 from padlight.lowering.state import lowering, refuse
-from padlight.lowering.tensor import Facts, Padded, like, map_arguments, slots_of
+from padlight.lowering.strides import dense_strides
+from padlight.lowering.tensor import Padded, like, map_arguments, slots_of, with_strides
 from padlight.lowering.writes import as_view, viewing, write
 
 
@@ -29,25 +29,15 @@ def _numel(func: Any, input: Padded) -> Any:
     return input.numel()
 
 
-@rule("is_contiguous")
-def _is_contiguous(func: Any, input: Padded, **options: Any) -> bool:
-    return input.is_dense
-
-
 @rule("clone")
 def clone(func: Any, input: Padded, **options: Any) -> Padded:
     return like(input, input.slots.clone(), input.zeroed, input.facts)
 
 
-@rule("contiguous")
-def _contiguous(func: Any, input: Padded, **options: Any) -> Padded:
-    return input if input.is_dense else like(input, input.slots.contiguous(), input.zeroed, input.facts)
-
-
 @rule("detach")
 @viewing
 def _detach(func: Any, input: Padded) -> Padded:
-    return like(input, input.slots.detach(), input.zeroed, input.facts)
+    return with_strides(like(input, input.slots.detach(), input.zeroed, input.facts), input.strides)
 
 
 @rule("detach_")
@@ -80,18 +70,11 @@ def cast(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
         return input if slots is input.slots else slots
     if slots.is_cpu and not input.is_cpu:
         return _cpu(func, like(input, input.slots.to(slots.dtype)))
-    return like(input, slots, input.zeroed, _cast_facts(input, slots.dtype))
-
-
-def _cast_facts(x: Padded, dtype: torch.dtype) -> Facts:
-    if dtype == torch.bool:
-        return Facts((1, 1) if x.facts.span[0] > 0 else (0, 1))
-    if x.dtype == torch.bool:
-        return x.facts._replace(span=(max(x.facts.span[0], 0), min(x.facts.span[1], 1)))
-    if dtype.is_floating_point or x.dtype.is_floating_point:
-        low, high = x.facts.span
-        return Facts((math.floor(low), math.ceil(high)) if math.isfinite(low + high) else ANY)
-    return x.facts if dtype in (torch.int64, torch.int32) else Facts()
+    layout = kwargs.get("memory_format")
+    order = [span(stride)[1] for stride in input.strides] if layout != torch.contiguous_format else None
+    if layout in (torch.channels_last, torch.channels_last_3d):
+        order = [input.ndim, 1, *range(input.ndim - 1, 1, -1)]
+    return with_strides(like(input, slots, input.zeroed, input.facts), dense_strides(input.dims, order))
 
 
 @rule("item")
@@ -102,9 +85,9 @@ def item(func: Any, input: Padded) -> Any:
     slots = x.slots.detach().reshape(())
     # A bound marks a size, on which Python may branch whatever it depends on.
     is_size = not x.dtype.is_floating_point and x.dtype != torch.bool
-    span = x.facts.span if is_size else ANY
+    bounds = x.facts.span if is_size else ANY
     slots = slots.double() if x.dtype.is_floating_point else slots.long()
-    return lowering().memo(("item", input.token), lambda: new_leaf(slots, span, is_learned=input.is_learned))
+    return lowering().memo(("item", input.token), lambda: new_leaf(slots, bounds, is_learned=input.is_learned))
 
 
 @rule("__bool__ is_nonzero")

@@ -8,6 +8,7 @@ from torch import Tensor
 from padlight.lowering.counts import Number, Size, apply, capacity, hint, span, tensor_of
 from padlight.lowering.masks import broadcast_dims, expanded, filled, masked, resized
 from padlight.lowering.rules.factories import of_kind
+from padlight.lowering.rules.pointwise import in_place_of
 from padlight.lowering.rules.registry import composite, constant, no_rule, rule, scalar, sizes_in
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, capacities, like
@@ -99,7 +100,10 @@ def _with_parameters(func: Any, *given: Any, **options: Any) -> Padded:
 
         return func(*map(parameter, given), **{key: parameter(value) for key, value in options.items()})
 
-    return _drawn(dims, draw)
+    result = _drawn(dims, draw)
+    for x in (*given, *options.values()):
+        result = in_place_of(expanded(x, dims), result) if isinstance(x, Padded) else result
+    return result
 
 
 @rule("multinomial")

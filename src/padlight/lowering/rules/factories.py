@@ -6,7 +6,7 @@ from typing import Any, Dict, Sequence
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, apply, identical, span, tensor_of
+from padlight.lowering.counts import Number, Size, apply, assume, identical, span, tensor_of
 from padlight.lowering.masks import expanded, positions
 from padlight.lowering.rules.conversions import cast, clone
 from padlight.lowering.rules.joins import stack
@@ -33,7 +33,7 @@ def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
     else:
         slots = torch.full(capacities(dims), value, **options)
     is_zero = identical(value, 0)
-    facts = Facts(span(value), largest=None if slots.is_floating_point() else value)
+    facts = Facts(span(value), largest=value if all(span(size)[0] > 0 for size in dims) else None)
     return Padded(slots.requires_grad_() if requires_grad else slots, dims, facts, is_zero)
 
 
@@ -73,7 +73,7 @@ def _tensor(func: Any, data: Any, dtype: Any = None, device: Any = None, require
     dtype = dtype or (torch.get_default_dtype() if isinstance(data, float) else None)
     made = tensor_of(data) if isinstance(data, Number) else torch.full((), data, dtype=dtype, device=lowering().device)
     slots = made.to(dtype or made.dtype)
-    return Padded(slots, (), Facts(span(data), largest=None if slots.is_floating_point() else data))
+    return Padded(slots, (), Facts(span(data), largest=data))
 
 
 @rule("new_tensor")
@@ -92,25 +92,31 @@ def arange(func: Any, *given: Any, **options: Any) -> Padded:
     steps = (end - start + step - 1) // step if is_integer and span(step)[0] > 0 else math.ceil((end - start) / step)
     if is_integer and identical((end - start) // step * step, end - start):
         steps = (end - start) // step
+    if is_integer and not assume("le", 0, (end - start) * step):
+        raise RuntimeError("upper bound and lower bound inconsistent with step sign")
     size = bounded(apply("max", steps, 0))
     slots = positions(size) if is_integer else positions(size).double()
     if not (identical(start, 0) and identical(step, 1)):
         slots = slots * tensor_of(step) + tensor_of(start)
     slots = slots.to(options.get("dtype") or (torch.long if is_integer else torch.get_default_dtype()))
-    if span(step)[0] < 0 or slots.is_floating_point():
+    if span(step)[0] <= 0 or not is_integer:
         return Padded(slots, [size])
-    return Padded(
-        slots,
-        [size],
-        Facts((span(start)[0], span(end)[1] - 1), 1, start + (size - 1) * step, True, (end,) * is_integer),
-    )
+    last = start + (size - 1) * step
+    largest = last if span(size)[0] > 0 or identical(start - step, -1) else None
+    return Padded(slots, [size], Facts((span(start)[0], span(end)[1] - 1), 1, largest, True, (end,)))
 
 
 @rule("linspace")
 @composite
 def _linspace(func: Any, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any) -> Any:
-    shares = arange(None, steps, dtype=torch.float64) / apply("max", steps - 1, 1)
-    return (start + shares * (end - start)).to(dtype or torch.get_default_dtype())
+    """Torch counts from the nearer end, so that both ends are exact."""
+    start, end = (scalar(each) for each in (start, end))
+    if dtype is not None and not dtype.is_floating_point:
+        start, end = apply("trunc", start), apply("trunc", end)
+    places, step = arange(None, steps, dtype=torch.float64), (end - start) / apply("max", steps - 1, 1)
+    is_early = places < apply("max", steps // 2, 1)
+    values = torch.where(is_early, start + places * step, end - (steps - 1 - places) * step)
+    return values.to(dtype or torch.get_default_dtype())
 
 
 @rule("eye")
@@ -125,4 +131,5 @@ def _eye(func: Any, n: Any, m: Any = None, dtype: Any = None, **options: Any) ->
 @composite
 def _triangle(func: Any, row: Any, col: Any, offset: int = 0, **options: Any) -> Any:
     above = arange(None, col) - arange(None, row)[:, None]
-    return (above >= offset if func.__name__ == "triu_indices" else above <= offset).nonzero().t()
+    pairs = (above >= offset if func.__name__ == "triu_indices" else above <= offset).nonzero().t()
+    return pairs.to(options.get("dtype") or torch.long)

@@ -59,17 +59,14 @@ def _item(x: Padded, item: Any) -> Any:
 
 
 def _basic(x: Padded, key: Sequence[Any]) -> Padded:
-    axis, is_dense = 0, True
+    axis = 0
     for item in key:
         if item is None:
             x = reshaped(x, [*x.dims[:axis], 1, *x.dims[axis:]])
         else:
             x = sliced(x, axis, item) if isinstance(item, slice) else selected(x, axis, item)
         axis += item is None or isinstance(item, slice)
-        is_dense = is_dense and x.is_dense
-    result = like(x, x.slots, x.zeroed, x.facts)
-    result.is_dense = is_dense
-    return result
+    return x
 
 
 class _Rows(NamedTuple):

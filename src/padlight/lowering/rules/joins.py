@@ -1,21 +1,25 @@
 """Joining tensors. Along a padded dimension the gaps are closed, so that real entries come first again."""
 
+import functools
 from typing import Any, List, Sequence
 
 import torch
 
 from padlight.lowering.counts import Number, capacity, identical, tensor_of
 from padlight.lowering.masks import agreed, fitted, positions, resized, sealed
-from padlight.lowering.rules.registry import axis_of, composite, rule, scalar
+from padlight.lowering.rules.registry import axis_of, composite, constant, rule, scalar
 from padlight.lowering.rules.rowwise import over_last
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import unsqueeze
+from padlight.lowering.strides import in_this_batch
 from padlight.lowering.tensor import Facts, Padded
 
 
 @rule("cat concat concatenate")
 def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
-    parts = [x for x in tensors if not (x.ndim == 1 and identical(x.dims[0], 0))] or list(tensors)
+    is_empty = in_this_batch if any(x.ndim > 1 for x in tensors) else identical  # Torch skips an empty vector.
+    parts = [x for x in tensors if not (x.ndim == 1 and is_empty(x.dims[0], 0))] or list(tensors)
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     axis, dims = axis_of(dim, parts[0].ndim), parts[0].dims
     for x in parts:
         if x.ndim != len(dims):
@@ -23,7 +27,7 @@ def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
         dims = tuple(size if a == axis else agreed(size, x.dims[a]) for a, size in enumerate(dims))
     parts = [fitted(x, (*dims[:axis], x.dims[axis], *dims[axis + 1 :])) for x in parts]
     total = sum(x.dims[axis] for x in parts)
-    dims, slots = with_size(parts[0], axis, total), torch.cat([x.slots for x in parts], axis)
+    dims, slots = with_size(parts[0], axis, total), torch.cat([x.slots for x in parts], axis).to(dtype)
 
     lows, highs = zip(*(x.facts.span for x in parts))
     repeats = (sum if axis == len(dims) - 1 else max)(x.facts.repeats for x in parts)  # type: ignore[operator]
@@ -50,7 +54,8 @@ def _stack_as_matrices(func: Any, tensors: Sequence[Padded]) -> Padded:
     if func.__name__ == "hstack":
         return cat(func, [x if x.ndim else unsqueeze(func, x, 0) for x in tensors], int(tensors[0].ndim > 1))
     axis = int(func.__name__ == "column_stack")
-    return cat(func, [x if x.ndim > 1 else unsqueeze(func, x, axis) for x in tensors], axis)
+    vectors = [x if x.ndim else unsqueeze(func, x, 0) for x in tensors]
+    return cat(func, [x if x.ndim > 1 else unsqueeze(func, x, axis) for x in vectors], axis)
 
 
 @rule("pad constant_pad_nd")
@@ -76,7 +81,9 @@ def _with_borders(x: Any, pad: List[Any], value: Any) -> Any:
 @rule("diff")
 @composite
 def _diff(func: Any, input: Padded, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    x = torch.cat([each for each in (prepend, input, append) if each is not None], dim).movedim(dim, 0)
+    n = constant(n)
+    parts: List[torch.Tensor] = [each for each in (prepend, input, append) if each is not None] if n else [input]
+    x = torch.cat(parts, dim).movedim(dim, 0)
     for _ in range(n):
         x = x[1:] ^ x[:-1] if x.dtype == torch.bool else x[1:] - x[:-1]
     return x.movedim(0, dim)
@@ -86,4 +93,4 @@ def _diff(func: Any, input: Padded, n: int = 1, dim: int = -1, prepend: Any = No
 @composite
 def _meshgrid(func: Any, tensors: Sequence[Padded], indexing: str = "ij") -> Any:
     grids = torch.broadcast_tensors(*(x.view(-1, *[1] * (len(tensors) - 1 - a)) for a, x in enumerate(tensors)))
-    return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" else grids
+    return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and len(grids) > 1 else grids

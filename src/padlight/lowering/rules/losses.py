@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from padlight import compat
-from padlight.lowering.indices import in_range
+from padlight.lowering.counts import apply
+from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed, filled, fitted
 from padlight.lowering.requirements import require
 from padlight.lowering.rules.pointwise import pointwise
@@ -122,8 +123,9 @@ def _among_rows(
     surprise = -(x.log_softmax(axis) if func is F.cross_entropy else x)
     surprise = surprise if weight is None else surprise * weight.view(-1, *[1] * (x.ndim - axis - 1))
     if target.dtype.is_floating_point:
-        return (surprise * (target * (1 - label_smoothing) + label_smoothing / x.dims[axis])).sum(axis)
+        return (surprise * (target * (1 - label_smoothing) + label_smoothing / apply("max", x.dims[axis], 1))).sum(axis)
     counted = target != ignore_index
-    values = surprise.gather(axis, torch.where(counted, target, 0).unsqueeze(axis)).squeeze(axis)
+    with own_indices():
+        values = surprise.gather(axis, torch.where(counted, target, 0).unsqueeze(axis)).squeeze(axis)
     values = values * (1 - label_smoothing) + surprise.mean(axis) * label_smoothing if label_smoothing else values
     return torch.where(counted, values, 0)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from padlight.lowering.counts import Number, product, tensor_of
 from padlight.lowering.masks import agreed, filled, fitted, masked, sealed
 from padlight.lowering.rules.registry import composite, rule
-from padlight.lowering.rules.rowwise import over_last
+from padlight.lowering.rules.rowwise import require_fixed, with_weights
 from padlight.lowering.tensor import Padded, map_arguments, slots_of
 from padlight.lowering.writes import write
 
@@ -27,6 +27,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Padded:
     """With fewer than two real values there is no variance, so the running statistics serve and stay as they are."""
+    require_fixed("batch_norm", (running_mean, running_var, weight, bias))
     channels = next((each.dims[0] for each in (running_mean, weight) if each is not None), input.dims[1])
     x = fitted(input, (input.dims[0], agreed(input.dims[1], channels), *input.dims[2:]))
     if not training or not (x.padded_axes or isinstance(momentum, Number)):
@@ -47,7 +48,7 @@ def _batch_norm(
         offset = torch.where(enough, offset, running_mean.slots - centre)
         variance = torch.where(enough, variance, running_var.slots)
         with torch.no_grad():
-            _blend(running_mean, centre + offset, momentum, enough)
+            _blend(running_mean, centre, momentum, enough)
             _blend(running_var, variance * divisor / (count - 1).clamp(min=1), momentum, enough)
 
     scale = torch.rsqrt(variance + eps) if weight is None else torch.rsqrt(variance + eps) * weight.slots
@@ -90,4 +91,4 @@ def _instance_norm(
 def _layer_norm(func: Any, input: Padded, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     lead = input.ndim - len(normalized_shape)
     x = fitted(input, (*input.dims[:lead], *map(agreed, input.dims[lead:], normalized_shape)))
-    return over_last(len(normalized_shape), func, x, normalized_shape, *args, **kwargs)
+    return with_weights(len(normalized_shape), func, x, normalized_shape, *args, **kwargs)

@@ -10,8 +10,8 @@ from torch import Tensor
 from padlight.lowering.counts import Number, apply, is_number, span, tensor_of
 from padlight.lowering.expressions import ANY, span_of
 from padlight.lowering.masks import aligned, broadcast_dims, expanded, filled, masked, spreads_over_padding
-from padlight.lowering.rules.registry import RULES, composite, constant, rule
-from padlight.lowering.tensor import Facts, Padded, capacities, map_arguments, wrapped
+from padlight.lowering.rules.registry import RULES, composite, constant, no_rule, rule
+from padlight.lowering.tensor import Facts, Padded, capacities, like, map_arguments, wrapped
 from padlight.lowering.writes import write
 
 # These give zero for zero, with a finite derivative.
@@ -29,16 +29,17 @@ _OTHERS = (
     "greater greater_equal gt hardsigmoid hardtanh heaviside hypot i0 igamma igammac isclose isfinite isinf isnan "
     "isneginf isposinf lcm ldexp le lerp less less_equal lgamma log log10 log2 log_sigmoid logaddexp logaddexp2 "
     "logical_and logical_not logical_or logical_xor logit lt maximum minimum nan_to_num ne nextafter not_equal "
-    "polar polygamma positive pow rad2deg reciprocal round rsqrt sigmoid signbit sinc softplus sqrt threshold "
+    "polar polygamma pow rad2deg reciprocal round rsqrt sigmoid signbit sinc softplus sqrt threshold "
     "true_divide trunc xlogy __and__ __rand__ __or__ __ror__ __xor__ __rxor__ __invert__ __lshift__ __rshift__ "
-    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __pow__ __rpow__ __div__ __rdiv__ __rtruediv__ __pos__ "
+    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __pow__ __rpow__ __div__ __rdiv__ __rtruediv__ "
     "special_digamma special_entr special_erf special_erfc special_erfcx special_erfinv special_exp2 special_expit "
     "special_expm1 special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr "
     "special_logit special_ndtr special_ndtri special_psi special_sinc special_xlog1py special_xlogy"
 )
 # Where a number may be a tensor instead. Any other, such as a slope, has to be a constant.
 _OPERANDS = ("input", "other", "min", "max", "exponent", "weight", "end")
-_WITH_SETTINGS = ("leaky_relu", "elu", "celu", "softplus", "threshold", "hardtanh", "softshrink", "nan_to_num", "logit")
+_WITH_SETTINGS = ["leaky_relu", "elu", "celu", "softplus", "threshold", "hardtanh", "softshrink", "nan_to_num", "logit"]
+_WITH_SETTINGS += ["polygamma", "hardshrink", "isclose", "special_logit"]
 _ARITHMETIC = {"floor_divide": "floordiv", "remainder": "mod", "maximum": "max", "minimum": "min", "radd": "add"}
 _ARITHMETIC.update({"clamp_min": "max", "clamp_max": "min", "rmul": "mul"})
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -47,6 +48,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 @rule(_KEEP_ZERO, _ADDITIONS, _PRODUCTS, _STRICT, _OTHERS)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
     name = func.__name__
+    if not args and "input" in kwargs and name in ("clamp", "clip"):
+        args = (kwargs.pop("input"),)
     if isinstance(kwargs.get("alpha"), Number):
         return _with_scaled_operand(func, *args, **kwargs)
     args = tuple(constant(a) if isinstance(a, Number) and name in _WITH_SETTINGS else a for a in args)
@@ -130,7 +133,7 @@ def _facts(name: str, args: Sequence[Any], kwargs: Dict[str, Any], dtype: torch.
         return Facts(bounds if high is None else span_of("min", bounds, facts_of(high).span))
     if dtype.is_floating_point or len(operands) != 2 or kwargs.keys() - {"rounding_mode"}:
         return Facts()
-    name = "floordiv" if name == "div" and operands[0].span[0] >= 0 else name
+    name = "floordiv" if name == "div" and min(each.span[0] for each in operands) >= 0 else name
     if name not in ("add", "sub", "mul", "floordiv", "mod", "max", "min"):
         return Facts(span_of("sub", operands[1].span, operands[0].span) if name == "rsub" else ANY)
     largest = apply(name, *(facts.largest for facts in operands)) if is_single else None
@@ -166,14 +169,29 @@ def as_tensor(value: Any, x: Padded) -> Padded:
     return wrapped(torch.as_tensor(value, dtype=x.dtype, device=x.device))
 
 
+@rule("positive __pos__")
+def _positive(func: object, input: Padded) -> Padded:
+    return input
+
+
 @rule("masked_fill")
 def masked_fill(func: Any, input: Padded, mask: Padded, value: Any) -> Padded:
+    if isinstance(value, Padded) and value.dtype.is_complex and not input.dtype.is_complex:
+        no_rule("Filling real entries with a complex value")
     return _where(torch.where, mask, as_tensor(value, input), input)
 
 
 @rule("fill", "copy")
 def _fill(func: Any, input: Padded, value: Any = None, non_blocking: bool = False, src: Any = None) -> Padded:
-    return expanded(as_tensor(value if src is None else src, input), input.dims)
+    return in_place_of(input, expanded(as_tensor(value if src is None else src, input), input.dims))
+
+
+def in_place_of(old: Padded, new: Padded) -> Padded:
+    """``new``, through which ``old`` gets a gradient of zero. An optimizer tells that from none."""
+    if not (old.requires_grad and torch.is_grad_enabled()):
+        return new
+    always = old.slots.new_ones((), dtype=torch.bool)
+    return like(new, torch.where(always, new.slots, old.slots.to(new.dtype)), new.zeroed, new.facts)
 
 
 @rule("zero_")

@@ -5,10 +5,13 @@ from typing import Any, Dict, Optional, Sequence
 
 import torch
 
-from padlight.lowering.counts import Size
-from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, fitted, sealed
-from padlight.lowering.rules.registry import composite, rule
+from padlight.lowering.counts import Size, apply, span, tensor_of
+from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, fitted, resized, sealed
+from padlight.lowering.rules.registry import composite, constant, no_rule, rule
 from padlight.lowering.tensor import Padded, capacities, slots_of
+
+# Beyond so many rows, `cdist` takes a matrix product, by which equal points are not quite at a distance of zero.
+_BY_SIZE, _MOST_WITHOUT_PRODUCT = "use_mm_for_euclid_dist_if_necessary", 25
 
 
 def _factors(summed: Sequence[Size], *tensors: Any) -> Any:
@@ -39,7 +42,7 @@ def _reflected(func: Any, input: Padded, other: Padded) -> Padded:
 
 @rule("linear")
 def _linear(func: Any, input: Padded, weight: Padded, bias: Optional[Padded] = None) -> Any:
-    if weight.padded_axes or weight.ndim != 2:
+    if weight.padded_axes or weight.ndim != 2 or (bias is not None and bias.padded_axes):
         return _affine(input, weight, bias)
     x = fitted(input, (*input.dims[:-1], agreed(input.dims[-1], weight.dims[1])))
     return sealed(func(*_factors([], x, weight, bias)), (*x.dims[:-1], weight.dims[0]))
@@ -53,7 +56,12 @@ def _affine(x: Padded, weight: Padded, bias: Optional[Padded]) -> Any:
 @rule("addmm addmv baddbmm")
 @composite
 def _add_product(func: Any, input: Padded, first: Padded, second: Padded, beta: Any = 1, alpha: Any = 1) -> Any:
-    return (first @ second) * alpha + input * beta if beta else (first @ second) * alpha
+    product = first @ second
+    if not product.is_floating_point():
+        alpha, beta = apply("trunc", alpha), apply("trunc", beta)
+    # With a factor of zero, torch ignores even NaN.
+    added = input * beta if beta else torch.where(input.new_zeros((), dtype=torch.bool), input, 0)
+    return product * alpha + added.expand_as(product)
 
 
 @rule("outer ger")
@@ -97,13 +105,18 @@ def _tensordot(func: Any, a: Padded, b: Padded, of_a: Sequence[int], of_b: Seque
     return _einsum(func, f"{''.join(first)},{''.join(second)}->{''.join(output)}", [a, b])
 
 
-@rule("cdist", torch.cdist)
-def _cdist(func: Any, x1: Padded, x2: Padded, *args: Any, **kwargs: Any) -> Padded:
+@rule(torch.cdist)
+def _cdist(func: Any, x1: Padded, x2: Padded, p: float = 2.0, compute_mode: str = _BY_SIZE) -> Padded:
     lead, width = broadcast_dims(x1.dims[:-2], x2.dims[:-2]), agreed(x1.dims[-1], x2.dims[-1])
-    first, second = (aligned(x, (*lead, x.dims[-2], width)) for x in (x1, x2))
-    dims = (*lead, x1.dims[-2], x2.dims[-2])
-    capacities(dims)
-    return sealed(func(filled(first), filled(second), *args, **kwargs), dims)
+    first, second = (filled(aligned(x, (*lead, x.dims[-2], width))) for x in (x1, x2))
+    dims, rows = (*lead, x1.dims[-2], x2.dims[-2]), apply("max", x1.dims[-2], x2.dims[-2])
+    shape, (fewest, most) = capacities(dims), span(rows)
+    distances = torch.cdist(first, second, constant(p), compute_mode)
+    if p == 2 and compute_mode == _BY_SIZE and fewest <= _MOST_WITHOUT_PRODUCT < most:
+        exact = torch.cdist(first[..., :_MOST_WITHOUT_PRODUCT, :], second[..., :_MOST_WITHOUT_PRODUCT, :])
+        exact = resized(resized(exact, len(lead), shape[-2]), len(lead) + 1, shape[-1])
+        distances = torch.where(tensor_of(rows) > _MOST_WITHOUT_PRODUCT, distances, exact)
+    return sealed(distances, dims)
 
 
 @rule("cosine_similarity")
@@ -140,10 +153,18 @@ def _pdist(func: Any, input: Any, p: float = 2) -> Any:
 
 @rule("cov corrcoef")
 @composite
-def _covariance(func: Any, input: Padded, correction: int = 1) -> Any:
-    centred = input - input.mean(-1, keepdim=True)
-    matrix = centred @ centred.t() / (input.dims[-1] - correction)
+def _covariance(
+    func: Any, input: Padded, correction: int = 1, fweights: Optional[Padded] = None, aweights: Optional[Padded] = None
+) -> Any:
+    if fweights is not None or aweights is not None or input.ndim > 2:
+        no_rule("cov with weights, or of more than two dimensions,")
+    x = input.reshape(1, -1) if input.ndim < 2 else input
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    centred = x - x.mean(1, keepdim=True)
+    matrix = centred @ centred.t() / apply("max", x.size(1) - correction, 0)
     if func.__name__ == "cov":
-        return matrix
+        return matrix.squeeze()
+    if matrix.size(0) == 1:
+        return (matrix / matrix).squeeze()
     deviations = matrix.diagonal().sqrt()
     return (matrix / deviations[:, None] / deviations).clamp(-1, 1)

@@ -6,11 +6,11 @@ from typing import Any, List, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import assume, capacity, product
+from padlight.lowering.counts import apply, assume, capacity, product, tensor_of
 from padlight.lowering.expressions import span_of
 from padlight.lowering.masks import filled, sealed
 from padlight.lowering.rules.pointwise import pointwise
-from padlight.lowering.rules.registry import axes_of, axis_of, composite, rule
+from padlight.lowering.rules.registry import axes_of, axis_of, composite, constant, no_rule, rule
 from padlight.lowering.rules.views import reshaped
 from padlight.lowering.tensor import Facts, Padded, like, map_arguments
 
@@ -29,6 +29,11 @@ def _without_padding(x: Padded, axes: Sequence[int], neutral: Any = 0) -> Tensor
     return filled(x, neutral, axes) if _mixes_padding(x, axes) else x.slots
 
 
+def _as_float(x: Padded, dtype: Optional[torch.dtype] = None) -> Padded:
+    """Integers and flags cannot be filled with an infinity."""
+    return x if x.dtype.is_floating_point else like(x, x.slots.to(dtype or torch.get_default_dtype()))
+
+
 def _span(x: Padded) -> Tuple[float, float]:
     return span_of("min", span_of("max", x.facts.span, (0, 0)), (1, 1)) if x.dtype == torch.bool else x.facts.span
 
@@ -36,7 +41,7 @@ def _span(x: Padded) -> Tuple[float, float]:
 @rule("sum nansum prod any all logsumexp special_logsumexp count_nonzero")
 def _total(func: Any, input: Padded, dim: Any = None, keepdim: bool = False, **options: Any) -> Padded:
     name, axes = func.__name__.replace("special_", ""), axes_of(dim, input.ndim)
-    slots = _without_padding(input, axes, _NEUTRAL.get(name, 0))
+    slots = _without_padding(_as_float(input) if name == "logsumexp" else input, axes, _NEUTRAL.get(name, 0))
     result = func(slots, **options) if dim is None else func(slots, dim, *[True] * keepdim, **options)
     dims = _reduced(input, axes, keepdim)
     most = product([capacity(input.dims[axis]) for axis in axes])
@@ -82,7 +87,9 @@ def _spread(
 @composite
 def _real_spread(name: str, input: Padded, axes: List[int], keepdim: bool, correction: float) -> Any:
     x = widened(input)
-    count = torch.as_tensor(product([x.dims[axis] for axis in axes]) - correction).clamp(min=0)
+    entries = product([x.dims[axis] for axis in axes])
+    count = torch.as_tensor((entries - correction) * (apply("min", entries, 1) if correction < 0 else 1), dtype=x.dtype)
+    count = count.clamp(min=0)
     spread = (x - x.mean(axes, True)).square().sum(axes, keepdim) / count
     if name.startswith("std"):  # As in torch, a deviation of zero has a gradient of zero.
         spread = torch.where(spread == 0, 0, torch.where(spread == 0, 1, spread).sqrt())
@@ -117,6 +124,10 @@ def _extreme(
     low, high = x.facts.span
     values = Facts((low if empty is None else min(low, empty), high))
     values = values._replace(largest=x.facts.largest if "max" in name and not dims else None)
+    if isinstance(result, Tensor) and result.requires_grad and _mixes_padding(x, axes):
+        # If all entries are the infinity that fills the padding, that would get a share of the gradient.
+        alike = filled(x, 0, axes).sum(axes, keepdim) / tensor_of(product([x.dims[axis] for axis in axes]))
+        result = torch.where(result == losing(x, "max" in name), alike.view(result.shape), result)
     if isinstance(result, Tensor):
         return Padded(result.reshape(list(map(capacity, dims))), dims, places if name.startswith("arg") else values)
     return type(result)([Padded(result[0], dims, values), Padded(result[1], dims, places)])
@@ -134,6 +145,9 @@ def _vector_norm(
     func: Any, x: Padded, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Padded:
     axes = axes_of(dim, x.ndim)
+    ord = constant(ord)
+    if ord == -math.inf and _mixes_padding(x, axes):
+        return _extreme(torch.amin, like(x, x.slots.to(dtype or x.dtype).abs()), axes, keepdim)
     slots = _without_padding(x, axes, math.inf if ord < 0 else 0)
     return Padded(torch.linalg.vector_norm(slots, ord, axes, keepdim, dtype=dtype), _reduced(x, axes, keepdim))
 
@@ -150,8 +164,9 @@ def _matrix_norm(
     func: Any, input: Padded, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None
 ) -> Padded:
     axes = axes_of(dim, input.ndim)
-    if not isinstance(ord, str) and ord < 0 and _mixes_padding(input, axes):
-        raise NotImplementedError(f"A matrix norm of order {ord} has no rule for padded tensors.")
+    # Padding adds singular values of zero, and sums of zero.
+    if (ord == "nuc" or (not isinstance(ord, str) and ord < 0)) and _mixes_padding(input, axes):
+        no_rule(f"A matrix norm of order {ord}")
     slots = torch.linalg.matrix_norm(filled(input), ord, axes, keepdim, dtype=dtype)
     return Padded(slots, _reduced(input, axes, keepdim))
 
@@ -168,7 +183,8 @@ def _softmax(func: Any, input: Padded, dim: int, dtype: Any = None) -> Padded:
     axis = axis_of(dim, input.ndim)
     if axis not in input.padded_axes:
         return like(input, func(input.slots, axis, dtype=dtype))
-    return sealed(func(filled(input, -math.inf, [axis]), axis, dtype=dtype), input.dims)
+    x = _as_float(input, dtype) if dtype else input
+    return sealed(func(filled(x, -math.inf, [axis]), axis, dtype=dtype), input.dims)
 
 
 @rule("cumsum cumprod logcumsumexp cummax cummin")

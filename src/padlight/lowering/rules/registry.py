@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextvars import ContextVar
 from typing import Any, Callable, Dict, List, NoReturn, Sequence
 
 import torch
@@ -11,7 +12,9 @@ from padlight.lowering.counts import Number, pin, span
 from padlight.lowering.state import lowering, refuse
 from padlight.lowering.tensor import Padded
 from padlight.lowering.writes import Rule
+from padlight.utils.patching import assigned
 
+_IS_COMPOSING = ContextVar("padlight_is_composing", default=False)
 RULES: Dict[Any, Rule] = {}  # By a builtin's name, or by one of torch's Python functions.
 
 # Functions whose result has a size or value that depends on their input's values, even if that has no padding. Each
@@ -69,10 +72,15 @@ def composite(ours: Rule) -> Rule:
 
     @functools.wraps(ours)
     def lowered(*args: Any, **kwargs: Any) -> Any:
-        with lowering().mode:
+        with lowering().mode, assigned(_IS_COMPOSING, True):
             return ours(*args, **kwargs)
 
     return lowered
+
+
+def is_composing() -> bool:
+    """Whether the call that is being lowered comes from a rule, not from the step."""
+    return _IS_COMPOSING.get()
 
 
 def axis_of(dim: Any, ndim: int) -> int:

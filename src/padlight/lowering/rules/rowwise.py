@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from padlight.lowering.counts import apply, capacity, product
+from padlight.lowering.counts import apply, assume, capacity, identical, product
 from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, positions, resized, sealed, static
 from padlight.lowering.rules.registry import axis_of, rule
 from padlight.lowering.rules.slices import with_size
-from padlight.lowering.tensor import Padded, map_arguments, slots_of
+from padlight.lowering.rules.views import reshaped
+from padlight.lowering.strides import in_this_batch
+from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of
 
 _OWN_DIMENSIONS = {
-    1: "bilinear lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell max_pool1d avg_pool1d adaptive_avg_pool1d",
+    1: "max_pool1d avg_pool1d adaptive_avg_pool1d",
     2: "conv_transpose1d max_pool2d avg_pool2d adaptive_avg_pool2d",
     3: "conv_transpose2d max_pool3d avg_pool3d adaptive_avg_pool3d",
     4: "conv_transpose3d",
@@ -22,7 +24,7 @@ _OWN_DIMENSIONS = {
 # These fail on a singular matrix, so padding becomes the identity.
 _OF_MATRICES = (
     "det linalg_det logdet slogdet linalg_slogdet inverse linalg_inv linalg_pinv pinverse linalg_cholesky cholesky "
-    "linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp linalg_solve "
+    "linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp "
     "matrix_power linalg_matrix_power"
 )
 
@@ -47,15 +49,37 @@ def over_last(count: int, func: Any, input: Padded, *args: Any, **kwargs: Any) -
     return map_arguments(lambda slots: sealed(slots, (*lead, *slots.shape[len(lead) :])), func(*inputs, **options))
 
 
+def require_fixed(what: str, weights: object) -> None:
+    for x in flat_arguments(weights):
+        for size in x.dims if isinstance(x, Padded) else ():
+            static(size, f"A weight of {what}")
+
+
+def with_weights(count: int, func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+    """As ``over_last``, where all other tensors are weights."""
+    require_fixed(func.__name__, (args, kwargs))
+    return over_last(count, func, input, *args, **kwargs)
+
+
 for _count, _names in _OWN_DIMENSIONS.items():
-    rule(_names)(functools.partial(over_last, _count))
+    rule(_names)(functools.partial(with_weights, _count))
 rule(F.max_pool1d, F.adaptive_max_pool1d)(functools.partial(over_last, 1))
 rule(F.max_pool2d, F.adaptive_max_pool2d, F.adaptive_avg_pool2d)(functools.partial(over_last, 2))
 
 
+@rule("bilinear lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _of_two_rows(func: Any, input: Padded, other: Any, *weights: Any, **named: Any) -> Any:
+    require_fixed(func.__name__, (weights, named))
+    lead = input.dims[:-1]
+    for x in flat_arguments(other):
+        lead = tuple(map(agreed, lead, x.dims))
+    input, other = map_arguments(lambda x: fitted(x, (*lead, x.dims[-1])), (input, other))
+    return over_last(1, func, input, other, *weights, **named)
+
+
 @rule(F.group_norm, F.interpolate, F.unfold, F.local_response_norm)
 def _over_all_but_first(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
-    return over_last(input.ndim - 1, func, input, *args, **kwargs)
+    return with_weights(input.ndim - 1, func, input, *args, **kwargs)
 
 
 @rule("conv1d conv2d conv3d")
@@ -70,6 +94,7 @@ def _convolution(
     groups: int = 1,
 ) -> Padded:
     """Zeros in the padding are what torch pads the real entries with."""
+    require_fixed(func.__name__, (weight, bias))
     count = weight.ndim - 2
     x = fitted(
         input,
@@ -80,6 +105,8 @@ def _convolution(
     dims = [*x.dims[: -count - 1], weight.dims[0]]
     for size, kernel, step, border, gap in zip(x.dims[-count:], weight.dims[2:], *map(itertools.cycle, settings)):
         reach = 0 if border == "same" else gap * (kernel - 1) - 2 * (0 if border == "valid" else border)
+        if not assume("lt", reach, size):
+            raise RuntimeError(f"The kernel reaches over {reach + 1} entries, but the input has {size}.")
         dims.append(apply("max", size - reach + step - 1, 0) // step)
         slots = resized(slots, len(dims) - 1, capacity(dims[-1]))
     return sealed(slots, dims)
@@ -87,6 +114,9 @@ def _convolution(
 
 @rule("prelu")
 def _prelu(func: Any, input: Padded, weight: Padded) -> Padded:
+    require_fixed("prelu", weight)
+    if not identical(weight.numel(), 1) and input.ndim > 1:
+        input = fitted(input, with_size(input, 1, agreed(input.dims[1], weight.numel())))
     return sealed(func(filled(input), weight.slots), input.dims)
 
 
@@ -105,13 +135,33 @@ def _cross(func: Any, input: Padded, other: Padded, dim: Any = None) -> Padded:
     dims = broadcast_dims(input.dims, other.dims)
     if dim is None:
         dim = -1 if func.__name__ == "linalg_cross" else next(axis for axis, size in enumerate(dims) if size == 3)
-    static(dims[dim], "cross")
+    for x in (input, other):
+        static(x.dims[dim], "cross")
     return Padded(torch.linalg.cross(expanded(input, dims).slots, expanded(other, dims).slots, dim=dim), dims)
+
+
+def _regular(x: Padded, what: str) -> Padded:
+    shape = [static(size, what) for size in x.dims[-2:]]
+    # Distinct eigenvalues keep the gradient finite.
+    blank = torch.eye(*shape, dtype=x.dtype, device=x.device) * (positions(shape[1]) + 1)
+    return Padded(filled(x, blank), x.dims, zeroed=True)
 
 
 @rule(_OF_MATRICES)
 def _of_matrices(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
-    shape = [static(size, func.__name__) for size in input.dims[-2:]]
-    # Distinct eigenvalues keep the gradient finite.
-    blank = torch.eye(*shape, dtype=input.dtype, device=input.device) * (positions(shape[1]) + 1)
-    return over_last(2, func, Padded(filled(input, blank), input.dims, zeroed=True), *args, **kwargs)
+    return over_last(2, func, _regular(input, func.__name__), *args, **kwargs)
+
+
+@rule("linalg_solve")
+def _solve(func: Any, A: Padded, B: Padded, left: bool = True) -> Padded:
+    """Torch takes ``B`` for vectors if its shape allows that. The slots must leave it no such choice."""
+    is_vector = B.ndim == 1 or (B.ndim == A.ndim - 1 and all(map(in_this_batch, A.dims[::-1][1:], B.dims[::-1])))
+    columns = reshaped(B, [*B.dims, 1]) if is_vector else B
+    lead = broadcast_dims(A.dims[:-2], columns.dims[:-2])
+    shape = list(columns.dims[-2:])
+    shape[not left] = agreed(shape[not left], static(A.dims[-1], func.__name__))
+    given = filled(expanded(columns, (*lead, *shape)))
+    solved = sealed(
+        func(_regular(expanded(A, (*lead, *A.dims[-2:])), func.__name__).slots, given, left=left), (*lead, *shape)
+    )
+    return reshaped(solved, solved.dims[:-1]) if is_vector else solved

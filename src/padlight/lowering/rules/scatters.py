@@ -11,7 +11,7 @@ from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
 from padlight.lowering.rules.factories import full
 from padlight.lowering.rules.gathers import size_along, within
-from padlight.lowering.rules.pointwise import as_tensor
+from padlight.lowering.rules.pointwise import as_tensor, masked_fill
 from padlight.lowering.rules.registry import RULES, axis_of, composite, no_rule, rule, scalar
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
@@ -90,11 +90,22 @@ def index_add(func: Any, input: Padded, dim: int, index: Padded, source: Padded,
         return scatter_add(func, *arguments)
 
 
-@rule("index_copy index_fill")
+@rule("index_copy")
 def _index_copy(func: Any, input: Padded, dim: int, index: Padded, source: Any = None, **named: Any) -> Padded:
-    arguments = _for_each_entry(input, dim, index, next(iter(named.values()), source), "fill" in func.__name__)
+    arguments = _for_each_entry(input, dim, index, next(iter(named.values()), source))
     with own_indices():
         return _scatter_reduce(func, *arguments, None)
+
+
+@rule("index_fill")
+def _index_fill(func: object, input: Padded, dim: int, index: Padded, value: object) -> Padded:
+    """Through a mask, so that an index that is repeated hands ``value`` its gradient only once."""
+    axis = axis_of(dim, input.ndim)
+    arguments = _for_each_entry(full([size_along(input, axis)], 0, device=input.device), 0, index, 1, counts_back=True)
+    with own_indices():
+        marks = _scatter_reduce(func, *arguments, None)
+    shape = [size if other == axis else 1 for other, size in enumerate(input.dims)]
+    return masked_fill(func, input, reshaped(like(marks, marks.slots > 0), shape), value)
 
 
 @rule("index_reduce")
@@ -110,8 +121,8 @@ def _bincount(func: Any, input: Padded, weights: Any = None, minlength: Any = 0)
     if input.ndim != 1 or input.dtype.is_floating_point or input.dtype == torch.bool:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     size = apply("max", RULES["max"](torch.max, input, empty=-1).item() + 1, scalar(minlength))
+    weights = weights if weights is None or weights.dtype == torch.float32 else weights.double()
     weights = torch.ones_like(input, dtype=torch.long) if weights is None else weights
-    weights = weights if weights.dtype in (torch.float32, torch.long) else weights.double()
     return _zeros(size, weights).scatter_add(0, input.long(), weights)
 
 

@@ -4,13 +4,15 @@ from typing import Any, List, Optional, Sequence
 
 import torch
 
-from padlight.lowering.counts import Size, capacity, identical
-from padlight.lowering.masks import along, filled, positions, true_entries
+from padlight.lowering.counts import Size, apply, assume, capacity, identical
+from padlight.lowering.indices import own_indices
+from padlight.lowering.masks import agreed, along, filled, positions, true_entries
+from padlight.lowering.requirements import require
 from padlight.lowering.rules.factories import arange
 from padlight.lowering.rules.joins import stack
-from padlight.lowering.rules.registry import axis_of, composite, rule, scalar
+from padlight.lowering.rules.registry import axis_of, composite, no_rule, rule, scalar
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, capacities, like
+from padlight.lowering.tensor import Facts, Padded, capacities, like, with_strides, wrapped
 
 
 def coordinates(places: Padded, dims: Sequence[Size]) -> List[Padded]:
@@ -29,7 +31,7 @@ def _nonzero(func: Any, input: Padded, as_tuple: bool = False) -> Any:
         mask = lowering().memo(("nonzero", input.token), lambda: like(input, input.slots != 0))
         mask.is_learned = input.is_learned
     indices = coordinates(true_entries(mask), mask.dims)
-    return tuple(indices) if as_tuple else stack(func, indices, 1)
+    return tuple(indices) if as_tuple else with_strides(stack(func, indices, 1), (1, indices[0].dims[0]))
 
 
 @rule("masked_select")
@@ -42,14 +44,19 @@ def _masked_select(func: Any, input: Padded, mask: Padded) -> Any:
 @rule("masked_scatter")
 @composite
 def _masked_scatter(func: Any, input: Padded, mask: Padded, source: Padded) -> Any:
-    chosen = mask.expand_as(input)
-    ranks = (chosen.reshape(-1).cumsum(0) - 1).clamp(min=0).view(input.shape)
-    return torch.where(chosen, source.reshape(-1)[ranks], input)
+    x, chosen = torch.broadcast_tensors(input, mask)
+    message = "masked_scatter has {value} entries to set, and a source of only {size}"
+    require(chosen.sum() <= source.numel(), RuntimeError, message, chosen.sum(), source.numel())
+    ranks = (chosen.reshape(-1).cumsum(0) - 1).clamp(0, source.numel()).view(x.shape)
+    with own_indices():
+        return torch.where(chosen, torch.cat([source.reshape(-1), source.new_zeros(1)])[ranks], x)
 
 
 @composite
 def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bool, dim: Optional[int]) -> Any:
     rows = x.reshape(-1, 1) if dim is None else x.movedim(dim, 0).unsqueeze(-1).flatten(1)
+    if dim is not None and not assume("lt", 0, rows.dims[1]):
+        no_rule("unique over rows without entries")
     order = arange(None, rows.dims[0])
     for column in () if consecutive else reversed(rows.unbind(1)):
         order = order[column[order].sort(stable=True)[1]]
@@ -92,8 +99,12 @@ def _repeat_interleave(
     if repeats is None:
         return _owners(input, output_size)
     x, axis = (input.reshape(-1), 0) if dim is None else (input, axis_of(dim, input.ndim))
-    if isinstance(repeats, Padded) and repeats.ndim and (repeats.padded_axes or repeats.dims[0] != 1):
-        return x.index_select(axis, _owners(repeats, output_size))
+    if isinstance(repeats, Padded) and repeats.ndim and not identical(repeats.dims[0], 1):
+        return x.index_select(axis, _owners(repeats.expand(x.size(axis)), output_size))
+    if not assume("le", 0, scalar(repeats)):
+        raise RuntimeError("repeats can not be negative")
+    if output_size is not None:
+        agreed(scalar(output_size), x.size(axis) * scalar(repeats))
     sizes = [-1] * (x.ndim + 1)
     sizes[axis + 1] = scalar(repeats)
     return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1).clone()
@@ -101,16 +112,28 @@ def _repeat_interleave(
 
 def _owners(lengths: Any, total: Any) -> Padded:
     """For groups of these ``lengths``, the group of each entry."""
-    total = lengths.sum().item() if total is None else scalar(total)
-    ends = lengths.long().cumsum(0)
-    owners = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:total]
+    lengths = wrapped(lengths)
+    if lengths.facts.span[0] < 0:
+        require(
+            lengths >= 0, RuntimeError, "repeat_interleave got {value} repeats, but they can not be negative", lengths
+        )
+    if total is not None:
+        total, found = scalar(total), lengths.sum()
+        if type(total) is int and total and not assume("lt", 0, lengths.dims[0]):  # Torch would ignore it.
+            no_rule("An output_size for no repeats")
+        require(found == total, RuntimeError, "repeat_interleave makes {value} entries, not {size}", found, total)
+    total = lengths.sum().item() if total is None else total
+    ends = lengths.long().cumsum(0).clamp(0, total)
+    with own_indices():
+        marks = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
+    owners = wrapped(marks.cumsum(0)[:total].clamp(max=apply("max", lengths.dims[0] - 1, 0)).to(lengths.dtype))
     return like(owners, owners.slots, facts=Facts((0, capacity(lengths.dims[0]) - 1), lengths.facts.span[1]))
 
 
 @rule("isin")
 @composite
 def _isin(func: Any, elements: Any, test_elements: Padded, assume_unique: bool = False, invert: bool = False) -> Any:
-    found = (elements.unsqueeze(-1) == test_elements.reshape(-1)).any(-1)
+    found = (torch.as_tensor(elements).unsqueeze(-1) == torch.as_tensor(test_elements).reshape(-1)).any(-1)
     return ~found if invert else found
 
 

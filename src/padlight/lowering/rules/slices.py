@@ -8,9 +8,9 @@ import torch
 from padlight.lowering.counts import Number, Size, apply, assume, capacity, decide, identical, pin, span, tensor_of
 from padlight.lowering.indices import bounds_of_row
 from padlight.lowering.masks import positions, resized, sealed
-from padlight.lowering.rules.registry import axes_of, axis_of, constant, rule, scalar
+from padlight.lowering.rules.registry import axes_of, axis_of, constant, no_rule, rule, scalar, sizes_in
 from padlight.lowering.rules.views import reshaped
-from padlight.lowering.tensor import Facts, Padded
+from padlight.lowering.tensor import Padded, with_strides
 from padlight.lowering.writes import as_view, viewing
 
 
@@ -35,8 +35,7 @@ def part(x: Padded, axis: int, start: Any, length: Size, step: int = 1) -> Padde
         result = Padded(slots, with_size(x, axis, length), x.facts.of_a_part(), x.zeroed and is_fixed)
         if isinstance(length, Number):  # Real entries beyond the part have become its padding.
             result = sealed(slots, result.dims, result.facts)
-    result.is_dense = step == 1 and all(identical(size, 1) for size in x.dims[:axis])
-    return result
+    return with_strides(result, [*x.strides[:axis], apply("mul", x.strides[axis], step), *x.strides[axis + 1 :]])
 
 
 def _place(given: Any, size: Size, default: Size) -> Any:
@@ -65,12 +64,13 @@ def selected(x: Padded, axis: int, index: Any) -> Padded:
     if not (assume("le", 0, place) if is_negative else assume("lt", place, size)):
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
     row = part(x, axis, place, 1)
-    is_last = x.ndim == 1 and x.facts.is_sorted and identical(place, size - 1)
-    facts = Facts(x.facts.span, largest=x.facts.largest) if is_last else x.facts.of_a_part()
+    facts = x.facts.of_a_part()
+    if axis == x.ndim - 1:  # Another dimension becomes the last.
+        is_last = x.ndim == 1 and x.facts.is_sorted and identical(place, size - 1)
+        facts = x.facts.of_entries()._replace(largest=x.facts.largest if is_last else None)
     facts = facts if axis else facts._replace(below=bounds_of_row(x, place))
     result = Padded(row.slots.squeeze(axis), with_size(x, axis), facts, x.zeroed)
-    result.is_dense = row.is_dense
-    return result
+    return with_strides(result, [*x.strides[:axis], *x.strides[axis + 1 :]])
 
 
 @rule("select")
@@ -84,7 +84,7 @@ def _select(func: Any, input: Padded, dim: int, index: Any) -> Padded:
 def _narrow(func: Any, input: Padded, dim: int, start: Any, length: Any) -> Padded:
     axis, start, length = axis_of(dim, input.ndim), scalar(start), scalar(length)
     start = start + input.dims[axis] if span(start)[0] < 0 and decide("lt", start, 0) else start
-    if not assume("le", start + length, input.dims[axis]):
+    if not (assume("le", 0, start) and assume("le", 0, length) and assume("le", start + length, input.dims[axis])):
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds dimension size ({input.dims[axis]}).")
     return part(input, axis, start, length)
 
@@ -96,7 +96,7 @@ def _unbind(func: Any, input: Padded, dim: int = 0) -> Tuple[Padded, ...]:
 
 def _pieces(x: Padded, dim: int, lengths: Sequence[Any]) -> Tuple[Padded, ...]:
     axis = axis_of(dim, x.ndim)
-    if not assume("eq", sum(lengths), x.dims[axis]):
+    if not (assume("eq", sum(lengths), x.dims[axis]) and all(assume("le", 0, length) for length in lengths)):
         raise RuntimeError(f"split expects the sizes {list(lengths)} to sum exactly to {x.dims[axis]}")
     starts = [sum(lengths[:number]) for number in range(len(lengths))]
     return tuple(as_view(x, lambda base, at=at: part(base, axis, *at)) for at in zip(starts, lengths))  # type: ignore[misc]
@@ -108,6 +108,8 @@ def _split(func: Any, input: Padded, *given: Any, dim: int = 0, **sizes: Any) ->
     if isinstance(each, (list, tuple)):
         return _pieces(input, dim, list(map(scalar, each)))
     size, each = input.dims[dim], scalar(each)
+    if not assume("lt", 0, each):
+        no_rule("Splitting into pieces without entries")
     count = max(pin(size // each if identical(size // each * each, size) else (size + each - 1) // each), 1)
     return _pieces(input, dim, [*[each] * (count - 1), size - each * (count - 1)])
 
@@ -133,7 +135,7 @@ def _tensor_split(func: Any, input: Padded, sections: Any, dim: int = 0) -> Tupl
 
 @rule("flip")
 def _flip(func: Any, input: Padded, *given: Any, dims: Any = None) -> Padded:
-    chosen: List[int] = axes_of(dims if dims is not None else given[0] if len(given) == 1 else given, input.ndim)
+    chosen: List[int] = [axis_of(dim, input.ndim) for dim in sizes_in(given or [dims]) if input.ndim]
     fixed = [axis for axis in chosen if axis not in input.padded_axes]
     x = Padded(input.slots.flip(fixed), input.dims, input.facts.of_a_part(), input.zeroed)
     for axis in set(chosen) - set(fixed):
@@ -143,8 +145,8 @@ def _flip(func: Any, input: Padded, *given: Any, dims: Any = None) -> Padded:
 
 @rule("roll")
 def _roll(func: Any, input: Padded, shifts: Any, dims: Any = None) -> Padded:
-    x = reshaped(input, [input.numel()]) if dims is None else input
+    x = reshaped(input, [input.numel()]) if dims in (None, (), []) else input
     for shift, axis in zip(shifts if isinstance(shifts, (list, tuple)) else [shifts], axes_of(dims, x.ndim)):
         size = x.dims[axis]
-        x = taken(x, axis, (positions(size) - tensor_of(shift)) % tensor_of(apply("max", size, 1)), size)
+        x = taken(x, axis, (positions(size) - tensor_of(scalar(shift))) % tensor_of(apply("max", size, 1)), size)
     return reshaped(x, input.dims)

@@ -1,17 +1,19 @@
 """Sorting and ranking. Padding stays behind the real entries, whatever the direction."""
 
 import math
-from typing import Any, Optional
+from typing import Any, Optional, Tuple
 
 import torch
 from torch import Tensor
 
 from padlight.lowering.counts import Number, Size, apply, assume, capacity, tensor_of
 from padlight.lowering.masks import filled, resized
+from padlight.lowering.requirements import require
 from padlight.lowering.rules.gathers import gather
 from padlight.lowering.rules.reductions import losing
-from padlight.lowering.rules.registry import axis_of, bounded, composite, no_rule, rule
-from padlight.lowering.rules.slices import with_size
+from padlight.lowering.rules.registry import axis_of, bounded, composite, no_rule, rule, scalar
+from padlight.lowering.rules.slices import part, with_size
+from padlight.lowering.rules.views import reshaped
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, like
 
@@ -31,6 +33,17 @@ def _stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool
 
 LIBRARY.impl("stock_order", _stock_order, "CPU")
 LIBRARY.impl("stock_order", lambda x, *_: x.new_empty(x.shape, dtype=torch.long), "Meta")
+LIBRARY.define("stock_rank(Tensor x, Tensor count, Tensor? k) -> Tensor")
+
+
+def _stock_rank(x: Tensor, count: Tensor, k: Optional[Tensor]) -> Tensor:
+    real = x[..., : max(int(count), 1)]
+    found = real.median(-1, True) if k is None else real.kthvalue(min(max(int(k), 1), real.size(-1)), -1, True)
+    return found[1].contiguous()
+
+
+LIBRARY.impl("stock_rank", _stock_rank, "CPU")
+LIBRARY.impl("stock_rank", lambda x, *_: x.new_empty(*x.shape[:-1], 1, dtype=torch.long), "Meta")
 
 
 def _order(x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Size] = None, sorted: bool = True) -> Any:
@@ -54,10 +67,8 @@ def _order(x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Siz
     facts = Facts((0, capacity(size) - 1), 1 if axis == x.ndim - 1 else math.inf)
     indices = Padded(resized(order, axis, capacity(dims[axis])), dims, facts)
     values = gather(None, x, axis, indices)
-    return [
-        like(values, values.slots, values.zeroed, x.facts._replace(is_sorted=False)) if k is None else values,
-        indices,
-    ]
+    kept = x.facts._replace(repeats=x.facts.repeats if axis == x.ndim - 1 else math.inf, is_sorted=False)
+    return [like(values, values.slots, values.zeroed, kept) if k is None else values, indices]
 
 
 @rule("sort argsort")
@@ -69,32 +80,57 @@ def _sort(func: Any, input: Padded, dim: int = -1, descending: bool = False, sta
 @rule("topk")
 def _topk(func: Any, input: Padded, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     axis, k = axis_of(dim, input.ndim), bounded(k)
-    if not assume("le", k, input.dims[axis]):
+    if not (assume("le", 0, k) and assume("le", k, input.dims[axis])):
         raise RuntimeError("selected index k out of range")
     return torch.return_types.topk(_order(input, axis, largest, False, k, sorted))
 
 
+def _at_rank(x: Padded, dim: int, keepdim: bool, k: Optional[Size]) -> Tuple[Padded, Padded]:
+    """The ``k``-th smallest values and their indices, or for None the medians."""
+    axis = axis_of(dim, x.ndim)
+    size, dims = x.dims[axis], with_size(x, axis, 1)
+    if not (assume("le", 1, size if k is None else k) and (k is None or assume("le", k, size))):
+        raise IndexError(f"There is no such rank in dimension {axis}, which has the size {size}.")
+    if lowering().stock_ties and x.is_cpu:
+        count, rank = (n if n is None else torch.as_tensor(tensor_of(n)) for n in (size, k))
+        places = torch.ops.padlight.stock_rank(x.slots.detach().movedim(axis, -1), count, rank).movedim(-1, axis)
+    else:
+        places = part(_order(x, axis, False, True)[1], axis, (size - 1) // 2 if k is None else k - 1, 1).slots
+        if k is None and x.dtype.is_floating_point:
+            has_nan, first = filled(x).isnan().long().max(axis, True)
+            places = torch.where(has_nan > 0, first, places)
+    indices = Padded(places, dims, Facts((0, capacity(size) - 1)))
+    shape = dims if keepdim else with_size(x, axis)
+    return reshaped(gather(None, x, axis, indices), shape), reshaped(indices, shape)
+
+
 @rule("kthvalue")
-@composite
 def _kthvalue(func: Any, input: Padded, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    found = [each.narrow(dim, k - 1, 1) for each in input.sort(dim=dim, stable=True)]
-    values, indices = (each if keepdim else each.squeeze(dim) for each in found)
-    return torch.return_types.kthvalue((values, indices))
+    return torch.return_types.kthvalue(_at_rank(input, dim, keepdim, scalar(k)))
 
 
 @rule("median")
-@composite
 def _median(func: Any, input: Padded, dim: Optional[int] = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        # The gradient is shared among the entries that are equal to it.
-        middle = input.detach().reshape(-1).median(0)[0]
-        if not input.requires_grad:
-            return middle
-        return middle + (input - input.detach())[input == middle].mean()
-    values, indices = input.kthvalue((input.dims[dim] + 1) // 2, dim, keepdim)
-    if input.dtype.is_floating_point:
-        values = torch.where(input.isnan().any(dim, keepdim), math.nan, values)
-    return torch.return_types.median((values, indices))
+    return _median_of_all(input) if dim is None else torch.return_types.median(_at_rank(input, dim, keepdim, None))
+
+
+@composite
+def _median_of_all(x: Padded) -> Any:
+    entries = x.detach().reshape(-1)
+    if not x.is_floating_point():
+        if not assume("lt", 0, x.numel()):
+            no_rule("The median of no integers")
+        return entries.median(0)[0]
+    ranked = torch.cat([entries.sort(stable=True)[0], entries.new_full([1], math.nan)])  # That of no entries.
+    middle = torch.where(
+        entries.isnan().any(), math.nan, ranked.narrow(0, apply("max", entries.size(0) - 1, 0) // 2, 1).sum()
+    )
+    if not x.requires_grad:
+        return middle
+    # The gradient is shared among the entries that are equal to it.
+    is_tied = (x == middle) | x.isnan()
+    tied = torch.where(is_tied, x, 0).sum() / is_tied.sum().clamp(min=1)
+    return torch.where(middle.isinf(), tied, middle + (tied - tied.detach()))
 
 
 @rule("quantile")
@@ -102,15 +138,22 @@ def _median(func: Any, input: Padded, dim: Optional[int] = None, keepdim: bool =
 def _quantile(
     func: Any, input: Padded, q: Any, dim: Optional[int] = None, keepdim: bool = False, interpolation: str = "linear"
 ) -> Any:
-    if interpolation != "linear" or (keepdim and dim is None):
-        no_rule("This form of quantile")
-    ranked: Any = (input.reshape(-1) if dim is None else input.movedim(dim, 0)).sort(0)[0]
-    place = torch.as_tensor(q, dtype=input.dtype, device=input.device) * apply("max", ranked.dims[0] - 1, 0)
-    share = (place - place.floor()).view(-1, *[1] * (ranked.ndim - 1))
-    below, above = (ranked.index_select(0, end.long().view(-1)) for end in (place.floor(), place.ceil()))
-    result = torch.where(ranked.isnan().any(0), math.nan, below + share * (above - below))
-    result = result.unsqueeze(axis_of(dim, input.ndim) + 1) if keepdim else result
-    return result if place.ndim else result[0]
+    ranked: Any = (input.reshape(-1) if dim is None else input.movedim(dim, -1)).sort(-1)[0]
+    if not assume("le", 1, ranked.size(-1)):
+        raise RuntimeError("quantile() input tensor must be non-empty")
+    share = torch.as_tensor(q, dtype=input.dtype, device=input.device)
+    require((share >= 0) & (share <= 1), RuntimeError, "quantile() got {value} as q, which is not in [0, 1]", share)
+    last = ranked.size(-1) - 1
+    place = torch.where(ranked.isnan().any(-1, True), last, share.clamp(0, 1).nan_to_num().view(-1) * last)
+    rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}.get(interpolation)
+    result = ranked.gather(-1, (rounding or torch.floor)(place).long())
+    if rounding is None:
+        weight = torch.full_like(place, 0.5) if interpolation == "midpoint" else place - place.detach().floor()
+        result = torch.lerp(result, ranked.gather(-1, place.ceil().long()), weight)
+    result = result.movedim(-1, 0)
+    if keepdim:
+        result = result.view(-1, *[1] * input.ndim) if dim is None else result.unsqueeze(axis_of(dim, input.ndim) + 1)
+    return result if share.dim() else result[0]
 
 
 @rule("bucketize searchsorted")
@@ -120,5 +163,6 @@ def _search(func: Any, first: Padded, second: Padded, **options: Any) -> Padded:
     if bounds.ndim != 1 or not isinstance(values, Padded) or options.get("sorter") is not None:
         no_rule(f"This form of {func.__name__}")
     given = values.slots.contiguous(), filled(bounds, losing(bounds, False))
-    places = func(*(given if is_bucketize else given[::-1]), **options).clamp(max=tensor_of(bounds.dims[0]))
+    places = func(*(given if is_bucketize else given[::-1]), **options)
+    places = places.clamp(max=tensor_of(bounds.dims[0])).to(places.dtype)
     return like(values, places, facts=Facts((0, capacity(bounds.dims[0]))))

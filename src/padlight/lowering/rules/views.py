@@ -1,13 +1,38 @@
 """The same entries in another shape."""
 
+import functools
 from typing import Any, List, Sequence
 
 import torch
+from torch.nn import functional as F
 
 from padlight.lowering.counts import Number, Size, apply, capacity, decide, hint, identical, product, tensor_of
-from padlight.lowering.masks import agreed, along, compacted, expanded, fitted, positions, real_entries, resized, sealed
-from padlight.lowering.rules.registry import RULES, axes_of, axis_of, composite, rule, sizes_in
-from padlight.lowering.tensor import Facts, Padded, capacities, like, same_dims
+from padlight.lowering.masks import (
+    agreed,
+    along,
+    compacted,
+    expanded,
+    fitted,
+    positions,
+    real_entries,
+    resized,
+    sealed,
+    static,
+)
+from padlight.lowering.rules.registry import (
+    RULES,
+    axes_of,
+    axis_of,
+    composite,
+    constant,
+    is_composing,
+    no_rule,
+    rule,
+    sizes_in,
+)
+from padlight.lowering.state import lowering
+from padlight.lowering.strides import dense_strides, in_this_batch, is_contiguous, strides_of_view
+from padlight.lowering.tensor import Facts, Padded, capacities, like, same_dims, with_strides
 from padlight.lowering.writes import as_view, viewing
 
 
@@ -22,6 +47,11 @@ def _runs(dims: Sequence[Size]) -> List[Size]:
 def reshaped(x: Padded, dims: Sequence[Size]) -> Padded:
     if same_dims(x.dims, dims):
         return x
+    result, strides = _rearranged(x, dims), strides_of_view(x.dims, x.strides, dims, identical)
+    return result if strides is None else with_strides(result, strides)
+
+
+def _rearranged(x: Padded, dims: Sequence[Size]) -> Padded:
     is_row = x.ndim and dims and identical(x.dims[-1], x.numel()) and identical(dims[-1], x.numel())
     facts = (
         x.facts if is_row or not x.ndim else x.facts.of_entries()._replace(largest=x.facts.largest if dims else None)
@@ -29,6 +59,8 @@ def reshaped(x: Padded, dims: Sequence[Size]) -> Padded:
     if same_dims(_runs(x.dims), _runs(dims)) and x.slots.numel() == product(capacities(dims)):
         return Padded(x.slots.reshape(capacities(dims)), dims, facts, x.zeroed)
     agreed(x.numel(), product(dims))
+    if not (x.slots.numel() and product(capacities(dims))):
+        return Padded(resized(x.slots.reshape(-1)[:0], 0, product(capacities(dims))).view(capacities(dims)), dims)
     shared = 0
     while shared < min(x.ndim, len(dims)) and identical(x.dims[-1 - shared], dims[-1 - shared]):
         shared += 1
@@ -69,16 +101,47 @@ def _inferred(x: Padded, sizes: List[Any]) -> List[Size]:
 
 def _reshape_to(x: Padded, sizes: List[Any], may_copy: bool = True) -> Padded:
     dims = _inferred(x, sizes)
-    if may_copy and not x.is_dense and not same_dims(*([s for s in d if not identical(s, 1)] for d in (x.dims, dims))):
-        made = reshaped(x, dims)
-        return like(made, made.slots, made.zeroed, made.facts)
-    return as_view(x, lambda base: reshaped(base, dims))
+    derive = functools.partial(reshaped, dims=dims)
+    strides_here = functools.partial(strides_of_view, x.dims, x.strides, dims, in_this_batch)
+    if strides_of_view(x.dims, x.strides, dims, identical) is not None:
+        return as_view(x, derive)
+    if may_copy:
+        return as_view(x, derive, lambda: strides_here() is not None)
+    # Another device lays some results out otherwise, and a rule does not care.
+    is_checked = lowering().device.type == "cpu" and lowering().is_guarded and not is_composing()
+    strides = strides_here() if is_checked else dense_strides(dims)
+    if strides is None:
+        raise RuntimeError(
+            "view size is not compatible with input tensor's size and stride. Use .reshape(...) instead."
+        )
+    return with_strides(as_view(x, derive), strides)
+
+
+@rule("is_contiguous")
+def _is_contiguous(func: Any, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+    x = input if memory_format == torch.contiguous_format else permuted(input, [0, *range(2, input.ndim), 1])
+    return is_contiguous(x.dims, x.strides, in_this_batch)
+
+
+@rule("contiguous")
+def _contiguous(func: Any, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> Padded:
+    if memory_format != torch.contiguous_format:
+        return moved(func, _contiguous(func, moved(func, input, 1, -1)), -1, 1)
+    if is_contiguous(input.dims, input.strides, identical):
+        return input
+    is_shared = functools.partial(is_contiguous, input.dims, input.strides, in_this_batch)
+    return as_view(input, lambda base: like(base, base.slots.contiguous(), base.zeroed, base.facts), is_shared)
 
 
 @rule("view reshape")
 def _reshape(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
-    if sizes and isinstance(sizes[0], torch.dtype):
-        return like(input, input.slots.view(sizes[0]))
+    dtype = options.get("dtype", next(iter(sizes), None))
+    if isinstance(dtype, torch.dtype):
+        slots = input.slots.contiguous().view(dtype)
+        if slots.shape == input.slots.shape:
+            return like(input, slots)
+        static(input.dims[-1], "A view as a dtype of another size")
+        return Padded(slots, (*input.dims[:-1], slots.size(-1)))
     return _reshape_to(input, sizes_in(sizes, options), func.__name__ == "reshape")
 
 
@@ -87,7 +150,12 @@ def _reshape_as(func: Any, input: Padded, other: Padded) -> Padded:
     return _reshape_to(input, list(other.dims), func.__name__ == "reshape_as")
 
 
-@rule("flatten ravel")
+@rule("ravel")
+def _ravel(func: Any, input: Padded) -> Padded:
+    return flatten(func, _contiguous(func, input))
+
+
+@rule("flatten")
 def flatten(func: Any, input: Padded, start_dim: int = 0, end_dim: int = -1) -> Padded:
     start, end = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim) + 1
     return _reshape_to(input, [*input.dims[:start], product(input.dims[start:end]), *input.dims[end:]])
@@ -125,9 +193,7 @@ def permuted(x: Padded, order: Sequence[int]) -> Padded:
     if list(order) == list(range(x.ndim)):
         return x
     result = Padded(x.slots.permute(*order), [x.dims[axis] for axis in order], x.facts.of_entries(), x.zeroed)
-    wide = [axis for axis in order if not identical(x.dims[axis], 1)]
-    result.is_dense = wide == sorted(wide)
-    return result
+    return with_strides(result, [x.strides[axis] for axis in order])
 
 
 @rule("permute")
@@ -183,36 +249,43 @@ def _repeat(func: Any, input: Padded, *sizes: Any, **options: Any) -> Any:
 @rule("diagonal")
 @viewing
 def _diagonal(func: Any, input: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
-    first, second = axes_of([dim1, dim2], input.ndim)
+    (first, second), offset = axes_of([dim1, dim2], input.ndim), constant(offset)
     size = apply("max", apply("min", input.dims[first] + min(offset, 0), input.dims[second] - max(offset, 0)), 0)
     dims = [*(mine for axis, mine in enumerate(input.dims) if axis not in (first, second)), size]
     slots = resized(input.slots.diagonal(offset, first, second), len(dims) - 1, capacity(size))
+    strides = [stride for axis, stride in enumerate(input.strides) if axis not in (first, second)]
     result = Padded(slots, dims, Facts(input.facts.span), input.zeroed)
-    result.is_dense = False
-    return result
+    return with_strides(result, [*strides, apply("add", input.strides[first], input.strides[second])])
 
 
 @rule("diag_embed")
 @composite
-def _diag_embed(func: Any, input: Padded) -> Any:
-    return torch.where(RULES["eye"](None, input.dims[-1], dtype=torch.bool), input.unsqueeze(-1), input.new_zeros(()))
+def _diag_embed(func: Any, input: Padded, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    size = input.dims[-1]
+    square = torch.where(RULES["eye"](None, size, dtype=torch.bool), input.unsqueeze(-1), input.new_zeros(()))
+    above, below = max(offset, 0), max(-offset, 0)
+    return (F.pad(square, (above, below, below, above)) if offset else square).movedim((-2, -1), (dim1, dim2))
 
 
 @rule("diag")
 def _diag(func: Any, input: Padded, diagonal: int = 0) -> Any:
-    return (
-        _diag_embed(func, input, *[diagonal] * bool(diagonal)) if input.ndim == 1 else _diagonal(func, input, diagonal)
-    )
+    return (_diag_embed if input.ndim == 1 else _diagonal)(func, input, diagonal)
 
 
 @rule("fill_diagonal_")
 @composite
 def _fill_diagonal(func: Any, input: Padded, fill_value: Any) -> Any:
+    if input.ndim != 2:
+        no_rule("fill_diagonal_ on more than two dimensions")
     return input.masked_fill_(RULES["eye"](None, *input.dims, dtype=torch.bool), fill_value)
 
 
 @rule("tril triu")
 def _triangle(func: Any, input: Padded, diagonal: int = 0) -> Padded:
+    if isinstance(diagonal, Number):
+        above = positions(input.dims[-1]) - positions(input.dims[-2])[:, None] - tensor_of(diagonal)
+        is_kept = above >= 0 if func.__name__ == "triu" else above <= 0
+        return like(input, torch.where(is_kept, input.slots, input.slots.new_zeros(())), input.zeroed)
     return like(input, func(input.slots, diagonal), input.zeroed)
 
 
@@ -221,5 +294,6 @@ def _reshape_in_place(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Pa
     """The tensor becomes a view of what it was."""
     before = like(input, input.slots, input.zeroed, input.facts)
     vars(before).update(vars(input))
-    vars(input).update(vars(RULES[func.__name__[:-1]](func, before, *args, **kwargs)), origin=None)
+    view = RULES[func.__name__[:-1]](func, before, *args, **kwargs)
+    vars(input).update(vars(view), origin=None, strides=view.strides, pending=())
     return input
