@@ -1,6 +1,6 @@
 """Predictions, with the graph or seed behind each row."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from padlight.batching.schema.field_names import base_name, fields_of, in_part, 
 from padlight.batching.schema.nesting import members_of
 from padlight.masking.running import current
 from padlight.tracing.trees import map_leaves
+from padlight.training.modules.node_pairs import holds_node_pairs, joined_node_pairs
 
 
 class Predictions(NamedTuple):
@@ -40,7 +41,11 @@ def collect(batches: Sequence[Any]) -> Predictions:
     Returns:
         ``output``, of shape ``[num_rows, *]``, and ``index``, of shape ``[num_rows]``, which has the dataset index of
         the graph behind each row. Both are dicts if ``forward`` returns a dict. ``index`` is None after a
-        hand-written ``predict_step``, and for a loader that is not padlight's.
+        hand-written ``predict_step``, and for a loader that is not padlight's. If such a step returns pairs of its
+        batch's nodes, of shape ``[2, *]``, they are joined side by side, with the nodes numbered through all batches.
+
+    Raises:
+        ValueError: If an entry cannot be joined. The message names it.
 
     Examples:
         >>> import lightning as L, padlight, torch
@@ -60,11 +65,11 @@ def collect(batches: Sequence[Any]) -> Predictions:
     if isinstance(batches[0], list) and batches[0] and isinstance(batches[0][0], (Predictions, SeedPredictions)):
         raise ValueError("collect got the predictions of several loaders. Call it on each loader's list.")
     if isinstance(batches[0], SeedPredictions):
-        output, index, places = _concatenate(batches)
+        output, index, places = map(_concatenate, zip(*batches))
         return Predictions(_in_input_order(output, places).output, _in_input_order(index, places).output)
     if not isinstance(batches[0], Predictions):
         return Predictions(_concatenate(batches), None)
-    return _in_input_order(*_concatenate(batches))
+    return _in_input_order(*map(_concatenate, zip(*batches)))
 
 
 class _Rows(NamedTuple):
@@ -146,7 +151,8 @@ def _marked(leaf: Any, padding: Padding, rows: Dict[str, np.ndarray], key: Any, 
     if not axes and not (padding.seed_axis and len(leaf) == padding.samples):
         raise ValueError(
             f"{what} has shape {list(leaf.shape)} and the batch has the sizes {sizes}, so it is not known whose rows "
-            "those are. Give it one row for each node, edge or graph."
+            "those are. Give it one row for each node, edge or graph"
+            + ("." if padding.seed_axis else ", or return it from a predict_step of your own.")
         )
     return _Rows(leaf, [str(level)] if level in axes and padding.seed_axis else axes, level, what)
 
@@ -214,23 +220,54 @@ def _index_of(parts: Sequence[_Candidates]) -> Tensor:
     return found[0]
 
 
-def _concatenate(parts: Sequence[Any]) -> Any:
+def _concatenate(parts: Sequence[Any], name: str = "output") -> Any:
     first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat([torch.atleast_1d(part) for part in parts])
+    if isinstance(first, (Tensor, np.ndarray)):
+        return _join_arrays(parts, name)
     if isinstance(first, _Candidates):
         return _index_of(parts)
     if isinstance(first, dict):
-        return {key: _concatenate([part[key] for part in parts]) for key in first}
-    if isinstance(first, np.ndarray):
-        return np.concatenate([np.atleast_1d(part) for part in parts])
+        _require_same(name, "keys", [sorted(map(repr, part)) for part in parts])
+        return {key: _concatenate([part[key] for part in parts], f"{name}[{key!r}]") for key in first}
     if isinstance(first, Batch):
         return [graph for part in parts for graph in (unpad(part) if padding_of(part) else part.to_data_list())]
-    if isinstance(first, tuple) or (isinstance(first, list) and first and isinstance(first[0], (Tensor, _Candidates))):
-        return tuple(_concatenate(column) for column in zip(*parts))
+    is_list = isinstance(first, list) and bool(first)
+    if isinstance(first, tuple) or (
+        is_list and (isinstance(first[0], (Tensor, _Candidates)) or holds_node_pairs(first))
+    ):
+        _require_same(name, "length", list(map(len, parts)))
+        return tuple(_concatenate(column, f"{name}[{place}]") for place, column in enumerate(zip(*parts)))
     if isinstance(first, list):
         return [item for part in parts for item in part]
     return None if first is None else list(parts)
+
+
+def _join_arrays(parts: Sequence[Union[Tensor, np.ndarray]], name: str) -> Union[Tensor, np.ndarray]:
+    _require_same(name, "type", ["Tensor" if isinstance(part, Tensor) else type(part).__name__ for part in parts])
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    pairs = joined_node_pairs(tensors, name) if tensors else None
+    if pairs is not None:
+        return pairs
+    shapes = list(dict.fromkeys(tuple(part.shape) for part in parts if tuple(part.shape) != (0,)))
+    is_index = name.endswith("edge_index']") and len(parts) > 1 and all(shape[:1] == (2,) for shape in shapes)
+    if is_index or len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError(
+            f"collect cannot join {name}, which has the shapes {list(map(list, shapes[:4]))}. It "
+            "joins along the first dimension, and pairs of a batch's own nodes along the second. Put the dimension "
+            "that varies first, or read this entry from the list that trainer.predict returns."
+        )
+    if tensors:
+        return torch.cat([torch.atleast_1d(part) for part in tensors])
+    return np.concatenate([np.atleast_1d(part) for part in parts])
+
+
+def _require_same(name: str, what: str, found: Sequence[object]) -> None:
+    for number, each in enumerate(found):
+        if each != found[0]:
+            raise ValueError(
+                f"collect cannot join {name}, which has the {what} {found[0]} in batch 0 and {each} in batch {number}. "
+                "Return one structure from every batch, or read this entry from the list that trainer.predict returns."
+            )
 
 
 def _in_input_order(output: Any, index: Any) -> Predictions:

@@ -13,6 +13,7 @@ from padlight.tracing.effects import is_recording, on_host
 from padlight.tracing.padded import on_real_rows
 from padlight.training.modules.input_grads import differentiable, field_names, without_graph
 from padlight.training.modules.loss_mixins import holds_masks
+from padlight.training.modules.node_pairs import may_hold_node_pairs, with_node_pairs_noted
 from padlight.training.modules.predictions import with_rows_known
 from padlight.training.run.batch_weights import run_weighted
 from padlight.training.run.empty_step import is_all_padding, run_empty_step
@@ -32,6 +33,8 @@ def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = Fal
             padding = padding_of(batch)
             if stage == "predict" and outer is None and (provided or (padding and padding.seed_axis)):
                 return on_host(with_rows_known, result, self._output_levels(batch) if provided else {}, provided)
+            if stage == "predict" and outer is None and may_hold_node_pairs(result):
+                return on_host(with_node_pairs_noted, result)
             return result
 
     @functools.wraps(step)
