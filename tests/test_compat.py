@@ -340,6 +340,11 @@ def test_pyg_keeps_fields_and_stores_where_changes_are_looked_for():
     data, dataset = Data(x=torch.ones(1)), InMemoryDataset()
     assert data.stores[0]._mapping == {"x": data.x} and any(data.stores[0] is held for held in vars(data).values())
     assert {"transform", "_indices", "_data", "slices", "_data_list"} <= vars(dataset).keys()
+    dataset.data, dataset.slices = dataset.collate([HeteroData(a={"num_nodes": n, "y": torch.ones(n)}) for n in (2, 3)])
+    _, (store, slices) = compat.stores_with_slices(*compat.collated_storage_of(dataset))
+    assert compat.stores_of([data]) == data.stores
+    assert compat.collated_node_counts(store) == [2, 3] and slices["y"].tolist() == [0, 2, 5]
+    assert compat.with_own_cache(dataset)[1].num_nodes == 3 and not compat.cached_graphs_of(dataset)
 
 
 def test_lightning_counts_batches_and_finds_a_writers_indices_where_we_look():

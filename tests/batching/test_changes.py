@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
-from torch_geometric.data import Batch, HeteroData, InMemoryDataset
+from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import global_add_pool
 
@@ -74,6 +74,26 @@ def sliced(data):
     return Stored(data)[2:]
 
 
+def cached(data):
+    dataset = Stored(data)
+    list(dataset)
+    return dataset
+
+
+def swap_two(values):
+    entries = values.numpy().reshape(-1)
+    entries[[0, -1]] = entries[[-1, 0]]
+
+
+def move_a_row(data):
+    """The bytes of all graphs together stay the same."""
+    data[4].extra.data, data[5].extra.data = torch.cat([data[4].extra, data[5].extra]).split([1, 3])
+
+
+def with_field(make):
+    return lambda data: [each.update({"extra": make()}) for each in data]
+
+
 EDITS = {
     "grown": (list, lambda data: data.extend(graphs(9, seed=1))),
     "shrunk": (list, lambda data: data.pop(3)),
@@ -84,6 +104,21 @@ EDITS = {
     "text assigned": (tuple, lambda data: setattr(data[5], "name", "other")),
     "tensor written": (list, lambda data: data[5].x[0].zero_()),
     "written through numpy": (list, set_every_label),
+    "one entry through numpy": (list, lambda data: data[7].edge_attr.numpy().put(4, 9)),
+    "one index through data": (list, lambda data: data[7].edge_index.data[0].zero_()),
+    "two entries swapped": (list, lambda data: swap_two(data[7].x)),
+    "data assigned": (list, lambda data: setattr(data[7].y, "data", data[7].y + 1)),
+    "row moved": (with_field(lambda: torch.ones(2)), move_a_row),
+    "reshaped": (with_field(lambda: torch.ones(2, 3)), lambda data: [each.extra.t_() for each in data]),
+    "entry of a dict": (with_field(lambda: {"a": torch.zeros(1)}), lambda data: data[7].extra["a"].numpy().fill(1)),
+    "number assigned": (list, lambda data: setattr(data[7], "number", 99)),
+    "store's indices": (Stored, lambda data: data._data.edge_index.numpy().put(-1, 0)),
+    "shuffled store": (lambda data: Stored(data)[[9, 3, 5]], lambda data: swap_two(data[1].x)),
+    "scattered store": (lambda data: Stored(data * 3)[[35, 0]], lambda data: swap_two(data[1].x)),
+    "subset of a store": (lambda data: Subset(Stored(data), [-1, 4]), lambda data: swap_two(data[0].x)),
+    "cached graph replaced": (cached, lambda data: data._data_list.__setitem__(3, data[4])),
+    "cached data assigned": (cached, lambda data: setattr(data[7].y, "data", data[7].y + 1)),
+    "text behind the cache": (cached, lambda data: data._data.name.__setitem__(4, "other")),
     "inference tensor": (in_inference_mode, torch.inference_mode()(lambda data: data[5].y.zero_())),
     "store assigned": (Stored, lambda data: doubled(data._data)),
     "store written": (sliced, lambda data: data[3].y.zero_()),
@@ -120,13 +155,54 @@ def test_a_type_of_a_heterogeneous_graph_is_followed():
     assert next(iter(loader))["b"].node_mask.sum() == 2
 
 
-def test_set_up_finds_a_write_that_no_version_counts():
-    data = graphs(60)
-    module = PaddedDataModule(pred_dataset=data)
+def test_a_write_to_a_sparse_field_or_a_typed_store_is_followed():
+    data = [Data(x=torch.ones(2, 1), adj_t=torch.eye(2).to_sparse_csr()) for _ in range(3)]
+    typed = Stored([HeteroData(a={"x": torch.ones(2, 1)}) for _ in range(3)])
+    sparse, stored = create_dataloader(data), create_dataloader(typed)
+    data[1].adj_t.values().numpy()[0] = typed._data["a"].x.numpy()[2] = 5
+    assert unpad(next(iter(sparse)))[1].adj_t.to_dense()[0, 0] == unpad(next(iter(stored)))[1]["a"].x[0] == 5
+
+
+@pytest.mark.parametrize("wrap", [list, lambda data: Stored(data).shuffle()])
+@pytest.mark.parametrize("runtime", ["eager", *(pytest.param(r, marks=pytest.mark.slow) for r in RUNTIMES[1:])])
+def test_a_fit_follows_writes_through_numpy_as_stock_does(runtime, wrap):
+    def weights(runtime, serve):
+        torch.manual_seed(0)
+        dataset, module = wrap(alike(24)), Module()
+        label, features = dataset[5].y.numpy(), dataset[17].x.numpy()
+        watch = Epochs(lambda: (label.__iadd__(3), features.sort(0)))
+        trainer(runtime, max_epochs=3, callbacks=[watch]).fit(module, serve(dataset))
+        return module.state_dict()
+
+    found = weights(runtime, lambda dataset: PaddedDataModule(dataset, batch_size=8, shuffle=False))
+    close(found, weights("eager", lambda dataset: DataLoader(dataset, batch_size=8)))
+
+
+def test_each_split_follows_its_own_graphs():
+    data = graphs(20)
+    module = PaddedDataModule(dataset=data, shuffle=False)
+    for loader in (module.train_dataloader(), module.val_dataloader()):
+        swap_two(loader.dataset[1].x)
+        assert_serves(loader, loader.dataset)
+
+
+def test_set_up_reads_every_graph_of_a_lazy_dataset_again():
+    data = [Data(x=torch.ones(2, 1)) for _ in range(600)]
+    module = PaddedDataModule(pred_dataset=Lazy(data), batch_size=100)
     module.setup("predict")
-    data[31].y.data.zero_()
+    data[1].x = torch.ones(300, 1)
     module.setup("predict")
-    assert_serves(module.predict_dataloader(), data)
+    assert sum(int(batch.node_mask.sum()) for batch in module.predict_dataloader()) == 1498
+
+
+def test_a_graph_of_another_class_is_shifted_by_its_own_rule():
+    class Unshifted(Data):
+        def __inc__(self, key, value, *args, **kwargs):
+            return 1 if key == "kind" else super().__inc__(key, value, *args, **kwargs)
+
+    data = [kind(x=torch.ones(2, 1), kind=torch.tensor([0])) for kind in (Data, Unshifted, Data)]
+    (batch,) = create_dataloader(data)
+    assert batch.kind[:3].tolist() == Batch.from_data_list(data).kind.tolist() == [0, 0, 1]
 
 
 def test_only_what_has_changed_is_read_again():

@@ -6,10 +6,11 @@ import pickle
 import lightning as L
 import pytest
 import torch
-from torch_geometric.data import InMemoryDataset
+from torch_geometric.data import Data, InMemoryDataset
 
 import padlight
 from padlight import PaddedLinkDataModule, PaddedNodeDataModule
+from padlight.batching.schema.digest import same_digest
 
 from sampling_support import Batches, Encoder, combinations, large_graph, node_module, slow, subgraph_of
 from support import close, trainer
@@ -132,3 +133,22 @@ def test_an_edit_that_changes_the_number_of_steps_needs_a_new_loader():
     with pytest.raises(RuntimeError, match="reload_dataloaders_every_n_epochs=1"):
         fit()
     assert fit(reload_dataloaders_every_n_epochs=1) == 3
+
+
+def test_the_digest_covers_every_row_and_begins_with_the_one_of_earlier_releases(monkeypatch):
+    monkeypatch.setattr("padlight.batching.schema.digest._MOST_ENTRIES", 100)
+    data = Data(x=torch.arange(400.0).view(100, 4), edge_index=torch.arange(200).view(2, 100) % 97)
+    loader = PaddedNodeDataModule(data, num_neighbors=[2]).train_dataloader()
+    before = loader.digest()
+    data.x.numpy()[1, 0] = -1
+    assert not same_digest(before, loader.digest()) and same_digest("07090bebf0f55908", before)
+
+
+def test_a_transform_that_works_in_place_applies_once_and_leaves_the_dataset_alone():
+    dataset, expected = InMemoryDataset(transform=lambda data: data.update({"x": data.x.sub_(1)})), large_graph().x
+    dataset.data = large_graph()
+    module = PaddedNodeDataModule(dataset, loader="full")
+    for _ in range(2):
+        (batch,) = module.train_dataloader()
+        assert torch.equal(batch.x[batch.node_mask], expected - 1) and torch.equal(dataset._data.x, expected)
+        dataset._data.train_mask[:4] = False

@@ -141,6 +141,8 @@ def _graph_fields(loader: PaddedLoader, index: List[int], fields: Optional[Seque
         fields = [key for key in known if isinstance(first[key], str)]
     if not set(fields) <= set(known):
         raise ValueError(f"Got --fields {list(fields)}, but the graph-level fields are {known}.")
+    if set(fields) & set(loader.source.drawn):
+        loader.source.require_free_reads("for --fields")
     values = {}
     for number in dict.fromkeys(index) if fields else ():
         graph = fields_of(dataset[number])

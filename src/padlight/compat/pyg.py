@@ -1,10 +1,11 @@
 """The private interfaces of PyG that padlight uses."""
 
 import copy
-from typing import Any, Dict, List, Optional
+from operator import attrgetter
+from typing import Dict, Iterable, List, Optional, Sequence, Tuple
 
 from torch import Tensor
-from torch_geometric.data import Batch, Dataset, InMemoryDataset
+from torch_geometric.data import Batch, Data, Dataset, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
@@ -55,9 +56,16 @@ def stored_num_graphs(value: object) -> object:
     return getattr(value, "_num_graphs", None)
 
 
-def fields_dict_of(store: BaseStorage) -> Dict[str, Any]:
-    """Return the dict in which a store of a graph keeps its fields, and not a copy of it."""
-    return store._mapping
+def fields_dicts_of(stores: Iterable[BaseStorage]) -> List[dict]:
+    """Return the dict in which each store of a graph keeps its fields, and not a copy of it."""
+    return list(map(attrgetter("_mapping"), stores))
+
+
+def stores_of(graphs: Sequence[BaseData]) -> List[BaseStorage]:
+    """Return the stores of all ``graphs``, which are of one class, without a call of Python for each ``Data``."""
+    if type(graphs[0]) is Data:
+        return list(map(attrgetter("_store"), graphs))
+    return [store for graph in graphs for store in graph.stores]
 
 
 def view_settings_of(dataset: Dataset) -> List[object]:
@@ -65,11 +73,28 @@ def view_settings_of(dataset: Dataset) -> List[object]:
     return [vars(dataset).get(name) for name in ("transform", "_indices")]
 
 
-def collated_storage_of(dataset: Dataset) -> List[object]:
-    """Return the objects in which an ``InMemoryDataset`` stores its graphs: one large graph, and its slices."""
-    return [vars(dataset).get(name) for name in ("_data", "slices")]
+def collated_storage_of(dataset: InMemoryDataset) -> Tuple[Optional[BaseData], Optional[dict]]:
+    """Return the objects in which a dataset stores its graphs: one large graph, and its slices."""
+    return dataset._data, dataset.slices
+
+
+def stores_with_slices(whole: BaseData, slices: dict) -> List[Tuple[BaseStorage, dict]]:
+    """Return each store of a collated graph, with the slices of its fields."""
+    return [(store, slices if store._key is None else slices[store._key]) for store in whole.stores]
+
+
+def collated_node_counts(store: BaseStorage) -> Optional[List[int]]:
+    """Return the ``num_nodes`` of each graph in a collated store, if they stated it."""
+    return vars(store).get("_num_nodes")
 
 
 def cached_graphs_of(dataset: InMemoryDataset) -> Optional[List[Optional[BaseData]]]:
     """Return the list in which a dataset keeps the graphs that it has handed out, if it has one."""
     return dataset._data_list
+
+
+def with_own_cache(dataset: InMemoryDataset) -> InMemoryDataset:
+    """Return a copy of a dataset to read from, so that the original does not cache the graphs."""
+    reader = copy.copy(dataset)
+    reader._data_list = copy.copy(dataset._data_list)
+    return reader

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import torch
@@ -271,6 +272,7 @@ def has_views(tensor: Tensor) -> bool:
     return storage is not None
 
 
-def total_version(tensors: Sequence[Tensor]) -> int:
-    """Sum ``version_of`` over many tensors, quickly. None of them may have been made in inference mode."""
-    return sum([tensor._version for tensor in tensors])
+# The size of a dense tensor's entries. The attribute, from torch 2.1 on, is much faster.
+bytes_in: Callable[[Tensor], int] = (
+    attrgetter("nbytes") if hasattr(Tensor, "nbytes") else lambda tensor: tensor.numel() * tensor.element_size()
+)

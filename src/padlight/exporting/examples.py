@@ -11,6 +11,7 @@ from padlight.batching.pad import unpad
 from padlight.batching.padding.gather import Gatherer
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.planning.snapshot import peek
 from padlight.batching.schema.field_names import Store, base_name, fields_of, own_axis
 from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
@@ -39,9 +40,7 @@ class Examples:
         exclude_keys: Sequence[Any],
         empty_stores: EmptyStores,
     ) -> None:
-        items = _items(graphs)
-        first = list(itertools.islice(items, 1))
-        given = list(itertools.islice((g for item in itertools.chain(first, items) for g in _graphs_of(item)), _GRAPHS))
+        first, given = peek(_NAME, graphs, lambda: _first_of(_items(graphs)))
         padding = padding_of(first[0]) if first else None
         if padding is not None:  # Its loader has seen the whole dataset.
             levels, follow_batch = {**padding.layout.levels, **levels}, follow_batch or padding.layout.follow_batch
@@ -92,6 +91,13 @@ def _items(graphs: Any) -> Iterator[Any]:
     if not (is_one or hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")) or isinstance(graphs, str):
         raise TypeError(f"export got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
     return iter([graphs] if is_one else graphs)
+
+
+def _first_of(items: Iterator[object]) -> Tuple[list, list]:
+    """The first item, if there is one, and the first graphs."""
+    first = list(itertools.islice(items, 1))
+    graphs = (graph for item in itertools.chain(first, items) for graph in _graphs_of(item))
+    return first, list(itertools.islice(graphs, _GRAPHS))
 
 
 def _graphs_of(item: Any) -> List[Any]:

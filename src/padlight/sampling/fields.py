@@ -1,7 +1,6 @@
 """Which fields of the large graph a batch carries, and reading a sample's rows of them."""
 
-from functools import cached_property
-from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Union
+from typing import Any, Collection, List, Mapping, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
-from padlight.batching.schema.digest import digest_of
 from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed_name
 from padlight.batching.schema.levels import FIXED_LEVELS
 from padlight.sampling.graph import LargeGraph, describe
@@ -83,12 +81,6 @@ class Fields:
         """Whether a loader's digest covers it. More would make the data of released checkpoints look changed."""
         is_declared = field.key in self.declared or typed_name(field.kind, field.key) in self.declared
         return is_declared or not (field.level == "graph" or is_indices(field.key) or field.key in OF_LINKS)
-
-    @cached_property
-    def other_digests(self) -> Dict[str, str]:
-        """A digest of each field that the loader's own digest does not cover."""
-        others = [field for field in self.fields if not self.in_digest(field)]
-        return {str(typed_name(field.kind, field.key)): digest_of([field.values]) for field in others}
 
     def _level(
         self, kinds: Mapping[str, Any], key: str, values: Any, declared: Optional[str], is_input: bool

@@ -10,6 +10,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
+from padlight.batching.planning.snapshot import peek
 from padlight.batching.schema.field_names import typed_name
 from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, whole
 
@@ -144,7 +145,7 @@ def only_graph(data: Any) -> Union[Data, HeteroData]:
     if is_pair_of_stores(data):
         return from_stores(*data)
     is_dataset = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, (str, dict))
-    graph = data[0] if is_dataset and len(data) else None
+    graph = peek("data", data, lambda: data[0]) if is_dataset and len(data) else None
     if not isinstance(graph, (Data, HeteroData)):
         raise TypeError(f"data is {describe(data)}. Pass a Data, a HeteroData, or a dataset that holds one of them.")
     if len(data) > 1:

@@ -1,7 +1,7 @@
 """Iterating over a split's seeds in padded batches."""
 
 import itertools
-from typing import Callable, Dict, Iterator, List, Optional
+from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch_geometric.data import Batch
@@ -9,28 +9,52 @@ from torch_geometric.data import Batch
 from padlight.batching.loading.micro_batches import CallShape
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.schema.digest import digest_of
-from padlight.batching.schema.field_names import base_name
+from padlight.batching.schema.field_names import base_name, typed_name
+from padlight.batching.schema.fingerprint import Fingerprint
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
-from padlight.sampling.graph_stamp import GraphStamp
 from padlight.sampling.seeds import LinkSeeds, Seeds
 from padlight.sampling.steps import TAIL, SampledStep, SeedPacker, derive_seed, draw
+from padlight.sampling.stores import fingerprint_of_graph
 
 _STEPS_MEASURED = 32
+
+
+class Watched:
+    """Objects with the fingerprint that they had at first. Steps read their rows of the ``uncopied`` anew."""
+
+    def __init__(self, roots: Sequence[object], uncopied: Sequence[object]) -> None:
+        self.roots = roots
+        self.uncopied = uncopied
+        self.fingerprint = fingerprint_of_graph(roots, uncopied)
+
+    def is_current(self) -> bool:
+        return fingerprint_of_graph(self.roots, self.uncopied) == self.fingerprint
 
 
 class SampledLoader(PlannedLoader):
     """Serves a split's seeds. The batches depend on ``random_seed`` and the epoch only.
 
     Attributes:
-        stamp: Tells whether the graph that the batches are made from has been edited.
+        watched: The graph and the arguments that the batches are made from.
         renew: Makes this split's loader for the graph as it is now.
     """
 
     device = torch.device("cpu")
-    stamp: GraphStamp
+    watched: Watched
     renew: Callable[[], "SampledLoader"]
-    _FROM_GRAPH = ("batcher", "seeds", "budget", "packer", "stamp", "shares", "sampling_seed", "items", "most", "_plan")
+    _FROM_GRAPH = (
+        "batcher",
+        "seeds",
+        "budget",
+        "packer",
+        "watched",
+        "shares",
+        "sampling_seed",
+        "items",
+        "most",
+        "_plan",
+    )
 
     def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int) -> None:
         super().__init__(random_seed)
@@ -38,10 +62,11 @@ class SampledLoader(PlannedLoader):
         self.seeds = seeds
         self.budget = batcher.budget
         self.packer = SeedPacker(batcher.sampler, seeds, batcher.capacity)
+        self._digests: Dict[str, Tuple[Fingerprint, str]] = {}
 
     def __iter__(self) -> Iterator[Batch]:
         # Lightning keeps a loader, and its length, from epoch to epoch.
-        if not self.stamp.is_current():
+        if not self.watched.is_current():
             fresh = self.renew()
             if fresh.num_steps() != self.num_steps():
                 raise RuntimeError(
@@ -59,14 +84,22 @@ class SampledLoader(PlannedLoader):
         return (self.batcher(self.seeds, step, self.device) for step in self.steps(epoch, first, stride))
 
     def digest(self) -> str:
-        fields = filter(self.batcher.fields.in_digest, self.batcher.fields.fields)
-        values = [field.values for field in sorted(fields, key=lambda field: (str(field.kind), field.key))]
-        seeds = self.seeds
+        seeds, fields = self.seeds, self.batcher.fields
+        covered = sorted(filter(fields.in_digest, fields.fields), key=lambda field: (str(field.kind), field.key))
         given = (seeds.pairs, seeds.labels) if isinstance(seeds, LinkSeeds) else (seeds.ids,)
-        return digest_of([*given, *self.batcher.graph.edge_index.values(), *values])
+        return self._digest_of("", [*given, *self.batcher.graph.edge_index.values(), *(f.values for f in covered)])
 
     def contents(self) -> Dict[str, str]:
-        return dict(self.batcher.fields.other_digests)
+        fields = self.batcher.fields
+        others = {str(typed_name(f.kind, f.key)): f.values for f in fields.fields if not fields.in_digest(f)}
+        return {name: self._digest_of(name, [values]) for name, values in others.items()}
+
+    def _digest_of(self, name: str, parts: List[object]) -> str:
+        """Each checkpoint asks again, and a digest takes far longer than a fingerprint."""
+        fingerprint = fingerprint_of_graph(parts, ())
+        if name not in self._digests or self._digests[name][0] != fingerprint:
+            self._digests[name] = fingerprint, digest_of(parts)
+        return self._digests[name][1]
 
     def fill(self) -> Dict[str, float]:
         """The share of node, edge and link slots that is real, in the first steps of the first epoch."""

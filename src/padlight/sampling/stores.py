@@ -1,11 +1,15 @@
 """PyG's ``FeatureStore`` and ``GraphStore`` as a graph whose features stay in the store."""
 
 import copy
-from typing import Any, Tuple, Union
+from typing import Any, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, TensorAttr
+
+from padlight.batching.schema.digest import pieces_of
+from padlight.batching.schema.fingerprint import Fingerprint
 
 
 class Stored:
@@ -28,6 +32,23 @@ class Stored:
 def whole(values: Any) -> Any:
     """Read all rows of a tensor in a feature store. Anything else is returned as it is."""
     return values[torch.arange(len(values))] if isinstance(values, Stored) else values
+
+
+def fingerprint_of_graph(roots: Sequence[object], unread: Sequence[object]) -> Fingerprint:
+    """A fingerprint that also looks into datasets and stores. ``unread`` is as in ``Fingerprint``."""
+    return Fingerprint(roots, unread, look_into=_inside)
+
+
+def _inside(item: object) -> object:
+    """A store may return new tensors each time that it is asked, so only their values count."""
+    if isinstance(item, Stored):
+        return [Fingerprint(piece, by_place=()).value for piece in pieces_of(item)]
+    if isinstance(item, (FeatureStore, GraphStore)):
+        features = item.get_all_tensor_attrs() if isinstance(item, FeatureStore) else []
+        edges = item.get_all_edge_attrs() if isinstance(item, GraphStore) else []
+        shapes = [(each.group_name, each.attr_name, Stored(item, each).shape) for each in features]
+        return shapes, Fingerprint([item.get_edge_index(each) for each in edges], by_place=()).value
+    return vars(item) if isinstance(item, Dataset) else item
 
 
 def is_pair_of_stores(data: Any) -> bool:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, List, Mapping, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch_geometric.data.data import BaseData
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.planning.snapshot import peek
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.nesting import graphs_in, map_members
@@ -167,14 +168,18 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
     return Report("exact", True)
 
 
+def _first_of(items: Iterator[object]) -> object:
+    """A loader's first batch, or a dataset's first graphs."""
+    first = list(itertools.islice(items, 1))
+    is_loader = any(isinstance(item, Batch) for item in graphs_in(first))
+    return first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
+
+
 def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
     if not isinstance(graphs, (Data, HeteroData)):
         if not (hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")):
             raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
-        items = iter(graphs)
-        first = list(itertools.islice(items, 1))
-        is_loader = any(isinstance(item, Batch) for item in graphs_in(first))
-        graphs = first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
+        graphs = peek("the graphs to check", graphs, lambda: _first_of(iter(graphs)))
     padding = padding_of(graphs)
     if padding is not None:
         return graphs if padding.source is None or not isinstance(graphs, BaseData) else padding.source

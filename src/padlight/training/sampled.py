@@ -10,15 +10,15 @@ from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget
 from padlight.batching.loading.options import LOADER_OPTIONS
+from padlight.batching.schema.digest import same_digest
 from padlight.masking.maskers import Masker
 from padlight.sampling.batches import Batcher, make_batcher
 from padlight.sampling.fields import Fields
 from padlight.sampling.graph import LargeGraph, only_graph
-from padlight.sampling.graph_stamp import GraphStamp
-from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader
+from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader, Watched
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
-from padlight.sampling.seeds import Seeds
+from padlight.sampling.seeds import NodeSeeds, Seeds
 from padlight.sampling.sizing import plan_epoch
 from padlight.sampling.splits import Splits
 from padlight.sampling.steps import SeedPacker, derive_seed
@@ -171,7 +171,7 @@ class SampledDataModule(PaddedDataBase):
         """
         for generators in (self._drawn_from, self._found_generators):
             self._redraw(self.split_seed, generators)
-            if self._has("train") and self._make_loader("train", 0).digest() == digest:
+            if self._has("train") and same_digest(self._make_loader("train", 0).digest(), digest):
                 return True
         self._redraw(self.split_seed, None)
         return False
@@ -239,7 +239,7 @@ class SampledDataModule(PaddedDataBase):
     def _prepare(self) -> None:
         known = self._prepared_for
         is_same = known and all(known.get(name) is value for name, value in self._arguments().items())
-        if is_same and self._stamp.is_current():
+        if is_same and self._watched.is_current():
             return
         self._prepared_for = {}
         self.split_is_drawn = self._drawn_from is not None or getattr(self.data, "_split_is_drawn", False)
@@ -250,10 +250,11 @@ class SampledDataModule(PaddedDataBase):
             self._seeds: Dict[str, Seeds] = found
             fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields())
             self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})
-        is_padded_once = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
+        is_whole = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
+        is_padded_once = is_whole and any(isinstance(seeds, NodeSeeds) for seeds in found.values())
         copied = {id(field.values) for field in fields.fields if is_padded_once}
         uncopied = [values for values in fields.uncopied if id(values) not in copied]
-        self._stamp: GraphStamp = GraphStamp([data, *self._arguments().values()], uncopied)
+        self._watched: Watched = Watched([data, *self._arguments().values()], uncopied)
         self._evaluation = {}
         self._prepared_for = self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
@@ -334,7 +335,7 @@ class SampledDataModule(PaddedDataBase):
         if split in self._refusals:
             raise ValueError(self._refusals[split])
         loader = self._make_loader(split, random_seed)
-        loader.stamp = self._stamp
+        loader.watched = self._watched
         loader.renew = partial(self._served, split)
         loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
         pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)

@@ -4,7 +4,7 @@
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, FrozenSet, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Collection, FrozenSet, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -49,9 +49,10 @@ class DatasetCache:
     batch_size: Optional[int] = None
     is_choice_current: bool = False
 
-    def without_edited(self) -> "DatasetCache":
-        """Forget the datasets that a thorough check finds changed. ``read`` itself makes only the quick one."""
-        return replace(self, sources={name: s for name, s in self.sources.items() if s.is_current(thorough=True)})
+    def without_lazy(self, names: Collection[str]) -> "DatasetCache":
+        """Forget those of the named datasets whose changes show only when all their graphs are read again."""
+        kept = {name: s for name, s in self.sources.items() if s.in_memory or s.is_stream or name not in names}
+        return replace(self, sources=kept)
 
     def read(self, datasets: Mapping[str, Any], budget: Optional[Budget], options: ReadOptions) -> "DatasetCache":
         """Read those of the named ``datasets`` that are new or have changed. If nothing differs, return this cache."""

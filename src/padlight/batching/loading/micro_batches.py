@@ -163,6 +163,8 @@ class CallLoader:
         self.loader = loader
         self.call_shape = call_shape
         self.resumed_in: Optional[int] = None
+        if isinstance(loader, PlannedLoader):
+            loader.require_free_reads("for calls of several batches")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)

@@ -26,6 +26,7 @@ from padlight.batching.planning.sizing import check_batches_fit, check_every_gra
 from padlight.batching.planning.sources import Source
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.digest import digest_of
+from padlight.batching.schema.fingerprint import Fingerprint
 
 _MOST_NAMED = 10
 
@@ -72,8 +73,8 @@ class PaddedLoader(PlannedLoader):
 
     def _follow_edits(self, quickly: bool) -> None:
         """Plan again if the dataset has changed. ``quickly`` looks at its outline only, and at no graph."""
-        stamp, steps = self.source.stamp, self._steps
-        if not self._is_planned or not (stamp.has_same_outline() if quickly else stamp.is_current()):
+        steps, is_same = self._steps, self._is_planned and self.source.has_same_outline()
+        if not is_same or not (quickly or self.source.fingerprint_at(self._own_ids) == self._fingerprint):
             self._plan()
             self.has_new_length |= steps != self._steps
 
@@ -82,6 +83,10 @@ class PaddedLoader(PlannedLoader):
         self._is_planned = False  # Until the end, so that a refusal is repeated.
         source, ids, self.budget, self.batch_size, is_budget_chosen, drawing = self.serve(self.budget)
         self.source: Source = source
+        if not source.sizes_known:
+            source.require_free_reads("for packing graphs of unknown sizes")
+        self._own_ids = ids  # A split need not look at the graphs of the others.
+        self._fingerprint: Fingerprint = source.fingerprint if ids is None else source.fingerprint_at(ids)
         self.ids = source.table.ids if ids is None else ids
         self.sizes = axis_sizes(self.budget, source.layout)
         check_batches_fit(source, self.sizes)
@@ -113,7 +118,7 @@ class PaddedLoader(PlannedLoader):
         self.shuffled = self.drawn or (ShuffledPlan(loads, capacity, self.batch_size) if self.shuffle else None)
         self.ordered = [] if self.shuffled else pack_in_order(loads, capacity, self.batch_size)
 
-        self.gather = gatherer_of(table, source.layout) if source.stamp.in_memory else None
+        self.gather = gatherer_of(table, source.layout) if source.in_memory else None
         self.runs_transforms = self.gather is None
         self.requests: List[StepRequest] = []  # What the workers are to read in this pass.
         self.workers = self._make_workers() if self.gather is None else None
@@ -140,6 +145,9 @@ class PaddedLoader(PlannedLoader):
             yield from super().__iter__()
         finally:
             self._is_passing = False
+
+    def require_free_reads(self, reason: str) -> None:
+        self.source.require_free_reads(reason)
 
     def set_scored(self, is_scored: bool) -> None:
         """Tell a loader that was made without knowing its stage whether it must refuse graphs without nodes."""

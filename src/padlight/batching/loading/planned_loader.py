@@ -133,6 +133,9 @@ class PlannedLoader:
         """Return a digest of each field whose values are known and repeat. Compare two with ``same_contents``."""
         return {}
 
+    def require_free_reads(self, reason: str) -> None:
+        """Refuse data that would change by being read ahead for this ``reason``."""
+
     def sharing(self) -> Ranks:
         """Return the processes that share the steps of an epoch."""
         return self.ranks or Ranks.of_process_group()

@@ -12,7 +12,6 @@ from padlight.batching.schema.field_names import base_name
 from padlight.batching.schema.layout import Layout
 
 _NAME = re.compile(r"(.*_)?(pos|positions?|coords?|coordinates)(_.*|\d+)?")
-_SAMPLE = 32
 _GOLDEN, _PLASTIC = 0.6180339887498949, 1.324717957244746
 
 
@@ -36,18 +35,19 @@ def place(values: Tensor, numbers: np.ndarray, edges: Optional[Tensor], phase: f
     """
     real = len(values) - len(numbers)
     rows = (values.float() if values.dtype == torch.bfloat16 else values).numpy().reshape(len(values), -1)
-    sample = rows[: min(real, _SAMPLE)].astype(np.float64)
-    sample = sample if len(sample) and np.isfinite(sample).all() else np.zeros((1, rows.shape[1]))
+    # Coordinates first, as NumPy is slow along short rows.
+    points = np.ascontiguousarray(rows[:real].T, np.float64)
     if edges is not None and edges.size(1):
-        ends = rows[edges.numpy()[:, :_SAMPLE]].astype(np.float64)
-        steps = ends[0] - ends[1]
+        steps = points.take(edges[0].numpy(), 1) - points.take(edges[1].numpy(), 1)
     else:
-        steps = sample[1:] - sample[:-1]
-    lengths = np.sqrt((steps * steps).sum(1))
+        steps = points[:, 1:] - points[:, :-1]
+    is_finite = np.isfinite(points).all(0)
+    points = points.compress(is_finite, 1) if is_finite.any() else np.zeros((len(points), 1))
+    lengths = np.sqrt((steps * steps).sum(0))
     lengths = lengths[(lengths > 0) & (lengths < np.inf)]
     radius = lengths.sum() / len(lengths) / 2 if len(lengths) else 0.5
-    centre = sample.sum(0) / len(sample)
-    radii = np.minimum(np.abs([sample.min(0) - centre, sample.max(0) - centre]).min(0), radius)
+    centre = points.mean(1)
+    radii = np.minimum(np.abs([points.min(1) - centre, points.max(1) - centre]).min(0), radius)
     if (radii[:3] > radius / 8).sum() < min(len(radii), 2):
         radii[:] = radius  # The real rows lie along a line.
     unit = _unit_points(1 << int(numbers.max()).bit_length(), len(radii), phase)

@@ -36,12 +36,13 @@ def admit(
         too_large = ids[over[ids]]
         if limits is None:
             ids = ids[~over[ids]]
-        elif source.stamp.in_memory:
+        elif source.in_memory:
             table = trim(table, source.layout, too_large, limits) if len(too_large) else table
-        else:
-            for index in too_large.tolist():  # So that a refusal comes before the first update.
-                with seeded(index):
-                    trim(source.tabulate([source.dataset[index]], [index]), source.layout, np.arange(1), limits)
+        elif len(too_large):
+            with source.undoing_writes():
+                for index in too_large.tolist():  # So that a refusal comes before the first update.
+                    with seeded(index):
+                        trim(source.tabulate([source.dataset[index]], [index]), source.layout, np.arange(1), limits)
         if not len(ids):
             raise ValueError(f"Every graph of {table.name} exceeds the padded sizes {sizes}. Raise them.")
         oversized.report(table.name, sizes)

@@ -42,8 +42,9 @@ class Drawing(NamedTuple):
         sampler, dataset = self.sampler, source.dataset
         if self.is_factory and len(ids) < len(source.table):
             dataset = dataset[ids.tolist()] if hasattr(dataset, "index_select") else Subset(dataset, ids.tolist())
-        with seeded(0):
-            sampler = sampler(dataset) if self.is_factory else sampler
+        if self.is_factory:
+            with seeded(0), source.undoing_writes():
+                sampler = sampler(dataset)
         if isinstance(sampler, DistributedSampler):
             raise TypeError("Got a DistributedSampler, but a padded loader shares its steps out by itself. Drop it.")
         if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):

@@ -1,25 +1,40 @@
 """Reading datasets once at set-up: whole if they are in memory, otherwise for their sizes alone."""
 
-import copy
 import hashlib
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Dict, Iterable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import (
+    Any,
+    ContextManager,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
-from torch_geometric.data import Data, Dataset, HeteroData, InMemoryDataset
+from torch.utils.data import DataLoader, IterableDataset
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 
+from padlight import compat
 from padlight.batching.padding.spare_rows import PaddingNeeds
-from padlight.batching.planning.dataset_stamp import DatasetStamp
+from padlight.batching.planning.snapshot import Snapshot, in_place_error, undoing_writes
 from padlight.batching.schema.collated import collated_table
 from padlight.batching.schema.field_names import base_name
+from padlight.batching.schema.fingerprint import Fingerprint
 from padlight.batching.schema.layout import Layout, count_rows
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.missing_types import EmptyStores
+from padlight.batching.schema.stored_graphs import fingerprint_of, is_in_memory, outline_of, selections_of
 from padlight.batching.schema.table import Table, join_measurements
 from padlight.batching.schema.tabulate import tabulate
 from padlight.utils.progress import progress_bar
@@ -40,9 +55,12 @@ class Source:
     layout: Layout
     counts: Dict[str, np.ndarray]
     exclude_keys: Tuple[str, ...]
-    stamp: DatasetStamp
+    in_memory: bool
+    outline: Fingerprint
+    fingerprint: Fingerprint
     sizes_known: bool = True  # False for a stream, and for a transform that draws new sizes on every read.
     drawn: Tuple[str, ...] = ()  # The fields that differ between two reads of a graph.
+    writes_add_up: bool = False  # Whether each read changes the stored graph further, as `data.x -= 1` does.
 
     @cached_property
     def hashes(self) -> Dict[str, np.ndarray]:
@@ -59,18 +77,26 @@ class Source:
     def digest(self) -> str:
         return self.table.digest()
 
-    def is_current(self, thorough: bool = False) -> bool:
-        """Whether the dataset is as it was read. To be ``thorough``, some graphs of a lazy one are read again."""
-        if not self.stamp.is_current(thorough):
-            return False
-        if not thorough or self.stamp.in_memory or self.is_stream:
-            return True
-        ids = sorted({*_spread(len(self.table)).tolist(), *self.empty[:_CHUNK]})
-        graphs = self.read_again(ids)
-        try:
-            return not self.changed_fields(self.tabulate(graphs, ids))
-        except ValueError:  # It has other fields.
-            return False
+    def has_same_outline(self) -> bool:
+        """Whether the dataset has the length, parts and transforms that it had. This looks at no graph."""
+        return outline_of(self.dataset) == self.outline
+
+    def is_current(self) -> bool:
+        """Whether the dataset is as it was read. The values of a lazy one do not count, as each pass reads them."""
+        return self.has_same_outline() and self.fingerprint_at(None) == self.fingerprint
+
+    def fingerprint_at(self, ids: Optional[np.ndarray]) -> Fingerprint:
+        """Return the fingerprint that the graphs at ``ids`` have now. None stands for all."""
+        return fingerprint_of(self.dataset, ids, self.exclude_keys)
+
+    def undoing_writes(self) -> ContextManager[Snapshot]:
+        """Any read of the dataset that does not serve a batch belongs inside this."""
+        return undoing_writes({self.table.name: self.dataset}, self.writes_add_up)
+
+    def require_free_reads(self, reason: str) -> None:
+        """Call before reads that stock might not make, such as those ahead in a pass that ends early."""
+        if self.writes_add_up:
+            raise in_place_error(self.table.name, f"extra reads {reason} would change some too often")
 
     def read_again(self, ids: Sequence[int], draw: int = 0) -> List[BaseData]:
         with seeded(0, 1 + draw):
@@ -94,8 +120,10 @@ class Source:
     def empty(self) -> List[int]:
         """The graphs without nodes, but not those that an augmentation happened to empty."""
         found: List[int] = np.flatnonzero(self.lacks_nodes(self.counts)).tolist()
-        for draw in range(0 if self.sizes_known or self.is_stream else _DRAWS):
-            found = [index for index, graph in zip(found, self.read_again(found, draw)) if not graph.num_nodes]
+        if found and not self.sizes_known and not self.is_stream:
+            with self.undoing_writes():
+                for draw in range(_DRAWS):
+                    found = [index for index, graph in zip(found, self.read_again(found, draw)) if not graph.num_nodes]
         return found
 
     def tabulate(self, graphs: Sequence[BaseData], ids: Sequence[int]) -> Table:
@@ -149,12 +177,44 @@ def open_sources(
 
     Those that have a ``current`` source are not read again.
     """
+    with undoing_writes(datasets) as snapshot:
+        sources = _open(datasets, options, empty_stores, current or {})
+        has_written = snapshot.is_altered()
+        sources = [source if source.in_memory else _with_what_repeats(source, has_written) for source in sources]
+        if any(source.writes_add_up for source in sources):
+            snapshot.restore()
+    for source in sources:
+        is_new = not source.in_memory and source.table.name not in (current or {})
+        if is_new and (has_written or source.writes_add_up):
+            _require_undone(source, options.num_workers)
+    return sources
+
+
+def _require_undone(source: Source, num_workers: int) -> None:
+    """Refuse a dataset that remembers the reads of set-up out of a snapshot's sight, as in an ``lru_cache``."""
+    table = source.table
+    with source.undoing_writes() as snapshot:
+        parts = _read(source.dataset, table.name, source.exclude_keys, num_workers, False, table.empty_stores)
+        if snapshot.is_altered():  # It writes again to what has been put back.
+            return
+    before, again = table.hashes(), join_measurements(parts).hashes()
+    keys = before if source.writes_add_up else source.hashes
+    if not all(np.array_equal(before[key], again[key]) for key in keys):
+        raise in_place_error(table.name)
+
+
+def _open(
+    datasets: Mapping[str, Graphs],
+    options: ReadOptions,
+    empty_stores: Optional[EmptyStores],
+    current: Mapping[str, Source],
+) -> List[Source]:
     levels, follow_batch, exclude_keys, num_workers, progress = options
     for argument, keys in (("follow_batch", follow_batch), ("exclude_keys", exclude_keys)):
         if isinstance(keys, str):
             raise TypeError(f"{argument} takes a list of field names. Pass [{keys!r}].")
     excluded = tuple(exclude_keys or ())
-    current = {name: source for name, source in (current or {}).items() if source.exclude_keys == excluded}
+    current = {name: source for name, source in current.items() if source.exclude_keys == excluded}
     parts = [
         [current[name].table] if name in current else _read(dataset, name, excluded, num_workers, progress)
         for name, dataset in datasets.items()
@@ -171,26 +231,15 @@ def open_sources(
     sources = []
     for (name, dataset), table in zip(datasets.items(), tables):
         layout = shared.restricted_to(table)
-        stamp = current[name].stamp if name in current else DatasetStamp(dataset, is_in_memory(dataset))
-        source = Source(dataset, table, layout, count_rows(table, layout), excluded, stamp)
-        sources.append(source if stamp.in_memory else _with_what_repeats(source))
+        known, in_memory = current.get(name), is_in_memory(dataset)
+        fingerprint = known.fingerprint if known else fingerprint_of(dataset, None, excluded)
+        counts = count_rows(table, layout)
+        sources.append(Source(dataset, table, layout, counts, excluded, in_memory, outline_of(dataset), fingerprint))
     return sources
 
 
 def _types_in(tables: Iterable[Table]) -> EmptyStores:
     return {store: fields for table in tables for store, fields in (table.empty_stores or {}).items()}
-
-
-def is_in_memory(dataset: Any) -> bool:
-    """Whether every read returns the same stored graph, so that one copy can serve all epochs."""
-    if type(dataset) is Subset:
-        return is_in_memory(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return all(map(is_in_memory, dataset.datasets))
-    if isinstance(dataset, InMemoryDataset):
-        stock = type(dataset).get is InMemoryDataset.get and type(dataset).__getitem__ is Dataset.__getitem__
-        return stock and dataset.transform is None
-    return type(dataset) in (list, tuple)
 
 
 def _read(
@@ -226,9 +275,7 @@ def _read(
     if collated is not None:
         return [collated]
     if is_in_memory(dataset) or len(dataset) == 0:
-        # InMemoryDataset caches each graph that it hands out. The cache goes away with this copy.
-        reader = copy.copy(dataset)
-        graphs = [reader[index] for index in scanning(len(reader), iterable=range(len(reader)))]
+        graphs = list(scanning(len(dataset), iterable=_stored_graphs(dataset)))
         return [tabulate(graphs, name, None, exclude_keys, None, empty_stores)]
     with scanning(len(dataset)) as bar:
         graphs = []
@@ -248,6 +295,13 @@ def _read(
             tables.append(table)
             bar.update(len(table))
     return tables
+
+
+def _stored_graphs(dataset: Graphs) -> Iterator[BaseData]:
+    (stored, indices), *others = selections_of(dataset)
+    if isinstance(stored, InMemoryDataset) and indices is not None and not others:
+        return map(compat.with_own_cache(stored).get, indices.tolist())
+    return map(dataset.__getitem__, range(len(dataset)))  # type: ignore[arg-type]
 
 
 @dataclass
@@ -283,11 +337,37 @@ def _spread(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(_CHUNK, 4 * count)).astype(int)
 
 
-def _with_what_repeats(source: Source) -> Source:
-    """Read some graphs a second time, to learn which sizes and fields a random transform changes."""
+def _read_some(source: Source) -> List[BaseData]:
+    """Read some graphs, with the same random draws each time."""
+    if not source.is_stream:
+        return source.read_again(_spread(len(source.table)).tolist())
+    with seeded(0):
+        return list(itertools.islice(source.dataset, _CHUNK))
+
+
+def _writes_again(source: Source, graphs: Sequence[BaseData]) -> bool:
+    """Whether ``_read_some``, which has just given these ``graphs``, changes what is stored once more."""
+    stored = Snapshot([source.dataset, tuple(graphs)], copies=False)
+    _read_some(source)
+    return stored.is_altered()
+
+
+def _with_what_repeats(source: Source, has_written: bool) -> Source:
+    """Read some graphs a second time, to learn which sizes and fields a transform changes.
+
+    That only chooses how batches are made. Each one is checked as it is read, whatever this has missed.
+    """
     if source.is_stream:
-        return replace(source, sizes_known=False)
+        adds_up = has_written and _writes_again(source, _read_some(source))
+        return replace(source, sizes_known=False, writes_add_up=adds_up)
     table, ids = source.table, _spread(len(source.table)).tolist()
-    again = tabulate(source.read_again(ids), table.name, ids, source.exclude_keys, table.specs, table.empty_stores)
+    try:
+        graphs = _read_some(source)
+        again = tabulate(graphs, table.name, ids, source.exclude_keys, table.specs, table.empty_stores)
+    except Exception as error:
+        if has_written:
+            raise in_place_error(table.name, "a second read of a graph fails") from error
+        raise
     known = all(np.array_equal(column.rows, table.columns[key].rows[ids]) for key, column in again.columns.items())
-    return replace(source, sizes_known=known, drawn=source.changed_fields(again))
+    drawn = source.changed_fields(again)
+    return replace(source, sizes_known=known, drawn=drawn, writes_add_up=bool(drawn) and _writes_again(source, graphs))

@@ -6,6 +6,8 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 import numpy as np
 import torch
 
+from padlight.batching.planning.sources import Source
+
 PARTS, SHARES = ("train", "val", "test"), (0.8, 0.1, 0.1)
 _WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 
@@ -83,17 +85,19 @@ def _named_parts(column: str, values: Sequence[Any]) -> np.ndarray:
     return np.array([_WORDS[str(value).lower()] for value in values], dtype=int)
 
 
-def values_in(dataset: Any, name: str) -> List[Any]:
+def values_in(source: Source, name: str) -> List[Any]:
     """Each graph's value in a column of its dataset's file, or else in a field."""
+    dataset = source.dataset
     if hasattr(dataset, "column"):
         return dataset.column(name)
     values = []
-    for index in range(len(dataset)):
-        value = getattr(dataset[index], name, None)
-        value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    with source.undoing_writes():
+        for index in range(len(dataset)):
+            value = getattr(dataset[index], name, None)
+            values.append(value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value)
+    for index, value in enumerate(values):
         if not isinstance(value, (str, int, float)) or value != value:
             raise ValueError(
                 f"To split by {name!r}, each graph needs one text or number there. Graph {index} has none."
             )
-        values.append(value)
     return values

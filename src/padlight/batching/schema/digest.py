@@ -1,40 +1,71 @@
-"""A short text that tells whether data has changed."""
+"""The hashes of data that checkpoints store. They are alike in every process, and must not change between releases."""
 
 import hashlib
-from typing import Any, Iterable, Mapping
+import math
+from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# Of a larger array, evenly spaced rows are read, as it may lie on a disk.
+Array = Union[Tensor, np.ndarray]
 _MOST_ENTRIES = 1 << 24
+_PIECE_ENTRIES = 1 << 19
+_LENGTH = 16
 
 
-def digest_of(parts: Iterable[Any]) -> str:
-    """Hash a sequence of tensors, arrays, other things with a ``shape`` and rows, and plain values."""
-    found = hashlib.sha256()
+def digest_of(parts: Iterable[Any], is_short: bool = False) -> str:
+    """Hash a sequence of tensors, arrays, other things with a ``shape`` and rows, and plain values.
+
+    The first 16 characters cover only evenly spaced rows of an array with over 16 million entries, and are all that
+    the checkpoints of 0.1 and 0.2 hold. A second 16 then cover all rows, unless ``is_short``. Compare two digests
+    with ``same_digest``.
+    """
+    found, rest, has_rest = hashlib.sha256(), hashlib.sha256(), False
     for part in parts:
-        if hasattr(part, "shape"):
-            found.update(repr(tuple(part.shape)).encode())
-            stride = -(-int(np.prod(part.shape)) // _MOST_ENTRIES)
-            rows = part
-            if stride > 1 or not isinstance(part, (Tensor, np.ndarray)):
-                chosen = torch.arange(0, part.shape[0], max(stride, 1))
-                rows = part[chosen.numpy() if isinstance(part, np.ndarray) else chosen]
-            found.update(_bytes_of(rows) if isinstance(rows, Tensor) else np.ascontiguousarray(rows).data)
-        else:
+        if not hasattr(part, "shape"):
             found.update(repr(part).encode())
-    return found.hexdigest()[:16]
+            continue
+        found.update(repr(tuple(part.shape)).encode())
+        stride = -(-math.prod(part.shape) // _MOST_ENTRIES)
+        for piece in pieces_of(part, max(stride, 1)):
+            found.update(bytes_of(piece))
+        for piece in pieces_of(part) if stride > 1 and not is_short else ():
+            rest.update(bytes_of(piece))
+            has_rest = True
+    return found.hexdigest()[:_LENGTH] + rest.hexdigest()[:_LENGTH] * has_rest
+
+
+def same_digest(first: str, second: str) -> bool:
+    """Compare two results of ``digest_of``, as far as both go."""
+    return first.startswith(second) or second.startswith(first)
 
 
 def same_contents(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
     """Compare two results of ``contents()`` on the fields that both have. A field that is drawn anew has no digest."""
-    return all(first[key] == second[key] for key in first.keys() & second.keys())
+    return all(same_digest(first[key], second[key]) for key in first.keys() & second.keys())
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().view(-1)
+def pieces_of(values: Any, stride: int = 1) -> Iterator[Array]:
+    """Every ``stride``-th row of a tensor, an array or a store, in pieces that are small enough to copy."""
+    shape, is_array = tuple(values.shape), isinstance(values, (Tensor, np.ndarray))
+    if is_array and stride == 1 and math.prod(shape) <= _PIECE_ENTRIES:
+        yield values
+        return
+    step = stride * max(_PIECE_ENTRIES // max(math.prod(shape[1:]), 1), 1)
+    for start in range(0, shape[0], step):
+        end = min(start + step, shape[0])
+        rows = values[start:end:stride] if is_array else values[torch.arange(start, end, stride)]
+        yield from pieces_of(rows[0]) if len(rows) == 1 and len(shape) > 1 else [rows]
+
+
+def bytes_of(values: Array) -> memoryview:
+    """The entries in row-major order. They are not copied if they lie so in the host's memory."""
+    if isinstance(values, np.ndarray) and values.dtype.hasobject:
+        return memoryview(repr(_plain(values)).encode())
+    if isinstance(values, np.ndarray):
+        return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+    flat = values.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     # With fewer than two entries, it counts as contiguous whatever its stride.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
@@ -43,7 +74,7 @@ def hash_each(values: Any, rows: np.ndarray, label: str) -> np.ndarray:
     """A number for each graph, from all of its ``rows`` of a tensor, or from its item of a list."""
     parts: Iterable[Any]
     if isinstance(values, Tensor):
-        data = _bytes_of(values)
+        data = bytes_of(values)
         ends = (rows.cumsum() * (len(data) // max(len(values), 1))).tolist()
         parts = (data[start:end] for start, end in zip([0, *ends], ends))
     else:

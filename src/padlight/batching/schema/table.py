@@ -90,9 +90,10 @@ class Table:
         return self.stores_num_nodes if store is None else "num_nodes" in ((self.empty_stores or {})[store] or ())
 
     def digest(self) -> str:
-        """Hash the sizes of the graphs, and their tensors if those are kept."""
+        """Hash the sizes of the graphs, and their tensors if those are kept. ``hashes`` has the rest of large ones."""
         columns = [self.columns[key] for key in sorted(self.columns, key=str)]
-        return digest_of([*(c.rows for c in columns), *(c.values for c in columns if isinstance(c.values, Tensor))])
+        tensors = [column.values for column in columns if isinstance(column.values, Tensor)]
+        return digest_of([*(column.rows for column in columns), *tensors], is_short=True)
 
     def hashes(self) -> Dict[str, np.ndarray]:
         """For each field and node count, a number for each graph that changes with any of its values."""

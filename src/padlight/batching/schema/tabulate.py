@@ -302,12 +302,13 @@ def _fits(value: Any, spec: FieldSpec) -> bool:
 
 
 def _steps(table: Table, graphs: Sequence[Data], key: str, values: List[Any], spec: FieldSpec) -> np.ndarray:
-    if type(graphs[0]).__inc__ is Data.__inc__ and "batch" not in collated_as(key):
+    methods = {kind.__inc__ for kind in {type(graph) for graph in graphs}}
+    if methods == {Data.__inc__} and "batch" not in collated_as(key):
         # Stock PyG shifts a field by the node count or not at all, so one question settles it.
         largest = int(table.num_nodes.argmax())
         shifted = graphs[largest].__inc__(collated_as(key), values[largest], graphs[largest].stores[0]) != 0
         return table.num_nodes[:, None] * int(shifted)
-    if type(graphs[0]).__inc__ is HeteroData.__inc__ and "batch" not in collated_as(key):
+    if methods == {HeteroData.__inc__} and "batch" not in collated_as(key):
         if not isinstance(store_of(key), tuple) or "index" not in collated_as(key):
             return np.zeros((len(graphs), 1), np.int64)
         if spec.shape != (2,) or spec.dim != 1:

@@ -21,6 +21,7 @@ from padlight.batching.planning.random_split import DatasetSplit, random_split
 from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
 from padlight.batching.planning.sources import ReadOptions, Source
 from padlight.batching.planning.split_rule import SplitRule, values_in
+from padlight.batching.schema.digest import same_digest
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodules.base import PaddedDataBase
@@ -31,6 +32,12 @@ from padlight.utils.arguments import positive_int
 
 Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
 _DATASET_ARGUMENTS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
+_USED_BY = {
+    "fit": ("train_dataset", "val_dataset"),
+    "validate": ("val_dataset",),
+    "test": ("test_dataset",),
+    "predict": ("pred_dataset",),
+}
 # For each of those names, a dataset and the indices of its graphs that are meant. None stands for all.
 _GraphsByArgument = Dict[str, Tuple[Source, Optional[np.ndarray]]]
 
@@ -153,8 +160,9 @@ class PaddedDataModule(PaddedDataBase):
         return self._oversized.count
 
     def setup(self, stage: Optional[str] = None) -> None:
-        """Read and check the data, and choose the budget. Done again only for what has changed since."""
-        self._cache = self._cache.without_edited()
+        """Read and check the data, and choose the budget. Done again for what is lazy or has changed."""
+        used = _USED_BY.get(stage or "", _DATASET_ARGUMENTS)
+        self._cache = self._cache.without_lazy(["dataset", *used])
         super().setup(stage)
         self._fit_budget = self.budget if stage == "fit" else None
 
@@ -219,7 +227,7 @@ class PaddedDataModule(PaddedDataBase):
     def _deal(self, source: Source) -> DatasetSplit:
         """Split ``dataset``. Graphs that have been split before stay where they are."""
         rule, seed = replace(self._rule, shares=self.split), self.seed or 0
-        values = functools.partial(values_in, source.dataset)
+        values = functools.partial(values_in, source)
         deal = None if rule.is_random else functools.partial(rule.deal, len(source.table), values, seed)
         kept = random_split(source, self.split, seed, self._split, deal)
         # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
@@ -250,7 +258,7 @@ class PaddedDataModule(PaddedDataBase):
             if parts is not None:
                 self._take_over(parts, is_fitting)
         else:
-            is_same = "digest" in state and self._has("train") and self._train_digest() == state["digest"]
+            is_same = "digest" in state and self._has("train") and same_digest(self._train_digest(), state["digest"])
         if not is_same and trained.is_from_checkpoint and self._has("train") and self.split[0] < 1:
             raise ValueError(
                 "dataset is not the dataset that the checkpoint was trained on, or is split otherwise, so graphs that "

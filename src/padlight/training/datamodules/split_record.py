@@ -11,7 +11,7 @@ import torch
 
 from padlight.batching.planning.random_split import DatasetSplit
 from padlight.batching.planning.sources import Source
-from padlight.batching.schema.digest import digest_of, same_contents
+from padlight.batching.schema.digest import digest_of, same_contents, same_digest
 from padlight.sampling.graph import LargeGraph
 from padlight.sampling.seeds import NodeSeeds, Seeds
 
@@ -45,9 +45,9 @@ def are_seeds_untrained(record: Record, graph: LargeGraph, split: str, seeds: Se
 
     Returns None where the record cannot tell: for another graph, and for other links.
     """
-    if record["graph"] != _digest_of_edges(graph):
+    if not same_digest(record["graph"], _digest_of_edges(graph)):
         return None
-    if _digest_of_seeds(seeds) == record["seeds"].get(split):
+    if split in record["seeds"] and same_digest(record["seeds"][split], _digest_of_seeds(seeds)):
         return True
     if not isinstance(seeds, NodeSeeds) or record["trained"] is None:
         return None

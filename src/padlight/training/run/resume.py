@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padlight.batching.loading.micro_batches import CallLoader, planned
 from padlight.batching.loading.planned_loader import PlannedLoader
-from padlight.batching.schema.digest import same_contents
+from padlight.batching.schema.digest import same_contents, same_digest
 from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of, require_known_format
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
 from padlight.tracing.trees import named_leaves
@@ -267,7 +267,7 @@ class FitPosition:
     def _require_same_run(self, loader: Optional[PlannedLoader], state: Dict[str, Any]) -> None:
         if (
             loader is None
-            or loader.digest() != state["data"]
+            or not same_digest(loader.digest(), state["data"])
             or not same_contents(state.get("contents", {}), loader.contents())
         ):
             raise ValueError(
