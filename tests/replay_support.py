@@ -127,7 +127,7 @@ def _is_index(x):
 
 def _distinct(x, count):
     if _is_index(x):
-        return x.clamp(-count, count - 1)
+        return x.clamp(-count, max(count - 1, 0))
     if not x.is_floating_point():
         return x
     return x * (1 - torch.arange(x.numel()).view(x.shape).double().sin().square() / 9).to(x.dtype)

@@ -34,6 +34,7 @@ def in_range(index: Padded, size: Size, counts_back: bool = False, ignored: Opti
 
     With ``counts_back``, a negative one counts from the last real entry. An ``ignored`` label is left as it is.
     """
+    index = index if index.slots.numel() or index.dtype == torch.int32 else like(index, index.slots.long())
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"An index must be of dtype int64 or int32, not {index.dtype}.")
     counts_back = counts_back and index.facts.span[0] < 0

@@ -5,7 +5,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, apply, capacity, hint, span, tensor_of
+from padlight.lowering.counts import Number, Size, apply, assume, capacity, hint, span, tensor_of
 from padlight.lowering.masks import broadcast_dims, expanded, filled, masked, resized
 from padlight.lowering.rules.factories import of_kind
 from padlight.lowering.rules.pointwise import in_place_of
@@ -46,6 +46,8 @@ def _randint(func: Any, *given: Any, **options: Any) -> Padded:
         *[options.pop("high", None)] * ("high" in options),
     ]
     low, high = (scalar(bound) for bound in [options.pop("low", 0), *bounds][-2:])
+    if not assume("lt", low, high):
+        raise RuntimeError(f"randint expects low to be less than high, but got {low} and {high}")
     facts = Facts((span(low)[0], span(high)[1] - 1))
 
     def draw(shape: Sequence[int]) -> Tensor:

@@ -108,6 +108,9 @@ def _embedding_bag(func: Callable[..., torch.Tensor], *args: object, **kwargs: o
 
 def _refuse_effects_of_padding(index: Padded, weight: Padded, settings: Mapping[str, object]) -> None:
     """Padding looks entry 0 up, which these settings would renormalise or count."""
+    ignored = settings.get("padding_idx")
+    if isinstance(ignored, int) and 0 in weight.padded_axes and ignored < 0:
+        no_rule("An embedding with a negative padding_idx, in a table whose rows change,")
     has_effects = settings.get("max_norm") is not None or settings.get("scale_grad_by_freq")
     if has_effects and (index.padded_axes or weight.origin is None):
         no_rule("An embedding with max_norm or scale_grad_by_freq")

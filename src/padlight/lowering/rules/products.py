@@ -1,5 +1,6 @@
 """Products that sum over a dimension. Both factors get zeros as padding, since zero times NaN is NaN."""
 
+import math
 import string
 from typing import Any, Dict, Optional, Sequence
 
@@ -148,6 +149,8 @@ def _dist(func: Any, input: Padded, other: Padded, p: float = 2) -> Any:
 @composite
 def _pdist(func: Any, input: Any, p: float = 2) -> Any:
     first, second = torch.triu_indices(input.dims[0], input.dims[0], 1)
+    if p == math.inf:  # A norm would share the gradient among ties.
+        return torch.cdist(input[first, None], input[second, None], p).view(-1)
     return (input[first] - input[second]).norm(p, -1)
 
 

@@ -13,7 +13,7 @@ from padlight.lowering.rules.registry import axis_of, rule
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
 from padlight.lowering.strides import in_this_batch
-from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of
+from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of, with_strides
 
 _OWN_DIMENSIONS = {
     1: "max_pool1d avg_pool1d adaptive_avg_pool1d",
@@ -127,7 +127,10 @@ def _glu(func: Any, input: Padded, dim: int = -1) -> Any:
 
 @rule("unfold")
 def _unfold(func: Any, input: Padded, dimension: int, size: int, step: int) -> Any:
-    return over_last(input.ndim - axis_of(dimension, input.ndim), func, input, dimension, size, step)
+    axis = axis_of(dimension, input.ndim)
+    strides = [apply("mul", stride, step) if other == axis else stride for other, stride in enumerate(input.strides)]
+    windows = over_last(input.ndim - axis, func, input, dimension, size, step)
+    return with_strides(windows, [*strides, input.strides[axis] if input.ndim else 1])
 
 
 @rule("cross linalg_cross")
