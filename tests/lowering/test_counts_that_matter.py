@@ -85,6 +85,10 @@ def test_a_count_on_which_torch_raises_gives_no_numbers(function, count):
     assert outcomes_at(function, rows(5, 3), [1 if count == 4 else 5, count]) == [EQUAL, RAISES]
 
 
+def test_a_count_of_zero_may_divide_no_rows():
+    assert outcomes_at(lambda x: (x % x.size(0), x // x.sum()), torch.arange(1, 6), [5, 0]) == [EQUAL, EQUAL]
+
+
 def test_a_write_that_autograd_does_not_see_keeps_an_infinity_or_says_that_it_cannot():
     def floored(x):
         y = x.clone()

@@ -4,6 +4,7 @@ That is whether torch takes the arguments, whether it also takes no rows or a si
 memory, and whether they are views.
 """
 
+import functools
 import math
 import warnings
 from typing import Callable, Dict, Hashable, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
@@ -24,6 +25,7 @@ from padlight.lowering.writes import as_view
 
 _ROWS = 6  # It can be split in two or three, and still leaves several rows.
 _PLACEMENT = ("device", "generator", "pin_memory", "requires_grad")
+_PLAIN = (Padded, int, float, str, torch.dtype, torch.memory_format)
 _INTEGERS = (torch.int64, torch.int32)
 _NARROW_FLOATS = (torch.float16, torch.bfloat16)  # A CPU lacks some of their kernels, and a GPU's autocast.
 # These concern devices or autograd, call the user's code, or trust their values not to point outside the memory.
@@ -76,6 +78,9 @@ class Rehearsal:
         leaves = {leaf for size in sizes if isinstance(size, Number) for leaf in size.expression.leaves}
         self.leaves = sorted(leaves, key=lambda leaf: leaf.serial)
         self.counts = [leaf for leaf in self.leaves if leaf.is_integer and 0 <= leaf.span[0] <= leaf.span[1] < math.inf]
+        self.numbers = [x for x in given if isinstance(x, Number)]
+        is_plain = all(x is None or x is ... or isinstance(x, _PLAIN) for x in given)
+        self.outline = repr(map_arguments(_outline, self.arguments)) if is_plain else None
         self.has_indices = takes_indices(name, given)
         is_division = any(part in name for part in _DIVISIONS) and not all(
             x.dtype.is_floating_point for x in self.tensors
@@ -84,7 +89,7 @@ class Rehearsal:
             name in _BY_VALUES
             or (name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs))
             or is_division
-            or any(x.dtype in _INTEGERS and identical(x.numel(), 1) for x in self.tensors)  # It may be a size.
+            or any(x.dtype in _INTEGERS and all(identical(n, 1) for n in x.dims) for x in self.blanks)  # A size?
             or (name in ("view", "view_as") and lowering().device.type != "cpu")  # Its kernels lay results out anew.
         )
 
@@ -151,11 +156,21 @@ class Rehearsal:
         return outcome
 
     def _attempt(self, values: Values) -> Outcome:
-        blanks, made = iter(self.blanks), []
+        """The layers of a model make the same calls over and over."""
+        try:
+            blanks = [_sized(blank, values) for blank in self.blanks]
+            key = self.func, self.outline, *blanks, *(repr(_value(number, values)) for number in self.numbers)
+        except (ArithmeticError, ValueError) as error:
+            return error.with_traceback(None)
+        call = functools.partial(self._call, blanks, values)
+        return call() if self.outline is None else lowering().memo(key, call)
+
+    def _call(self, sized: List[_Blank], values: Values) -> Outcome:
+        blanks, made = iter(sized), []
 
         def stand_in(value: object) -> object:
             if isinstance(value, Padded):
-                made.append(_tensor(next(blanks), values))
+                made.append(_tensor(next(blanks)))
                 if self.name.replace("linalg_", "") in _INVERSIONS and made[-1].dim() > 1:
                     made[-1].diagonal(0, -2, -1).fill_(1)
                 return made[-1]
@@ -218,9 +233,18 @@ def _may_be_a_view(x: Tensor) -> bool:
     return isinstance(x, Padded) and x.view_of is not None and x.view_of.is_shared is not None
 
 
-def _tensor(blank: _Blank, values: Values) -> Tensor:
+def _outline(value: object) -> object:
+    return type(value) if isinstance(value, (Padded, Number)) else value
+
+
+def _sized(blank: _Blank, values: Values) -> _Blank:
+    dims, strides = (tuple(_value(size, values) for size in each) for each in blank[:2])
+    return blank._replace(dims=dims, strides=strides)
+
+
+def _tensor(blank: _Blank) -> Tensor:
     """Zeros, or flags that are set. NumPy's zeros take no memory until they are read, which suits a large table."""
-    sizes, strides = ([_value(size, values) for size in each] for each in blank[:2])
+    sizes, strides = ([int(size) for size in each] for each in blank[:2])
     extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
     if blank.dtype == torch.bool:
         return torch.ones(extent, dtype=torch.bool).as_strided(sizes, strides)

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Union
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, apply, is_number, span, tensor_of
+from padlight.lowering.counts import Number, apply, is_number, product, span, tensor_of
 from padlight.lowering.expressions import ANY, span_of
 from padlight.lowering.masks import aligned, broadcast_dims, expanded, filled, masked, spreads_over_padding
 from padlight.lowering.rules.registry import RULES, composite, constant, no_rule, rule
@@ -63,14 +63,22 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
 
     def operand(value: Any) -> Any:
         if isinstance(value, Number):
-            return _scalar_tensor(value, floats)
+            return harmless(value, _scalar_tensor(value, floats))
         if not isinstance(value, Padded):
             return value
         x = aligned(value, dims)
         if x.requires_grad and torch.is_grad_enabled() and spreads_over_padding(x, dims):
             # A tensor without dimensions yields to the dtype of one that has some.
             return masked(x.slots.to(floats[0]) if not x.ndim else x.slots, dims)
-        return filled(x, 1) if is_strict else x.slots
+        return harmless(x, filled(x, 1)) if is_strict else x.slots
+
+    def harmless(value: Union[Number, Padded], slots: Tensor) -> Tensor:
+        """A zero that meets nothing but padding is no error."""
+        if not is_strict or (isinstance(value, Padded) and not spreads_over_padding(value, dims)):
+            return slots
+        entries, (low, high) = product(dims), facts_of(value).span
+        is_at_risk = isinstance(entries, Number) and span(entries)[0] == 0 and low <= 0 <= high
+        return torch.where(tensor_of(entries) > 0, slots, torch.ones_like(slots)) if is_at_risk else slots
 
     inputs, options = map_arguments(operand, (args, kwargs))
     if name in ("clamp", "clip") and any(isinstance(bound, Tensor) for bound in (*inputs[1:], *options.values())):
