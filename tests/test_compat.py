@@ -30,6 +30,11 @@ def test_tracing_refuses_to_read_values(step):
     assert compat.needs_values(refusal.value) and not compat.needs_values(RuntimeError("another"))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only export asks")
+def test_torch_tells_which_operators_it_computes_by_others():
+    assert compat.is_composite(torch.ops.aten.linear.default) and not compat.is_composite(torch.ops.aten.mm.default)
+
+
 def test_a_module_reads_its_tensors_and_children_from_where_we_look():
     norm = nn.BatchNorm1d(2)
     parameters, buffers, attributes = compat.tensor_slots(norm)

@@ -59,6 +59,7 @@ from padlight.compat.torch import (
     has_step_hooks,
     has_views,
     indexing_seen_by_modes,
+    is_composite,
     named_arguments,
     needs_values,
     outside_of_traces,

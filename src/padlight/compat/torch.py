@@ -101,6 +101,11 @@ def conditions_on(size: Any) -> List[str]:
     return [str(condition) for condition in size.node.shape_env.get_nontrivial_guards()]
 
 
+def is_composite(operator: OpOverload) -> bool:
+    """Whether torch itself computes an operator by calling others."""
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def spellings_of(operator: object) -> List[Callable[..., Any]]:
     """Return each object that a function mode may be given for a ``torch.library`` operator, or none for all else."""
     operator = getattr(operator, "_opoverload", operator)  # Of what `torch.library.custom_op` returns.

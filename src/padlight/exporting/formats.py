@@ -7,7 +7,8 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 
 import torch
 
-from padlight.exporting.races import require_no_race, without_racing_sums
+from padlight.exporting.onnx.operators import in_known_operators
+from padlight.exporting.onnx.rewriting import refuse
 from padlight.exporting.refusals import brief
 from padlight.exporting.signature import Tensors
 from padlight.tracing.trees import TraceError
@@ -46,17 +47,22 @@ def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs:
         return
     from onnxscript import optimizer
 
+    from padlight.exporting.onnx.translations import name_outputs, translations
+
     try:
         converted: Any = torch.onnx.export(
-            without_racing_sums(program),
+            in_known_operators(program),
             input_names=list(axes),
-            output_names=outputs,
             dynamic_shapes=dict(axes),
+            custom_translation_table=translations(),
             verbose=False,
             optimize=False,  # Its rewrites take a constant below 1e-8 for zero, such as an epsilon or a molar mean.
         )
+        name_outputs(converted.model.graph, outputs)
         optimizer.fold_constants(converted.model)
         optimizer.remove_unused_nodes(converted.model)
+    except TraceError as refusal:  # Torch has added the node and its stack to the message.
+        raise TraceError(str(refusal).partition("\n")[0]) from None
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -64,7 +70,6 @@ def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs:
         raise TraceError(
             f"The module cannot be exported to ONNX: converting it raises {brief(cause)}. Write a .pt2 file instead."
         ) from error
-    require_no_race(converted.model)
     converted.save(path, external_data=False)
 
 
@@ -77,7 +82,11 @@ def read(path: Path) -> Runner:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised too.
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        problem = f"onnxruntime cannot load it, and raises {brief(error)}"
+        refuse(problem, "If it lacks an operator for a dtype, compute that one in float32")
     names = [output.name for output in session.get_outputs()]
 
     def run(inputs: Tensors) -> Tensors:

@@ -1,0 +1,1 @@
+"""Writes a program in those operators that onnxruntime computes as torch does."""
