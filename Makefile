@@ -6,8 +6,10 @@ OLD := .venv-py38
 NEW := .venv-py313
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
+# The commit picks one of the shares of the rotated tests.
+SHARE ?= 0x$(shell git rev-parse --short HEAD)
 
-.PHONY: env demo test test-slow test-py38 test-py313 lint docs benchmark gpu-check
+.PHONY: env demo test test-slow test-share test-py38 test-py313 lint docs benchmark gpu-check
 
 env: $(READY)
 
@@ -31,6 +33,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-share: $(READY)
+	$(PARALLEL) $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow --share $(SHARE)
 
 # The stack of an IPU machine. pip must leave its torch alone, as PopTorch works with that one only.
 $(OLD)/.installed: pyproject.toml

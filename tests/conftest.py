@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,17 +16,49 @@ settings.load_profile("quick")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """PopTorch exists for torch 2.0 only, so a later torch leaves its double to `make test-py38` and to slow runs."""
-    if torch.__version__ < "2.1":
-        return
+def pytest_addoption(parser):
+    parser.addoption("--share", type=lambda text: int(text, 0), help="which share of the rotated tests to run")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks are added before `-m` selects, and the share is taken of what it leaves."""
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        on_double = "double" in (*item.fixturenames, params.get("ipu"), params.get("through_poptorch"))
-        skips_on_torch_2_0 = "half_precision" in item.name or "foreach" in item.name
-        if on_double and not skips_on_torch_2_0:
+        if is_for_torch_2_0(item, params):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow") and compiles(params):
+            item.add_marker(pytest.mark.rotated)
+    result = yield
+    if config.getoption("share") is not None:
+        others = set(in_other_shares(items, config.getoption("share")))
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+    return result
+
+
+def in_other_shares(items, number):
+    """The rotated tests are dealt out in turn, so each is in exactly one share."""
+    dealt = Counter()
+    for item in items:
+        rotated = item.get_closest_marker("rotated")
+        if rotated and item.get_closest_marker("slow"):
+            shares = rotated.kwargs.get("shares", 16)
+            if (dealt[shares] - number) % shares:
+                yield item
+            dealt[shares] += 1
+
+
+def compiles(params):
+    names = {value for value in params.values() if isinstance(value, str)}
+    return params.get("compile") is True or bool(names & {"compiled", "Inductor"})
+
+
+def is_for_torch_2_0(item, params):
+    """PopTorch exists for torch 2.0 only, so a later torch leaves its double to `make test-py38` and to slow runs."""
+    on_double = "double" in (*item.fixturenames, params.get("ipu"), params.get("through_poptorch"))
+    skips_on_torch_2_0 = "half_precision" in item.name or "foreach" in item.name
+    return torch.__version__ >= "2.1" and on_double and not skips_on_torch_2_0
 
 
 def pytest_collection_finish():

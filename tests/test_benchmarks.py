@@ -9,6 +9,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_every_setting_runs_and_the_static_ones_learn_alike(tmp_path):
     pytest.importorskip("rdkit")
     small = ["--models=gat", "--batch-sizes=16", "--limit=80", "--workers=0", "--warm-up=1", "--epochs=1"]

@@ -9,6 +9,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "cora.py"
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("task, seeds, least", [("gcn", 5, 0.805), ("sage", 1, 0.77), ("links", 1, 0.88)])
 def test_the_example_reaches_its_score(task, seeds, least, runtime, public_data, monkeypatch):

@@ -80,6 +80,7 @@ def test_the_custom_rules_make_their_model_static_and_exact(compile, example):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", ["subclass", "plain_loop", "custom_masker"])
 def test_the_short_scripts_run_whole(name, example):
     pytest.importorskip("rdkit")

@@ -9,6 +9,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "imdb.py"
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_the_example_is_far_above_chance(runtime, public_data, monkeypatch):
     pytest.importorskip("scipy")

@@ -61,6 +61,7 @@ def test_the_sdist_and_the_wheel_hold_the_whole_source(repository, built):
     assert "src/padlight/py.typed" in in_wheel
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_package_runs_the_quick_start(origin, repository, built, tmp_path):
     pytest.importorskip("rdkit")

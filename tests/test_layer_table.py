@@ -143,6 +143,7 @@ def is_finite(results):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in STATICS if CASES[n].data is small_graphs and not CASES[n].is_random])
+@pytest.mark.rotated(shares=8)
 def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name):
     case, data = CASES[name], small_graphs()[:6]
     close(static_results(build(case), data, budget_for(data)), stock_results(build(case), data))
@@ -160,6 +161,7 @@ def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(na
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.rotated(shares=8)
 def test_check_and_the_other_runtimes_agree_with_the_table(name):
     case = CASES[name]
     report = report_on(case)
@@ -175,6 +177,7 @@ def test_check_and_the_other_runtimes_agree_with_the_table(name):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", [name for name in STATICS if name.startswith(REWRITTEN)])
 def test_a_static_case_is_exact_when_compiled(name):
     assert_trains_as_stock(CASES[name], "compiled")
@@ -185,7 +188,12 @@ def test_a_static_case_is_exact_when_compiled(name):
 @pytest.mark.parametrize(
     ("name", "code"),
     [(name, "rewritten") for name in STATICS]
-    + [(name, code) for name in STATICS if name.startswith(REWRITTEN) for code in ("serial", "parallel")],
+    + [
+        pytest.param(name, code, marks=pytest.mark.rotated)
+        for name in STATICS
+        if name.startswith(REWRITTEN)
+        for code in ("serial", "parallel")
+    ],
 )
 def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, code):
     """They are made to apply to small tensors too. If the comparison finds other numbers, its warning is an error."""

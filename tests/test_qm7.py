@@ -34,6 +34,7 @@ def test_the_example_runs_on_a_file_of_that_form(example, capsys, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_the_example_beats_a_fit_to_atom_counts_and_equals_its_eager_run(example, capsys):
     if not os.environ.get("PADLIGHT_DATA"):
         pytest.skip("PADLIGHT_DATA is not set")

@@ -56,6 +56,7 @@ def test_a_short_uncompiled_quickstart_learns_and_its_saved_config_reruns(padlig
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_the_quickstart_reaches_its_error(padlight_command, capsys):
     assert rmse_after(padlight_command, capsys) < 0.75
 

@@ -15,6 +15,7 @@ def auroc(scores, labels):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.filterwarnings("ignore:Skipping molecule")
 def test_the_example_stops_early_and_reports_the_auroc_of_the_labelled_entries(public_data, monkeypatch, capsys):
     pytest.importorskip("rdkit")

@@ -30,6 +30,7 @@ def cases(*quick):
 
 
 @pytest.mark.parametrize(("name", "suffix"), cases(("gine", "onnx"), ("max_without_size", "pt2")))
+@pytest.mark.rotated(shares=8)
 def test_any_batch_size_runs(name, suffix, tmp_path):
     make, model, path = hetero_graph if "hetero" in name else graph, MODELS[name](), tmp_path / f"model.{suffix}"
     exported = padlight.export(model, examples(make), path)
@@ -43,6 +44,7 @@ def test_any_batch_size_runs(name, suffix, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "suffix"), cases(("mean_without_size", "pt2")))
+@pytest.mark.rotated(shares=8)
 def test_a_fixed_budget_runs_whatever_the_padding_holds(name, suffix, tmp_path):
     make, model, path = hetero_graph if "hetero" in name else graph, MODELS[name](), tmp_path / f"model.{suffix}"
     budget, levels = padlight.Budget(40, 70, 8), {"x": "node", "z": "node", "bond": "edge", "edge_weight": "edge"}

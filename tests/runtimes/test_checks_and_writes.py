@@ -125,6 +125,7 @@ def test_inputs_that_are_copied_to_each_other_get_the_earlier_values(compiler):
 
 @needs_compiler
 @pytest.mark.parametrize("is_view", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.rotated
 def test_a_buffer_that_keeps_the_last_value_of_another_trains_as_in_eager_mode(is_view):
     class Remembering(Module):
         def training_step(self, batch):

@@ -106,6 +106,7 @@ def test_an_overflow_at_the_first_loss_scale_does_not_count_against_correct_code
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.filterwarnings("error:padlight could not compile")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_inductor_draws_what_the_trace_draws(precision):

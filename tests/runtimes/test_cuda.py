@@ -357,6 +357,7 @@ def test_a_host_tensor_that_is_written_to_is_no_constant():
         if case.outcome == STATIC
     ],
 )
+@pytest.mark.rotated(shares=8)
 def test_no_layer_loses_its_capture_to_a_host_tensor(name):
     data, net = CASES[name].data(), Wrapped(CASES[name]).double()
     levels = {"y": "graph", "edge_value": "edge", "node_class": "node"}

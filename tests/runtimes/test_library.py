@@ -123,6 +123,7 @@ def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_tensors_that_are_not_dense_get_a_library_of_their_own(folder):
     def step(x):
         return [x.sum(1)]
@@ -160,6 +161,7 @@ def test_narrow_messages_get_narrow_vectors_where_the_processor_has_both(monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_large_graph_after_small_ones_is_pooled_in_bfloat16_as_in_stock(threads):
     class Pooling(Module):
@@ -188,6 +190,7 @@ print("torch._inductor.compile_fx" in sys.modules, module.net.conv.lin.weight.su
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_a_second_run_gives_the_same_weights_without_importing_the_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     command, tests = [sys.executable, "-c", FIT], Path(__file__).parents[1]

@@ -152,6 +152,7 @@ def cells():
 
 
 @pytest.mark.parametrize("name, column, on_gpu", list(cells()))
+@pytest.mark.rotated(shares=8)
 def test_cell(tmp_path, name, column, on_gpu):
     feature, outcome = FEATURES[name], FEATURES[name].outcome(column)
     is_single = feature.mixed or (column == "cuda" and name != "`64-true`")

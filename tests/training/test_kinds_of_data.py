@@ -388,6 +388,7 @@ QUICK = [(name, "eager") for name in CASES if not name.startswith("sparse")] + [
 
 
 @pytest.mark.parametrize("name, runtime", combinations(CASES, RUNTIMES, quick=QUICK))
+@pytest.mark.rotated(shares=8)
 def test_training_and_prediction_equal_stock(name, runtime, monkeypatch):
     traces = count_traces(monkeypatch)
     run, module, served, stock, whole = fit(CASES[name], runtime)

@@ -102,6 +102,7 @@ def test_processes_agree_on_when_to_share_their_scores():
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_the_compiled_step_is_kept():
     in_two_processes(every_stage, "compiled", 27, 11, 3, 1)
 

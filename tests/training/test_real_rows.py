@@ -564,6 +564,7 @@ def edits():
 
 
 @pytest.mark.parametrize("edit, place, runtime", list(edits()))
+@pytest.mark.rotated(shares=8)
 def test_an_edit_of_the_batch_reaches_the_step(edit, place, runtime):
     assert_alike(fit_edited(edit, place, runtime, budget=ROOMY), fit_edited(edit, place, budget=ROOMY))
 
