@@ -17,8 +17,8 @@ _MOST_ENTRIES = 3000
 _AXES = (0, -1, 0, 1)
 # Their results are memory that nothing has written.
 _WITHOUT_VALUES = r"(new_)?empty.*"
-# Torch itself reads beyond its memory if the lengths do not fit the rows.
-_UNSAFE = r"_segment_reduce.*"
+# These kernels go beyond their memory if the sizes or lengths that they are given do not fit together.
+_UNSAFE = r"_segment_reduce.*|.*(flash|efficient)_attention.*"
 # The variations on which torch itself gives no answer to go by. Without rows, these kernels crash, return unwritten
 # memory or another shape or dtype, or skip an argument or a check. index_fill cannot differentiate a negative index,
 # rows with NaN have no order, and LAPACK raises for an infinity or not, by whether it is asked for singular vectors.
@@ -28,6 +28,8 @@ _LEFT_OUT = {
     "NaN": r"unique",
     **dict.fromkeys(["infinities", "only -inf"], r"norm\.nuc"),
 }
+if torch.__version__ >= "2.14":  # Its quantile no longer sorts, so another of the tied entries gets the gradient.
+    _LEFT_OUT.update({"ties": r"quantile", "only -inf": r"norm\.nuc|quantile"})
 # Which entries a NaN or an infinity among the inputs reaches depends on the order in which torch's kernel works. On
 # such inputs, these are compared where both sides are finite.
 _SPREADING_NAN = (
@@ -95,6 +97,17 @@ def _with_sorted_bounds(op, place):
         bounds = args[place].detach()
         bounds = (torch.where(bounds.isnan(), 0, bounds) if bounds.is_floating_point() else bounds).sort()[0]
         return op(*args[:place], bounds, *args[place + 1 :], **kwargs)
+
+    return call
+
+
+def _with_a_value_for_each_key(op):
+    """Torch's kernel takes that on trust."""
+
+    def call(query, key, value, *args, **kwargs):
+        if min(key.dim(), value.dim()) > 1 and key.size(-2) != value.size(-2):
+            raise RuntimeError("The numbers of keys and of values differ.")
+        return op(query, key, value, *args, **kwargs)
 
     return call
 
@@ -192,6 +205,8 @@ def _of_operator(info, samples, traits):
     forms = [(name, op) for name, op in forms if op is not None]
     if info.name in ("searchsorted", "bucketize"):
         forms = [("function", _with_sorted_bounds(info.op, int(info.name == "bucketize")))]
+    if info.name.endswith("dot_product_attention"):
+        forms = [("function", _with_a_value_for_each_key(info.op))]
     op, is_refused = forms[0][1], True
     samples = min(samples, 2) if type(info).__name__ == "UnaryUfuncInfo" else samples
     floats = _samples(info, torch.float64, info.supports_autograd) or _samples(info, torch.float32)

@@ -181,6 +181,8 @@ class Rehearsal:
             generator = None if lowering().draws == self.draws else torch.get_rng_state()
             try:
                 args, kwargs = map_arguments(stand_in, self.arguments)
+                if self.name == "scaled_dot_product_attention" and len({x.size(-2) for x in made[1:3]}) > 1:
+                    raise RuntimeError("Each key needs a value.")  # Torch's kernel would read beyond its memory.
                 results = [x for x in flat_arguments(self.func(*args, **kwargs)) if isinstance(x, Tensor)]
                 owners = {x.untyped_storage().data_ptr(): number for number, x in enumerate(made)}
                 return [
