@@ -23,7 +23,10 @@ def runs():
 @pytest.mark.parametrize("name, runtime", list(runs()))
 def test_an_example_trains_as_in_stock_or_is_refused(name, runtime):
     case = CASES[name]
-    if case.static or runtime == "eager":
+    if (name, runtime) == ("mem_pool", "emulator"):  # Its `kl_div` needs an operator that PopTorch lacks.
+        with pytest.raises(padlight.TraceError, match="xlogy, which PopTorch does not support"):
+            fit(with_mixin(case.module), case.data(), runtime)
+    elif case.static or runtime == "eager":
         run = assert_trains_as_stock(case.module, case.data, runtime)
         # Agreeing with a run that does not learn would show nothing.
         before, after = (torch.cat([p.flatten() for p in m.parameters()]) for m in (build(case.module), run.module))
