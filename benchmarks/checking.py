@@ -3,6 +3,7 @@
 python benchmarks/checking.py
 """
 
+import functools
 import statistics
 import time
 
@@ -15,6 +16,7 @@ from padlight.datasets import ChEMBLActivity
 from padlight.tracing.comparison import compare
 from padlight.tracing.inputs import inputs_from
 from padlight.tracing.recording import StepSpec
+from padlight.tracing.trace import TraceSettings, trace_step
 
 WIDTH, DEPTH, ROUNDS = 128, 4, 5
 
@@ -47,8 +49,12 @@ def measure(model, molecules, batch):
     def step(batch):
         return call(model, batch).square().sum()
 
+    spec, inputs = StepSpec(model, step), inputs_from(batch)
+    retrace = functools.partial(trace_step, settings=TraceSettings(differentiate=True))
+    trace = retrace(spec, inputs)
+
     def comparison():
-        verdict = compare(StepSpec(model, step), inputs_from(batch), differentiate=True)
+        verdict = compare(trace, spec, inputs, None, retrace)
         assert not verdict.wrong, verdict.wrong
 
     actions = [

@@ -76,7 +76,7 @@ class Empty(L.LightningModule):
 
 
 def python_calls(module, data, **options):
-    """Of functions that are written in Python, in the fifth epoch, which has no capture and no audit."""
+    """Of functions that are written in Python, in the fifth epoch, which has no capture."""
     calls = [0]
 
     def count(frame, event, argument):
@@ -114,7 +114,7 @@ def traffic(graphs, iterations=1, **options):
     """Of the median call. It does not gather the next steps, which is done once in 64 updates."""
     calls, strategy = Calls(), OnRecordedGraphs(device_iterations=iterations)
     trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=2, callbacks=[calls], **QUIET, **options)
-    updates = 20 if iterations == 1 else 112  # Both epochs end before the audit.
+    updates = 20 if iterations == 1 else 112
     trainer.fit(Padded("gine"), padlight.PaddedDataModule(graphs[: 2 * updates], batch_size=2))
     return list(map(str, torch.tensor(calls.totals).diff(dim=0).median(0).values.tolist()))
 

@@ -151,6 +151,6 @@ def host_work_on_meta(model, batch):
     model.to(meta)
     inputs = inputs.with_tensors([each.to(meta) for each in inputs.tensors])
     with torch.no_grad():
-        traced = trace.until_settled(lambda: trace._traced(spec, inputs, settings, None, hints))
+        traced = trace._traced(spec, inputs, settings, None, hints)
     upload_constants(traced.graph, meta)
     return host_operator(traced.graph, meta, traced.state())

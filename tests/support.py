@@ -1,6 +1,7 @@
 """Graphs, modules and the stock, unpadded, eager oracle that the tests share."""
 
 import copy
+import functools
 
 import lightning as L
 import pytest
@@ -8,7 +9,6 @@ import torch
 import torchmetrics
 from hypothesis import strategies as st
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, global_add_pool
 
@@ -135,22 +135,24 @@ class Steps(L.Callback):
     """Keeps each training step's graphs, loss, gradients and resulting state."""
 
     def __init__(self):
-        self.steps, self.hook = [], None
+        self.steps, self.patch = [], pytest.MonkeyPatch()
 
-    def on_train_batch_start(self, *args):
+    def on_train_batch_start(self, trainer, *args):
         # The emulator steps copies of the parameters, which share their optimizer state with the originals.
-        def note(optimizer, *_):
+        def noting(optimizer, *args, **kwargs):
             self.by_state.update({id(state): p.grad for p, state in optimizer.state.items() if p.grad is not None})
+            return step(optimizer, *args, **kwargs)
 
-        self.by_state = {}
-        self.hook = register_optimizer_step_pre_hook(note)
+        self.by_state, kind = {}, type(trainer.optimizers[0])
+        if isinstance(trainer.strategy, padlight.IPUStrategy):
+            step = kind.step
+            self.patch.setattr(kind, "step", functools.wraps(step)(noting))
 
     def on_exception(self, *args):
-        if self.hook is not None:
-            self.hook.remove()
+        self.patch.undo()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.hook.remove()
+        self.patch.undo()
         state = trainer.optimizers[0].state
         emulated = isinstance(trainer.strategy, padlight.IPUStrategy)
         parameters = module.net.named_parameters()

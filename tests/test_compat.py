@@ -52,12 +52,30 @@ def test_a_heterogeneous_batch_can_be_told_its_number_of_graphs():
     assert batch.clone().num_graphs == 3
 
 
+def test_a_metric_names_its_states():
+    metric = torchmetrics.MeanAbsoluteError()
+    assert set(compat.state_names(vars(metric))) == set(metric.metric_state) != set()
+
+
 def test_hooks_are_noticed():
     parameter = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([parameter], lr=1)
-    assert not compat.has_gradient_hooks(parameter) and not compat.has_step_hooks(optimizer)
+    before = compat.hooks_registered()
+    assert not compat.has_gradient_hook(parameter) and not compat.has_step_hooks(optimizer)
     parameter.register_hook(torch.neg), optimizer.register_step_post_hook(print)
-    assert compat.has_gradient_hooks(parameter) and compat.has_step_hooks(optimizer)
+    assert compat.has_gradient_hook(parameter) and compat.has_step_hooks(optimizer)
+    assert compat.hooks_registered() == before + 2
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_on_the_node_that_accumulates_a_gradient_is_noticed(register):
+    parameter = nn.Parameter(torch.ones(1))
+    node = parameter.expand_as(parameter).grad_fn.next_functions[0][0]
+    assert not compat.has_accumulator_hook(parameter)
+    before = compat.hooks_registered()
+    with getattr(node, register)(print):
+        assert compat.hooks_registered() > before and compat.has_accumulator_hook(parameter)
+    assert not compat.has_accumulator_hook(parameter)
 
 
 def test_a_recurrent_layer_caches_its_weights_under_these_names():

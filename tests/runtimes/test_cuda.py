@@ -106,6 +106,18 @@ def test_replayed_steps_equal_stock_and_capture_adds_no_update(name, fit):
         assert run.strategy.graphs.replays >= 8
 
 
+def test_a_learning_rate_that_the_step_sets_reaches_its_own_update(fit):
+    class WarmingUp(Configured):
+        def training_step(self, batch):
+            self.optimizers().param_groups[0]["lr"] = 0.002 * (1 + self.global_step)
+            return nn.functional.mse_loss(self(batch)["y"], batch.y)
+
+    module = WarmingUp(adam, decay)
+    expected, _ = eager_twin(module)
+    fit(module)
+    close(module.state_dict(), expected, FLOAT32)
+
+
 def double_gradients(trainer, module, optimizer):
     module.net.head.weight.grad.mul_(2)
 

@@ -293,7 +293,7 @@ class Products(Steps, compat.OperatorMode):
         return func(*args, **(kwargs or {}))
 
     def on_train_batch_start(self, trainer, *args):
-        super().on_train_batch_start()
+        super().on_train_batch_start(trainer)
         self.count = 0
         if trainer.global_step:
             self.__enter__()

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch_geometric.data import Data
+from torch_geometric.nn import GCN
 
-from padlight import InexactError, PaddedDataModule
+from padlight import GraphTask, InexactError, PaddedDataModule, Target, compat
 
-from support import Module, close, graphs, trainer
+from support import Module, close, count_traces, graphs, trainer
 
 
 class Telling(Module):
@@ -43,6 +45,35 @@ def test_a_difference_stops_the_run_before_any_update(what, runtime):
     with pytest.raises(InexactError, match=f"Tracing changes .*{what}"):
         fit(module, runtime)
     close(module.state_dict(), before, tolerance=0)
+
+
+@pytest.mark.parametrize("runtime", ["static", "emulator"])
+def test_the_graph_itself_is_compared(runtime, monkeypatch):
+    def miswritten(*args):
+        graph = trace_with_fake_tensors(*args)
+        next(node for node in graph.graph.nodes if node.target is aten.tanh.default).target = aten.sigmoid.default
+        graph.recompile()
+        return graph
+
+    aten, trace_with_fake_tensors = torch.ops.aten, compat.trace_with_fake_tensors
+    monkeypatch.setattr(compat, "trace_with_fake_tensors", miswritten)
+    with pytest.raises(InexactError, match="Tracing changes"):
+        fit(Module(), runtime)
+
+
+def test_a_step_that_fails_on_real_rows_only_raises_as_in_stock():
+    with pytest.raises(ZeroDivisionError):
+        fit(Telling(lambda m, loss, difference: loss * (1 / difference)))
+
+
+def test_a_large_step_is_not_run_again_in_float64(monkeypatch):
+    """That would take several times the memory of the run. Sums of this many rows differ by rounding."""
+    nodes = 2**16 + 1
+    whole = Data(x=torch.randn(nodes, 64), y=torch.randn(nodes, 1), edge_index=torch.randint(nodes, (2, 8)))
+    made = count_traces(monkeypatch)
+    task = GraphTask(GCN(64, 64, 2, 1), Target("y", "node", F.mse_loss))
+    trainer("static", max_epochs=1).fit(task, PaddedDataModule([whole], batch_size=1))
+    assert len(made) == 1
 
 
 def test_the_comparison_can_warn_or_be_turned_off():

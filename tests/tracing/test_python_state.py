@@ -198,16 +198,6 @@ def test_tracing_again_without_end_is_refused():
         fit(with_mixin(scaled(*OTHER_STATE["a string"])), data(), "static", max_epochs=12)
 
 
-def test_an_audit_stops_a_step_that_reads_state_outside_python(tmp_path):
-    (tmp_path / "weight").write_text("1")
-    module = with_mixin(scaled(lambda *_: float(os.path.getsize(tmp_path / "weight"))))().double()
-    module.write = lambda weight: (tmp_path / "weight").write_text(str(weight))
-    run = trainer("static", max_epochs=3)
-    with pytest.raises(TraceError, match="cannot be followed"):
-        run.fit(module, data())
-    assert run.global_step == 6
-
-
 def test_the_environment_is_followed(monkeypatch):
     assert_as_stock(
         scaled(lambda *_: float(os.environ["LOSS_WEIGHT"]), lambda m, w: monkeypatch.setenv("LOSS_WEIGHT", str(w))),

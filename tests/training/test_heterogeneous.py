@@ -202,7 +202,7 @@ def test_batches_from_workers_train_as_in_stock(runtime, context):
     class InWorker(Steps):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             assert batch.in_worker.all()
-            super().on_train_batch_start()
+            super().on_train_batch_start(trainer)
 
     module, steps = Module(Venues(nn.Identity())), InWorker()
     stock = copy.deepcopy(module.net)

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GCNConv, global_add_pool
+from torch_geometric.nn import GCNConv, Sequential, global_add_pool
 
 import padlight
-from padlight import Budget, NoMasker, PaddedDataModule, PaddingMasker, Target, collect, create_dataloader
+from padlight import Budget, GraphTask, NoMasker, PaddedDataModule, PaddingMasker, Target, collect, create_dataloader
 
 from support import EMULATOR_IF_SLOW, RUNTIMES, Module, Net, Steps, assert_stock_agrees, close, graphs, sgd, trainer
 
@@ -119,6 +119,19 @@ def test_forward_may_return_the_data_and_lazy_layers_work(runtime):
     run.fit(module, loaders)
     assert module.net.norm.num_batches_tracked == 8
     close(collect(run.predict(module, loaders)).output, {"out": module.eval()(Batch.from_data_list(data)).out.detach()})
+
+
+@pytest.mark.parametrize("runtime", ["static", "emulator"])
+def test_lazy_layers_may_get_their_weights_from_a_checkpoint(runtime):
+    def build():
+        layers = [(GCNConv(-1, 5), "x, edge_index -> x"), nn.LazyBatchNorm1d(), nn.LazyLinear(1)]
+        return GraphTask(Sequential("x, edge_index", layers), Target("y", "graph", F.mse_loss), pool="sum").double()
+
+    data, trained, loaded = graphs(10), build(), build()
+    loaders = PaddedDataModule(data, pred_dataset=data, batch_size=5)
+    trainer(max_epochs=1).fit(trained, loaders)
+    loaded.load_state_dict(trained.state_dict())
+    close(*(collect(trainer(*each[1:]).predict(each[0], loaders)).output for each in [(loaded, runtime), (trained,)]))
 
 
 @pytest.mark.parametrize("runtime", EMULATOR_IF_SLOW)

@@ -40,6 +40,7 @@ from padlight.compat.torch import (
     HAS_HALF_ON_CPU,
     OWNER_OF_APPLY,
     SCRATCH_ATTRIBUTES,
+    SETTINGS,
     WRAPS_ANY_INDEX_ALONG_DIM,
     OperatorMode,
     add_all,
@@ -47,6 +48,7 @@ from padlight.compat.torch import (
     autocast_dtypes,
     bytes_in,
     call_as_plain_tensors,
+    call_by_name,
     check_input_of_batch_norm,
     children_of,
     conditions_on,
@@ -54,12 +56,15 @@ from padlight.compat.torch import (
     custom_function_of,
     drop_cublas_workspaces,
     foreign_name,
-    has_gradient_hooks,
+    has_accumulator_hook,
+    has_gradient_hook,
     has_setup_context,
     has_step_hooks,
     has_views,
+    hooks_registered,
     indexing_seen_by_modes,
     is_composite,
+    mark_as_parameter,
     named_arguments,
     needs_values,
     outside_of_traces,
@@ -74,4 +79,4 @@ from padlight.compat.torch import (
     writes_in_place,
     written_arguments,
 )
-from padlight.compat.torchmetrics import forget_step_value, load_metric_state, sync_empty_lists
+from padlight.compat.torchmetrics import forget_step_value, load_metric_state, state_names, sync_empty_lists

@@ -159,8 +159,8 @@ EARLY_SYMBOLS = Patch(
 METRIC_CALLS = Patch(
     "`__getattribute__` of torchmetrics' `Metric` and `MetricCollection`",
     IN_TRACE,
-    "Calls to a metric are recorded, and made after each replay. A metric holds its own wrapper of `update`, which a "
-    "patch of that method would miss.",
+    "Calls to a metric, and later reads of its state, are made after each replay. A metric holds its own wrapper "
+    "of `update`, which a patch of that method would miss.",
     _METRIC,
 )
 NEW_METRICS = Patch(
@@ -175,24 +175,32 @@ MODULE_LOGS = Patch(
     "These calls are recorded, and made after each replay.",
     f"{_LIGHTNING}/core/module.py",
 )
+LOGGED_VALUES = Patch(
+    "`callback_metrics`, `logged_metrics` and `progress_bar_metrics` of Lightning's `Trainer`",
+    IN_TRACE,
+    "Once the step has logged something, they are read after each replay, when that call has been made.",
+    f"{_LIGHTNING}/trainer/trainer.py",
+)
 LOGGER_CALLS = Patch(
     "`debug`, `info`, `warning`, `error`, `critical` and `log` of `logging.Logger`",
     IN_TRACE,
     "The messages of your own loggers are recorded, and emitted after each replay.",
     f"{_PYTHON}/Lib/logging/__init__.py",
 )
-OPEN = Patch(
-    "`builtins.open` and `io.open`",
+UNSEEN_STATE = Patch(
+    "Each function that the step names and that reads a clock, a file or other state outside Python's objects, such "
+    "as `time.time` or `open`, and each function of `torchmetrics.functional` or `sklearn.metrics` that it names",
     IN_TRACE,
-    "A file that the step opens would be read only once, so the step is refused.",
+    "Such state would be read only once, so a call from the step is refused. A metric is computed after each replay.",
     f"{_PYTHON}/Doc/library/functions.rst",
 )
 SHADOWS = Patch(
-    "In the globals of the files that the step runs: `len`, `min`, `max`, `print`, `int`, `float`, `math` and its "
-    "functions, and any function above that the file has imported by name",
+    "In the globals of the files that the step runs: `len`, `min`, `max`, `print`, `int`, `float`, `getattr` and its "
+    "kind, `math` and its functions, and any function above that the file has imported by name",
     IN_TRACE,
-    "The builtins can only return plain numbers, which would fix a size. Another thread gets stock results from the "
-    "stand-ins, but `type(x) is int` is false in a file while its `int` is shadowed.",
+    "The builtins can only return plain numbers, which would fix a size, and a computed name has to be noted. "
+    "Another thread gets stock results from the stand-ins, but `type(x) is int` is false in a file while its "
+    "`int` is shadowed.",
     f"{_PYTHON}/Doc/library/functions.rst",
 )
 SINGLE_ROW = Patch(
@@ -233,7 +241,7 @@ ONEDNN = Patch(
 DEFAULT_DTYPE = Patch(
     "torch's default dtype",
     SETTING,
-    "It is float64 while a trace is compared with the eager step, so that rounding cannot hide a fault.",
+    "It is float64 while a step is traced and compared again because rounding has left the first comparison in doubt.",
     f"{_TORCH}/__init__.py",
 )
 GARBAGE_COLLECTOR = Patch(

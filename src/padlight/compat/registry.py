@@ -137,6 +137,11 @@ class Patch:
                 place.update()
 
 
+def is_patched(owner_id: int, name: object) -> bool:
+    """Whether an attribute of a class, or a name in the globals of a file, holds a stand-in now."""
+    return (owner_id, name) in _PLACES
+
+
 def stock_globals(scope: Dict[str, Any]) -> Dict[str, Any]:
     """Return a copy of the globals of a file, as they are without any patch."""
     with _LOCK:

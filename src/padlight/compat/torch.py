@@ -12,7 +12,9 @@ from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch
+from torch.utils.hooks import RemovableHandle
 
 from padlight.compat import patches
 
@@ -31,6 +33,17 @@ _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 APPLIES_IN_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 OWNER_OF_APPLY: Any = _FUNCTION_BASE if APPLIES_IN_PYTHON else torch.autograd.Function
 BATCH_NORM: Any = torch.nn.modules.batchnorm._BatchNorm
+# By name, what reads each of torch's settings that can change a step's results without being named in it.
+SETTINGS: Dict[str, Callable[[], object]] = {
+    "torch's default dtype": torch.get_default_dtype,
+    "torch's choice of deterministic algorithms": torch._C._get_deterministic_algorithms,
+    "autocast on CUDA": torch.is_autocast_enabled,
+    "autocast on the CPU": (
+        functools.partial(torch.is_autocast_enabled, "cpu")
+        if torch.__version__ >= "2.4"
+        else torch.is_autocast_cpu_enabled
+    ),
+}
 _KNOWN_NAMESPACES = ("aten::", "prim::", "prims::", "poptorch::", "padlight::")
 
 
@@ -173,6 +186,13 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     return {**defaults, **dict(zip(defaults, args)), **kwargs}
 
 
+def call_by_name(operator: OpOverload, arguments: Mapping[str, object]) -> object:
+    """Call an operator with what ``named_arguments`` returned."""
+    by_keyword = {argument.name for argument in operator._schema.arguments if argument.kwarg_only}
+    positional = [value for name, value in arguments.items() if name not in by_keyword]
+    return operator(*positional, **{name: arguments[name] for name in by_keyword})
+
+
 def call_as_plain_tensors(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
     """Call ``func`` without the ``__torch_function__`` of any tensor subclass."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -233,12 +253,31 @@ def children_of(module: torch.nn.Module) -> Dict[str, Any]:
     return module._modules
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None))
+def hooks_registered() -> int:
+    """Return how many hooks of any kind this process has given to tensors, modules and optimizers so far."""
+    return RemovableHandle.next_id
+
+
+def has_gradient_hook(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or getattr(weight, "_post_accumulate_grad_hooks", None))
+
+
+def has_accumulator_hook(weight: Tensor) -> bool:
+    """Whether the node that adds to ``weight.grad`` has a hook. Only another hook's handle leads to those."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node = weight.view_as(weight).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    with node.register_hook(print) as after, node.register_prehook(print) as before:  # type: ignore[union-attr]
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make ``isinstance(tensor, Parameter)`` true."""
+    vars(tensor)["_is_param"] = True
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def version_of(value: Any) -> Optional[int]:

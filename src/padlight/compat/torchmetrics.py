@@ -1,6 +1,6 @@
 """The private interfaces of torchmetrics that padlight uses."""
 
-from typing import Any, Dict
+from typing import Any, Container, Dict, Mapping
 
 from torchmetrics import Metric
 
@@ -11,6 +11,11 @@ def load_metric_state(metric: Metric, state: Dict[str, Any]) -> None:
     ``load_state_dict`` would take persistent states only, and leave the metric to warn that it had no update.
     """
     vars(metric).update(state, _update_count=1)
+
+
+def state_names(attributes: Mapping[str, Container[str]]) -> Container[str]:
+    """Return the names of a metric's states, from its ``vars``."""
+    return attributes.get("_defaults", ())
 
 
 def forget_step_value(metric: Metric) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterator, Optional
 from padlight.lowering import replacements
 from padlight.lowering.counts import settle
 from padlight.lowering.dispatch import Lowerer
-from padlight.lowering.frames import is_library, on_each_call
+from padlight.lowering.frames import Notice, is_library, on_each_call
 from padlight.lowering.shadows import SHADOWS, shadowed
 from padlight.lowering.state import LOWERING, Lowering
 
@@ -17,7 +17,7 @@ _PLAIN_USERS = ("torch_geometric", "torch.nn.modules", "padlight.masking")
 
 
 @contextmanager
-def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = None) -> Iterator[None]:
+def lowered(state: Lowering, notice: Optional[Notice] = None) -> Iterator[None]:
     """Set a lowering up for a block, in which ``resumed`` then runs the step.
 
     ``notice`` is called before each Python function of the step starts. A refusal is raised at the end of the block,
@@ -32,11 +32,10 @@ def lowered(state: Lowering, notice: Optional[Callable[[FrameType], None]] = Non
         elif not is_library(name) or id(scope) in state.hints.scopes:
             stack.enter_context(shadowed(scope, {"len", *state.hints.scopes.get(id(scope), (None, ()))[1]}))
 
-    def before(frame: FrameType) -> None:
+    def before(frame: FrameType) -> Optional[Callable[[object], None]]:
         if id(frame.f_globals) not in seen:
             shadow(frame.f_globals)
-        if notice is not None:
-            notice(frame)
+        return None if notice is None else notice(frame)
 
     state.mode = Lowerer(state)
     state.watching = functools.partial(on_each_call, before)

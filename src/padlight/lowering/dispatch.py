@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import sys
+import traceback
 import types
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
@@ -14,13 +16,13 @@ from padlight import compat
 from padlight.lowering import rules  # noqa: F401
 from padlight.lowering.counts import Number, key_of, settle
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
-from padlight.lowering.frames import on_each_call
+from padlight.lowering.frames import on_each_call, origin_of
 from padlight.lowering.masks import agreed, filled, fitted
 from padlight.lowering.rehearsal import Rehearsal
 from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only, takes_indices
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
-from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
+from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, current_frames, lowering, refuse
 from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, same_dims, slots_of, wrapped
 from padlight.lowering.writes import Rule, write
 from padlight.utils.patching import assigned
@@ -32,6 +34,7 @@ _AUGMENTED = {
 }
 _AUGMENTED["__idiv__"] = "__truediv__"
 _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_HANDING_OVER = ("__torch_function__", "handle_torch_function", "_handle")
 _REWRITE = f"Write it with other operators, compute it in a dataset transform, or {ADD_A_RULE}"
 
 
@@ -70,6 +73,10 @@ class Lowerer(TorchFunctionMode):
             settle(by_torch=True)
         if name == "data" and len(args) == 2 and not isinstance(args[0], Padded):
             return _rebind(args[0], args[1])
+        if name in ("grad", "_version") and func is not torch.autograd.grad and not isinstance(args[0], Padded):
+            _refuse_what_updates_change(name)
+        if kwargs.get("generator") is not None:
+            state.generators.append((kwargs["generator"], current_frames()))
         if state.rebound:
             args, kwargs = map_arguments(lambda x: state.rebound.get(id(x), (x, x))[1], (tuple(args), kwargs))
         given = flat_arguments((args, kwargs))
@@ -98,6 +105,17 @@ class Lowerer(TorchFunctionMode):
         """Return the slots of ``x`` with zeros as padding, after the lowering has ended."""
         with assigned(LOWERING, self.state):
             return filled(x)
+
+
+def _refuse_what_updates_change(name: str) -> None:
+    """``Module.to`` looks at the gradients only to move them along, and a mode for its own records."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = next(frame for frame in frames if frame.f_code.co_name not in _HANDING_OVER)
+    if caller.f_code.co_name != "_apply" and origin_of(caller) != "tracer":
+        refuse(
+            f"it uses the {name} of a tensor, which the optimizer changes between steps",
+            "Read gradients in on_before_optimizer_step, and leave zero_grad to Lightning",
+        )
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:

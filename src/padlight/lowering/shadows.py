@@ -99,11 +99,3 @@ def shadowed(scope: Dict[str, Any], builtins: Set[str]) -> Iterator[None]:
         for name, shadow in added.items():
             stack.enter_context(patches.SHADOWS.global_name(scope, name, shadow))
         yield
-
-
-def is_shadow(scope: Any, value: Any) -> bool:
-    """Whether ``scope`` is the globals of a file, and ``value`` a stand-in there."""
-    if not isinstance(scope, dict) or "__builtins__" not in scope:
-        return False
-    shadows = (*IMPORTABLE.values(), *(shadow for group in SHADOWS.values() for shadow in group.values()))
-    return any(value is shadow for shadow in shadows)

@@ -76,6 +76,8 @@ class Hints:
         scopes: The globals in which ``len`` and the like are shadowed, each with the names.
         may_pin: Whether Python may take a count as a constant. That is futile unless each batch is the same graph.
         needs_values: Whether a run on real tensors has to come first, to find the numbers that the step computes.
+        needs_eager_run: Whether an eager run has to come first, to fill a cache or to import a module.
+        made_eagerly: The caches and modules that have had that run.
         custom_rules: The names of the operators that were lowered by a rule of the user's.
     """
 
@@ -83,6 +85,8 @@ class Hints:
     scopes: Dict[int, Tuple[Dict[str, Any], Set[str]]] = field(default_factory=dict)
     may_pin: bool = False
     needs_values: bool = False
+    needs_eager_run: bool = False
+    made_eagerly: Set[object] = field(default_factory=set)
     custom_rules: Set[str] = field(default_factory=set)
 
 
@@ -93,13 +97,13 @@ class Lowering:
         has_values: Whether the tensors are real, so that a computed number can be read at once.
         is_guarded: False if nobody will check the guards, so that a branch must hold for any usual batch.
         stock_ties: Whether a sort may call torch's own kernel on the real rows, to break ties as it does.
-        stock_draws: Whether random numbers are drawn for the real rows only, to equal an eager step's.
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
         deferrals: Where the step made each of those calls, by its number.
         watch_object: Has the Python state of an object followed, under a label, although the step does not name it.
         mode: The function mode that lowers torch calls.
         watching: Makes a block in which each Python function that starts is noticed.
         leaves: What gives the tensor behind each number that is not computed from others.
+        generators: Each random generator that a torch call was given, with the place of that call.
         touched: The ids of the plain tensors that any torch call was given.
         rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
         texts: By its stand-in, each ``Text`` that the step has made.
@@ -113,11 +117,11 @@ class Lowering:
         self.has_values = has_values
         self.is_guarded = True
         self.stock_ties = True
-        self.stock_draws = False
         self.defer: Optional[Callable[..., Any]] = None
         self.watch_object: Optional[Callable[[Any, str], None]] = None
         self.mode: Any = None
         self.watching: Callable[[], ContextManager[None]] = nullcontext
+        self.generators: List[Tuple[torch.Generator, Frames]] = []
         self.touched: Set[int] = set()
         self.rebound: Dict[int, Tuple[Tensor, Tensor]] = {}
         self.texts: Dict[str, Any] = {}

@@ -23,12 +23,10 @@ class Runtime(ABC):
     """Traces the steps of a module, prepares them for a device, and replays them.
 
     Attributes:
-        epoch: The Trainer's current one. A step that reads state outside Python is traced again in each.
         default_dtype: Sets torch's default dtype to the Trainer's precision, for the tensors that a step creates.
     """
 
     def __init__(self) -> None:
-        self.epoch: Optional[int] = None
         self.default_dtype: Callable[[], ContextManager[Any]] = nullcontext
 
     @abstractmethod

@@ -205,8 +205,7 @@ class _Replay:
 
     def __call__(self, state: List[Tensor], tensors: List[Tensor]) -> Tuple[List[Sequence[Tensor]], Sequence[Tensor]]:
         """Return the outputs of each step, and the gradients of the last."""
-        # The update waits for checks on what the step computes.
-        update = self.runtime.update if self.trace.trained and not self.trace.checks else None
+        update = self.runtime.update if self.trace.trained and not self.trace.delays_update else None
         # Buffers made in inference mode, the generator's among them, could not be written by a training step.
         with torch.inference_mode(False), torch.no_grad():
             outputs = self._run(state, tensors, update)

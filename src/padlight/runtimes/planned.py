@@ -72,7 +72,7 @@ class PlannedInputs:
         """Whether a replay of ``trace`` needs nothing of a batch but its tensors and counts."""
         is_flat = all(name in inputs.fields for name in inputs.names) and isinstance(inputs.batch, BaseData)
         is_flat = is_flat and not any(name.endswith("]") for name in inputs.names)  # Entries of a dict or a matrix.
-        return is_flat and not (trace.checks or trace.is_blind or trace.needs_batch)
+        return is_flat and not (trace.delays_update or trace.needs_batch)
 
     def agrees(self, step: PlannedStep, inputs: Inputs) -> bool:
         """Whether it gives the real rows and counts of the batch that was built for ``step``."""

@@ -100,7 +100,7 @@ class ReplayRuntime(Runtime):
         """
         key = key if batch_weights is None else (key, len(batch_weights.vector))
         if key not in self.stages:
-            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True))
+            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True), rewrite=_simplify)
             self.stages[key] = _Replays(traces, self.compile and key not in self.uncompiled)
         stage = self.stages[key]
         planned = self._replay_planned(stage, spec, [batch], batch_weights)
@@ -121,9 +121,10 @@ class ReplayRuntime(Runtime):
             return self._eagerly(stage, batch, differentiate, batch_weights)
         trace, outputs, values = replay
         gradients = trace.with_parameters(outputs[len(outputs) - len(trace.trained) :])
-        if trace.checks and differentiate:
+        result = trace.finish(batch, outputs, values)
+        if trace.delays_update and differentiate:
             self.update_by_hand(gradients)
-        return StepOutput(trace.finish(batch, outputs, values), gradients)
+        return StepOutput(result, gradients)
 
     def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
         """``step``, made to stop the run if a requirement fails. It changes its inputs at the positions ``written``."""
@@ -177,7 +178,7 @@ class ReplayRuntime(Runtime):
             return None
         inputs, execute = stage.planned
         trace, fitted = inputs.trace, inputs.fit(steps, spec.arguments)
-        if fitted is None or not stage.traces.count_replays(trace, len(steps)):
+        if fitted is None or not stage.traces.note_replay(trace):
             return None
         gathered, values = fitted
         numbers = inputs.numbers(values) if inputs.has_other_numbers else None
@@ -216,7 +217,7 @@ class ReplayRuntime(Runtime):
     ) -> Optional[Tuple[Trace, Sequence[Tensor], Values]]:
         step = planned_step(batch)
         inputs = stage.traces.inputs(batch)
-        for trace, values in stage.traces.fitting(inputs, batch_weights, self.epoch, self.skip_guard_check):
+        for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
             state, tensors = trace.state(), trace.arguments(inputs, values, batch_weights)
             execute, written = self._prepared(stage, trace, tensors, batch_weights is not None)
             with torch.no_grad(), ExitStack() as unless_kept:
@@ -262,10 +263,8 @@ class ReplayRuntime(Runtime):
     ) -> Tuple[Executable, List[int]]:
         """With the positions of the state that it changes."""
         # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
-        key = trace.identity, bool(trace.checks), *(slot.identity for slot in trace.trained)
+        key = trace.identity, bool(trace.checks), trace.delays_update, *(slot.identity for slot in trace.trained)
         if key not in stage.prepared:
-            prune(trace.graph.graph)
-            drop_spare_masks(trace.graph)
             upload_constants(trace.graph, tensors[-1].device)
             trace.graph.recompile()
             if trace.identity not in stage.compiled:
@@ -291,6 +290,12 @@ def _written_state(stage: _Replays, trace: Trace) -> List[int]:
     graph = stage.graphs[trace.identity]
     changed = written_in(graph)
     return [index for index, node in enumerate(inputs_of(graph)[: len(trace.slots)]) if node in changed]
+
+
+def _simplify(trace: Trace) -> None:
+    prune(trace.graph.graph)
+    drop_spare_masks(trace.graph)
+    trace.graph.recompile()
 
 
 def _undoing(tensors: List[Tensor], device: torch.device) -> Callable[[], None]:

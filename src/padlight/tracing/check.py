@@ -1,6 +1,7 @@
 """``check``: whether a model is static, and exact when traced, and if not, where and what to do."""
 
 import copy
+import functools
 import inspect
 import itertools
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ def check(
 ) -> Report:
     """Trace ``model`` on a few of ``graphs``, and compare that with its eager run, in training and in evaluation mode.
 
-    The batch is mostly padding. Results, gradients and buffers are compared in float64 on the CPU. The model, the
+    The batch is mostly padding. Results, gradients and buffers are compared. The model, the
     graphs and the random generators stay as they are.
 
     Args:
@@ -149,8 +150,9 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
     for training in (True, False):
         if model.training != training:
             model.train(training)
+        retrace = functools.partial(trace_step, settings=TraceSettings(training, grad_enabled=True))
         try:
-            trace_step(spec, inputs, TraceSettings(training, grad_enabled=True))
+            trace = retrace(spec, inputs)
         except TraceError as error:
             # An eager step is stock PyG, and so exact.
             finding = error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
@@ -158,7 +160,7 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
         except Exception as error:
             problem = f"The step fails on real rows ({type(error).__name__}: {error})"
             return Report("unverifiable", False, (finding_of(model, error, problem, "Mend that first."),))
-        found = compare(spec, inputs, training, grad_enabled=True)
+        found = compare(trace, spec, inputs, None, retrace)
         if found.wrong:
             return Report("wrong", True, (found.wrong,))
         verdict = verdict if verdict.unverifiable else found

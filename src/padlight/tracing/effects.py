@@ -3,6 +3,8 @@
 import functools
 import logging
 import operator
+import sys
+import traceback
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, NoReturn, Optional, Tuple
@@ -11,9 +13,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from padlight import compat
 from padlight.compat import patches
 from padlight.lowering.counts import shadow_in_caller
-from padlight.lowering.frames import is_library
+from padlight.lowering.frames import is_library, origin_of
 from padlight.lowering.state import LOWERING, current_frames, doubt, lowering, refuse
 from padlight.lowering.tensor import Padded
 from padlight.lowering.texts import stand_in
@@ -23,6 +26,8 @@ from padlight.utils.patching import assigned
 
 _LOG_METHODS = ("log", "log_dict")
 _METRIC_METHODS = ("update", "forward", "compute", "reset")
+_METRIC_SUMMARIES = ("metric_state", "update_count", "update_called")
+_LOGGED_VALUES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 _LOGGER_METHODS = ("debug", "info", "warning", "error", "critical", "log")
 _TOO_EARLY = (
     "Python needs a value that the host gets only after the step, such as a metric's or that of tolist()",
@@ -38,19 +43,24 @@ class Effect(NamedTuple):
     kwargs: Dict[str, Any]
 
 
+class InTraceOnly(functools.partial):
+    """A call that is an effect of a traced step, and none of an eager one, which makes it at once, as ``tolist``."""
+
+
 class Pending:
     """The result of a recorded call. What is computed from it is recorded too, as it has no value yet."""
 
     __array_ufunc__ = None
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, is_in_trace_only: bool) -> None:
         self._index = index
+        self._is_in_trace_only = is_in_trace_only
 
     def __repr__(self) -> str:
         return stand_in(lambda: self, str, f"<result {self._index}>")
 
     def deferred(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return on_host(call, self, *args, **kwargs)
+        return _derived(call, self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -95,7 +105,13 @@ class Pending:
 
 
 def _deferring(call: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    return lambda self, *others: on_host(call, *others, self) if reflected else on_host(call, self, *others)
+    return lambda self, *others: _derived(call, *others, self) if reflected else _derived(call, self, *others)
+
+
+def _derived(call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """What is computed from the results of other calls."""
+    is_in_trace_only = all(each._is_in_trace_only for each in args if isinstance(each, Pending))
+    return on_host(InTraceOnly(call) if is_in_trace_only else call, *args, **kwargs)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "pow"):
@@ -119,7 +135,7 @@ def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     effects.append(Effect(call, args, kwargs))
     if LOWERING.get() is not None:
         lowering().deferrals[len(effects) - 1] = current_frames()
-    return Pending(len(effects) - 1)
+    return Pending(len(effects) - 1, isinstance(call, InTraceOnly))
 
 
 def _snapshot(leaf: Any) -> Any:
@@ -140,6 +156,9 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
         for kind in set(map(type, model.modules())):
             for name in (*_LOG_METHODS, "print") if all(hasattr(kind, name) for name in _LOG_METHODS) else ():
                 stack.enter_context(patches.MODULE_LOGS.attribute(kind, name, functools.partial(_deferring_log, name)))
+        for kind in set(map(type, vars(model).values())):
+            for name in _LOGGED_VALUES if all(hasattr(kind, name) for name in _LOGGED_VALUES) else ():
+                stack.enter_context(patches.LOGGED_VALUES.attribute(kind, name, _deferring_after_log))
         for name in _LOGGER_METHODS:
             stack.enter_context(patches.LOGGER_CALLS.attribute(logging.Logger, name, _deferring_message))
         yield effects
@@ -150,6 +169,14 @@ def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
         value = stock(metric, name)
         if name in _METRIC_METHODS and is_recording():
             return functools.partial(on_host, call_metric, metric, name)
+        if name in _METRIC_SUMMARIES or name in compat.state_names(stock(metric, "__dict__")):
+            called = (effect.args[0] for effect in _EFFECTS.get() or () if effect.call is call_metric)
+            callers = (origin_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            is_by_user = (
+                next((each for each in callers if each != "tracer"), None) == "user"
+            )  # Its hash reads them too.
+            if is_by_user and any(metric is part for each in called for part in each.modules()):
+                return on_host(getattr, metric, name)  # The call that changes it has not been made yet.
         return value
 
     return look_up
@@ -163,6 +190,14 @@ def _deferring_log(name: str, stock: Callable[..., None]) -> Callable[..., None]
             stock(module, *args, **kwargs)
 
     return log
+
+
+def _deferring_after_log(stock: property) -> property:
+    def read(trainer: object) -> object:
+        is_outdated = any(map(is_log, _EFFECTS.get() or ()))
+        return on_host(stock.__get__, trainer) if is_outdated else stock.__get__(trainer)
+
+    return property(read)
 
 
 def _deferring_message(stock: Callable[..., None]) -> Callable[..., None]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from padlight import compat
+from padlight.lowering.frames import on_each_call
 from padlight.tracing.fx_queries import is_random
 from padlight.tracing.trees import TraceError
 
@@ -35,4 +36,5 @@ class _RefusingDraws(compat.OperatorMode):
                 f"The backward pass draws random numbers ({func}), as torch.utils.checkpoint does around dropout. A "
                 "replay would draw other ones than in the forward pass. Move dropout out of the checkpointed part."
             )
-        return func(*args, **(kwargs or {}))
+        with on_each_call(None):
+            return func(*args, **(kwargs or {}))

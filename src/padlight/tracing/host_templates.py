@@ -15,7 +15,7 @@ from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.state import Lowering
 from padlight.lowering.tensor import Padded
 from padlight.tracing.effects import Pending
-from padlight.tracing.trees import HostValue, map_leaves
+from padlight.tracing.trees import HostValue, map_leaves, named_leaves
 
 
 class Output:
@@ -174,6 +174,14 @@ def filling(template: Any) -> Callable[[Filler], Any]:
     if template is None or kind in (str, int, float, bool):
         return lambda fill: template
     return operator.methodcaller("leaf" if kind is Output else "__call__", template)
+
+
+def is_known_ahead(template: object) -> bool:
+    """Whether it consists of numbers that the host has before a replay."""
+    return all(
+        leaf.expression.on_host if isinstance(leaf, Number) else isinstance(leaf, (int, float))
+        for _, leaf in named_leaves(template, "")
+    )
 
 
 def refers_to_batch(template: Any) -> bool:

@@ -5,11 +5,12 @@ import gc
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Callable, Collection, ContextManager, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Collection, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from padlight import compat
@@ -19,22 +20,21 @@ from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.requirements import report
-from padlight.lowering.shadows import is_shadow
 from padlight.lowering.state import LOWERING, Lowering, Requirement, doubt, refuse, resumed
-from padlight.lowering.tensor import slots_of
+from padlight.lowering.tensor import map_arguments, slots_of
 from padlight.masking.batch_weights import BatchWeights
-from padlight.tracing.effects import Effect, Pending, on_host, recording
+from padlight.tracing.effects import Effect, InTraceOnly, Pending, on_host, recording
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.host_templates import Collector
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
-from padlight.tracing.python_state.slots import Slot, find_slots
-from padlight.tracing.python_state.stand_ins import RANDOM_ADVICE, Habits, StandIns, without_files
-from padlight.tracing.python_state.watcher import Read, Watcher, Write, set_contents
+from padlight.tracing.python_state.objects import set_contents
+from padlight.tracing.python_state.slots import Read, Slot, Write, find_slots
+from padlight.tracing.python_state.stand_ins import Copies, Habits, StandIns
+from padlight.tracing.python_state.unseen import SEEDING
+from padlight.tracing.python_state.watcher import Watcher, watching
 from padlight.tracing.trees import map_leaves
-from padlight.utils.randomness import host_generator_states
 
 StepFunction = Callable[..., Any]
-Copy = Callable[[Tensor], Tensor]
 
 _SPARE_NUMBERS = 32
 
@@ -157,36 +157,41 @@ def record_step(
     vector: Optional[Tensor] = None,
     batch_weights: Optional[BatchWeights] = None,
     wanted: Sequence[Tensor] = (),
-    copy: Copy = lambda tensor: tensor,
+    copies: Optional[Copies] = None,
 ) -> Record:
     """Lower the step on ``inputs``, and differentiate its loss by ``wanted``.
 
-    ``vector`` holds the host's numbers, if those are not to be constants. ``copy`` gives what stands in for a
+    ``vector`` holds the host's numbers, if those are not to be constants. ``copies`` gives what stands in for a
     tensor that the step finds in Python.
     """
-    numbers, generators = _Numbers(state, vector), host_generator_states()
-    stand_ins = StandIns(spec.habits, numbers.lift, copy)
-    state.defer = state.defer or on_host
-    with _watched(spec, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
+    numbers = _Numbers(state, vector)
+    stand_ins = StandIns(spec.habits, numbers.lift, copies or Copies())
+    state.defer = lambda call, /, *args, **kwargs: on_host(InTraceOnly(call), *args, **kwargs)
+    with _watched(spec.model, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
+        record.watcher.reach(spec.roots, "the function")
         arguments = [numbers.symbol(name, value) for name, value in spec.arguments.items()]
         batch = symbolic_batch(inputs, numbers.counts(inputs))
         edits = Edits(batch)
         dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
         without_new_metrics = patches.NEW_METRICS.attribute(Metric, "__init__", _refusing_new_metrics)
         state.watch_object = record.watcher.reach
-        with _indexing_seen(spec.model, state), without_new_metrics, without_files(), resumed(state), dividing:
+        with _indexing_seen(spec.model, state), without_new_metrics, resumed(state), dividing:
             result = (spec.screen or spec.step)(batch, *arguments)
-        if host_generator_states() != generators:
-            refuse(
-                "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
-            )
         loss = result.get("loss") if isinstance(result, dict) else result
         if isinstance(loss, Pending) and wanted:
             loss.refuse_as_loss()
         record.stores = [(tensor, value.detach()) for tensor, value in state.rebound.values()]
         if isinstance(loss, Tensor):
             record.objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
-            record.gradients = gradients_of([(record.objective, None)], wanted)
+            with state.watching():  # Hooks and custom functions run Python there too.
+                record.gradients = gradients_of([(record.objective, None)], wanted)
+        for generator, frames in state.generators:
+            if id(generator) not in record.watcher.known:
+                refuse(*SEEDING, frames)
+        for label in record.watcher.changed_tensor_attributes():
+            refuse(f"it sets {label}, which is an attribute of a tensor", "Keep the value on the module")
+        for known in record.watcher.changed_classes():
+            refuse(f"it changes the class of {known.label}", "Do that before the fit, as by calling a lazy layer once")
         _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
         if state.requirements:
             record.requirements = [each[0] for each in state.requirements]
@@ -201,11 +206,15 @@ def _indexing_seen(model: torch.nn.Module, state: Lowering) -> ContextManager[No
     return compat.indexing_seen_by_modes([group[0].get() for group in find_slots(model)] if is_needed else [])
 
 
-def record_eagerly(spec: StepSpec, batch: Any, wanted: Sequence[Tensor], copy: Copy) -> Record:
+def record_eagerly(
+    spec: StepSpec, batch: Any, batch_weights: Optional[BatchWeights], wanted: Sequence[Tensor], copies: Copies
+) -> Record:
     """Run the stock step on real rows, and record it as ``record_step`` records a lowered one."""
-    with _watched(spec, StandIns(spec.habits, None, copy)) as (record, effects):
+    with _watched(spec.model, StandIns(spec.habits, None, copies)) as (record, effects):
+        record.watcher.reach(spec.roots, "the function")
         edits = Edits(batch)
-        with on_each_call(record.watcher.notice):
+        dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
+        with _OnCopies(copies), dividing, on_each_call(record.watcher.notice):
             result = spec.eagerly(batch)
         loss = loss_of(result)
         # The backward pass of a reversible layer frees its tensors.
@@ -213,10 +222,28 @@ def record_eagerly(spec: StepSpec, batch: Any, wanted: Sequence[Tensor], copy: C
             lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (result, list(edits))
         )
         if loss is not None and wanted:
-            loss.backward()  # A reentrant checkpoint allows no other way.
+            with on_each_call(record.watcher.notice):
+                loss.backward()  # A reentrant checkpoint allows no other way.
             record.gradients = {index: tensor.grad for index, tensor in enumerate(wanted) if tensor.grad is not None}
         _finish(record, Collector(None, record.watcher.known), result, effects, changes)
     return record
+
+
+class _OnCopies(TorchFunctionMode):
+    """Keeps a step from the tensors that it finds in no slot, as in a tuple or a cache."""
+
+    def __init__(self, copies: Copies) -> None:
+        super().__init__()
+        self.copy = lambda value: copies.made.get(id(value), (value, value))[1]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Optional[Dict[str, object]] = None,
+    ) -> object:
+        return func(*map_arguments(self.copy, args), **map_arguments(self.copy, kwargs or {}))
 
 
 @contextmanager
@@ -227,35 +254,17 @@ def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Ite
     whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
-    watched = _watched(StepSpec(model, print), StandIns(Habits(), None, copies), spared)
+    watched = _watched(model, StandIns(Habits(), None, copies), spared)
     with watched as (record, effects), on_each_call(record.watcher.notice):
         yield effects
 
 
-class Copies:
-    """One stand-in for each tensor, wherever it is found."""
-
-    def __init__(self, make: Copy, known: Iterable[Tuple[Tensor, Tensor]] = ()) -> None:
-        self.make = make
-        self.made = {id(key): (key, copy) for pair in known for key, copy in (pair, (pair[1],) * 2)}
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self.made:
-            self.made[id(tensor)] = tensor, self.make(tensor) if tensor.layout == torch.strided else tensor
-        return self.made[id(tensor)][1]
-
-
 @contextmanager
 def _watched(
-    spec: StepSpec, stand_ins: StandIns, spared: Collection[int] = ()
+    model: torch.nn.Module, stand_ins: StandIns, spared: Collection[int] = ()
 ) -> Iterator[Tuple[Record, List[Effect]]]:
-    with _without_collecting(), recording(spec.model) as effects:
-        watcher = Watcher(spec.model, stand_ins)
-        try:
-            watcher.reach(spec.roots, "the function")
-            yield Record(watcher), effects
-        finally:
-            watcher.restore(spared)
+    with _without_collecting(), recording(model) as effects, watching(model, stand_ins, spared) as watcher:
+        yield Record(watcher), effects
 
 
 def _without_collecting() -> ContextManager[None]:
@@ -309,4 +318,4 @@ def _shape_and_dtype(value: Any) -> Any:
 
 def _is_meant(write: Write) -> bool:
     slot = write.slot
-    return slot is None or not (slot.key in compat.SCRATCH_ATTRIBUTES or is_shadow(slot.holder, write.value))
+    return slot is None or slot.key not in compat.SCRATCH_ATTRIBUTES

@@ -2,12 +2,14 @@
 
 import functools
 import operator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
@@ -15,13 +17,14 @@ from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.running import running
-from padlight.tracing.fx_queries import inputs_of
+from padlight.tracing.fx_queries import inputs_of, written_in
 from padlight.tracing.host_templates import Filler, filling, refers_to_batch
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.python_state.guards import Guards
-from padlight.tracing.python_state.slots import Slot, find_slots, standing_in
+from padlight.tracing.python_state.objects import is_param_groups
+from padlight.tracing.python_state.slots import Slot, Write, find_slots, standing_in
+from padlight.tracing.python_state.stand_ins import Copies
 from padlight.tracing.recording import (
-    Copies,
     Record,
     StepSpec,
     number_slots,
@@ -30,10 +33,15 @@ from padlight.tracing.recording import (
     undoing_effects,
 )
 from padlight.tracing.source_locations import not_static, user_location
-from padlight.tracing.trees import LeafSpec, TraceError, map_leaves, named_leaves, restore_host_notes
+from padlight.tracing.trees import LeafSpec, TraceError, map_leaves, restore_host_notes
 from padlight.utils.randomness import keeping_generators
 
 Values = Dict[Any, Any]  # One batch's numbers by name, and what its `HostValue`s stand for.
+
+GRADIENT_HOOK = (
+    "A parameter has a gradient hook, which a traced backward pass would skip. Remove it. The static strategy lets "
+    "on_after_backward change the gradients instead."
+)
 
 
 class UnregisteredError(TraceError):
@@ -75,7 +83,6 @@ class Trace:
         checks: What must hold of the numbers that the step computes, which is tested after a replay.
         leaf_specs: The names, shapes and dtypes of the inputs that it was traced on.
         bounds: The capacities of those inputs, and the bounds on their indices.
-        is_blind: Whether the step can reach state that no guard follows, such as the size of a file.
     """
 
     model: torch.nn.Module
@@ -90,7 +97,6 @@ class Trace:
     settings: TraceSettings
     leaf_specs: List[LeafSpec]
     bounds: List[Any]
-    is_blind: bool
 
     def state(self) -> List[Tensor]:
         """Return the tensors that the graph takes first, as Python holds them now."""
@@ -173,6 +179,19 @@ class Trace:
             (self.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in self.state()], self.leaf_specs)
         )
 
+    @functools.cached_property
+    def optimizer_edits(self) -> List[str]:
+        """The labels of what the step changes in an optimizer's ``param_groups``. Its own update must see that."""
+        changed = written_in(self.graph)
+        in_place = (slot for slot, node in zip(self.slots, inputs_of(self.graph)) if node in changed)
+        writes = [*self.record.writes, *(Write(slot, None, f"the tensor {slot.key!r}") for slot in in_place)]
+        return [w.label for w in writes if is_param_groups(w.whole if w.slot is None else w.slot.holder)]
+
+    @property
+    def delays_update(self) -> bool:
+        """Whether the update has to wait for the host, which checks the replay or sets a learning rate."""
+        return bool(self.checks or self.optimizer_edits)
+
     def fed_back(self) -> List[str]:
         """The Python state that the step changes, and that its next run on the device depends on."""
         names = {
@@ -183,13 +202,6 @@ class Trace:
             slot.identity for slot in (*self.slots, *(self.record.lifted[n] for n in names & self.record.lifted.keys()))
         }
         return [write.label for write in self.record.writes if write.slot is not None and write.slot.identity in read]
-
-    def constants(self) -> List[Any]:
-        """What the host's part repeats in each replay."""
-        templates = [effect[1:] for effect in self.record.effects], self.record.result, self.record.assignments
-        return [
-            leaf for _, leaf in named_leaves(templates, "") if type(leaf) in (int, float, bool, str) and leaf == leaf
-        ]
 
 
 def broken(guards: Sequence[Guard], values: Values) -> Optional[Guard]:
@@ -208,15 +220,6 @@ def hints_for(inputs: Inputs) -> Hints:
     return Hints(may_pin=inputs.capacities.get("graph", 0) <= 2)
 
 
-def until_settled(run: Callable[[], Any]) -> Any:
-    """Call ``run`` again for as long as it learns something new and asks for a restart."""
-    while True:
-        try:
-            return run()
-        except Restart:
-            continue
-
-
 def trace_step(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
 ) -> Trace:
@@ -224,9 +227,12 @@ def trace_step(
     hints = hints_for(inputs)
     while True:
         try:
-            with torch.inference_mode(False), torch.no_grad(), keeping_generators():
+            with torch.inference_mode(False), torch.no_grad():
+                if hints.needs_eager_run:
+                    hints.needs_eager_run = False
+                    run_eagerly(spec, inputs, settings)
                 if hints.needs_values:
-                    until_settled(lambda: _run_with_values(spec, inputs, settings, batch_weights, hints))
+                    _run_with_values(spec, inputs, settings, batch_weights, hints)
                 return _traced(spec, inputs, settings, batch_weights, hints)
         except Restart:
             continue
@@ -236,17 +242,31 @@ def trace_step(
             if spec.habits.relax():
                 continue
             if not isinstance(error, NoRuleError) and not compat.needs_values(error):
-                _raise_what_stock_raises(spec, inputs, settings)
+                run_eagerly(spec, inputs, settings)  # It raises what stock raises.
             raise TraceError(not_static(spec.model, error)) from error
 
 
-def _raise_what_stock_raises(spec: StepSpec, inputs: Inputs, settings: TraceSettings) -> None:
+def run_eagerly(spec: StepSpec, inputs: Inputs, settings: TraceSettings) -> None:
+    """Run the stock step and undo it, but for what it imports or puts into an ``lru_cache``."""
     batch = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, inputs.batch)
-    with torch.inference_mode(False), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
-        with keeping_generators(), undoing_effects(spec.model):
+    device = device_of(spec.model, inputs)
+    same_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with torch.inference_mode(False), keeping_generators(), same_draws, _keeping_weights(spec.model):
+        with torch.set_grad_enabled(settings.differentiate or settings.grad_enabled), undoing_effects(spec.model):
             result = spec.eagerly(batch)
-        if settings.differentiate and isinstance(result, Tensor):
+        if settings.differentiate and isinstance(result, Tensor) and result.requires_grad:
             torch.autograd.grad(result, [x for x in spec.model.parameters() if x.requires_grad], allow_unused=True)
+
+
+@contextmanager
+def _keeping_weights(model: torch.nn.Module) -> Iterator[None]:
+    """Undo what a block writes to trained weights, for which nothing may stand in, as a cache could keep it."""
+    saved = [(x, x.data, x.detach().clone()) for x in model.parameters() if x.requires_grad and not is_lazy(x)]
+    try:
+        yield
+    finally:
+        for weight, data, values in saved:
+            weight.data = data.copy_(values)
 
 
 def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hints, has_values: bool) -> Lowering:
@@ -284,12 +304,15 @@ def _traced(
     def flat_step(*tensors: Tensor) -> List[Tensor]:
         state, fields = tensors[: len(slots)], tensors[len(slots) :]
         given, (numbers, *scales) = inputs.with_tensors(fields[: len(inputs.tensors)]), fields[len(inputs.tensors) :]
-        wanted, copies = [state[index] for index in trainable], Copies(lambda tensor: tensor, zip(originals, state))
+        wanted, copies = [state[index] for index in trainable], Copies(known=zip(originals, state))
         with standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
             records.append(
                 record_step(spec, given, lowering, numbers, next(map(BatchWeights, scales), None), wanted, copies)
             )
-        if spec.habits.learn(records[0].watcher, records[0].writes):
+        if any(map(compat.has_gradient_hook, state)):
+            raise TraceError(GRADIENT_HOOK)
+        watcher = records[0].watcher
+        if spec.habits.learn(watcher.reads, watcher.known, watcher.reached(), records[0].writes):
             raise Restart
         if lowering.doubts:
             raise lowering.doubts[0]
@@ -326,14 +349,13 @@ def _traced(
         settings,
         inputs.leaf_specs,
         inputs.bounds,
-        record.watcher.is_blind,
     )
 
 
 def materialize(spec: StepSpec, batch: Any) -> None:
     """Give lazy parameters their shapes, by one step in evaluation mode whose results are dropped."""
     modules = list(spec.model.modules())
-    lazy = [m for m in modules if any(is_lazy(x) for x in (*m.parameters(False), *m.buffers(False)))]
+    lazy = list(filter(_awaits_first_call, modules))
     if not lazy:
         return
     spared = {id(holder) for module in lazy for holder in (vars(module), *vars(module).values())}
@@ -345,6 +367,11 @@ def materialize(spec: StepSpec, batch: Any) -> None:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def _awaits_first_call(module: torch.nn.Module) -> bool:
+    """One of torch's lazy layers changes its class then, even if a checkpoint has given it its weights."""
+    return isinstance(module, LazyModuleMixin) or any(map(is_lazy, (*module.parameters(False), *module.buffers(False))))
 
 
 def _tidy(graph: GraphModule, slots: List[Slot], found: Dict[int, Slot]) -> List[Slot]:

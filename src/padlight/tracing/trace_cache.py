@@ -1,6 +1,7 @@
 """The traces of one step: which one a batch may use, and when another is made."""
 
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+import dataclasses
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from padlight.batching.padding.deferred import planned_step
 from padlight.batching.padding.repadding import Repadder
@@ -11,17 +12,17 @@ from padlight.tracing.inputs import Inputs, inputs_from
 from padlight.tracing.padded import cut_in_place
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.source_locations import user_location
-from padlight.tracing.trace import Trace, TraceSettings, Values, broken, materialize, trace_step
+from padlight.tracing.trace import Trace, TraceSettings, Values, broken, device_of, materialize, trace_step
 from padlight.tracing.trees import LeafSpec, TraceError
 
 MAX_TRACES = 8
-_FIRST_AUDIT, _AUDIT_SPACING = 256, 8
 
 
 class TraceCache:
     """Holds the traces of one step, picks one for each batch, and traces again when none fits.
 
-    With ``is_compared``, each new graph is first compared with the eager step.
+    ``rewrite`` brings each new graph into the form that will run. With ``is_compared``, that is first compared
+    with the eager step.
 
     Attributes:
         known: The traces, with the one that was used last in front.
@@ -29,7 +30,14 @@ class TraceCache:
         revisions: How often something turned out to vary that had been taken for fixed.
     """
 
-    def __init__(self, spec: StepSpec, settings: TraceSettings, is_compared: bool = True) -> None:
+    def __init__(
+        self,
+        spec: StepSpec,
+        settings: TraceSettings,
+        is_compared: bool = True,
+        rewrite: Callable[[Trace], None] = lambda trace: None,
+    ) -> None:
+        self.rewrite = rewrite
         self.spec = spec
         self.settings = settings
         self.is_compared = is_compared
@@ -39,10 +47,7 @@ class TraceCache:
         self.codes: Dict[str, None] = {}
         self.miss = ""
         self.misses_in_a_row = 0
-        self.replays = 0
         self.lifts = 0
-        self.next_audit = _FIRST_AUDIT
-        self.epoch: object = None
 
     @property
     def revisions(self) -> int:
@@ -60,7 +65,6 @@ class TraceCache:
         self,
         inputs: Inputs,
         batch_weights: Optional[BatchWeights] = None,
-        epoch: object = None,
         skip_guard_check: bool = False,
         may_trace: bool = True,
     ) -> Iterator[Tuple[Trace, Values]]:
@@ -81,7 +85,6 @@ class TraceCache:
             values = trace.values(inputs, self.spec.arguments)
             guard = broken(trace.conditions, values)
             if guard is None:
-                self._audit(trace, inputs, batch_weights, epoch)
                 self.known.insert(0, self.known.pop(self.known.index(trace) if position else 0))
                 misses = self.misses_in_a_row
                 self.misses_in_a_row = 0
@@ -91,17 +94,14 @@ class TraceCache:
             failed = failed or guard
         if may_trace and self._may_trace(inputs, failed, is_stale):
             trace = self._new(inputs, batch_weights)
-            self.epoch = epoch
             values = trace.values(inputs, self.spec.arguments)
             yield trace, values
             self.miss = describe(broken(trace.checks, values))
 
-    def count_replays(self, trace: Trace, count: int) -> bool:
-        """Whether ``trace`` may be replayed so often without ``fitting``, as it is the latest and no audit is due."""
-        if self.known[0] is not trace or self.replays + count >= self.next_audit:
-            return False
-        self.replays, self.misses_in_a_row = self.replays + count, 0
-        return True
+    def note_replay(self, trace: Trace) -> bool:
+        """Whether ``trace`` may be replayed without ``fitting``, as it is the latest."""
+        self.misses_in_a_row *= self.known[0] is not trace
+        return self.known[0] is trace
 
     def _may_trace(self, inputs: Inputs, failed: Optional[Guard], is_stale: bool) -> bool:
         self.misses_in_a_row += 1
@@ -132,31 +132,25 @@ class TraceCache:
 
     def _new(self, inputs: Inputs, batch_weights: Optional[BatchWeights]) -> Trace:
         trace = trace_step(self.spec, inputs, self.settings, batch_weights)
-        if trace.identity not in self.codes and self.is_compared:
-            has_gradients = self.settings.differentiate or self.settings.grad_enabled
-            require_agreement(self.spec, inputs, has_gradients, trace.hints.custom_rules)
-        self.codes[trace.identity] = None
+        identity = trace.identity  # From before it is rewritten.
+        self.rewrite(trace)
+        if identity not in self.codes and self.is_compared:
+            # Where the device builds the backward pass, a twin that has one is compared.
+            settings = dataclasses.replace(
+                self.settings, differentiate=self.settings.differentiate or self.settings.grad_enabled
+            )
+
+            def retrace(spec: StepSpec, inputs: Inputs) -> Trace:
+                device = device_of(spec.model, inputs)
+                twin = trace_step(spec, inputs, settings, batch_weights and batch_weights.to(device))
+                self.rewrite(twin)
+                return twin
+
+            compared = trace if settings == self.settings else retrace(self.spec, inputs)
+            require_agreement(compared, self.spec, inputs, batch_weights, retrace)
+        self.codes[identity] = None
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace
-
-    def _audit(self, trace: Trace, inputs: Inputs, batch_weights: Optional[BatchWeights], epoch: object) -> None:
-        """Trace again now and then, in case the guards have missed something."""
-        self.replays += 1
-        is_due = self.replays == self.next_audit
-        self.next_audit *= _AUDIT_SPACING if is_due else 1
-        if trace.is_blind:
-            is_due |= epoch != self.epoch or self.replays & (self.replays - 1) == 0
-        self.epoch = epoch
-        if not is_due:
-            return
-        fresh = trace_step(self.spec, inputs, self.settings, batch_weights)
-        branches = [[(repr(guard.number), guard.expected) for guard in each.checks] for each in (trace, fresh)]
-        if branches[0] == branches[1] and (fresh.identity, fresh.constants()) != (trace.identity, trace.constants()):
-            raise TraceError(
-                "The step now computes or logs something else than when it was traced, although none of the Python "
-                "objects that it reads has changed. It reads state that cannot be followed, such as the size of "
-                "a file. Read that in a hook such as on_train_batch_start, and keep it in an attribute."
-            )
 
 
 def _shape_change(traced: List[LeafSpec], found: List[LeafSpec]) -> str:

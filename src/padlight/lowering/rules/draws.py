@@ -5,8 +5,8 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, apply, assume, capacity, hint, span, tensor_of
-from padlight.lowering.masks import broadcast_dims, expanded, filled, masked, resized
+from padlight.lowering.counts import Number, Size, apply, assume, capacity, span, tensor_of
+from padlight.lowering.masks import broadcast_dims, expanded, filled, masked
 from padlight.lowering.rules.factories import of_kind
 from padlight.lowering.rules.pointwise import in_place_of
 from padlight.lowering.rules.registry import composite, constant, no_rule, rule, scalar, sizes_in
@@ -16,16 +16,8 @@ from padlight.lowering.writes import write
 
 
 def _drawn(dims: Sequence[Size], draw: Callable[[Sequence[int]], Tensor], facts: Facts = Facts()) -> Padded:  # noqa: B008
-    state = lowering()
-    state.draws += 1
-    slots = draw(list(map(hint, dims)) if state.stock_draws else capacities(dims))
-    for axis, size in enumerate(dims):
-        slots = resized(slots, axis, capacity(size))
-    return Padded(slots, dims, facts)
-
-
-def _first(slots: Tensor, shape: Sequence[int]) -> Tensor:
-    return slots[tuple(map(slice, shape))]
+    lowering().draws += 1
+    return Padded(draw(capacities(dims)), dims, facts)
 
 
 @rule("rand randn")
@@ -51,8 +43,8 @@ def _randint(func: Any, *given: Any, **options: Any) -> Padded:
     facts = Facts((span(low)[0], span(high)[1] - 1))
 
     def draw(shape: Sequence[int]) -> Tensor:
-        if lowering().stock_draws or not any(isinstance(bound, Number) for bound in (low, high)):
-            return torch.randint(hint(low), hint(high), shape, **options)
+        if not any(isinstance(bound, Number) for bound in (low, high)):
+            return torch.randint(low, high, shape, **options)
         dtype, width = options.pop("dtype", None) or torch.long, tensor_of(apply("max", high - low, 1))
         options["device"] = lowering().device
         picks = (torch.rand(shape, dtype=torch.float64, **options) * width).long()
@@ -71,8 +63,6 @@ def _randperm(func: Any, n: Any, dtype: Any = None, **options: Any) -> Padded:
     size, options["device"] = scalar(n), lowering().device
 
     def draw(shape: Sequence[int]) -> Tensor:
-        if lowering().stock_draws:
-            return torch.randperm(shape[0], dtype=dtype, **options)
         return masked(torch.rand(shape, dtype=torch.float64, **options), [size], 2).argsort().to(dtype or torch.long)
 
     return _drawn([size], draw, Facts((0, capacity(size) - 1), 1))
@@ -98,7 +88,7 @@ def _with_parameters(func: Any, *given: Any, **options: Any) -> Padded:
 
     def draw(shape: Sequence[int]) -> Tensor:
         def parameter(x: Any) -> Any:
-            return _first(filled(expanded(x, dims)).detach(), shape) if isinstance(x, Padded) else constant(x)
+            return filled(expanded(x, dims)).detach() if isinstance(x, Padded) else constant(x)
 
         return func(*map(parameter, given), **{key: parameter(value) for key, value in options.items()})
 
@@ -116,8 +106,7 @@ def _multinomial(func: Any, input: Padded, num_samples: Any, replacement: bool =
     weights = masked(filled(input).detach(), input.dims, 1, range(last))
 
     def draw(shape: Sequence[int]) -> Tensor:
-        given = _first(weights, list(map(hint, input.dims))) if lowering().stock_draws else weights
-        return func(given, shape[-1], replacement, **options)
+        return func(weights, shape[-1], replacement, **options)
 
     return _drawn((*input.dims[:-1], count), draw, Facts((0, weights.size(-1) - 1)))
 

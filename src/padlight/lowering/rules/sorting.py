@@ -22,7 +22,7 @@ LIBRARY = torch.library.Library("padlight", "DEF")
 LIBRARY.define("stock_order(Tensor x, Tensor count, Tensor? k, bool descending, bool sorted) -> Tensor")
 
 
-def _stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool, sorted: bool) -> Tensor:
+def stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool, sorted: bool) -> Tensor:
     real = x[..., : max(int(count), 0)]
     if k is None:
         order = real.sort(descending=descending)[1]
@@ -31,7 +31,7 @@ def _stock_order(x: Tensor, count: Tensor, k: Optional[Tensor], descending: bool
     return resized(order, x.dim() - 1, x.size(-1)).contiguous()
 
 
-LIBRARY.impl("stock_order", _stock_order, "CPU")
+LIBRARY.impl("stock_order", stock_order, "CPU")
 LIBRARY.impl("stock_order", lambda x, *_: x.new_empty(x.shape, dtype=torch.long), "Meta")
 LIBRARY.define("stock_rank(Tensor x, Tensor count, Tensor? k) -> Tensor")
 

@@ -80,7 +80,8 @@ class IPURuntime(Runtime):
                 real = [MicroBatch(fitted[index].tensors, given[index], True) for index in members]
                 slots += _filled(real, call_shape.per_update)
             self.ahead.clear()
-            results = self._call(program, slots, self.weights.take_edits())
+            with program.editing_optimizer(fitted[0]):
+                results = self._call(program, slots, self.weights.take_edits())
         return [StepOutput(program.finish(each, returned), []) for each, returned in zip(fitted, results)]
 
     def evaluate(self, key: Hashable, spec: StepSpec, batch: Any, following: Iterable[Any] = ()) -> Any:
@@ -102,7 +103,7 @@ class IPURuntime(Runtime):
             ):
                 # A step that writes to a buffer must not run on a batch that Lightning may never ask for.
                 others = [] if program.written else itertools.islice(following, program.call_shape.per_call - 1)
-                later = (rehearsals.fit(other, batch_weights, self.epoch, may_trace=False) for other in others)
+                later = (rehearsals.fit(other, batch_weights, may_trace=False) for other in others)
                 given = [tensors, *([x.clone() for x in each.tensors] for each in later if each is not None)]
                 slots = _filled([MicroBatch(each, batch_weights, True) for each in given], program.call_shape.per_call)
                 self.ahead = deque(zip(given, self._call(program, slots, edited)))
@@ -118,7 +119,7 @@ class IPURuntime(Runtime):
     def _fitted(self, rehearsals: Rehearsals, batches: Sequence[Any], batch_weights: BatchWeights) -> List[Fitted]:
         earlier = rehearsals.program
         with torch.inference_mode(False):
-            fitted: List[Any] = [rehearsals.fit(batch, batch_weights, self.epoch) for batch in batches]
+            fitted: List[Any] = [rehearsals.fit(batch, batch_weights) for batch in batches]
         if earlier is not None and rehearsals.program is not earlier:
             self.drop(earlier)
         is_one_program = len({each.trace.identity for each in fitted}) == 1

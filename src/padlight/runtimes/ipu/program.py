@@ -17,6 +17,7 @@ from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight, Weights
 from padlight.tracing import trace as tracing
 from padlight.tracing.fx_queries import copied_input, inputs_of, is_read, outputs_of, statistics_tracked_by, written_in
+from padlight.tracing.host_templates import Filler, is_known_ahead
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.partial_graph import PartialGraph
 from padlight.tracing.python_state.slots import find_slots, layers
@@ -60,7 +61,7 @@ class Rehearsals:
         self.program: Optional[Program] = None
         self.revisions = 0
 
-    def fit(self, batch: Any, batch_weights: BatchWeights, epoch: Any, may_trace: bool = True) -> Optional[Fitted]:
+    def fit(self, batch: Any, batch_weights: BatchWeights, may_trace: bool = True) -> Optional[Fitted]:
         """Raises if the batch needs another program, unless that is because something has turned out to vary."""
         inputs, program = self.traces.inputs(batch), self.program
         if (
@@ -70,7 +71,7 @@ class Rehearsals:
         ):
             changed = [leaf.name for leaf in program.trace.leaf_specs if leaf not in inputs.leaf_specs]
             self.traces.first_use = self._first_use(next((name for name in changed if name in self.first_uses), ""))
-        for trace, values in self.traces.fitting(inputs, batch_weights, epoch, may_trace=may_trace):
+        for trace, values in self.traces.fitting(inputs, batch_weights, may_trace=may_trace):
             if program is None or (not program.takes(trace) and self.traces.revisions > self.revisions):
                 self.weights.fetch()
                 self.program = program = Program(self, trace, inputs, batch_weights)
@@ -205,6 +206,23 @@ class Program:
         """Raise for a requirement that the device has found to fail, given the ``returned`` outputs of one slot."""
         if self.report in self.returned:
             self.trace.raise_failure(returned[-1])
+
+    @contextmanager
+    def editing_optimizer(self, fitted: Fitted) -> Iterator[None]:
+        """The call makes the update, so it needs beforehand a learning rate that ``finish`` would set too late."""
+        record, edited = fitted.trace.record, fitted.trace.optimizer_edits
+        slots = {write.label: write.slot for write in record.writes if write.slot is not None}
+        templates = {label: template for label, _, template in record.assignments}
+        with ExitStack() as stack:
+            for label in edited:
+                if self.call_shape.per_call > 1 or label not in slots or not is_known_ahead(templates[label]):
+                    raise TraceError(
+                        f"The step changes {label}, but the call to an IPU that runs it also makes the update. Set "
+                        "learning rates with a scheduler, or in on_train_batch_start."
+                    )
+                stack.callback(slots[label].set, slots[label].get())
+                slots[label].set(Filler([], fitted.values)(templates[label]))
+            yield
 
     def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> Any:
         """Make the step's host calls with the ``returned`` outputs, and give its result."""

@@ -1,6 +1,5 @@
 """Watching a rehearsal of the step for what PopTorch refuses, or would get wrong without a word."""
 
-import functools
 from typing import Any, Callable, Dict, Mapping, NoReturn, Optional, Sequence
 
 import torch
@@ -14,8 +13,7 @@ from padlight.lowering.rules.autograd import Recomputed, autograd_nodes
 from padlight.lowering.tensor import Padded
 from padlight.runtimes.ipu.aliases import Aliases
 from padlight.runtimes.ipu.narrowing import check_flag, current_stack, overflows
-from padlight.tracing.effects import on_host
-from padlight.tracing.float64 import DROPOUTS, RECURRENT
+from padlight.tracing.effects import InTraceOnly, on_host
 from padlight.tracing.fx_queries import name_of
 from padlight.tracing.source_locations import definition_of, user_location
 from padlight.tracing.trees import TraceError, tensors_in
@@ -46,6 +44,8 @@ _UNSUPPORTED_OPTIONS = {
     **dict.fromkeys(("embedding", "embedding_bag", "embedding_bag_forward_only"), ("sparse", "scale_grad_by_freq")),
     "upsample_bilinear2d": ("align_corners",),
 }
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _UNSUPPORTED_FAMILIES = ("linalg_", "special_", "fft_", "sparse_")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")
 _SUPPORTED_KIN = ("linalg_cross", "linalg_vector_norm")
@@ -72,7 +72,7 @@ class FunctionScreen(TorchFunctionMode):
                 f"calls {func.__name__}(), but an IPU builds the one backward pass itself, without torch's autograd",
                 "Compute the quantity in the forward pass, or train this model on a CPU or GPU.",
             )
-        if func in DROPOUTS and not self.training and kwargs.get("training") and kwargs.get("p"):
+        if func in _DROPOUTS and not self.training and kwargs.get("training") and kwargs.get("p"):
             _refuse(
                 "uses dropout outside training, where an IPU turns it off",
                 "Pass training=self.training. To sample on purpose, multiply by torch.rand_like(x) > p.",
@@ -92,7 +92,7 @@ class FunctionScreen(TorchFunctionMode):
                 "calls embedding_bag with offsets or a padding_idx, but PopTorch has bags of a constant size only",
                 "Pass a matrix of indices, or use an Embedding and torch_geometric.utils.scatter.",
             )
-        if self.strict and func in RECURRENT and len(args) == 9:
+        if self.strict and func in _RECURRENT and len(args) == 9:
             has_bias, layers, dropout, _, bidirectional = args[3:8]
             if layers != 1 or dropout or bidirectional or not (has_bias or func is torch.gru):
                 _refuse(
@@ -162,7 +162,7 @@ class OperatorScreen(compat.OperatorMode):
         is_computed = isinstance(result, Tensor) and not func.is_view and name != "clone" and "empty" not in name
         if self.strict and is_computed and result.dtype in self.narrowed:
             dtype = self.narrowed[result.dtype]
-            on_host(functools.partial(check_flag, name, dtype, current_stack()), overflows(result, dtype))
+            on_host(InTraceOnly(check_flag, name, dtype, current_stack()), overflows(result, dtype))
         return result
 
 

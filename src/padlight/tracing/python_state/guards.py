@@ -3,16 +3,29 @@
 import itertools
 import numbers
 import operator
-from typing import Any, Collection, Iterator, List, NamedTuple, Optional
+import types
+from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from padlight.tracing.python_state.slots import ABSENT, Slot
-from padlight.tracing.python_state.watcher import WHOLES, Watcher, contents_of, is_unchanged, same_contents
+from padlight import compat
+from padlight.tracing.python_state.objects import (
+    SEQUENCES,
+    WHOLES,
+    contents_of,
+    entries_of_cache,
+    is_a,
+    is_unchanged,
+    same_contents,
+)
+from padlight.tracing.python_state.slots import ABSENT, Attributes, Slot
+from padlight.tracing.python_state.stand_ins import is_liftable
+from padlight.tracing.python_state.unseen import Refusing
+from padlight.tracing.python_state.watcher import Watcher
 
 _tensor_spec = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
+_call = operator.methodcaller("__call__")
 
 
 class Change(NamedTuple):
@@ -20,14 +33,22 @@ class Change(NamedTuple):
     number: Optional[Slot] = None  # Where a number has changed, which could be an input of the graph instead.
 
 
-def is_liftable(value: Any) -> bool:
-    return type(value) in (int, float) or isinstance(value, (np.integer, np.floating))
-
-
-def _kind(value: Any) -> Any:
+def _kind(value: object) -> object:
     if is_liftable(value):
         return isinstance(value, numbers.Integral)
     return Tensor if isinstance(value, Tensor) else type(value)
+
+
+def _place_of(slot: Slot) -> Tuple[int, Any]:
+    """Which of ``_FETCHERS`` gets at a slot, and from what."""
+    holder = slot.holder
+    if is_a(holder, Attributes):
+        return (1, vars(holder.owner)) if is_a(holder.owner, type) else (2, holder.owner)
+    return (0 if is_a(holder, dict) else 3), holder
+
+
+# None of them runs any Python.
+_FETCHERS: Tuple[Any, ...] = (dict.get, types.MappingProxyType.get, getattr)
 
 
 class Guards:
@@ -38,16 +59,19 @@ class Guards:
     """
 
     def __init__(self, watcher: Watcher, loose: Collection[Any], used: Collection[Any], with_strides: bool) -> None:
-        # Those in dictionaries come first, as they can be fetched without running any Python.
-        self.reads = sorted(watcher.reads.values(), key=lambda read: not isinstance(read.slot.holder, dict))
-        plain = [read.slot for read in self.reads if isinstance(read.slot.holder, dict)]
-        self.holders = [slot.holder for slot in plain]
-        self.keys = [slot.key for slot in plain]
-        self.others = [read.slot for read in self.reads[len(plain) :]]
-        self.loose = loose
+        self.reads = sorted(watcher.reads.values(), key=lambda read: _place_of(read.slot)[0])
+        self.places: List[Tuple[List[Any], List[Any]]] = [([], []) for _ in range(len(_FETCHERS) + 1)]
+        for read in self.reads:
+            way, holder = _place_of(read.slot)
+            self.places[way][0].append(holder)
+            self.places[way][1].append(read.slot.key)
+        self.loose = set(loose) - watcher.guarded_only
+        self.reached = watcher.reached()
         self.values = self._values()
-        is_used = [isinstance(v, Tensor) and r.slot.identity in used for r, v in zip(self.reads, self.values)]
-        self.tensors = list(itertools.compress(range(len(is_used)), is_used))
+        self.names = watcher.names
+        self.found = [index for index, value in enumerate(self.values) if is_a(value, Tensor)]
+        self.attributes = self._attributes_of_tensors()
+        self.tensors = [index for index in self.found if self.reads[index].slot.identity in used]
         self.tensor_specs = [_tensor_spec(self.values[index]) for index in self.tensors]
         self.strided = [index for index in self.tensors if with_strides and self.values[index].layout == torch.strided]
         self.strides = self._strides()
@@ -55,16 +79,30 @@ class Guards:
         first = {id(self.values[index]): index for index in reversed(self.tensors)}
         self.twins = [(index, first[id(self.values[index])]) for index in self.tensors]
         self.twins = [pair for pair in self.twins if pair[0] != pair[1]]
+        self.settings = list(map(_call, compat.SETTINGS.values()))
 
-        named = {id(read.slot.holder) for read in self.reads}
-        found = [
-            (c, label) for key, (c, _, label) in watcher.containers.items() if key in named or key in watcher.known
+        tried = watcher.sought()
+        # Of an object's or a class's own dictionary, a new entry matters only if the step has looked for it.
+        tables = [(c, label, tried.get(key)) for key, (c, _, label) in watcher.containers.items()]
+        tables += [(vars(kind), kind.__name__, names) for kind, (_, names) in watcher.classes.items() if names]
+        tables += [(r.value, r.label, None) for r in self.reads if is_a(watcher.given.get(r.slot.identity), Refusing)]
+        self.whole = [(c, contents_of(c), label) for c, label, _ in tables if is_a(c, WHOLES)]
+        self.whole += [(entries_of_cache(f), contents_of(entries_of_cache(f)), label) for f, _, label in watcher.caches]
+        self.tables: List[Tuple[Any, str, Optional[Set[str]]]] = [
+            (c, label, None if names is None else names.difference(c))
+            for c, label, names in tables
+            if is_a(c, (*SEQUENCES, types.MappingProxyType)) or (id(c) in watcher.containers and is_a(c, dict))
         ]
-        self.whole = [(c, contents_of(c), label) for c, label in found if isinstance(c, WHOLES)]
-        self.sized = [c for c, _ in found if not isinstance(c, np.ndarray)]
-        self.labels = [label for c, label in found if not isinstance(c, np.ndarray)]
-        self.lengths = list(map(len, self.sized))
-        self.sought = watcher.absent_attributes()
+        self.sized = [table for table, _, _ in self.tables]
+        filled = [each for each in self.tables if is_a(each[0], dict) and each[0]]
+        self.owned = [table for table, _, sought in filled if sought is not None]
+        self.ordered = [table for table, _, sought in filled if sought is None and len(table) > 1]
+        self.tables += [each for each in filled if each[2] is not None]
+        self.tables += [each for each in filled if each[2] is None and len(each[0]) > 1]
+        self.entries = self._entries()
+        self.layers = [known for known in watcher.known.values() if is_a(known.value, torch.nn.Module)]
+        self.objects = [known.value for known in self.layers]
+        self.classes = [known.kind for known in self.layers]
 
     def hold(self) -> bool:
         return next(self.changes(), None) is None
@@ -73,7 +111,9 @@ class Guards:
         values = self._values()
         for index in itertools.compress(itertools.count(), map(operator.is_not, self.values, values)):
             (slot, _, label), before, now = self.reads[index], self.values[index], values[index]
-            is_free = isinstance(before, Tensor) or slot.identity in self.loose
+            # The step may compare an object with one that it has by another name.
+            is_loose = slot.identity in self.loose and (is_liftable(now) or id(now) not in self.reached)
+            is_free = isinstance(before, Tensor) or is_loose
             if _kind(before) is _kind(now) if is_free else is_unchanged(before, now):
                 self.values[index] = now
                 continue
@@ -86,24 +126,48 @@ class Guards:
         if self._strides() != self.strides:
             index = next(i for i, now, then in zip(self.strided, self._strides(), self.strides) if now != then)
             yield Change(f"{self.reads[index].label} changed its strides")
+        attributes = self._attributes_of_tensors()
+        for index, name in {**self.attributes, **attributes}:
+            if not is_unchanged(*(each.get((index, name), ABSENT) for each in (self.attributes, attributes))):
+                yield Change(f"{self.reads[index].label}.{name} changed")
         for index, first in self.twins:
             if values[index] is not values[first]:
                 yield Change(f"{self.reads[index].label} is no longer the same tensor as {self.reads[first].label}")
-        if list(map(len, self.sized)) != self.lengths:
-            for index, container in enumerate(self.sized):
-                if len(container) != self.lengths[index] and self._has_news(container):
-                    yield Change(f"{self.labels[index]} got or lost an entry")
+        entries = self._entries()
+        if entries != self.entries:
+            for index, (table, label, sought) in enumerate(self.tables):
+                if entries[index] != self.entries[index] and (sought is None or not sought.isdisjoint(table)):
+                    yield Change(f"{label} got or lost an entry")
                 else:
-                    self.lengths[index] = len(container)
-        yield from (Change(f"{label} changed") for c, before, label in self.whole if not same_contents(c, before))
+                    self.entries[index] = entries[index]
+        if list(map(type, self.objects)) != self.classes:
+            changed = (known for known in self.layers if type(known.value) is not known.kind)
+            yield Change(f"{next(changed).label} changed its class")
+        for name, before, now in zip(compat.SETTINGS, self.settings, map(_call, compat.SETTINGS.values())):
+            if now != before:
+                yield Change(f"{name} changed from {before} to {now}")
+        for container, before, label in self.whole:
+            if not same_contents(container, before):
+                yield Change(f"{label} changed")
 
-    def _has_news(self, container: Any) -> bool:
-        """An object's new attribute matters only if the step has looked for it."""
-        sought = self.sought.get(id(container))
-        return sought is None or not sought.isdisjoint(container)
+    def _entries(self) -> List[object]:
+        """One for each of ``tables``: all lengths, each object's newest attribute, and each dictionary's order."""
+        newest = map(next, map(reversed, self.owned), itertools.repeat(None))
+        return [*map(len, self.sized), *newest, *map(list, self.ordered)]
 
-    def _strides(self) -> List[Any]:
+    def _attributes_of_tensors(self) -> Dict[Tuple[int, str], object]:
+        found = list(map(vars, map(self.values.__getitem__, self.found)))
+        pairs = itertools.compress(zip(self.found, found), found)
+        return {(index, name): own[name] for index, own in pairs for name in self.names.intersection(own)}
+
+    def _strides(self) -> List[Tuple[int, ...]]:
         return list(map(Tensor.stride, map(self.values.__getitem__, self.strided)))
 
     def _values(self) -> List[Any]:
-        return [*map(dict.get, self.holders, self.keys, itertools.repeat(ABSENT)), *map(Slot.get, self.others)]
+        values: List[object] = []
+        try:
+            for fetch, place in zip(_FETCHERS, self.places):
+                values += map(fetch, *place, itertools.repeat(ABSENT))
+            return [*values, *map(operator.getitem, *self.places[-1])]
+        except (LookupError, ValueError):  # A list has become shorter, or a closure's cell is empty.
+            return [read.slot.get() for read in self.reads]

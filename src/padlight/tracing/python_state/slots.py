@@ -19,6 +19,8 @@ class Attributes:
         self.owner = owner
 
     def __getitem__(self, name: str) -> Any:
+        if isinstance(self.owner, type):
+            return vars(self.owner)[name]
         try:
             return getattr(self.owner, name)
         except (AttributeError, ValueError):  # The second is an empty cell's.
@@ -56,6 +58,21 @@ class Slot(NamedTuple):
             del self.holder[self.key]
 
 
+class Read(NamedTuple):
+    slot: Slot
+    value: Any  # From before the step.
+    label: str
+
+
+class Write(NamedTuple):
+    """``slot`` has another value, or else the container in ``whole`` has other contents."""
+
+    slot: Any
+    value: Any
+    label: str
+    whole: Any = None
+
+
 def layers(model: torch.nn.Module) -> List[torch.nn.Module]:
     """The model's modules without its metrics, which live on the host."""
     metrics = (module for module in model.modules() if isinstance(module, (Metric, MetricCollection)))
@@ -74,11 +91,21 @@ def find_slots(model: torch.nn.Module) -> List[List[Slot]]:
     return list(groups.values())
 
 
+def take_attributes(stand_in: Tensor, original: Tensor) -> Tensor:
+    """Give a stand-in what Python has noted on a tensor, and let it pass for a parameter if that is one."""
+    for name, value in vars(original).items():
+        vars(stand_in).setdefault(name, value)
+    if isinstance(original, torch.nn.Parameter) and not isinstance(stand_in, torch.nn.Parameter):
+        compat.mark_as_parameter(stand_in)
+    return stand_in
+
+
 @contextmanager
 def standing_in(slots: Sequence[List[Slot]], stand_ins: Sequence[Tensor]) -> Iterator[None]:
     originals = [(slot, slot.get()) for group in slots for slot in group]
     try:
         for group, stand_in in zip(slots, stand_ins):
+            take_attributes(stand_in, group[0].get())
             for slot in group:
                 slot.set(stand_in)
         yield

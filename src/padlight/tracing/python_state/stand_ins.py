@@ -1,35 +1,33 @@
 """What Python's slots hold while a step is traced, so that a replay can repeat what the step did to them."""
 
-import builtins
-import collections.abc
-import datetime
 import functools
 import io
-import random
-import sys
-import time
 import types
-from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterator, List, NoReturn, Optional, Set
+from typing import Any, Callable, Container, Dict, Iterable, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 
-from padlight.compat import patches
 from padlight.lowering.frames import is_library
-from padlight.lowering.state import LOWERING, Restart, current_frames, refuse
+from padlight.lowering.state import LOWERING, Restart, lowering, refuse
 from padlight.masking.metrics import widen_integers
-from padlight.tracing.effects import Pending, call_method, on_host
-from padlight.tracing.python_state.guards import is_liftable
-from padlight.tracing.python_state.slots import Slot
-from padlight.tracing.python_state.watcher import ATOMS, Read, Watcher, Write
+from padlight.tracing.effects import Pending, call_method, is_recording, on_host
+from padlight.tracing.python_state.objects import ATOMS, is_a, is_keyed_by_tensor, is_param_groups
+from padlight.tracing.python_state.slots import Read, Slot, Write, take_attributes
+from padlight.tracing.python_state.unseen import BY_TENSOR, GRAPHS, Problem, is_stream, problem_of, refusing
 from padlight.tracing.trees import HostValue, map_leaves
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
-_FILE_ADVICE = "Do that in a hook, and keep what the step needs in an attribute"
-RANDOM_ADVICE = "Draw with torch, as in torch.rand_like(x)"
+_PRINT = print
+_MANY_GRAPHS = 256  # Guarding each field of more would slow every step down.
+
+
+def is_liftable(value: object) -> bool:
+    return type(value) in (int, float) or is_a(value, (np.integer, np.floating))
 
 
 @dataclass
@@ -65,19 +63,28 @@ class Habits:
         self.defers_metrics = self.defers_metrics and not self.has_deferred
         return is_news
 
-    def learn(self, watcher: Watcher, writes: List[Write]) -> bool:
-        """Learn from what a run wrote, and return whether the step has to run again."""
+    def learn(
+        self, reads: Mapping[Any, Read], older: Container[int], reached: Container[int], writes: List[Write]
+    ) -> bool:
+        """Learn from what a run wrote, and return whether it has to run again.
+
+        ``older`` has the ids of the objects from before the step, and ``reached`` of those that it could get hold of.
+        """
         slots = [write.slot for write in writes if write.slot is not None]
         grown = {id(write.whole if write.slot is None else write.slot.holder) for write in writes}
         written = {slot.identity for slot in slots}
         self.written.update(written)
         is_news = False
-        for identity, (slot, value, _) in watcher.reads.items():
-            if identity in self.needed or identity in self.unread:
+        for identity, (slot, value, _) in reads.items():
+            if identity in self.unread and id(value) in reached:  # By another name, which may read it or compare it.
+                self.needed.add(identity)
+                del self.unread[identity]
+                is_news = True
+            if identity in self.needed or identity in self.unread or is_param_groups(value):
                 continue
             if identity in written and is_liftable(value):
                 is_news |= self.lift(slot)
-            elif id(value) in grown or (identity in written and id(value) in watcher.known):
+            elif id(value) in grown or (identity in written and id(value) in older and not is_a(value, type)):
                 self.unread[identity], is_news = slot, True
         return is_news
 
@@ -88,24 +95,30 @@ class Unread:
     def __init__(self, read: Read, habits: Habits) -> None:
         vars(self).update(_read=read, _habits=habits)
 
-    def _needed(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _needed(self, name: str) -> Any:
+        if not is_recording():  # In another thread.
+            return getattr(self._read.value, name)
         self._habits.needed.add(self._read.slot.identity)
         del self._habits.unread[self._read.slot.identity]
         raise Restart
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("append", "appendleft", "extend", "add") or not is_library(type(self._read.value).__module__):
-            self._needed()
-        return functools.partial(self._add, name)
+        is_adding = name in ("append", "appendleft", "extend", "add") and is_library(type(self._read.value).__module__)
+        return functools.partial(self._add, name) if is_adding and is_recording() else self._needed(name)
 
     def _add(self, method: str, item: Any) -> None:
         is_lazy = method == "extend" and not isinstance(item, (Tensor, Pending, HostValue))
         on_host(add_to, self._read.slot.get, method, list(item) if is_lazy else item)
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        if not isinstance(self._read.value, dict) or not is_library(type(self._read.value).__module__):
-            self._needed()
-        on_host(add_to, self._read.slot.get, "__setitem__", key, item)
+        if isinstance(self._read.value, dict) and is_library(type(self._read.value).__module__) and is_recording():
+            on_host(add_to, self._read.slot.get, "__setitem__", key, item)
+        else:
+            self._needed("__setitem__")(key, item)
+
+    def __bool__(self) -> bool:
+        self._needed("__class__")
+        return bool(self._read.value)
 
     def __iadd__(self, items: Any) -> "Unread":
         self.extend(items)
@@ -114,28 +127,33 @@ class Unread:
     __class__ = property(lambda self: type(self._read.value))  # type: ignore[assignment]
 
 
-for _name in [
-    "len",
-    "iter",
-    "getitem",
-    "delitem",
-    "bool",
-    "contains",
-    "eq",
-    "add",
-    "radd",
-    "mul",
-    "call",
-    "setattr",
-    "reversed",
-    "repr",
-    "hash",
-]:
-    setattr(Unread, f"__{_name}__", Unread._needed)
+def _needing(name: str) -> Callable[..., object]:
+    return lambda self, *args, **kwargs: self._needed(name)(*args, **kwargs)
+
+
+_SPECIAL = "len iter getitem delitem contains eq add radd mul call setattr reversed repr hash enter exit next"
+for _name in _SPECIAL.split():
+    setattr(Unread, f"__{_name}__", _needing(f"__{_name}__"))
 
 
 def add_to(container: Callable[[], Any], method: str, *args: Any) -> None:
     call_method(container(), method, *args)
+
+
+class Copies:
+    """One stand-in for each tensor, wherever it is found. ``known`` has pairs of a tensor and its stand-in."""
+
+    def __init__(
+        self, make: Callable[[Tensor], Tensor] = lambda tensor: tensor, known: Iterable[Tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        self.make = make
+        self.made = {id(key): (key, copy) for pair in known for key, copy in (pair, (pair[1],) * 2)}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.made:
+            copy = take_attributes(self.make(tensor), tensor) if tensor.layout == torch.strided else tensor
+            self.made.update({id(key): (key, copy) for key in (tensor, copy)})
+        return self.made[id(tensor)][1]
 
 
 class StandIns:
@@ -144,88 +162,79 @@ class StandIns:
     Args:
         habits: What earlier runs have shown of the step.
         number: Makes the symbol for a Python number that changes from step to step. None in an eager run.
-        tensor: Gives what stands in for a tensor, such as a copy.
+        copies: Gives what stands in for a tensor.
     """
 
-    def __init__(
-        self, habits: Habits, number: Optional[Callable[[Read], Any]], tensor: Callable[[Tensor], Tensor]
-    ) -> None:
+    def __init__(self, habits: Habits, number: Optional[Callable[[Read], object]], copies: Copies) -> None:
         self.habits = habits
         self.number = number
-        self.tensor = tensor
+        self.copies = copies
 
-    def __call__(self, read: Read) -> Any:
+    def choose(self, read: Read, owner: object, is_shared: bool) -> object:
+        """``owner`` has the slot as an attribute. One that ``is_shared`` with all the process keeps its data."""
         value, identity = read.value, read.slot.identity
-        if isinstance(value, Tensor):
-            return self.tensor(value)
-        if isinstance(value, io.IOBase) and value not in (sys.stdout, sys.stderr):
+        if is_a(value, Tensor):
+            return value if is_shared else self.copies(value)
+        if is_a(value, io.IOBase) and not is_stream(value):
             return _File(read)
-        if self.number is None:
-            return self._deferring(value)
-        if identity in self.habits.lifted and is_liftable(value):
-            return self.number(read)
-        if identity in self.habits.unread and not isinstance(value, ATOMS):
+        if is_a(value, types.FunctionType) and str(value.__module__).startswith(_METRICS):
+            return functools.partial(self._defer, value) if self.habits.defers_metrics else value
+        if is_a(value, classmethod) and (value.__func__.__module__, read.slot.key) == ("tqdm.std", "write"):
+            return classmethod(functools.partial(on_host, value.__func__))
+        if identity in self.habits.unread and not (is_a(value, ATOMS) or is_shared):
             return Unread(read, self.habits)
-        if _is_clock(value) or (isinstance(value, collections.abc.Iterator) and not hasattr(value, "write")):
-            return _Refusing(read)
-        if value is np:
-            return _Namespace(np, lambda part: _Refusing(read._replace(value=part)) if part is np.random else part)
-        return _Refusing(read) if _draws(value) else self._deferring(value)
+        if self.number is None:
+            return _print_unless_undone if value is _PRINT else value
+        if identity in self.habits.lifted and is_liftable(value) and not is_shared:
+            return self.number(read)
+        # A library's own context, such as NumPy's handling of errors, changes no result.
+        problem = None if is_shared and is_a(value, ContextVar) else self._problem_of(read, owner)
+        return value if problem is None else refusing(value, read.label, problem, is_shared)
 
-    def _deferring(self, value: Any) -> Any:
-        if not self.habits.defers_metrics:
-            return value
-        if isinstance(value, types.FunctionType) and (value.__module__ or "").startswith(_METRICS):
-            return functools.partial(self._defer, value)
-        if isinstance(value, types.ModuleType) and any(
-            f"{name}.".startswith(f"{value.__name__}.") or value.__name__.startswith(name) for name in _METRICS
+    def refuse(self, problem: Optional[Problem], label: str) -> None:
+        """Stop a lowering for an object that nothing can stand in for."""
+        if problem is not None and self.number is not None:
+            refuse(*problem.of(label))
+
+    def before_importing(self, name: str) -> None:
+        self._run_eagerly_first(name)
+
+    def before_caching(self, function: object, label: str) -> None:
+        self._run_eagerly_first(function)
+        problem = "it calls {}, which has an lru_cache, with arguments that are new in each step"
+        self.refuse(Problem(problem, "Remove the cache"), label)
+
+    def _run_eagerly_first(self, cause: object) -> None:
+        """What is made once and kept for good must be made from real tensors."""
+        if self.number is not None and cause not in lowering().hints.made_eagerly:
+            lowering().hints.made_eagerly.add(cause)
+            lowering().hints.needs_eager_run = True
+            raise Restart
+
+    def _problem_of(self, read: Read, owner: object) -> Optional[Problem]:
+        value = read.value
+        # The tensors in the step are stand-ins, which would not be found.
+        if is_keyed_by_tensor(value, self.copies.made) or (
+            is_a(owner, torch.optim.Optimizer) and read.slot.key == "state"
         ):
-            return _Namespace(value, self._deferring)
-        return value
+            return BY_TENSOR
+        is_dataset = is_a(value, list) and len(value) > _MANY_GRAPHS and is_a(value[0], BaseData)
+        return GRAPHS if is_dataset else problem_of(value)
 
-    def _defer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _defer(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if not is_recording():
+            return function(*args, **kwargs)
         self.habits.has_deferred = True
         return on_host(_compute_metric, function, *args, **kwargs)
 
 
-def _draws(value: Any) -> bool:
-    owner = value.__self__ if isinstance(value, (types.MethodType, types.BuiltinMethodType)) else value
-    return isinstance(owner, _GENERATORS) or owner is random or owner is np.random
+def _print_unless_undone(*values: object, **options: Any) -> None:
+    if not is_recording():
+        _PRINT(*values, **options)
 
 
-def _is_clock(value: Any) -> bool:
-    owner = value.__self__ if isinstance(value, types.BuiltinFunctionType) else value
-    return any(owner is clock for clock in (time, datetime, datetime.datetime))
-
-
-def _compute_metric(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _compute_metric(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return function(*map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))
-
-
-class _Namespace:
-    def __init__(self, module: types.ModuleType, convert: Callable[[Any], Any]) -> None:
-        self._module = module
-        self._convert = convert
-
-    def __getattr__(self, name: str) -> Any:
-        return self._convert(getattr(self._module, name))
-
-
-class _Refusing:
-    """Stands in for a clock, an iterator or a random generator, whose state no replay could follow."""
-
-    def __init__(self, read: Read) -> None:
-        self._read = read
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        if _draws(self._read.value):
-            refuse(
-                "it draws from Python's or NumPy's random generator, and a replay would repeat the draw", RANDOM_ADVICE
-            )
-        what = "reads the clock" if _is_clock(self._read.value) else "advances the iterator"
-        refuse(f"it {what} {self._read.label}", "Do that in a hook, and keep the value in an attribute")
-
-    __getattr__ = __call__ = __next__ = __iter__ = _refuse
 
 
 class _File:
@@ -236,34 +245,12 @@ class _File:
     def __init__(self, read: Read) -> None:
         self._read = read
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        if name not in ("write", "writelines", "flush"):
-            if LOWERING.get() is None:
-                return getattr(self._read.value, name)
-            refuse(f"it reads the file {self._read.label}", _FILE_ADVICE)
-        return functools.partial(on_host, add_to, self._read.slot.get, name)
-
-
-@contextmanager
-def without_files() -> Iterator[None]:
-    """Refuse a lowered step that opens a file, which a replay would not read again."""
-    with patches.OPEN.attribute(builtins, "open", _refusing_files), patches.OPEN.attribute(io, "open", _refusing_files):
-        yield
-
-
-def _refusing_files(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def open_file(file: Any, *args: Any, **kwargs: Any) -> Any:
-        if LOWERING.get() is not None and not _is_opened_by_library():
-            refuse(f"it opens the file {str(file)!r}", _FILE_ADVICE)
-        return stock(file, *args, **kwargs)
-
-    return open_file
-
-
-def _is_opened_by_library() -> bool:
-    """A library may open files by itself, as when it imports or reads source code."""
-    names = [frame.f_globals.get("__name__") or "__main__" for frame, _ in current_frames()]
-    below = names[max((place for place, name in enumerate(names) if not is_library(name)), default=-1) + 1 :]
-    return any(name.startswith(("importlib", "padlight.lowering.dispatch", "padlight.compat")) for name in below)
+        if name in ("write", "writelines", "flush") and is_recording():
+            return functools.partial(on_host, add_to, self._read.slot.get, name)
+        if LOWERING.get() is not None:
+            refuse(*Problem("it reads the file {}").of(self._read.label))
+        file = self._read.slot.get()
+        return getattr(self._read.value if file is self else file, name)

@@ -73,9 +73,9 @@ class DivisorProbe:
         if traces is not None and traces.known and weighs_by_labels(self.spec.model):
             trace, inputs = traces.known[0], traces.inputs(host_batch)
             has_same_inputs = trace.leaf_specs == inputs.leaf_specs and trace.bounds == inputs.bounds
-            if has_same_inputs and not trace.is_blind and self._partial_graph(trace).suits_host and trace.guards.hold():
+            if has_same_inputs and self._partial_graph(trace).suits_host and trace.guards.hold():
                 values = trace.values(inputs, self.spec.arguments)
-                fits = not broken(trace.conditions, values) and traces.count_replays(trace, 1)
+                fits = not broken(trace.conditions, values) and traces.note_replay(trace)
                 found = self._computed(trace, inputs, values) if fits else None
                 if found is not None:
                     return _divisors(found)

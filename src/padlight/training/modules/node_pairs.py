@@ -36,7 +36,7 @@ def with_node_pairs_noted(output: object) -> object:
         pairs = leaf.detach().cpu()  # Lightning would move it there, and lose the notes.
         found = {name: _note(pairs.long(), *stores) for name, *stores in _edge_types(batch)}
         notes = {name: note for name, note in found.items() if note is not None}
-        setattr(pairs, _NOTES, notes)
+        vars(pairs)[_NOTES] = notes
         return pairs if notes else leaf
 
     return map_leaves(noted, output, lambda item: isinstance(item, BaseData))

@@ -207,6 +207,7 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         return closure_loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        self._follow_hooks()
         with replaced(self, "_stepping", optimizer):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
@@ -251,8 +252,6 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         training = trainer.state.fn == "fit"
         for mode in sorted({training, False}, reverse=True):
             settings.check(self._module, mode)
-        if training:
-            self._refuse_what_the_device_would_ignore(trainer, settings)
         for metric in self._module.modules():
             if isinstance(metric, Metric) and settings.dtype == torch.float16:
                 metric.set_dtype(torch.float32)  # Half precision cannot count past 2,048.
@@ -278,7 +277,9 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
             raise NotImplementedError("An IPU clips by norm only. Pass gradient_clip_algorithm='norm'.")
         return Update(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
 
-    def _refuse_what_the_device_would_ignore(self, trainer: Any, settings: IPUSettings) -> None:
+    def _inspect_training(self) -> None:
+        super()._inspect_training()
+        trainer, settings = self._module.trainer, self._settings()
         for optimizer in self.optimizers:
             self._update(optimizer)
         for hook in self._overridden(["configure_gradient_clipping", "optimizer_zero_grad"]):
@@ -287,7 +288,7 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
                 "Use on_train_batch_start or on_train_batch_end, and Trainer(gradient_clip_val=...) for clipping."
             )
         has_batch_norm = StochasticWeightAveraging.pl_module_contains_batch_norm(self._module)
-        for callback in trainer.callbacks:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, GradientAccumulationScheduler):
                 raise NotImplementedError(_FIXED_ACCUMULATION)
             if isinstance(callback, StochasticWeightAveraging) and has_batch_norm:

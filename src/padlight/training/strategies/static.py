@@ -34,11 +34,10 @@ from padlight.training.run.empty_step import is_all_padding, weights_behind
 from padlight.training.run.run import Run
 from padlight.training.run.transfer_hooks import transfer_hooks
 from padlight.training.strategies.parallel import OneOrMoreProcesses
-from padlight.training.strategies.traced import TracedStrategy
+from padlight.training.strategies.traced import UPDATE_METHODS, TracedStrategy
 from padlight.utils.patching import replaced
 
 _STEPS_TO_REPAY = 1000  # Compiling takes tens of seconds, and saves milliseconds in a step.
-_UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
 
 class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
@@ -68,7 +67,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         self._deferring: List[ReferenceType] = []
         self._gradients: List[Tuple[Tensor, Tensor]] = []
         self._update_is_plain = self._update_is_captured = self._transfer_is_plain = False
-        self._is_accumulating = self._weights_agree = False
+        self._weights_agree = False
 
     def make_runtime(self) -> ReplayRuntime:
         if self.root_device.type == "cuda":
@@ -82,12 +81,12 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         self._weights_agree = not self.is_distributed
         self._runtime.shows_progress = shows_progress(trainer)
         self._transfer_is_plain = not transfer_hooks(self._module)
-        if trainer.state.fn == "fit" and self.device_iterations > 1:
-            self._refuse_what_a_call_would_ignore()
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._update_is_plain = not self._overridden(_UPDATE_METHODS)
+    def _inspect_training(self) -> None:
+        super()._inspect_training()
+        self._update_is_plain = not self._overridden(UPDATE_METHODS)
+        if self.device_iterations > 1:
+            self._refuse_what_a_call_would_ignore()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer, loader = self._module.trainer, planned(dataloader)
@@ -214,6 +213,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         return self.precision_plugin.post_backward(closure_loss, self._module)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        self._follow_hooks()
         trainer = self._module.trainer
         is_altered = trainer.gradient_clip_val or self._scales_loss() or skips_backward(trainer)
         is_plain = self._update_is_plain and not is_altered

@@ -1,17 +1,20 @@
 """What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
 
+from operator import attrgetter
 from typing import Any, Callable, Hashable, List, Optional, Sequence
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelPruning
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from padlight import compat
 from padlight.batching.loading.micro_batches import MicroBatches
 from padlight.runtimes.base import Runtime
 from padlight.tracing.recording import StepSpec
+from padlight.tracing.trace import GRADIENT_HOOK
 from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
 from padlight.training.run.refusals import has_sparse_gradients
@@ -21,6 +24,9 @@ from padlight.training.run.transfer_hooks import transfer_hooks
 from padlight.utils.arguments import positive_int
 
 _UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+_hooks_of_callback = attrgetter(*_UPDATE_HOOKS)
+_hooks_of_module = attrgetter(*_UPDATE_HOOKS, *UPDATE_METHODS, "backward", "on_before_batch_transfer")
 
 
 class TracedStrategy(Strategy):
@@ -31,6 +37,8 @@ class TracedStrategy(Strategy):
         self.device_iterations = positive_int("device_iterations", device_iterations)
         self._runtime: Any = None
         self._stepping: Optional[Optimizer] = None  # The optimizer whose closure is running.
+        self._is_accumulating = False  # Whether the running step is made without `optimizer_step`.
+        self._hooks: List[object] = []  # As they were when they were last looked into.
 
     def make_runtime(self) -> Runtime:
         raise NotImplementedError
@@ -49,28 +57,26 @@ class TracedStrategy(Strategy):
         super().connect(model)
 
     def setup(self, trainer: Trainer) -> None:
-        if trainer.state.fn == "fit":
-            self._refuse_what_a_trace_would_ignore(trainer)
         super().setup(trainer)
+        if trainer.state.fn == "fit":
+            self._inspect_training()
         self._runtime = self.make_runtime()
         # A traced graph keeps autocast's casts, but tensors that it creates still follow the default dtype.
         self._runtime.default_dtype = self.precision_plugin.tensor_init_context
 
     def teardown(self) -> None:
-        runtime, self._runtime = self._runtime, None
+        runtime, self._runtime, self._hooks = self._runtime, None, []
         if runtime is not None:
             runtime.release()
         super().teardown()
 
-    def on_train_start(self) -> None:
-        self._refuse_gradient_hooks()  # `on_fit_start` may have added one.
-
-    def _refuse_gradient_hooks(self) -> None:
-        if any(map(compat.has_gradient_hooks, self._module.parameters())):
-            raise NotImplementedError(
-                "A parameter has a gradient hook, which a traced backward pass would skip. Remove it. The static "
-                "strategy lets on_after_backward change the gradients instead."
-            )
+    def _follow_hooks(self) -> None:
+        """Inspect the training anew if a hook or a callback has come or gone since the last update."""
+        callbacks = self._module.trainer.callbacks  # type: ignore[attr-defined]
+        hooks = [_hooks_of_module(self._module), *map(_hooks_of_callback, callbacks)]
+        if [*hooks, compat.hooks_registered()] != self._hooks:
+            self._inspect_training()
+            self._hooks = [*hooks, compat.hooks_registered()]
 
     def training_step(self, *args: Any) -> Any:
         return self._replay("training_step", self.precision_plugin.train_step_context, *args)
@@ -129,23 +135,27 @@ class TracedStrategy(Strategy):
     def _replay(self, name: str, precision: Callable[[], Any], batch: Any, *indices: int) -> Any:
         """``indices`` are ``batch_idx`` and ``dataloader_idx``, as far as the step takes them."""
         spec, run = step_spec(self._module, name, indices, precision), Run.of(self._module.trainer)
-        self._runtime.epoch = self._module.trainer.current_epoch
         if name != "training_step":
             return self._evaluate((name, *indices[1:]), spec, batch)
+        if self._is_accumulating:
+            self._follow_hooks()
         if run is not None:
             run.start_training_step()
         return self._train(spec, batch)
 
-    def _refuse_what_a_trace_would_ignore(self, trainer: Any) -> None:
-        module = self._module
+    def _inspect_training(self) -> None:
+        """Refuse what a traced training step would ignore."""
+        module, trainer = self._module, self._module.trainer
         features = {
             "manual optimisation": not module.automatic_optimization,
             "an overridden backward()": is_overridden("backward", module, LightningModule),
             "an embedding with sparse=True": has_sparse_gradients(module),
             "detect_anomaly=True": detects_anomalies(trainer),
-            **{type(each).__name__: isinstance(each, (BatchSizeFinder, ModelPruning)) for each in trainer.callbacks},
+            **{type(each).__name__: isinstance(each, (BatchSizeFinder, ModelPruning)) for each in trainer.callbacks},  # type: ignore[attr-defined]
         }
-        self._refuse_gradient_hooks()
+        weights = [weight for weight in module.parameters() if weight.requires_grad and not is_lazy(weight)]
+        if any(compat.has_gradient_hook(weight) or compat.has_accumulator_hook(weight) for weight in weights):
+            raise NotImplementedError(GRADIENT_HOOK)
         for feature, used in features.items():
             if used:
                 raise NotImplementedError(
