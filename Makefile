@@ -6,8 +6,8 @@ OLD := .venv-py38
 NEW := .venv-py313
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
-# The commit picks one of the shares of the rotated tests.
-SHARE ?= 0x$(shell git rev-parse --short HEAD)
+# The commit picks one of the shares of the rotated tests. Amending or rebasing it keeps its time, and so its share.
+SHARE ?= $(shell git log -1 --format=%at)
 
 .PHONY: env demo test test-slow test-share test-py38 test-py313 lint docs benchmark gpu-check
 
