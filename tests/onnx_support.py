@@ -64,8 +64,9 @@ EXACT = [
     a.index_put((p,), b); a.index_put((-1 - p, j[:, 0]), b[:, 0]); a.index_put((i,), b[0]); a.index_put((m,), b[0, 0])
     a.index_put((m[:, 0],), b[0]); a.index_put((m,), b[m]); a.index_put((m[:, 0],), b[m[:, 0]])
     put(a, (slice(None), [3, 0]), b[:, :2]); put(a, (slice(None), slice(1, 3)), b[:, :2]); put(a, m, 1)
-    torch.empty(n, 4, dtype=a.dtype).index_put((p,), b); torch.empty_like(a).index_put((p,), b)
-    a.new_empty(n, 4).index_copy(0, p, b)
+    torch.empty(n, 4, dtype=a.dtype).index_put((torch.arange(n).flip(0),), b)
+    torch.empty_like(a).index_put((torch.arange(n).flip(0),), b)
+    a.new_empty(n, 4).index_copy(0, torch.arange(n).flip(0), b)
     a.scatter(0, p[:, None].expand(-1, 4), b); a.scatter(1, j[:, :1], b); a.scatter(1, j, 2)
     torch.cond(m.any(), lambda x: x.sigmoid(), lambda x: x.expm1(), (a,))
     """),
