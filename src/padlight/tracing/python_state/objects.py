@@ -36,7 +36,7 @@ _UNCHANGING = (
     *(re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta, datetime.tzinfo, BaseException, types.CodeType),
     *(np.dtype, np.ufunc, type(threading.Lock()), type(threading.RLock())),
 )
-_KNOWN: Tuple[type, ...] = (
+_KNOWN = (
     *(*ATOMS, *SEQUENCES, *WHOLES, *_WRAPPERS, *_BOUND, *_UNCHANGING, CACHE, dict, type, threading.local, weakref.ref),
     *(*weakref.ProxyTypes, functools.partial, types.FunctionType, types.ModuleType, types.SimpleNamespace),
 )
@@ -59,7 +59,7 @@ def is_written_in_c(kind: type) -> bool:
 def hides_state(value: object) -> bool:
     """Whether an object may keep state in C, where nothing here can read it. Descriptors and torch's have none."""
     kind = type(value)
-    if issubclass(kind, _KNOWN) or (hasattr(kind, "__get__") and not callable(value)):
+    if is_a(value, _KNOWN) or (hasattr(kind, "__get__") and not callable(value)):
         return False
     bases = (base for base in kind.__mro__ if base.__basicsize__ > object.__basicsize__ and is_written_in_c(base))
     return any(
