@@ -187,7 +187,7 @@ def test_a_static_case_is_exact_when_compiled(name):
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 @pytest.mark.parametrize(
     ("name", "code"),
-    [(name, "rewritten") for name in STATICS]
+    [pytest.param(name, "rewritten", marks=pytest.mark.rotated(shares=8)) for name in STATICS]
     + [
         pytest.param(name, code, marks=pytest.mark.rotated)
         for name in STATICS
