@@ -1,4 +1,4 @@
-# The links of your own graph: a folder with nodes.csv (id, features) and edges.csv (source, target).
+# The links of your own graph: a folder with edges.csv (source, target), and nodes.csv (id, features) if you have any.
 #   padlight fit --config examples/csv_links.yaml --data.data.path my_graph
 seed_everything: 0
 

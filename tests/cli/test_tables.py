@@ -19,7 +19,6 @@ from padlight.datasets import GraphCSV, MoleculeCSV
 from cli_support import EXAMPLES, refusal
 from support import trainer
 
-pytest.importorskip("pandas")
 pytest.importorskip("rdkit")
 
 BEST, SPLIT = "runs/molecules/best.ckpt", "runs/molecules/lightning_logs/version_0/split.csv"
@@ -205,7 +204,7 @@ def test_the_nodes_of_another_graph_are_predicted_by_the_names_of_their_features
     assert [row["split"] == "test" for row in split] == graph.test_mask.tolist() and split[0]["split"] == "unused"
     model = GraphSAGE(2, 64, 2).eval()
     model.load_state_dict(cli.model.model.state_dict())
-    expected = cli.model.head(model(graph.x, graph.edge_index)).softmax(1)
+    expected = cli.model.head(model(cli.model.scaling["x"](graph.x), graph.edge_index)).softmax(1)
     shutil.rmtree("graph")
     write_graph("new", "b,id,a")
     main(["predict", "--ckpt_path=runs/csv_nodes/best.ckpt", "--input=new", "--output=out.csv"])

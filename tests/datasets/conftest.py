@@ -3,5 +3,4 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _in_scratch(tmp_path, monkeypatch):
-    pytest.importorskip("pandas")
     monkeypatch.chdir(tmp_path)

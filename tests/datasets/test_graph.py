@@ -1,9 +1,12 @@
+import gzip
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.transforms import Constant, RandomLinkSplit
 
+from padlight import PaddedLinkDataModule
 from padlight.datasets import GraphCSV
 
 NODES = "id;age;role;set\n007;41,5;spy;train\n7;35;clerk;test\nx;20;;\n"
@@ -52,3 +55,74 @@ def test_the_split_follows_its_seed_and_leaves_out_nodes_without_a_label():
     masks = torch.stack([first.train_mask, first.val_mask, first.test_mask])
     assert masks.sum(1).tolist() == [40, 5, 5] and masks.sum(0).tolist() == [1] * 50 + [0] * 10
     assert first.test_mask.equal(again.test_mask) and not first.test_mask.equal(other.test_mask)
+
+
+def test_masks_are_the_split_and_no_features():
+    rows = [f"{i},{i},{'ab'[i % 2]},{i < 2},{int(i == 2)},{float(i > 3)},{i / 2}" for i in range(6)]
+    nodes, edges = "\n".join(["Unnamed: 0,id,role,train_mask,val_mask,test_mask,size", *rows]), "source,target\n0,1\n"
+    graph = read(nodes, edges, split_column=None)[0]
+    assert graph.x.tolist() == [[i / 2] for i in range(6)]
+    assert [graph[f"{part}_mask"].nonzero()[:, 0].tolist() for part in ("train", "val", "test")] == [
+        [0, 1],
+        [2],
+        [4, 5],
+    ]
+    with pytest.raises(ValueError, match="line 4: val_mask and another mask are both set"):
+        read(nodes.replace("a,False,1", "a,True,1"), edges, split_column=None)
+
+
+@pytest.mark.parametrize(
+    "vector", ['"{}, {}, {}"', '"[{},{},{}]"', "[{} {}  {}]", "{} {} {}", "{};{};{}", '"({}, {}, {})"']
+)
+def test_a_vector_is_several_features(vector):
+    nodes = f"id,v,w\n0,{vector.format(0.5, -2, 1e-05)},7\n1,{vector.format(1, 0, 100)},8\n"
+    options = {"edges": "source,target\n0,1\n", "targets": None, "split_column": None}
+    assert read(nodes, **options)[0].x.equal(torch.tensor([[0.5, -2, 1e-5, 7], [1, 0, 100, 8]]))
+    with pytest.raises(ValueError, match="line 4: v is '3', but other rows have a vector of 3"):
+        read(nodes + "2,3,9\n", **options)
+
+
+@pytest.mark.parametrize("number", ["1,250", "1,250,000", "1,250.5", "1 250", "1,25,000"])
+def test_a_number_with_thousands_is_no_vector(number):
+    with pytest.raises(ValueError, match=f"line 2: v is '{number}', wh"):
+        read(f'id,v\n0,"{number}"\n1,"{number}"\n', "source,target\n0,1\n", targets=None, split_column=None)
+
+
+def test_edges_alone_make_a_graph():
+    Path("edges.csv.gz").write_bytes(gzip.compress(EDGES.encode()))
+    dataset = GraphCSV(".", directed=True)
+    assert dataset.ids == ["7", "007", "x"] and dataset[0].edge_index.tolist() == [[0, 1, 2], [1, 0, 0]]
+    with pytest.raises(FileNotFoundError, match="no file nodes"):
+        GraphCSV(".", ["role"])
+    with pytest.raises(ValueError, match="Name the folder"):
+        GraphCSV("edges.csv.gz")
+
+
+def ring(order, more=""):
+    nodes = "id,role\n" + "".join(f"{i},{'ab'[i % 2]}\n" for i in order)
+    return nodes, "source,target\n" + "".join(f"{i},{(i + step) % 40}\n" for i in order for step in (1, 2)) + more
+
+
+def test_the_features_of_the_structure_do_not_depend_on_the_order_of_rows():
+    first, second = (read(*ring(order, "0,20\n"), split_column=None)[0] for order in (range(40), range(39, -1, -1)))
+    torch.testing.assert_close(first.x, second.x.flip(0))
+    assert first.x[:, 0].exp().round().tolist() == [6 if i in (0, 20) else 5 for i in range(40)]
+
+
+@pytest.mark.parametrize("targets", [None, ["role"]])
+@pytest.mark.parametrize("is_drawn", [False, True])
+def test_those_features_know_nothing_of_the_links_that_are_scored(targets, is_drawn):
+    dataset = read(*ring(range(40)), targets=targets, features=[], split_column=None)
+    options = {"link_split": RandomLinkSplit(is_undirected=True)}
+    options = options if is_drawn else {"input_test_edges": torch.tensor([[0, 5], [1, 7]])}
+    batch = next(iter(PaddedLinkDataModule(dataset, loader="full", **options).test_dataloader()))
+    edges = batch.edge_index[:, batch.edge_mask]
+    assert edges.size(1) < dataset[0].num_edges
+    seen = "source,target\n" + "".join(f"{a},{b}\n" for a, b in edges.t().tolist())
+    torch.testing.assert_close(batch.x[batch.node_mask], read(ring(range(40))[0], seen, split_column=None)[0].x)
+
+
+def test_a_transform_of_those_features_is_refused_for_links():
+    dataset = read(*ring(range(40)), split_column=None, transform=Constant())
+    with pytest.raises(ValueError, match="would give away the links"):
+        PaddedLinkDataModule(dataset, loader="full").setup()

@@ -1,7 +1,10 @@
 """A file gives the clean file's graphs, or a message with the cause and its line."""
 
+import bz2
 import doctest
+import gzip
 import inspect
+import lzma
 import re
 from pathlib import Path
 
@@ -10,8 +13,9 @@ import torch
 from torch_geometric.utils import from_smiles
 
 from padlight.datasets import GraphCSV, MoleculeCSV
+from padlight.datasets.molecules import EXAMPLES
 
-pytest.importorskip("rdkit")
+Chem = pytest.importorskip("rdkit.Chem")
 
 CLEAN = "id,smiles,log S,kind\n007,CCO,-1.5,b\n8,c1ccccc1,,a\n9,C,2.25,\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -54,6 +58,10 @@ def test_a_file_as_people_save_it_gives_pygs_graphs(way):
         ("c1ccccc1", "[Fe+9]", "line 6: '[Fe+9]' is not a SMILES"),
         ("c1ccccc1", "", "line 6: '' is not a SMILES"),
         ("2.25", ">2", "line 7: log S is '>2', which is no number"),
+        ("2.25", "<2", "does not train on bounded labels"),
+        ("c1ccccc1", "CC=C>>CCC", "line 6: 'CC=C>>CCC' is a reaction"),
+        ("2.25,", "2.25", "line 7: the row ends after 3 of the header's 4 cells"),
+        ("2.25,\n", '2.25,"a', "line 7: a quotation mark is not closed"),
         ("2.25", "inf", "line 7: log S is 'inf'"),
         ("2.25", "1e99", "line 7: log S is '1e99'"),
         ("2.25", '"2,250"', "line 7: log S is '2,250', whose comma"),
@@ -117,3 +125,59 @@ def test_the_size_limit_and_progress(monkeypatch, capsys):
 def test_the_example_runs(kind):
     example = doctest.DocTestParser().get_doctest(inspect.cleandoc(kind.__doc__), {}, kind.__name__, None, 0)
     assert example.examples and not doctest.DocTestRunner().run(example).failed
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_a_compressed_file_is_read_within_the_limit(module, monkeypatch):
+    name = "in.csv" + {gzip: ".gz", bz2: ".bz2", lzma: ".XZ"}[module]
+    packed = module.compress((CLEAN + "\n" * 1000).encode())
+    Path(name).write_bytes(packed)
+    assert MoleculeCSV(name, ["log S"]).y[[0, 2], 0].tolist() == [-1.5, 2.25]
+    monkeypatch.setattr("padlight.datasets.reading.MOST_BYTES", 500)
+    with pytest.raises(ValueError, match="unpacks to more than the limit of 500"):
+        MoleculeCSV(name)
+    for broken in (packed[:30], CLEAN.encode()):
+        Path(name).write_bytes(broken)
+        with pytest.raises(ValueError, match="cannot be read as a"):
+            MoleculeCSV(name)
+
+
+def assert_graphs_are_pygs(dataset, texts):
+    assert len(dataset) == len(texts)
+    for graph, text in zip(dataset, texts):
+        expected = from_smiles(Chem.CanonSmiles(text) if re.search(r"[@/\\]", text) else text)
+        assert all(graph[key].equal(expected[key]) for key in ("x", "edge_index", "edge_attr")), text
+        assert graph.smiles == text
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_features_are_pygs_in_one_process_and_in_several(threads, monkeypatch):
+    monkeypatch.setattr("padlight.datasets.smiles._CHUNK", 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    texts = [*EXAMPLES, "[CH3]", "[2H]O[H]", "N->[Fe]"]
+    assert_graphs_are_pygs(read("\n".join(["smiles", *texts[:5], "C(", *texts[5:]]), (), skip_invalid=True), texts)
+
+
+@pytest.mark.slow
+def test_the_features_of_a_public_file_are_pygs(public_data):
+    dataset = MoleculeCSV(f"{public_data('tox21')}/tox21/raw/tox21.csv", skip_invalid=True)
+    assert_graphs_are_pygs(dataset, dataset.column("smiles"))
+
+
+@pytest.mark.parametrize(
+    "smiles", ["C[C@H](N)C(=O)O", "C[C@H]1CC[C@@H](O)CC1", "F/C=C/[C@@H](Cl)c1ccccc1", "OC[C@H]1OC(O)[C@H](O)[C@H]1O"]
+)
+def test_all_spellings_of_a_molecule_give_one_graph_and_an_isomer_another(smiles):
+    mapped = Chem.MolFromSmiles(smiles)
+    for atom in mapped.GetAtoms():
+        atom.SetAtomMapNum(50 - atom.GetIdx())
+    texts = [*Chem.MolToRandomSmilesVect(Chem.MolFromSmiles(smiles), 10, randomSeed=1), Chem.MolToSmiles(mapped)]
+    dataset = read("\n".join(["smiles", smiles.replace("@H", "@@H", 1).replace("@@@", "@"), *texts]), ())
+    isomer, first, *others = dataset
+    assert all(first[key].equal(other[key]) for other in others for key in ("x", "edge_index", "edge_attr"))
+    assert not isomer.x.equal(first.x) and len(set(dataset.identities)) == 2
+
+
+def test_the_first_version_keeps_each_spelling_and_fills_a_short_row():
+    graph = read("smiles,a,b\nN[C@@H](C)C(=O)O,2\n", ["a"], version=1)[0]
+    assert graph.x.equal(from_smiles("N[C@@H](C)C(=O)O").x) and graph.y.item() == 2

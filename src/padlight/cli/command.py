@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from argparse import ArgumentError
+from argparse import SUPPRESS, ArgumentError
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Set
 
@@ -13,10 +13,10 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch_geometric.data import Dataset
 
-from padlight.checkpoints import entry_of
+from padlight.checkpoints import entry_of, table_version_of
 from padlight.cli.exporting import add_export_arguments, check_export, export_run
 from padlight.cli.inspection import inspect_run
-from padlight.cli.messages import fail, raise_what_an_import_raises, short_help
+from padlight.cli.messages import fail, raise_what_an_import_raises, short_help, without_false_alarms
 from padlight.cli.runs import RunFiles, SaveConfigBeside
 from padlight.cli.stored import (
     EVALUATIONS,
@@ -26,8 +26,9 @@ from padlight.cli.stored import (
     open_checkpoint,
     read_stored,
     require_its_model,
+    take_weights,
 )
-from padlight.cli.tables import adapt_early, without_training_file
+from padlight.cli.tables import adapt_early, note_pretraining, tables_in_config, without_training_file
 from padlight.cli.writing import check_fields, check_request, refuse_to_replace, write_beside_input, write_predictions
 from padlight.configs.building import building
 from padlight.configs.trust import is_trusted
@@ -69,7 +70,8 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         }
         self.words = sys.argv[1:] if options.get("args") is None else options["args"]
         self.stored = read_stored(self.words if isinstance(self.words, list) else [])
-        super().__init__(**{**defaults, **options})
+        with without_false_alarms(is_fit=isinstance(self.words, list) and self.words[:1] == ["fit"]):
+            super().__init__(**{**defaults, **options})
 
     @staticmethod
     def subcommands() -> Dict[str, Set[str]]:
@@ -99,6 +101,13 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         predict.add_argument("--output", type=str, required=True, help="The file to write: .csv or .pt.")
         about = "What to predict instead of the fit's data: a CSV file of molecules, or a GraphCSV's folder."
         predict.add_argument("--input", type=Optional[str], help=about)
+        for name in ("validate", "test"):
+            about = "What to score instead of the fit's data: a CSV file of molecules, or a GraphCSV's folder."
+            subcommand_parser(self, name).add_argument("--input", type=Optional[str], help=about)
+        about = "A checkpoint to fine-tune. Only its weights are taken, so the data may be new."
+        subcommand_parser(self, "fit").add_argument("--init_from", type=Optional[str], help=about)
+        for parser in (subcommand_parser(self, name) for name in self.subcommands() if name != "fit"):
+            parser.add_argument("--init_from", type=Optional[str], help=SUPPRESS)  # A fit's saved config has it.
         about = "Fields of the data to write beside the predictions. By default, each graph's text fields."
         predict.add_argument("--fields", type=Optional[List[str]], help=about)
         inspect.add_argument("--plot", type=Optional[str], help="A picture to draw: .png, .svg or .pdf.")
@@ -138,20 +147,26 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
 
     def instantiate_classes(self) -> None:
         parser = subcommand_parser(self, self.subcommand) if self.subcommand else self.parser
+        path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
+        checkpoint = open_checkpoint(path, weights_only) if names_a_file(path) and self.subcommand != "inspect" else {}
+        tables = tables_in_config(self.options)
+        for table in tables if checkpoint and table_version_of(checkpoint) else ():
+            table["version"] = table_version_of(checkpoint)
         plain = yaml.safe_load(parser.dump(self.options, skip_none=False, skip_link_targets=False, format="yaml"))
         config = {key: plain[key] for key in ("seed_everything", "model", "data")}
         config.update(precision=plain["trainer"].get("precision"), model_first=self.stored.model_first)
-        path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
-        features = None
-        if names_a_file(path) and self.subcommand != "inspect":
-            checkpoint = open_checkpoint(path, weights_only)
-            require_its_model(checkpoint, config["model"])
-            features = entry_of(checkpoint).get("features")
-        other_files = without_training_file(self.options, self.subcommand, features)
+        config.update(table_version=tables[0]["version"] if tables else None)
+        origin = self.options.get("init_from") if self.subcommand == "fit" and not checkpoint else None
+        pretrained = open_checkpoint(origin, weights_only, "--init_from") if origin else {}
+        require_its_model(checkpoint or pretrained, config["model"])
+        other_files = without_training_file(self.options, self.subcommand, entry_of(checkpoint))
         with other_files, building(self.parser, self._remedy_if_stored):
             super().instantiate_classes()
+        if pretrained:
+            take_weights(self.model, self.trainer, pretrained)
+            note_pretraining(self.datamodule, entry_of(pretrained))
         if self.subcommand in ("fit", "inspect"):
-            adapt_early(self.model, self.datamodule, self.trainer)
+            adapt_early(self.model, self.datamodule, self.trainer, anew=bool(pretrained))
         files = RunFiles(
             config,
             path if self.subcommand in EVALUATIONS else None,

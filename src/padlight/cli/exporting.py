@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from padlight.batching.budget import Budget
 from padlight.cli.messages import without_news
-from padlight.cli.stored import names_a_file, open_checkpoint
+from padlight.cli.stored import names_a_file, open_checkpoint, take_weights
 from padlight.cli.writing import refuse_to_replace
 from padlight.exporting.export import export
 from padlight.exporting.formats import require_format
@@ -45,11 +45,7 @@ def export_run(trainer: Trainer, model: LightningModule, data: Any, options: Any
                     f"{type(owner).__name__}.{hook} may change a batch, and the file would leave that out. Move the "
                     "change into forward, or use padlight.export with a call that makes it."
                 )
-    checkpoint = open_checkpoint(str(options["ckpt_path"]), options["weights_only"])
-    model.configure_model()
-    trainer.precision_plugin.convert_module(model)
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
+    take_weights(model, trainer, open_checkpoint(str(options["ckpt_path"]), options["weights_only"]))
     call = _own_predict_step if _has_own_predict_step(model) else lambda module, batch: module(batch)
     path, budget = options["output"], _budget(options["budget"])
     exported = export(model, _batches(trainer, data), path, call, budget=budget, overwrite=options["overwrite"])

@@ -8,6 +8,7 @@ import re
 import sys
 import textwrap
 import traceback
+import warnings
 from argparse import ArgumentError
 from contextlib import contextmanager, redirect_stdout
 from linecache import getline
@@ -44,6 +45,16 @@ def without_news() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def without_false_alarms(is_fit: bool) -> Iterator[None]:
+    """A run puts its own files into its folders, and loses none there. Only a fit needs a checkpoint's callbacks."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(Checkpoint|Experiment logs) directory .* exists and is not empty")
+        if not is_fit:
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks used to create")
+        yield
 
 
 def fail(error: Exception) -> NoReturn:

@@ -5,7 +5,7 @@ import os
 import pickle
 import shlex
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -48,10 +48,13 @@ class _KeepingCopies(CheckpointIO):
 
     Attributes:
         copies: The run's own path for each path that was asked for.
+        scores: For each of the run's own paths, the validation scores of its weights.
     """
 
-    def __init__(self, stock: CheckpointIO, folder: str, config: Dict[str, Any]) -> None:
+    def __init__(self, stock: CheckpointIO, folder: str, config: Dict[str, Any], logged: Callable[[], Mapping]) -> None:
         self.stock = stock
+        self.logged = logged
+        self.scores: Dict[str, Dict[str, float]] = {}
         self.folder = folder
         self.config = config
         self.copies: Dict[str, str] = {}
@@ -64,6 +67,8 @@ class _KeepingCopies(CheckpointIO):
             self.copies[path] = path if is_own else _unused(lambda number: f"{stem}{number}{suffix}")
             _move_aside_if_only_copy(path)
         add_to_entry(checkpoint, config=self.config, copies=dict(self.copies))
+        logged = entry_of(checkpoint).get("logged") or self.logged()
+        self.scores[self.copies[path]] = {name: float(logged[name]) for name in logged if name.startswith("val")}
         for each in dict.fromkeys([self.copies[path], path]):
             self.stock.save_checkpoint(checkpoint, each, storage_options)
 
@@ -117,7 +122,7 @@ class RunFiles(Callback):
             name = "run" if self.shares_log_dir else "checkpoints"  # Lightning's own default would be shared too.
             folder = _unused(lambda number: os.path.join(logs, name + number))
             self.files = trainer.strategy.checkpoint_io = _KeepingCopies(
-                trainer.strategy.checkpoint_io, folder, self.config
+                trainer.strategy.checkpoint_io, folder, self.config, lambda: trainer.callback_metrics
             )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Dict[str, Any]) -> None:
@@ -127,7 +132,7 @@ class RunFiles(Callback):
         require_its_model(checkpoint, self.config["model"])
         self.inherited = entry_of(checkpoint).get("copies", {})
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _keep_inherited(self, trainer: Trainer) -> None:
         """A resumed fit may never beat its best model so far, and another run may have replaced that since."""
         for saver in _savers(trainer) if self.files and trainer.is_global_zero else ():
             path = _absolute(saver.best_model_path)
@@ -137,7 +142,8 @@ class RunFiles(Callback):
                 self.files.save_checkpoint(open_checkpoint(source, self.weights_only), path)  # type: ignore[union-attr]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """By now, a resumed fit has settled its split."""
+        """By now, a resumed fit has settled its split, and has been found to have the same data."""
+        self._keep_inherited(trainer)
         rows = split_of_rows(trainer.datamodule) if self.files and trainer.is_global_zero else None  # type: ignore[attr-defined]
         if rows is not None:
             save_columns(rows, _unused(lambda number: os.path.join(self.logs, f"split{number}.csv")))
@@ -149,6 +155,10 @@ class RunFiles(Callback):
                 saver.best_model_path = saver.format_checkpoint_name({**trainer.callback_metrics, **counts})  # type: ignore[dict-item]
                 trainer.save_checkpoint(saver.best_model_path, saver.save_weights_only)
                 trainer.print(f"No epoch ended with a value of {saver.monitor}, so the final model is saved instead.")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.files and not self.files.copies:  # No epoch was left.
+            self._keep_inherited(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.evaluated is None:
@@ -168,6 +178,9 @@ class RunFiles(Callback):
         savers = sorted(_savers(trainer), key=lambda saver: not saver.monitor)
         paths = [_absolute(saver.best_model_path) for saver in savers if saver.best_model_path]
         paths = [files.copies.get(path, self.inherited.get(path, path)) for path in paths] + list(files.copies.values())
+        if trainer.is_global_zero and paths and files.scores.get(paths[0]):
+            scores = (f"  {name}: {value:.4g}" for name, value in files.scores[paths[0]].items())
+            print("Validation scores of the best checkpoint:", *scores, sep="\n")
         if trainer.is_global_zero:
             print(self._next_step(trainer, _shown(paths[0])) if paths else "The fit saved no checkpoint.")
 

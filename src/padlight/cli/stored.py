@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import yaml
+from lightning.pytorch import LightningModule, Trainer
 
 from padlight.checkpoints import entry_of, read_checkpoint, require_known_format
 from padlight.configs.conflicts import require_same_model
@@ -22,21 +23,29 @@ def names_a_file(path: str) -> bool:
     return path not in ("", "null", "best", "last", "hpc") and path.partition(":")[0] != "registry"
 
 
-def open_checkpoint(path: str, weights_only: Optional[bool] = None) -> Dict[str, Any]:
+def open_checkpoint(path: str, weights_only: Optional[bool] = None, option: str = "--ckpt_path") -> Dict[str, Any]:
     if "://" not in path and not zipfile.is_zipfile(os.path.expanduser(path)):
         problem = "is not a checkpoint" if os.path.exists(path) else "does not exist"
-        raise ValueError(f"--ckpt_path {path} {problem}. Pass a .ckpt file that a fit has written.")
+        raise ValueError(f"{option} {path} {problem}. Pass a .ckpt file that a fit has written.")
     try:
         checkpoint = read_checkpoint(path, weights_only=weights_only is not False)
     except pickle.UnpicklingError as error:
         raise ValueError(
-            f"--ckpt_path {path} holds more than tensors and plain values, so loading it could run code. If you trust "
+            f"{option} {path} holds more than tensors and plain values, so loading it could run code. If you trust "
             "it, pass --weights_only false."
         ) from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ValueError(f"--ckpt_path {path} is not a checkpoint. Pass a .ckpt file that a fit has written.")
+        raise ValueError(f"{option} {path} is not a checkpoint. Pass a .ckpt file that a fit has written.")
     require_known_format(checkpoint)
     return checkpoint
+
+
+def take_weights(model: LightningModule, trainer: Trainer, checkpoint: Dict[str, Any]) -> None:
+    """Load the weights as the Trainer would, but none of the state of their fit."""
+    model.configure_model()
+    trainer.precision_plugin.convert_module(model)
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
 
 
 class Stored(NamedTuple):

@@ -14,42 +14,63 @@ from lightning.pytorch import Trainer
 from padlight.batching.planning.split_rule import PARTS, SHARES
 from padlight.cli.writing import Columns
 from padlight.datasets import GraphCSV, MoleculeCSV
+from padlight.datasets.graph import files_of
 from padlight.datasets.molecules import EXAMPLES
 from padlight.training.datamodules.base import PaddedDataBase
+from padlight.training.datamodules.graphs import PaddedDataModule
 from padlight.training.datamodules.links import PaddedLinkDataModule
+from padlight.training.modules.graph_task import GraphTask, tables_of
 from padlight.training.modules.table_task import TableTask
 
 _DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset")
+_PART_OF = {"validate": "val", "test": "test", "predict": "pred"}
+_UNLABELLED = {"targets": None, "classes": None}
 _UNSPLIT = {"split": list(SHARES), "split_column": None, "split_group": None, "folds": None, "fold": 0}
 
 
 @contextmanager
-def without_training_file(options: Namespace, subcommand: Optional[str], features: Any) -> Iterator[None]:
-    """Around building the data: ``--input``, or for an export some molecules, take the place of the fit's files."""
+def without_training_file(options: Namespace, subcommand: Optional[str], entry: Dict[str, Any]) -> Iterator[None]:
+    """Around building the data: ``--input``, or for an export some molecules, take the place of the fit's files.
+
+    ``entry`` is padlight's in the checkpoint.
+    """
     data = options["data"].get("init_args") or Namespace()
     molecules = next((data[name] for name in _DATASETS if _is_a(data.get(name), "MoleculeCSV")), None)
     if subcommand == "export" and molecules is not None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "examples.csv").write_text("\n".join(["smiles", *EXAMPLES]), "utf-8")
-            _predict_molecules(data, molecules, os.path.join(folder, "examples.csv"))
+            _serve_molecules(data, molecules, os.path.join(folder, "examples.csv"), "pred", _UNLABELLED)
             yield
         return
-    path = options.get("input") if subcommand == "predict" else None
-    if path and options["fields"]:
+    path, part = options.get("input"), _PART_OF.get(subcommand or "", "")
+    if path and part == "pred" and options["fields"]:
         raise ValueError("--input writes all columns of its file. Leave out --fields.")
-    if path and os.path.realpath(options["output"]) in _files_in(path):
+    if path and part == "pred" and os.path.realpath(options["output"]) in _files_in(path):
         raise ValueError(f"--output {options['output']} is the input. Name another file.")
+    classes = {name: column["classes"] for name, column in entry.get("columns", {}).items()}
+    labels = _UNLABELLED if part == "pred" else {"targets": list(classes), "classes": classes} if classes else {}
     if path and molecules is not None:
-        _predict_molecules(data, molecules, path)
+        _serve_molecules(data, molecules, path, part, labels)
     elif path and _is_a(data.get("data"), "GraphCSV") and _is_a(options["data"], "PaddedNodeDataModule"):
-        _set(data["data"]["init_args"], path=path, targets=None, classes=None, features=features, **_UNSPLIT)
+        graph = data["data"]["init_args"]
+        if graph["structure"] is None and graph["version"] > 1:
+            graph["structure"] = entry.get("features") == []
+        _set(graph, path=path, features=entry.get("features", graph["features"]), **labels, **_UNSPLIT)
+        _set(graph, split=[float(each == part) for each in PARTS] if part in PARTS else list(SHARES))
         _set(data, budget=None, **{f"input_{split}_nodes": None for split in (*PARTS, "pred")})
     elif path:
         raise ValueError(
             "--input needs a model that was trained on a MoleculeCSV, or on the nodes of a GraphCSV, since padlight "
-            "cannot tell how other data was made. Pass a dataset instead, as with --data.pred_dataset."
+            f"cannot tell how other data was made. Pass a dataset instead, as with --data.{part}_dataset."
         )
     yield
+
+
+def tables_in_config(options: Namespace) -> List[Namespace]:
+    """The arguments of each CSV dataset."""
+    data = options["data"].get("init_args") or Namespace()
+    given = [data.get(name) for name in (*_DATASETS, "data")]
+    return [each["init_args"] for each in given if _is_a(each, "MoleculeCSV") or _is_a(each, "GraphCSV")]
 
 
 def _is_a(config: Any, name: str) -> bool:
@@ -58,7 +79,8 @@ def _is_a(config: Any, name: str) -> bool:
 
 
 def _files_in(path: str) -> List[str]:
-    return [os.path.realpath(os.path.join(path, name)) for name in ("", "nodes.csv", "edges.csv")]
+    files = (Path(path).expanduser(), *files_of(path, "nodes"), *files_of(path, "edges"))
+    return [os.path.realpath(file) for file in files]
 
 
 def _set(config: Namespace, **values: Any) -> None:
@@ -66,10 +88,10 @@ def _set(config: Namespace, **values: Any) -> None:
         config[name] = value
 
 
-def _predict_molecules(data: Namespace, molecules: Namespace, path: str) -> None:
+def _serve_molecules(data: Namespace, molecules: Namespace, path: str, part: str, labels: Dict[str, Any]) -> None:
     """The fit's transform stays. Its budget goes, as new molecules may be larger."""
-    _set(molecules["init_args"], path=path, targets=None, classes=None, skip_invalid=True)
-    _set(data, **{**dict.fromkeys(_DATASETS), "pred_dataset": molecules}, budget=None, **_UNSPLIT)
+    _set(molecules["init_args"], path=path, **labels, **({"skip_invalid": True} if part == "pred" else {}))
+    _set(data, **{**dict.fromkeys(_DATASETS), f"{part}_dataset": molecules}, budget=None, sampler=None, **_UNSPLIT)
 
 
 def split_of_rows(datamodule: Any) -> Optional[Columns]:
@@ -78,7 +100,7 @@ def split_of_rows(datamodule: Any) -> Optional[Columns]:
     if isinstance(dataset, MoleculeCSV):
         sheet, keys = dataset.sheet, {"smiles": dataset.key}
         parts = np.full(len(sheet.cells), "skipped", object)
-        parts[dataset.rows] = np.array(PARTS)[datamodule._split.parts].tolist()
+        parts[dataset.rows] = np.array([*PARTS, "unused"])[datamodule._split.parts].tolist()
     elif isinstance(dataset, GraphCSV) and isinstance(datamodule, PaddedLinkDataModule):
         sheet, keys = dataset.edges, dict(zip(("source", "target"), dataset.ends))
         parts, count = np.full(len(sheet.cells), "train", object), len(dataset.ids)
@@ -97,10 +119,17 @@ def split_of_rows(datamodule: Any) -> Optional[Columns]:
     return {"line": sheet.lines.tolist(), **texts, "split": parts.tolist()}
 
 
-def adapt_early(model: Any, datamodule: Any, trainer: Trainer) -> None:
+def note_pretraining(datamodule: Any, entry: Dict[str, Any]) -> None:
+    """The molecules that a checkpoint was trained on count as such in its fine-tuning too."""
+    if isinstance(datamodule, PaddedDataModule) and "molecules" in entry.get("split", {}):
+        datamodule._pretrained_on = entry["split"]["molecules"].numpy()
+
+
+def adapt_early(model: Any, datamodule: Any, trainer: Trainer, anew: bool = False) -> None:
     """``inspect`` runs the model without a fit, and a spawned fit returns its weights to this process's model."""
-    if isinstance(model, TableTask) and isinstance(datamodule, PaddedDataBase):
+    is_for_tables = isinstance(model, TableTask) or (isinstance(model, GraphTask) and tables_of(datamodule))
+    if is_for_tables and isinstance(datamodule, PaddedDataBase):
         datamodule.trainer = trainer  # It says whether to show progress.
         datamodule._prepare()
         datamodule.trainer = None
-        model.adapt_to(datamodule)
+        model.adapt_to(datamodule, anew)

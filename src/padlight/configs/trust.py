@@ -8,6 +8,7 @@ from typing import Any, Dict, Iterator, Tuple
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch_geometric.data import Dataset
+from torch_geometric.loader import ImbalancedSampler
 from torch_geometric.nn import to_hetero, to_hetero_with_bases
 from torch_geometric.transforms import BaseTransform
 from torchmetrics import Metric, MetricCollection
@@ -20,7 +21,11 @@ _BASES: Dict[str, Dict[str, Any]] = {
         "torch_geometric.nn.": torch.nn.Module,
         "torchmetrics.": (Metric, MetricCollection),
     },
-    "data": {"torch_geometric.datasets.": Dataset, "torch_geometric.transforms.": BaseTransform},
+    "data": {
+        "torch_geometric.datasets.": Dataset,
+        "torch_geometric.transforms.": BaseTransform,
+        "torch_geometric.loader.": ImbalancedSampler,
+    },
 }
 _OWN = {
     "model": ("GraphTask", "Target", "TableTask", "MoleculeGNN"),

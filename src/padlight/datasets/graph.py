@@ -1,6 +1,7 @@
 """One graph from a table of nodes and a table of edges."""
 
-import os
+import re
+from pathlib import Path
 from typing import Callable, Dict, List, Optional, Sequence
 
 import numpy as np
@@ -9,22 +10,28 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
-from padlight.batching.planning.split_rule import PARTS, SHARES, SplitRule
-from padlight.datasets.reading import Sheet, read_sheet
-from padlight.datasets.table import TableDataset, listed
+from padlight.batching.planning.split_rule import PARTS, SHARES, UNUSED, SplitRule
+from padlight.datasets.numbers import vectors_in
+from padlight.datasets.reading import COMPRESSIONS, Sheet
+from padlight.datasets.splitting import MASKS, deal_nodes, follows_masks
+from padlight.datasets.structure import WIDTH, structure_features
+from padlight.datasets.table import VERSION, TableDataset, listed
+
+_ROW_NUMBERS = re.compile(r"Unnamed: [\d.]+")  # What pandas makes of an index that it has saved.
 
 
 class GraphCSV(TableDataset):
-    """One graph from ``nodes.csv`` and ``edges.csv``, for the node and link datamodules. It needs the ``csv`` extra.
+    """One graph from ``nodes.csv`` and ``edges.csv``, for the node and link datamodules.
 
-    The nodes are in the order of their file. With ``targets``, the graph has a ``y`` of shape ``[nodes, targets]``, and
-    the nodes that have a label are split into ``train_mask``, ``val_mask`` and ``test_mask``.
+    The nodes are in the order of their file, or without one, in the order in which the edges name them. With
+    ``targets``, the graph has a ``y`` of shape ``[nodes, targets]``, and the nodes that have a label are split into
+    ``train_mask``, ``val_mask`` and ``test_mask``: as columns with those names say, or else by the arguments.
 
     Args:
         path: The folder of the two files.
         targets: The columns of ``nodes.csv`` to predict, as in ``MoleculeCSV``.
-        features: The columns of numbers that make up ``x``. By default all that no other argument names. Without
-            any, ``x`` is a column of ones.
+        features: The columns of numbers or vectors that make up ``x``. By default all but the masks and those that
+            another argument names.
         id: The column of the nodes' ids, which are compared as text.
         ends: The two columns of ``edges.csv`` that hold ids.
         edge_features: The columns of ``edges.csv`` that make up ``edge_attr``.
@@ -37,6 +44,10 @@ class GraphCSV(TableDataset):
         fold: The fold to test on.
         seed: Seeds the split.
         transform: Applied to the graph when it is read.
+        structure: Whether ``x`` ends in features that are computed from the edges. By default it does if there are
+            targets and no features. With neither, ``x`` is a column of ones, which the link datamodule replaces by
+            such features of the edges that it does not score.
+        version: As in ``MoleculeCSV``.
 
     Examples:
         >>> from pathlib import Path
@@ -65,35 +76,66 @@ class GraphCSV(TableDataset):
         fold: int = 0,
         seed: int = 0,
         transform: Optional[Callable] = None,
+        structure: Optional[bool] = None,
+        version: int = VERSION,
     ) -> None:
         super().__init__(None, transform)
         rule = SplitRule(split, split_column, split_group, folds, fold)
         if len(listed("ends", ends)) != 2:
             raise ValueError(f"Got {ends!r} as ends. Name the two columns of edges.csv that hold ids.")
-        nodes = self.sheet = read_sheet(os.path.join(path, "nodes.csv"), [id], "id")
-        self.key, self.ends, self.directed = id, ends, directed
-        self.ids = nodes.filled(id, range(len(nodes.cells)))
-        self.edges = read_sheet(os.path.join(path, "edges.csv"), ends[:1], "ends")
+        self.key, self.ends, self.directed, self.version = id, ends, directed, version
+        if Path(path).is_file():
+            raise ValueError(f"Got the file {path} as path. Name the folder that holds edges.csv and nodes.csv.")
+        self.edges = self._read_sheet(_file(path, "edges"), ends[:1], "ends")
+        is_listed = targets or features or Path(_file(path, "nodes")).exists()
+        nodes = self.sheet = self._read_sheet(_file(path, "nodes"), [id], "id") if is_listed else self._ends_as_nodes()
+        self.ids = self.column(id)
         self.pairs = self._read_pairs()
         nodes.refuse(self._read_labels(targets, classes), "Correct such labels, or leave their cells blank.")
         taken = {nodes.place(name) for name in (id, *self.classes, split_column, split_group) if name}
         others = [name for place, name in enumerate(nodes.header) if name and place not in taken]
+        if version > 1:
+            others = [name for name in others if name.casefold() not in MASKS and not _ROW_NUMBERS.fullmatch(name)]
         self.features = others if features is None else listed("features", features)
         if {nodes.place(name) for name in self.features} & {nodes.place(name) for name in self.classes}:
             raise ValueError(f"The features {self.features} include one of the targets {targets}. Leave it out.")
-        graph = Data(x=_matrix(nodes, self.features) if self.features else torch.ones(len(self.ids), 1))
+        self._lacks_features = structure is None and not self.features and version > 1
+        self.structure = bool(structure or (self._lacks_features and targets))
         attributes = _matrix(self.edges, listed("edge_features", edge_features)) if edge_features else None
         merged = (coalesce if directed else to_undirected)(self.pairs, attributes, len(self.ids), "mean")
-        graph.edge_index, graph.edge_attr = merged
+        columns = [_matrix(nodes, self.features)] if self.features else []
+        columns += [structure_features(merged[0], self.ids)] if self.structure else []
+        graph = Data(torch.cat(columns, 1) if columns else torch.ones(len(self.ids), 1), *merged)
         # The datamodule then refuses to score a changed graph, whose nodes are dealt anew.
-        self._split_is_drawn = bool(targets) and not split_column and max(split) < 1
+        self._split_is_drawn = bool(targets) and not (split_column or follows_masks(self, rule)) and max(split) < 1
+        is_stratified = self._split_is_drawn and any(self.classes.values())
+        self.depends_on_version = is_stratified or not self.features or any(map(nodes.has, MASKS))
         if targets:
             graph.y = torch.tensor(self.labels, dtype=torch.get_default_dtype())
-            labelled, parts = np.flatnonzero(~np.isnan(self.labels).all(1)), np.full(len(self.ids), -1)
-            parts[labelled] = rule.deal(len(labelled), lambda name: nodes.filled(name, labelled.tolist()), seed)
-            for number in np.unique(parts[labelled]):
+            parts = deal_nodes(self, rule, seed)
+            for number in np.setdiff1d(parts, [UNUSED]):
                 graph[f"{PARTS[number]}_mask"] = torch.from_numpy(parts == number)
         self.data, self.slices = self.collate([graph])
+
+    def x_over(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        """The features ``x`` of the graph, with those of its structure computed from these edges only."""
+        is_as_stored = torch.equal(x, self._data.x.to(x))
+        if self.structure and not is_as_stored:
+            raise ValueError(
+                "The transform changes features that were computed from all edges, so they would give away the links "
+                "that are scored. Leave out the transform, or pass structure=False."
+            )
+        if not is_as_stored or not (self.structure or self._lacks_features):
+            return x
+        return torch.cat([x[:, :-WIDTH], structure_features(edge_index.cpu(), self.ids).to(x)], 1)
+
+    def _ends_as_nodes(self) -> Sheet:
+        ends = [self.edges.filled(name, range(len(self.edges.cells))) for name in self.ends]
+        lines: Dict[str, int] = {}
+        for line, *pair in zip(self.edges.lines, *ends):
+            lines.update({each: line for each in pair if each not in lines})
+        cells = np.array(list(lines), object)[:, None]
+        return self.edges._replace(header=[self.key], cells=cells, lines=np.array(list(lines.values())))
 
     def _read_pairs(self) -> Tensor:
         """The two nodes of each row of the edges' file."""
@@ -109,11 +151,20 @@ class GraphCSV(TableDataset):
         return torch.tensor([[rows[each] for each in end] for end in ends])
 
 
+def files_of(folder: str, name: str) -> List[Path]:
+    """The names that the table of ``"nodes"`` or ``"edges"`` may have."""
+    return [Path(folder, f"{name}.csv{suffix}").expanduser() for suffix in ("", *COMPRESSIONS)]
+
+
+def _file(folder: str, name: str) -> str:
+    files = files_of(folder, name)
+    return str(next(filter(Path.exists, files), files[0]))
+
+
 def _matrix(sheet: Sheet, names: Sequence[str]) -> Tensor:
     columns = []
     for name in names:
-        values, problems = sheet.numbers(name)
-        blanks = dict.fromkeys(np.flatnonzero(np.isnan(values)).tolist(), f"{name} is blank")
-        sheet.refuse({**blanks, **problems}, "A feature needs a number in each row. List the features to use.")
+        values, problems = vectors_in(sheet, name)
+        sheet.refuse(problems, "A feature needs a number in each row. List the features to use.")
         columns.append(values)
-    return torch.tensor(np.stack(columns, 1), dtype=torch.get_default_dtype())
+    return torch.tensor(np.concatenate(columns, 1), dtype=torch.get_default_dtype())

@@ -1,20 +1,20 @@
 """A CSV file as people save it, read as text, with the line of each row."""
 
+import bz2
 import codecs
 import csv
-import io
-import re
+import gzip
+import lzma
+import zlib
 from pathlib import Path
-from typing import Any, Dict, Iterable, List, NamedTuple, Sequence, Tuple
+from typing import Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
 MOST_BYTES = 2**31
+COMPRESSIONS: Dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = ",;\t"
 _TITLE_LINES = 100
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_LARGEST = float(np.finfo(np.float32).max)
 
 Problems = Dict[int, str]  # What is wrong, by row.
 
@@ -47,39 +47,6 @@ class Sheet(NamedTuple):
         self.refuse({row: f"{name} is blank" for row in rows if not cells[row]}, "Fill it in.")
         return [cells[row] for row in rows]
 
-    def numbers(self, name: str) -> Tuple[np.ndarray, Problems]:
-        """A blank cell is NaN. Commas are decimal marks, unless they could be separating thousands."""
-        cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self.text(name)]
-        commas = _numbers_with(",", cells)
-        has_points = bool(_numbers_with(".", cells))
-        is_decimal = not has_points and (self.separator == ";" or not all(map(_THOUSANDS.fullmatch, commas)))
-        values, problems = np.full(len(cells), np.nan), {}
-        doubtful = self._doubtful_mark(cells)
-        for row, cell in enumerate(cells):
-            plain = cell.replace(",", ".") if is_decimal else cell
-            if doubtful and _THOUSANDS.fullmatch(cell):
-                problems[row] = (
-                    f"{name} is {cell!r}, whose {doubtful!r} may separate thousands, since another column has the "
-                    "other decimal mark"
-                )
-            elif _NUMBER.fullmatch(plain) and abs(float(plain)) <= _LARGEST:
-                values[row] = float(plain)
-            elif cell:
-                why = (
-                    "whose comma may be a decimal mark or separate thousands" if "," in plain else "which is no number"
-                )
-                problems[row] = f"{name} is {cell!r}, {why}"
-        return values, problems
-
-    def _doubtful_mark(self, cells: List[str]) -> str:
-        """The mark of a column whose numbers look like 1.250 where the file has 0,5 too, or the other way round."""
-        for mark, other in (".,", ",.") if self.separator != "," else ():
-            marked = _numbers_with(mark, cells)
-            if marked and all(map(_THOUSANDS.fullmatch, marked)):
-                others = _numbers_with(other, map(str.strip, self.cells.flat))
-                return "" if all(map(_THOUSANDS.fullmatch, others)) else mark
-        return ""
-
     def describe(self, problems: Problems) -> str:
         shown = [f"{self.path}, line {self.lines[row]}: {problems[row]}." for row in sorted(problems)[:10]]
         return "\n".join(shown + [f"There are {len(problems) - 10:,} more such rows."] * (len(problems) > 10))
@@ -89,35 +56,32 @@ class Sheet(NamedTuple):
             raise ValueError(f"{self.describe(problems)}\n{remedy}")
 
 
-def read_sheet(path: Any, keys: Sequence[str], argument: str) -> Sheet:
-    """The header is the line that has one of the columns ``keys``. The user names another with ``argument``."""
-    try:
-        import pandas
-    except ImportError as error:
-        raise ImportError("Reading a CSV file needs pandas. Install padlight with its 'csv' extra.") from error
-    text = _text_of(Path(path).expanduser())
-    top = text.split("\n", _TITLE_LINES)[:_TITLE_LINES]
-    skipped, separator = _find_header(path, top, keys, argument)
-    body = io.StringIO(text[sum(len(line) + 1 for line in top[:skipped]) :])
-    try:
-        # With a header of its own, pandas would rename repeated columns, and take a cell too many for an index.
-        frame = pandas.read_csv(body, sep=separator, header=None, dtype=object, na_filter=False, skip_blank_lines=False)
-    except pandas.errors.ParserError as error:
-        body.seek(0)
-        raise ValueError(f"{path}, {_malformed(body, separator, skipped) or error}") from None
-    cells = frame.to_numpy()
-    joined = ["".join(row) for row in cells]
-    heights = np.array([1 + row.count("\n") for row in joined])
-    if heights.max() > 1:  # pandas lets a stray quotation mark swallow the rows up to the next one.
-        body.seek(0)
-        problem = _malformed(body, separator, skipped)
-        if problem:
-            raise ValueError(f"{path}, {problem}")
-    lines = skipped + 1 + heights.cumsum() - heights
-    rows = np.flatnonzero([bool(row.strip()) for row in joined])[1:]
-    if not len(rows):
+def read_sheet(path: str, keys: Sequence[str], argument: str, fills_rows: bool = False) -> Sheet:
+    """The header is the line that has one of the columns ``keys``. The user names another with ``argument``.
+
+    A row with too few cells is refused, unless ``fills_rows`` lets it end in blanks.
+    """
+    lines = _text_of(Path(path).expanduser()).split("\n")
+    skipped, separator = _find_header(path, lines[:_TITLE_LINES], keys, argument)
+    (_, header), *body = _rows(path, lines, skipped, separator)
+    if not body:
         raise ValueError(f"{path} has no rows below its header.")
-    return Sheet(str(path), [_tidy(name) for name in cells[0]], cells[rows], lines[rows], separator)
+    named = 1 + max(place for place, name in enumerate(header) if name.strip())
+    for line, row in body:
+        if len(row) > len(header):
+            ending = "" if row[-1].strip() else f" If each row ends in {separator!r}, end the header in one too."
+            raise ValueError(
+                f"{path}, line {line}: there are {len(row)} cells, but the header has {len(header)}.{ending} Put "
+                f"quotes around a cell that holds {separator!r}, such as a name or a number with a decimal comma."
+            )
+        if len(row) < named and not fills_rows:
+            raise ValueError(
+                f"{path}, line {line}: the row ends after {len(row)} of the header's {named} cells, so its values may "
+                f"be in the wrong columns. Give it a {separator!r} for each blank cell, or remove it."
+            )
+        row += [""] * (len(header) - len(row))
+    starts, cells = zip(*body)
+    return Sheet(str(path), [_tidy(name) for name in header], np.array(cells, object), np.array(starts), separator)
 
 
 def _text_of(path: Path) -> str:
@@ -125,7 +89,13 @@ def _text_of(path: Path) -> str:
         raise FileNotFoundError(f"There is no file {path}.")
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} has {path.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}. Split it up.")
-    raw = path.read_bytes()
+    with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as file:
+        try:
+            raw = file.read(MOST_BYTES + 1)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"{path} cannot be read as a {path.suffix} file: {error}") from None
+    if len(raw) > MOST_BYTES:
+        raise ValueError(f"{path} unpacks to more than the limit of {MOST_BYTES:,} bytes. Split it up.")
     is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if not is_wide and b"\0" in raw:
         raise ValueError(f"{path} is not text, but perhaps a workbook or an archive. Save it as CSV, in UTF-8.")
@@ -136,7 +106,7 @@ def _text_of(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None
 
 
-def _find_header(path: Any, lines: List[str], keys: Sequence[str], argument: str) -> Tuple[int, str]:
+def _find_header(path: str, lines: List[str], keys: Sequence[str], argument: str) -> Tuple[int, str]:
     """The number of lines above it, and the separator. A title may have a key too, but has fewer cells."""
     found = []
     for number in range(len(lines)):
@@ -167,28 +137,28 @@ def _first_row(lines: List[str], separator: str) -> List[str]:
         return next(csv.reader([lines[0][: csv.field_size_limit()]], delimiter=separator))
 
 
-def _malformed(body: io.StringIO, separator: str, skipped: int) -> str:
-    """pandas counts rows, not lines."""
-    reader, line, width = csv.reader(body, delimiter=separator, strict=True), skipped + 1, 0
+def _rows(path: str, lines: List[str], skipped: int, separator: str) -> Iterator[Tuple[int, List[str]]]:
+    """Each row that is not empty, after the number of its first line."""
+    lines = [f"{line}\n" for line in (*lines, "")]  # An open quotation mark on the last line then spans two.
+    reader, start = csv.reader(lines[skipped:], delimiter=separator), skipped
     try:
         for row in reader:
-            width = width or len(row)
-            if len(row) > width:
-                ending = "" if row[-1].strip() else f" If each row ends in {separator!r}, end the header in one too."
-                return (
-                    f"line {line}: there are {len(row)} cells, but the header has {width}.{ending} Put quotes around "
-                    f"a cell that holds {separator!r}, such as a name or a number with a decimal comma."
-                )
-            if any("\n" in cell and cell[0] in (separator, "\n") and cell[-1] == separator for cell in row):
-                return f"line {line}: a quotation mark stands alone, and joins this row to the next ones. Remove it."
-            line = skipped + reader.line_num + 1
+            end = skipped + reader.line_num
+            if end > start + 1:  # A stray quotation mark swallows the rows up to the next one.
+                next(csv.reader(lines[start:end], delimiter=separator, strict=True))
+                if any("\n" in cell and cell[0] in (separator, "\n") and cell[-1] == separator for cell in row):
+                    raise ValueError(
+                        f"{path}, line {start + 1}: a quotation mark stands alone, and joins this row to the next "
+                        "ones. Remove it."
+                    )
+            if any(map(str.strip, row)):
+                yield start + 1, row
+            start = end
     except csv.Error:
-        return f"line {line}: a quotation mark is not closed at the end of its cell."
-    return ""
-
-
-def _numbers_with(mark: str, cells: Iterable[str]) -> List[str]:
-    return [cell for cell in cells if mark in cell and _NUMBER.fullmatch(cell.replace(mark, "."))]
+        raise ValueError(
+            f"{path}, line {start + 1}: a quotation mark is not closed at the end of its cell, or a cell has over "
+            f"{csv.field_size_limit():,} characters."
+        ) from None
 
 
 def _tidy(name: str) -> str:

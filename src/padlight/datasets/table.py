@@ -1,79 +1,88 @@
-"""What the datasets from CSV files share: label columns of numbers or of named classes."""
+"""What the datasets from CSV files share: a file's text, and its columns of labels."""
 
-import re
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence
 
 import numpy as np
 from torch_geometric.data import InMemoryDataset
 
-from padlight.datasets.reading import Problems, Sheet
+from padlight.batching.schema.stored_graphs import selections_of
+from padlight.datasets.labels import read_labels
+from padlight.datasets.reading import Problems, Sheet, read_sheet
 
 Classes = Dict[str, List[str]]  # By column. A column of numbers has none.
-_LIKE_A_NUMBER = re.compile(r"[<>=~≤≥\s]*[-+\N{MINUS SIGN}]?[.,]?\d")
-_LIKE_A_BLANK = ("na", "n/a", "#n/a", "nan", "null", "nd", "n.d.", "-", "?", "#div/0!", "#value!", "#ref!")
-_MOST_GUESSED_CLASSES = 100
+VERSION = 2
 
 
 class TableDataset(InMemoryDataset):
     """A dataset whose graphs or nodes are the rows of a file.
 
     Attributes:
+        version: How the file is read and split. A model must get its data as it did in training.
+        depends_on_version: Whether another version could give this file other features or masks.
         sheet: The file's text.
         key: The column that identifies a row.
         classes: For each target, in the order of the columns of ``y``, its classes. Numbers have none.
         labels: ``[rows of the sheet, targets]``. A class is given by its place, and a missing label is NaN.
+        doubts: A message for each target whose numbers could also be classes.
         features: The columns that make up ``x``.
+        identities: A number for each row of the sheet, alike in any file for rows that are about the same thing.
     """
 
+    version: int
+    depends_on_version: bool
     sheet: Sheet
     key: str
     classes: Classes
     labels: np.ndarray
+    doubts: List[str]
     features: Sequence[str] = ()
+    identities: Optional[np.ndarray] = None
 
     @property
     def rows(self) -> np.ndarray:
         """The sheet's row for each graph or node."""
         return np.arange(len(self.sheet.cells))
 
+    def column(self, name: str) -> List[str]:
+        """The text of each graph or node in a column."""
+        return self.sheet.filled(name, self.rows.tolist())
+
+    def strata(self, rows: np.ndarray) -> np.ndarray:
+        """For each of these rows, the rank of its rarest class among those of all targets. No class comes last."""
+        labels = self.labels[rows]
+        ranks, counts = np.full(len(labels), -1), [len(labels) + 1]
+        for column, classes in zip(labels.T, self.classes.values()):
+            for has in (column == place for place in range(len(classes))):
+                ranks[has & (has.sum() < np.array(counts)[ranks + 1])] = len(counts) - 1
+                counts.append(int(has.sum()))
+        return np.unique(np.array(counts)[ranks + 1] * len(counts) + ranks, return_inverse=True)[1]
+
+    def _read_sheet(self, path: str, keys: Sequence[str], argument: str) -> Sheet:
+        if self.version not in (1, VERSION):
+            raise ValueError(f"Got version={self.version}. Leave it out, or pass 1 for a model of padlight 0.2.")
+        return read_sheet(path, keys, argument, fills_rows=self.version == 1)
+
     def _read_labels(self, targets: Optional[Sequence[str]], classes: Optional[Classes]) -> Problems:
-        names, given = listed("targets", targets), classes or {}
+        names = listed("targets", targets)
+        given = {name: listed(f"the classes of {name}", each) for name, each in (classes or {}).items()}
         if not set(given) <= set(names):
             raise ValueError(f"classes names the columns {list(given)}, but the targets are {names}.")
-        self.classes, self.labels = {}, np.empty((len(self.sheet.cells), len(names)))
+        self.classes, self.labels, self.doubts = {}, np.empty((len(self.sheet.cells), len(names))), []
         problems: Problems = {}
         for place, name in enumerate(names):
-            self.classes[name], self.labels[:, place], found = _label_column(self.sheet, name, given.get(name))
-            problems = {**found, **problems}
+            found = read_labels(self.sheet, name, given.get(name), self.version > 1)
+            self.classes[name], self.labels[:, place] = found.classes, found.values
+            self.doubts += [found.doubt] if found.doubt else []
+            problems = {**found.problems, **problems}
         return problems
 
 
-def listed(argument: str, names: Any) -> List[str]:
+def listed(argument: str, names: Optional[Sequence[object]]) -> List[str]:
     if isinstance(names, str) or len(set(names or ())) < len(names or ()):
         raise ValueError(f"Got {names!r} as {argument}. Pass a list that has each name once.")
-    return list(names or ())
+    return list(map(str, names or ()))
 
 
-def _label_column(sheet: Sheet, name: str, classes: Optional[List[str]]) -> Tuple[List[str], np.ndarray, Problems]:
-    cells = sheet.text(name)
-    if classes is None and not any(map(_LIKE_A_NUMBER.match, cells)):
-        classes = _guess_classes(sheet, name, cells)
-    if not classes:
-        values, problems = sheet.numbers(name)
-        known = values[~np.isnan(values)]
-        is_binary = classes is None and np.isin(known, (0, 1)).all()
-        return ["0", "1"] if is_binary else [], values, problems
-    places = {each: place for place, each in enumerate(listed(f"the classes of {name}", [*map(str, classes)]))}
-    unknown = {row: cell for row, cell in enumerate(cells) if cell and cell not in places}
-    problems = {row: f"{name} is {cell!r}, which is none of the classes {classes}" for row, cell in unknown.items()}
-    return list(places), np.array([places.get(cell, np.nan) for cell in cells]), problems
-
-
-def _guess_classes(sheet: Sheet, name: str, cells: List[str]) -> List[str]:
-    classes = sorted(cell for cell in set(cells) if cell and cell.casefold() not in _LIKE_A_BLANK)
-    if len(classes) > _MOST_GUESSED_CLASSES or len({each.casefold() for each in classes}) < len(classes):
-        raise ValueError(
-            f"The column {name!r} of {sheet.path} has {len(classes):,} different texts, such as {classes[:6]}. They "
-            f"are over {_MOST_GUESSED_CLASSES}, or differ only in letter case. Correct them, or pass them as classes."
-        )
-    return classes
+def tables_in(dataset: object) -> List[TableDataset]:
+    """Through torch's ``Subset`` and ``ConcatDataset`` too."""
+    return [stored for stored, _ in selections_of(dataset) if isinstance(stored, TableDataset)]

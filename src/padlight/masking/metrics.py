@@ -124,6 +124,10 @@ def _skips_missing_labels(metric: Union[Metric, MetricCollection]) -> bool:
     return all(hasattr(m, "ignore_index") and (hasattr(m, "num_labels") or hasattr(m, "num_classes")) for m in scorers)
 
 
+class Undefined(str):
+    """What a metric returns in place of a value that it does not have: the reason."""
+
+
 class EpochMetrics:
     """Copies of a target's metrics, over one epoch of one loader."""
 

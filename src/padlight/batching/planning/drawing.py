@@ -8,6 +8,7 @@ from typing import Any, List, NamedTuple, Optional, Tuple
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Subset
+from torch_geometric.loader import ImbalancedSampler
 
 from padlight.batching.planning.epoch_plan import ShuffledPlan, balanced, pack_in_order
 from padlight.batching.planning.sources import Source
@@ -42,6 +43,9 @@ class Drawing(NamedTuple):
         sampler, dataset = self.sampler, source.dataset
         if self.is_factory and len(ids) < len(source.table):
             dataset = dataset[ids.tolist()] if hasattr(dataset, "index_select") else Subset(dataset, ids.tolist())
+        made = getattr(sampler, "func", sampler)  # Of a partial.
+        if isinstance(made, type) and issubclass(made, ImbalancedSampler) and hasattr(dataset, "class_ids"):
+            dataset = dataset.class_ids()  # It refuses a `y` of floats, which a missing label needs.
         if self.is_factory:
             with seeded(0), source.undoing_writes():
                 sampler = sampler(dataset)

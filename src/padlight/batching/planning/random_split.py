@@ -20,12 +20,13 @@ def random_split(
     shares: Sequence[float],
     random_seed: int,
     earlier: Optional[DatasetSplit],
-    deal: Optional[Callable[[np.ndarray], np.ndarray]] = None,
+    deal: Optional[Callable[[np.ndarray], Optional[np.ndarray]]] = None,
 ) -> Optional[DatasetSplit]:
     """Split the graphs at random into parts with these ``shares``.
 
     Graphs keep the part that they had ``earlier``, and only appended ones are dealt out. Returns None if some have been
-    removed or have changed places. ``deal`` takes the place of chance: it gets the kept parts, and returns all.
+    removed or have changed places. ``deal`` takes the place of chance: it gets the kept parts, and returns all,
+    or None to leave them to chance.
     """
     count, kept = len(source.table), np.zeros(0, np.int64)
     if earlier is not None:
@@ -34,8 +35,9 @@ def random_split(
             if count < len(earlier.parts) or any(_has_moved(old[key], new[key]) for key in new):
                 return None
             kept = earlier.parts
-    if deal is not None:
-        return DatasetSplit(source, deal(kept))
+    parts = None if deal is None else deal(kept)
+    if parts is not None:
+        return DatasetSplit(source, parts)
     wanted = np.diff([0, *np.rint(np.cumsum(shares[:-1]) * count).astype(int), count])
     lacking = np.maximum(wanted - np.bincount(kept, minlength=len(shares)), 0)
     order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(random_seed)).numpy()

@@ -1,7 +1,7 @@
-"""Splits other than at random: by a column, by group, and into folds."""
+"""Splits other than by plain chance: by a column, by group, by class, and into folds."""
 
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from padlight.batching.planning.sources import Source
 
 PARTS, SHARES = ("train", "val", "test"), (0.8, 0.1, 0.1)
+UNUSED = len(PARTS)  # The part of a row that a given split leaves out.
 _WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 
 
@@ -38,41 +39,91 @@ class SplitRule:
     def is_random(self) -> bool:
         return not (self.column or self.group or self.folds)
 
-    def deal(self, count: int, values: Callable[[str], Sequence[Any]], seed: int, kept: Any = ()) -> np.ndarray:
-        """The part of each of ``count`` rows. The first ones stay as they are in ``kept``, and their groups too."""
+    @property
+    def is_default(self) -> bool:
+        return self.is_random and tuple(self.shares) == SHARES
+
+    def deal(
+        self,
+        count: int,
+        values: Callable[[str], Sequence[Any]],
+        seed: int,
+        kept: Any = (),
+        identities: Optional[np.ndarray] = None,
+        strata: Optional[np.ndarray] = None,
+    ) -> np.ndarray:
+        """The part of each of ``count`` rows. The first ones stay as they are in ``kept``, and their groups too.
+
+        Rows with equal ``identities`` stay together. Each of the ``strata``, numbered from the rarest on, is shared out
+        like the whole.
+        """
         if len(kept) == count > 0:
             return kept
         if self.column:
             parts = _named_parts(self.column, values(self.column))
         else:
-            numbers: Dict[Any, int] = {}
-            names = values(self.group) if self.group else range(count)
-            groups = np.array([numbers.setdefault(name, len(numbers)) for name in names], dtype=int)
-            of_groups = self._deal_groups(np.bincount(groups), seed)
+            groups = _numbered(values(self.group) if self.group else range(count))
+            groups = groups if identities is None else _joined(groups, _numbered(identities.tolist()))
+            of_groups = self._deal_groups(groups, np.zeros(count, int) if strata is None else strata, seed)
             of_groups[groups[: len(kept)]] = kept
             parts = of_groups[groups]
         parts[: len(kept)] = kept
         return parts
 
-    def _deal_groups(self, sizes: np.ndarray, seed: int) -> np.ndarray:
-        """Each group goes to the part that lacks most. Those that would swamp a small part go first."""
-        shares = np.full(self.folds, 1 / self.folds) if self.folds else np.array(self.shares)
-        lacking = np.where(shares > 0, shares * sizes.sum(), -np.inf)
+    def _deal_groups(self, groups: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
+        """Each group goes to the part that lacks most. Those that would swamp a small part go first.
+
+        The others go by their rarest stratum, and a part lacks only the rows of the strata up to that one.
+        """
+        shares = np.full(self.folds, 1 / self.folds) if self.folds else np.array(self.shares, float)
+        sizes, totals, is_open = np.bincount(groups), np.bincount(strata, minlength=1), shares > 0
+        members = np.split(strata[np.lexsort((strata, groups))], sizes.cumsum()[:-1])
+        rarest = np.array([each[0] for each in members if len(each)], int)
+        wanted, given = np.outer(totals, shares), np.zeros((len(totals), len(shares)))
         order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed)).numpy()
-        large = np.where(sizes > lacking[shares > 0].min() / 2, sizes, 0)
-        parts = np.zeros(len(sizes), int)
-        for group in order[np.argsort(-large[order], kind="stable")]:
-            parts[group] = lacking.argmax()
-            lacking[parts[group]] -= sizes[group]
-        if len(np.unique(parts)) < (shares > 0).sum():
+        smallest = shares[is_open].min() * len(groups)
+        large = np.where(sizes > smallest / 2, sizes, 0)
+        parts, waiting = np.zeros(len(sizes), int), np.bincount(rarest, minlength=1)
+        for group in order[np.lexsort((np.where(large, 0, rarest)[order], -large[order]))]:
+            stratum, allowed = rarest[group], is_open
+            lacking = (wanted - given)[: None if large[group] else stratum + 1].sum(0)
+            without = is_open & (given[stratum] == 0)
+            if len(totals) > 1 and without[0] and not self.folds and not large[group]:
+                allowed = np.arange(len(shares)) == 0  # A class must be trained on.
+            elif 1 < len(totals) <= smallest and waiting[stratum] <= without.sum():
+                allowed = without  # Its last groups go where it could not be scored otherwise.
+            parts[group] = np.where(allowed, lacking, -np.inf).argmax()
+            given[:, parts[group]] += np.bincount(members[group], minlength=len(totals))
+            waiting[stratum] -= 1
+        if len(np.unique(parts)) < is_open.sum():
             what = f"groups of {self.group!r}" if self.group else "rows"
             raise ValueError(
                 f"{len(sizes)} {what} are too few or too uneven for the shares {shares.round(2).tolist()}: a part "
-                "would be empty. Change the shares, the folds or the groups."
+                "would be empty. Rows of one molecule count as one, and join their groups. Change the shares, the "
+                "folds or the groups."
             )
         if not self.folds:
             return parts
         return np.select([parts == self.fold, parts == (self.fold + 1) % self.folds], [2, 1], 0)
+
+
+def _numbered(names: Iterable[Hashable]) -> np.ndarray:
+    numbers: Dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], dtype=int)
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The finest groups that keep those of both numberings together."""
+    leaders = list(range(2 * len(first)))
+
+    def leader(group: int) -> int:
+        while leaders[group] != group:
+            leaders[group] = group = leaders[leaders[group]]
+        return group
+
+    for one, other in zip(first.tolist(), (second + len(first)).tolist()):
+        leaders[leader(other)] = leader(one)
+    return _numbered(map(leader, first.tolist()))
 
 
 def _named_parts(column: str, values: Sequence[Any]) -> np.ndarray:

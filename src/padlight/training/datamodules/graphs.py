@@ -3,11 +3,12 @@
 import copy
 import functools
 from dataclasses import replace
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple, Type, Union
 
 import numpy as np
+import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler
 from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget, as_budget, choose_budget
@@ -22,6 +23,8 @@ from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, ch
 from padlight.batching.planning.sources import ReadOptions, Source
 from padlight.batching.planning.split_rule import SplitRule, values_in
 from padlight.batching.schema.digest import same_digest
+from padlight.datasets.splitting import deal_graphs, follows_masks, identities_of
+from padlight.datasets.table import TableDataset
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodules.base import PaddedDataBase
@@ -38,6 +41,7 @@ _USED_BY = {
     "test": ("test_dataset",),
     "predict": ("pred_dataset",),
 }
+_NO_MOLECULES = np.zeros(0, np.int64)
 # For each of those names, a dataset and the indices of its graphs that are meant. None stands for all.
 _GraphsByArgument = Dict[str, Tuple[Source, Optional[np.ndarray]]]
 
@@ -108,7 +112,7 @@ class PaddedDataModule(PaddedDataBase):
         batch_size: int = DEFAULT_BATCH_SIZE,
         budget: Optional[Budget] = None,
         shuffle: bool = True,
-        sampler: Any = None,
+        sampler: Union[Type[Sampler], Any] = None,
         drop_last: bool = False,
         oversized: str = "error",
         masker: Optional[Masker] = None,
@@ -153,6 +157,8 @@ class PaddedDataModule(PaddedDataBase):
         self._split: Optional[DatasetSplit] = None
         self._splits: _GraphsByArgument = {}
         self._fit_budget: Optional[Budget] = None  # The one that the running fit began with.
+        self._pretrained_on = _NO_MOLECULES  # Those that the weights knew before a fine-tuning.
+        self._overlaps: Set[str] = set()  # Those that have been stated.
 
     @property
     def num_oversized(self) -> int:
@@ -228,13 +234,14 @@ class PaddedDataModule(PaddedDataBase):
         """Split ``dataset``. Graphs that have been split before stay where they are."""
         rule, seed = replace(self._rule, shares=self.split), self.seed or 0
         values = functools.partial(values_in, source)
-        deal = None if rule.is_random else functools.partial(rule.deal, len(source.table), values, seed)
+        deal = functools.partial(deal_graphs, source.dataset, len(source.table), rule, values, seed)
         kept = random_split(source, self.split, seed, self._split, deal)
         # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
         split = kept or random_split(source, self.split, seed, None, deal)
         assert split is not None
+        is_masked = isinstance(source.dataset, TableDataset) and follows_masks(source.dataset, rule)
         for number, (name, share) in enumerate(zip(_DATASET_ARGUMENTS, self.split)):
-            if rule.is_random and share > 0 and number not in split.parts:
+            if rule.is_random and not is_masked and share > 0 and number not in split.parts:
                 raise ValueError(
                     f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
                 )
@@ -242,10 +249,31 @@ class PaddedDataModule(PaddedDataBase):
         return split
 
     def _split_state(self) -> Record:
-        return {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
+        record = {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
+        molecules = np.union1d(self._molecules("train"), self._pretrained_on)
+        return {**record, "molecules": torch.from_numpy(molecules)} if len(molecules) else record
+
+    def _molecules(self, split: str) -> np.ndarray:
+        """A hash for each molecule of ``split``, if it comes from a CSV file."""
+        source, ids = self._splits.get(self._argument_of(split), (None, None))
+        identities = identities_of(source and source.dataset)
+        return _NO_MOLECULES if identities is None else identities[slice(None) if ids is None else ids]
+
+    def _state_overlap(self, split: str) -> None:
+        """A split that the user has given is served as it is, but its scores may flatter."""
+        trained = getattr(getattr(self.trainer, "lightning_module", None), "_trained_split", None)
+        own = self._molecules(split)
+        known = (trained.state if trained and "molecules" in trained.state else self._split_state()) if len(own) else {}
+        count = int(np.isin(own, known["molecules"].cpu()).sum()) if "molecules" in known else 0
+        line = f"{count:,} of the {len(own):,} {split} rows have a molecule that is trained on, so they score too well."
+        if count and line not in self._overlaps:
+            self._overlaps.add(line)
+            rank_zero_info(line)
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
         assert self.trainer is not None
+        if is_fitting and "molecules" in trained.state:
+            self._pretrained_on = trained.state["molecules"].cpu().numpy()
         # Without reloading, a resumed fit refuses any other training graphs.
         reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         is_at_risk = reloads if is_fitting else split in ("val", "test")
@@ -315,6 +343,8 @@ class PaddedDataModule(PaddedDataBase):
         return served._replace(drawing=self._made[1]) if split == "train" else served
 
     def _loader(self, split: str, random_seed: int) -> PaddedLoader:
+        for scored in {"train": ("val", "test"), "pred": ()}.get(split, (split,)):
+            self._state_overlap(scored)
         shuffle = self.shuffle and split == "train" and not getattr(self.trainer, "overfit_batches", 0)
         serve = functools.partial(self._served_graphs, split)
         oversized = self._oversized if split == "train" else None

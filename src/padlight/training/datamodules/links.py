@@ -1,11 +1,13 @@
 """The datamodule whose seeds are links."""
 
+import copy
 from typing import Any, Dict, List, Optional, Tuple
 
 import torch
 from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import coalesce
 
+from padlight.datasets.graph import GraphCSV
 from padlight.sampling.fields import OF_LINKS
 from padlight.sampling.graph import LargeGraph
 from padlight.sampling.link_splits import link_splits
@@ -103,6 +105,10 @@ class PaddedLinkDataModule(SampledDataModule):
                 "Some validation or test links, or their reverses, are edges of data, and link_sampler would pass "
                 "messages over them. Remove them from data and from the sampler's graph, or use num_neighbors instead."
             )
+        if isinstance(self.data, GraphCSV) and "x" in graph.data:
+            (edge_index,), data = splits.graph.edge_index.values(), copy.copy(graph.data)
+            data.x = self.data.x_over(data.x, edge_index)
+            splits = splits._replace(graph=LargeGraph(data).keeping(splits.graph.kept))
         return splits
 
     def _draw_links(self, graph: LargeGraph) -> Tuple[LargeGraph, Dict[str, Tuple[Any, Any]]]:

@@ -1,7 +1,7 @@
 """A ready module around a stock PyG model."""
 
 import inspect
-from typing import Any, Callable, Dict, Iterable, Literal, Mapping, Optional, Sequence, Union
+from typing import Any, Callable, Dict, Iterable, List, Literal, Mapping, Optional, Sequence, Union
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,14 +12,19 @@ from torch_geometric.data import Batch, HeteroData
 from torch_geometric.nn import Aggregation
 from torch_geometric.nn.resolver import aggregation_resolver
 
-from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint
+from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint, table_version_of
 from padlight.configs.conflicts import require_same_model
+from padlight.datasets.table import TableDataset, tables_in
 from padlight.masking.target import Target
+from padlight.training.lightning_private import attached_trainer
 from padlight.training.modules.input_grads import field_names
 from padlight.training.modules.mixin import MaskedStepMixin
+from padlight.training.modules.scaling import Scaling, scalings_for, stored_scalings
+from padlight.training.sampled import SampledDataModule
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
 SchedulerFactory = Callable[[Optimizer], Union[LRScheduler, ReduceLROnPlateau]]
+_DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset", "data")
 _PAIRINGS: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dot": lambda source, target: (source * target).sum(-1, keepdim=True),
     "product": torch.mul,
@@ -44,8 +49,12 @@ class GraphTask(MaskedStepMixin, LightningModule):
         input_grads: Fields that require a gradient, for a ``model`` that differentiates by them, as for forces.
         pair: Instead of ``pool``, turns node rows into link rows: the ``"dot"`` product of each link's two ends,
             their elementwise ``"product"``, or ``"concat"``.
+        standardize: Whether the features of a ``GraphCSV`` are standardised before ``model`` gets them, unless that
+            has an embedding layer.
 
     Attributes:
+        features: The columns of a CSV file that make up ``x``.
+        scaling: By field, the ``mean`` and ``std`` for that. The first fit or a checkpoint sets them.
         lr: If set, as by Lightning's ``lr_find``, it replaces the optimizer's own learning rate.
 
     Examples:
@@ -71,6 +80,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         lr_scheduler: Optional[SchedulerFactory] = None,
         input_grads: Sequence[str] = (),
         pair: Optional[Literal["dot", "product", "concat"]] = None,
+        standardize: bool = True,
     ) -> None:
         super().__init__()
         if pair not in (None, *_PAIRINGS) or (pair is not None and pool is not None):
@@ -91,6 +101,10 @@ class GraphTask(MaskedStepMixin, LightningModule):
         self.input_grads = field_names(input_grads, type(self).__name__) or self.input_grads
         self.lr: Optional[float] = None
         self.takes_integers = any(isinstance(part, torch.nn.Embedding) for part in model.modules())
+        self.standardize = standardize
+        self.scaling: Optional[torch.nn.ModuleDict] = None
+        self.features: Optional[List[str]] = None
+        self._table_version: Optional[int] = None  # That of the CSV datasets, once there is a fit or a checkpoint.
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -124,11 +138,59 @@ class GraphTask(MaskedStepMixin, LightningModule):
         task.load_state_dict(checkpoint["state_dict"], strict is not False)
         return task.to(next(iter(checkpoint["state_dict"].values()), task).device)
 
+    def adapt_to(self, datamodule: Any, anew: bool = False) -> None:
+        """Take the statistics of the features from ``datamodule``, unless they are set. A fit does this when it starts.
+
+        Args:
+            datamodule: One of padlight's.
+            anew: Whether trained weights are to be fine-tuned on this data. They keep any scaling that they have.
+        """
+        tables = tables_of(datamodule)
+        if tables and (anew or self._table_version is None):
+            self._table_version = tables[0].version
+            self.features = list(tables[0].features) if self.features is None else self.features
+            is_wanted = self.standardize and not self.takes_integers and self._table_version > 1
+            if is_wanted and isinstance(datamodule, SampledDataModule) and self.scaling is None:
+                self._scale_by(scalings_for(datamodule))
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.adapt_to(self.trainer.datamodule)  # type: ignore[attr-defined]
+        self._require_its_data()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """The weights bring their scaling."""
+        if self.scaling is None:
+            self._scale_by(stored_scalings(state_dict))
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
     def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
-        add_to_entry(checkpoint, task=self._settings())
+        add_to_entry(checkpoint, task=self._settings(), features=self.features, table_version=self._table_version)
 
     def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
         require_same_model(entry_of(checkpoint).get("task", {}), self._settings())
+        self._table_version, self.features = table_version_of(checkpoint), entry_of(checkpoint).get("features")
+        self._scale_by(stored_scalings(checkpoint["state_dict"]))
+        self._require_its_data()
+
+    def _scale_by(self, scalings: Dict[str, Scaling]) -> None:
+        """Buffers that exist stay, since a traced step or another process may hold them."""
+        if _shapes(self.scaling or {}) != _shapes(scalings):
+            scaling = torch.nn.ModuleDict(scalings).to(self.device, self.dtype)  # type: ignore[arg-type]
+            self.scaling = scaling.train(self.training) if scalings else None
+
+    def _require_its_data(self) -> None:
+        for dataset in tables_of(getattr(attached_trainer(self), "datamodule", None)):
+            if self._table_version not in (None, dataset.version) and dataset.depends_on_version:
+                raise ValueError(
+                    f"The model was trained on files that were read with version={self._table_version}, whose "
+                    f"features and splits differ. Give the dataset of {dataset.sheet.path} that argument."
+                )
+            if self.features not in (None, list(dataset.features)):
+                raise ValueError(
+                    f"{dataset.sheet.path} has the features {dataset.features}, but the model has {self.features}. "
+                    "Give its dataset the model's, as features."
+                )
 
     def _settings(self) -> Dict[str, Any]:
         """The settings that change the output without changing the shape of any weight."""
@@ -185,10 +247,20 @@ class GraphTask(MaskedStepMixin, LightningModule):
         is_feature = key in ("x", "edge_attr") and not self.takes_integers
 
         def converted(value: Tensor) -> Tensor:
-            return value.to(self.dtype) if is_feature and not value.is_floating_point() else value
+            value = value.to(self.dtype) if is_feature and not value.is_floating_point() else value
+            return self.scaling[key](value) if self.scaling and key in self.scaling else value
 
         by_type = batch.collect(key, allow_empty=True) if isinstance(batch, HeteroData) else {}
         return {kind: converted(value) for kind, value in by_type.items()} or converted(batch[key])
+
+
+def tables_of(datamodule: object) -> List[TableDataset]:
+    """The CSV datasets of a datamodule."""
+    return [table for name in _DATASETS for table in tables_in(getattr(datamodule, name, None))]
+
+
+def _shapes(scalings: Any) -> Dict[str, torch.Size]:
+    return {key: each.mean.shape for key, each in scalings.items()}
 
 
 def _ends_of_links(batch: Batch, output: Any) -> Sequence[Tensor]:

@@ -10,14 +10,14 @@ from torch_geometric.data import Batch
 from torch_geometric.nn import Aggregation
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
+from torchmetrics.utilities import dim_zero_cat
 
-from padlight.checkpoints import add_to_entry, entry_of
-from padlight.datasets.table import TableDataset
+from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of
+from padlight.datasets.table import TableDataset, tables_in
+from padlight.masking.metrics import Undefined
 from padlight.masking.target import Target
 from padlight.training.lightning_private import attached_trainer
-from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory
-
-_SCORED = ("dataset", "train_dataset", "val_dataset", "test_dataset", "data")
+from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory, tables_of
 
 
 class Column(NamedTuple):
@@ -40,7 +40,7 @@ class TableTask(GraphTask):
         pool: Turns node rows into graph rows. Leave it out for a ``GraphCSV``.
         optimizer: Adam by default.
         lr_scheduler: Stepped after each epoch.
-        standardize: Whether columns of numbers are standardised by their training rows.
+        standardize: Whether targets of numbers, and a ``GraphCSV``'s features, are standardised by the training rows.
 
     Attributes:
         columns: For each target, its ``classes``, ``mean`` and ``std``. The first fit or a checkpoint sets them.
@@ -65,20 +65,28 @@ class TableTask(GraphTask):
     ) -> None:
         if not isinstance(getattr(model, "out_channels", None), int):
             raise TypeError(f"TableTask sizes its head by model.out_channels. Give {type(model).__name__} that number.")
-        super().__init__(model, {}, inputs, pool, None, optimizer, lr_scheduler)
-        self.standardize = standardize
+        super().__init__(model, {}, inputs, pool, None, optimizer, lr_scheduler, standardize=standardize)
         self.columns: Dict[str, Column] = {}
-        self.features: List[str] = []
 
-    def adapt_to(self, datamodule: Any) -> None:
+    def adapt_to(self, datamodule: Any, anew: bool = False) -> None:
         """Make the head for the targets of ``datamodule``, unless there is one. A fit does this when it starts.
 
         Args:
             datamodule: One of padlight's, whose training data is a ``MoleculeCSV`` or a ``GraphCSV``.
+            anew: Whether trained weights are to be fine-tuned on this data. Its targets and their statistics then
+                replace the earlier ones, and the head stays only if they have the same names and classes.
         """
-        if self.columns:
-            return
+        if anew or not self.columns:
+            self._take_targets(datamodule)
+        super().adapt_to(datamodule, anew)
+
+    def _take_targets(self, datamodule: Any) -> None:
         dataset, ids = _training_rows(datamodule)
+        if dataset.doubts:
+            raise ValueError(
+                "\n".join(dataset.doubts) + "\nOn the command line, that is --data.dataset.classes '{...}', or for a "
+                "graph --data.data.classes '{...}'."
+            )
         columns = {}
         for (name, classes), labels in zip(dataset.classes.items(), dataset.labels[dataset.rows[ids]].T):
             known = labels[~np.isnan(labels)]
@@ -90,25 +98,19 @@ class TableTask(GraphTask):
                 columns[name] = Column([], float(known.mean()), float(known.std()) if np.ptp(known) else 1.0)
             kind = f"the classes {classes}" if classes else f"numbers around {known.mean():.4g} ± {known.std():.4g}"
             rank_zero_info(f"{name} has {kind}, in {len(known):,} training rows.")
-        self._take(columns, dataset.features)
-
-    def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self.adapt_to(self.trainer.datamodule)  # type: ignore[attr-defined]
-        self._require_its_columns()
+        self._take(columns)
 
     def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         columns = {name: column._asdict() for name, column in self.columns.items()}
-        add_to_entry(checkpoint, columns=columns, features=self.features)
+        add_to_entry(checkpoint, columns=columns)
 
     def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
         entry = entry_of(checkpoint)
         if not entry.get("columns"):
             raise ValueError("The checkpoint names no columns, so it is not of a TableTask. Use its own class.")
-        self._take({name: Column(**column) for name, column in entry["columns"].items()}, entry["features"])
-        self._require_its_columns()
+        self._take({name: Column(**column) for name, column in entry["columns"].items()})
+        super().on_load_checkpoint(checkpoint)
 
     def forward(self, batch: Batch) -> Dict[str, Tensor]:
         if not self.columns:
@@ -121,31 +123,40 @@ class TableTask(GraphTask):
             start += len(classes) or 1
         return found
 
-    def _take(self, columns: Dict[str, Column], features: Sequence[str]) -> None:
-        if _outputs(columns) != _outputs(self.columns):  # Otherwise an optimizer may hold the head already.
+    def _take(self, columns: Dict[str, Column]) -> None:
+        if _classes(columns) != _classes(self.columns):  # Otherwise an optimizer may hold the head already.
             width: Any = self.model.out_channels
             head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _outputs(columns)))
             self.head = head.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]
-        self.columns, self.features = columns, list(features)
+        self.columns = columns
         level = "node" if self.pool is None else "graph"
         self.targets = {name: _ColumnTarget(columns, name, level) for name in columns}
         self._forget_targets()
 
-    def _require_its_columns(self) -> None:
+    def _require_its_data(self) -> None:
         """Another file may number its classes otherwise, or have its columns in another order."""
-        datamodule = getattr(attached_trainer(self), "datamodule", None)
-        own = {name: column.classes for name, column in self.columns.items()}
-        for dataset in (each for argument in _SCORED for each in _tables_in(getattr(datamodule, argument, None))):
-            if own and dataset.classes and list(dataset.classes.items()) != list(own.items()):
+        super()._require_its_data()
+        trainer = attached_trainer(self)
+        stage, own = trainer and trainer.state.fn, {name: column.classes for name, column in self.columns.items()}
+        datamodule = getattr(trainer, "datamodule", None)
+        unscored = next(iter(tables_in(getattr(datamodule, "pred_dataset", None))), None)
+        for dataset in tables_of(datamodule) if own else ():
+            is_scored = stage != "predict" and dataset is not unscored
+            if (is_scored or dataset.classes) and list(dataset.classes.items()) != list(own.items()):
                 raise ValueError(
                     f"{dataset.sheet.path} has the targets and classes {dataset.classes}, but the model has {own}. "
-                    "Give its dataset the model's, as targets and classes."
+                    "Give its dataset the model's, as targets and classes. "
+                    + (NEW_FIT if stage == "fit" else "The command does that for a file that --input names.")
                 )
-            if own and list(dataset.features) != self.features:
-                raise ValueError(
-                    f"{dataset.sheet.path} has the features {dataset.features}, but the model has {self.features}. "
-                    "Give its dataset the model's, as features."
-                )
+
+
+class _AUROC(MulticlassAUROC):
+    """torchmetrics would give 0 for labels of one class."""
+
+    def compute(self) -> Any:
+        if len(dim_zero_cat(self.target).unique()) < 2:
+            return Undefined("all of the labels are of one class, and it compares two")
+        return super().compute()
 
 
 class _ColumnTarget(Target):
@@ -157,7 +168,7 @@ class _ColumnTarget(Target):
         if classes:
             metrics = {"accuracy": MulticlassAccuracy(len(classes), average="micro")}
         if len(classes) == 2:
-            metrics["auroc"] = MulticlassAUROC(2)
+            metrics["auroc"] = _AUROC(2)
         if len(columns) == 1:  # The name of an only target is not logged.
             metrics = {f"{name}_{key}": metric for key, metric in metrics.items()}
         loss, activation = (nn.CrossEntropyLoss(), nn.Softmax(-1)) if classes else (nn.MSELoss(), None)
@@ -169,16 +180,12 @@ class _ColumnTarget(Target):
         return preds, labels[:, self.place]
 
 
+def _classes(columns: Dict[str, Column]) -> List[Tuple[str, List[str]]]:
+    return [(name, column.classes) for name, column in columns.items()]
+
+
 def _outputs(columns: Dict[str, Column]) -> int:
     return sum(len(column.classes) or 1 for column in columns.values())
-
-
-def _tables_in(dataset: Any) -> List[TableDataset]:
-    """Through torch's ``Subset`` and ``ConcatDataset`` too."""
-    if dataset is None or isinstance(dataset, TableDataset):
-        return [] if dataset is None else [dataset]
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    return [table for part in inner for table in _tables_in(part)]
 
 
 def _training_rows(datamodule: Any) -> Tuple[TableDataset, np.ndarray]:

@@ -1,16 +1,17 @@
 """Epoch values of the targets, and the names that they are logged by."""
 
 import itertools
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from padlight.batching.loading.planned_loader import Ranks
 from padlight.masking.losses import mean_of
-from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics
+from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Undefined
 from padlight.masking.target import Score, Target
 from padlight.tracing.trees import map_leaves
 from padlight.training.lightning_private import loggable
@@ -38,6 +39,7 @@ class EpochScores:
         self._for_the_bar: Optional[Tuple[Tensor, Any]] = None  # A loss on its way to the host, and when it is there.
         self._waiting: Optional[List[Mapping[str, Score]]] = None  # In a training batch, until that is over.
         self._unmatched: List[Mapping[str, Score]] = []  # Those that no call of `add_loss` has followed yet.
+        self._explained: Set[str] = set()  # The metrics that have had no value.
 
     def clear(self) -> None:
         self.loaders.clear()
@@ -92,6 +94,9 @@ class EpochScores:
         for key in [key for key in self.loaders if key[0] == stage]:
             suffix = f"/dataloader_idx_{key[1]}" if several or key[1] else ""
             for name, value in self.loaders.pop(key).results(stage).items():
+                if isinstance(value, Undefined):
+                    self._leave_out(name + suffix, value)
+                    continue
                 self.module.metric_results[name + suffix] = value
                 for label, scalar in _scalars(name, value):
                     # All processes have the same value, but Lightning warns unless it has reduced one itself.
@@ -104,6 +109,12 @@ class EpochScores:
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
         self._of(*_TRAIN).load(state, self.module.device)
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.module.metric_results.pop(name, None)
+        if name not in self._explained and not self.trainer.sanity_checking:
+            self._explained.add(name)
+            rank_zero_info(f"{name} has no value, since {reason}.")
 
     def _of(self, stage: str, loader: int) -> "LoaderScores":
         if (stage, loader) not in self.loaders:

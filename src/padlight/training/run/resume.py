@@ -251,6 +251,12 @@ class FitPosition:
         loops.on_entering_epoch(self.trainer, enter)
         return {**own, "scores": state["scores"]} if is_under_way and own is not None else None
 
+    def require_same_data(self) -> None:
+        """Call at the end of a fit. One that had no epoch left would pass the old weights off as those of new data."""
+        state = self.loaded
+        if state is not None and not self.trainer.reload_dataloaders_every_n_epochs:
+            self._require_same_run(planned(self.trainer.train_dataloader), state)
+
     def _move(self, epoch: int, batches: int, pending: str) -> None:
         self.place = Place(epoch, batches, loops.finished_batches(self.trainer), pending)
         self.tallies, self.plateau_steps = None, _plateau_steps(self.trainer)

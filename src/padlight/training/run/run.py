@@ -105,6 +105,10 @@ class Run(Callback):
         self.weigher.start_fit()
         refuse_optimizers(trainer)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.train_dataloader is not None:
+            self.position.require_same_data()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.scores.loaders.clear()
         resumed = self.position.resume()

@@ -1,0 +1,116 @@
+"""The features of PyG's ``from_smiles`` for many molecules at once, with no tensor or ``Data`` for each."""
+
+import functools
+import hashlib
+import multiprocessing
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from rdkit import Chem, rdBase
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils.smiles import e_map, x_map
+
+# RDKit would take what follows a space for a name, and drop some other characters. Bars hold a CXSMILES extension.
+_WHOLE = re.compile(r"[!-~]+( \|[ -~]*\|)?")
+STEREO, _ATOM_MAP = re.compile(r"[@/\\|]"), re.compile(r":\d+]")
+_OF_ATOMS = (
+    *(Chem.Atom.GetAtomicNum, Chem.Atom.GetChiralTag, Chem.Atom.GetTotalDegree, Chem.Atom.GetFormalCharge),
+    *(Chem.Atom.GetTotalNumHs, Chem.Atom.GetNumRadicalElectrons, Chem.Atom.GetHybridization),
+    *(Chem.Atom.GetIsAromatic, Chem.Atom.IsInRing),
+)
+_OF_BONDS = (Chem.Bond.GetBondType, Chem.Bond.GetStereo, Chem.Bond.GetIsConjugated)
+_CHUNK = 500  # Molecules. A process pays off from about two of these on.
+
+
+class Molecule(NamedTuple):
+    """The arrays are bytes, which are quick to join and to send between processes.
+
+    Attributes:
+        atoms: A byte for each column of ``x`` and each atom, column by column.
+        bonds: Likewise for ``edge_attr`` and each bond.
+        ends: The first atom of each bond, and then the second of each, as int32.
+        identity: A hash of the canonical SMILES.
+    """
+
+    atoms: bytes
+    bonds: bytes
+    ends: bytes
+    identity: int
+
+
+class _Places(dict):
+    """The place in one of PyG's tables for each value that RDKit returns. One that it lacks raises ``ValueError``."""
+
+    def __init__(self, choices: list) -> None:
+        self.choices = choices
+
+    def __missing__(self, value: object) -> int:
+        self[value] = self.choices.index(str(value) if isinstance(self.choices[0], str) else value)
+        return self[value]
+
+
+_ATOM_COLUMNS = [(get, _Places(choices).__getitem__) for get, choices in zip(_OF_ATOMS, x_map.values())]
+_BOND_COLUMNS = [(get, _Places(choices).__getitem__) for get, choices in zip(_OF_BONDS, e_map.values())]
+
+
+def molecules_of(texts: Sequence[str], respells: bool) -> Iterator[Optional[Molecule]]:
+    """None stands for a bad SMILES. If it ``respells``, a molecule's features do not depend on how it is written."""
+    read = functools.partial(_molecule, respells=respells)
+    workers = min(torch.get_num_threads(), len(texts) // _CHUNK)
+    with rdBase.BlockLogs():
+        # RDKit holds the interpreter's lock, and a process that is not forked would take seconds to import torch.
+        if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
+            yield from map(read, texts)
+        else:
+            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+                yield from pool.map(read, texts, chunksize=_CHUNK)
+
+
+def _molecule(text: str, respells: bool) -> Optional[Molecule]:
+    molecule = Chem.MolFromSmiles(text) if _WHOLE.fullmatch(text) else None
+    if molecule is None or not molecule.GetNumAtoms():
+        return None
+    canonical = Chem.MolToSmiles(molecule)
+    if _ATOM_MAP.search(canonical):
+        bare = Chem.Mol(molecule)
+        for atom in bare.GetAtoms():
+            atom.SetAtomMapNum(0)
+        canonical = Chem.CanonSmiles(Chem.MolToSmiles(bare))
+    if respells and STEREO.search(text):  # A chiral tag refers to the order in which the neighbours were written.
+        molecule = Chem.MolFromSmiles(canonical) or molecule
+    atoms = list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))
+    bonds = list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
+    ends = np.array([*map(Chem.Bond.GetBeginAtomIdx, bonds), *map(Chem.Bond.GetEndAtomIdx, bonds)], np.int32)
+    identity = int.from_bytes(hashlib.blake2b(canonical.encode(), digest_size=8).digest(), "little", signed=True)
+    try:
+        return Molecule(_columns(atoms, _ATOM_COLUMNS), _columns(bonds, _BOND_COLUMNS), ends.tobytes(), identity)
+    except ValueError:  # An atom or a bond is outside PyG's tables.
+        return None
+
+
+def _columns(parts: list, columns: List[Tuple[Callable, Callable]]) -> bytes:
+    return b"".join([bytes(map(place, map(get, parts))) for get, place in columns])
+
+
+def collated(molecules: Sequence[Molecule]) -> Tuple[Data, Dict[str, Tensor]]:
+    """What ``InMemoryDataset.collate`` would return for their graphs."""
+    x, atoms = _joined([each.atoms for each in molecules], np.uint8, len(x_map))
+    attributes, bonds = _joined([each.bonds for each in molecules], np.uint8, len(e_map))
+    ends, _ = _joined([each.ends for each in molecules], np.int32, 2)
+    ends = torch.cat([ends, ends.flip(1)])
+    start = atoms[:-1].repeat_interleave(bonds.diff()).repeat(2)
+    order = ((ends[:, 0] + start) * (int(atoms.diff().max()) + 1) + ends[:, 1]).argsort()
+    graph = Data(x=x, edge_index=ends[order].t().contiguous(), edge_attr=attributes.repeat(2, 1)[order])
+    return graph, {"x": atoms, "edge_index": 2 * bonds, "edge_attr": 2 * bonds}
+
+
+def _joined(parts: List[bytes], dtype: type, width: int) -> Tuple[Tensor, Tensor]:
+    """The rows of all molecules, and where those of each start."""
+    blocks: List[np.ndarray] = [np.frombuffer(part, dtype).reshape(width, -1) for part in parts]
+    rows = torch.from_numpy(np.concatenate(blocks, 1).T.astype(np.int64, order="C"))
+    return rows, torch.tensor([0, *(block.shape[1] for block in blocks)]).cumsum(0)
