@@ -99,7 +99,9 @@ def _scalar_tensor(number: Number, floats: Sequence[torch.dtype]) -> Tensor:
 
 def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Any:
     def bound(value: Any) -> Any:
-        return torch.full((), value, device=inputs[0].device) if is_number(value) else value
+        if not is_number(value):
+            return value
+        return torch.full((), value, dtype=torch.result_type(inputs[0], value), device=inputs[0].device)
 
     return [inputs[0], *map(bound, inputs[1:])], {key: bound(value) for key, value in options.items()}
 
