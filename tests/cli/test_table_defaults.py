@@ -14,6 +14,7 @@ from torch_geometric.data import Batch
 from torch_geometric.nn import GraphSAGE
 
 import padlight
+from padlight.batching.planning.split_rule import PARTS
 from padlight.cli import PadlightCLI, main
 from padlight.datasets import GraphCSV, MoleculeCSV
 
@@ -45,7 +46,7 @@ def fit_words(path, *options, targets="[y]"):
 @pytest.fixture
 def said(monkeypatch):
     lines = []
-    for module in ("datamodules.graphs", "run.epoch_metrics"):
+    for module in ("datamodules.overlap", "run.epoch_metrics"):
         monkeypatch.setattr(f"padlight.training.{module}.rank_zero_info", lines.append)
     return lines
 
@@ -93,7 +94,7 @@ def test_fine_tuning_starts_from_the_weights_and_takes_the_new_targets(fitted, s
     old = torch.load("a.ckpt", weights_only=True)["state_dict"]
     frozen = PadlightCLI(args=fit_words("b.csv", "--init_from=a.ckpt", "--model.optimizer.lr=0")).model
     assert all(value.equal(old[name]) for name, value in frozen.named_parameters())
-    assert 40 < frozen.columns["y"].mean < 50 and "rows have a molecule that is trained on" in said[0]
+    assert 40 < frozen.columns["y"].mean < 50 and "trained on" in said[0]
     config = sorted(Path("runs").rglob("config.yaml"))[-1]
     main(["test", f"--config={config}", f"--ckpt_path={BEST}"])
     write("c.csv", ["smiles", "z"], [(text, "ab"["N" in text]) for text in SMILES])
@@ -228,3 +229,65 @@ def test_a_model_of_format_2_refuses_features_that_it_never_saw():
     with pytest.raises(ValueError, match="version=1"):
         trainer().predict(task, padlight.PaddedDataModule(pred_dataset=MoleculeCSV("new.csv")))
     assert trainer().predict(task, padlight.PaddedDataModule(pred_dataset=MoleculeCSV("new.csv", version=1)))
+
+
+def parts_of(name, version, *keys):
+    rows = read(f"runs/{name}/lightning_logs/version_{version}/split.csv")
+    return {part: {frozenset(row[key] for key in keys) for row in rows if row["split"] == part} for part in PARTS}
+
+
+@slow
+def test_fine_tuning_on_a_grown_file_scores_no_molecule_that_was_trained_on(fitted, said):
+    shutil.copy(BEST, "a.ckpt")
+    write("c.csv", ["smiles", "y"], [(text, len(text) / 2) for text in SMILES[::-1]])
+    main(fit_words("c.csv", "--init_from=a.ckpt"))
+    first, second = (parts_of("molecules", version, "smiles") for version in (0, 1))
+    assert second["test"] and not first["train"] & (second["val"] | second["test"])
+    tested = PadlightCLI(args=["test", f"--ckpt_path={BEST}"]).trainer.test_dataloaders
+    assert sum(int(batch.graph_mask.sum()) for batch in tested) == len(second["test"])
+    main(fit_words("c.csv", f"--ckpt_path={BEST}", "--trainer.max_epochs=2"))
+    assert parts_of("molecules", 2, "smiles") == second and not any("flatter" in line for line in said)
+
+
+@slow
+@pytest.mark.parametrize("name", ["csv_nodes", "csv_links"])
+def test_fine_tuning_on_a_grown_graph_scores_nothing_that_was_trained_on(name, said):
+    write_people()
+    best, option = f"runs/{name}/best.ckpt", "features=[age]" if name == "csv_links" else "targets=[role]"
+    options = [f"--data.data.{option}", "--trainer.max_epochs=1"]
+    fit_graph(name, *options)
+    shutil.copy(best, "a.ckpt")
+    for path, row in (("nodes.csv", "new,30,1,junior"), ("edges.csv", "new,0")):
+        header, rest = Path(path).read_text().split("\n", 1)
+        Path(path).write_text(f"{header}\n{row}\n{rest}")
+    if name == "csv_nodes":
+        main(["test", "--ckpt_path=a.ckpt", "--input=."])
+        assert "320 of the 401 test rows have the id of a node that is trained on" in said.pop()
+    tuned = fit_graph(name, *options, "--init_from=a.ckpt")
+    keys = ["id"] if name == "csv_nodes" else ["source", "target"]
+    first, second = (parts_of(name, version, *keys) for version in (0, tuned.trainer.logger.version))
+    assert second["test"] and not first["train"] & (second["val"] | second["test"])
+    tested = PadlightCLI(args=["test", f"--ckpt_path={best}"])
+    assert tested.datamodule._seeds["test"].given == tuned.datamodule._seeds["test"].given
+    assert not any("flatter" in line for line in said)
+
+
+def test_any_module_keeps_to_the_classes_that_it_was_trained_on():
+    pytest.importorskip("rdkit")
+    write("a.csv", ["smiles", "kind"], [(text, ("hi", "lo")[i % 2]) for i, text in enumerate(SMILES[:8])])
+    write("b.csv", ["smiles", "kind"], [(text, "lo") for text in SMILES[8:12]])
+    task = padlight.GraphTask(
+        GraphSAGE(9, 1, 1), padlight.Target("y", "graph", torch.nn.BCEWithLogitsLoss()), pool="sum"
+    )
+    trainer(max_epochs=1).fit(task, padlight.PaddedDataModule(MoleculeCSV("a.csv", ["kind"])))
+    with pytest.raises(ValueError, match=r"trained on \{'kind': \['hi', 'lo']}"):
+        trainer().test(task, padlight.PaddedDataModule(test_dataset=MoleculeCSV("b.csv", ["kind"])))
+
+
+@slow
+def test_the_masks_of_the_edges_split_the_links():
+    rows = [(i, (i + step) % 40, int(i > 3), int(i < 2), int(i in (2, 3))) for i in range(40) for step in (1, 2)]
+    write("edges.csv", ["source", "target", "train_mask", "val_mask", "test_mask"], rows)
+    fit_graph("csv_links", "--trainer.max_epochs=1")
+    split = read("runs/csv_links/lightning_logs/version_0/split.csv")
+    assert [row["split"] for row in split] == ["val"] * 4 + ["test"] * 4 + ["train"] * 72

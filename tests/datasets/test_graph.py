@@ -126,3 +126,26 @@ def test_a_transform_of_those_features_is_refused_for_links():
     dataset = read(*ring(range(40)), split_column=None, transform=Constant())
     with pytest.raises(ValueError, match="would give away the links"):
         PaddedLinkDataModule(dataset, loader="full").setup()
+
+
+def test_what_tells_no_node_apart_and_masks_by_other_names_are_no_features():
+    nodes = "index,id,role,one,Train,is_test\n" + "".join(
+        f"{i},{i},{'ab'[i % 2]},1,{i < 3},{i > 2}\n" for i in range(5)
+    )
+    dataset = read(nodes, "source,target\n0,1\n", split_column=None)
+    assert not dataset.features and dataset.structure and dataset[0].test_mask.tolist() == [False] * 3 + [True] * 2
+    with pytest.raises(ValueError, match=r"'set' of nodes\.csv holds a split. Pass it as split_column"):
+        read(NODES.replace(";;", ";;val"), split_column=None)
+
+
+@pytest.mark.parametrize(
+    ("edges", "message"),
+    [
+        ("source,target\n1,2.0\n2,3.0\n", "line 2: the id '2.0'"),
+        ("source,target,label\n1,2,1\n2,3,0\n", "line 3: label is 0"),
+    ],
+)
+def test_edges_that_would_make_another_graph_are_refused(edges, message):
+    Path("Edges.csv").write_text(edges)
+    with pytest.raises(ValueError, match=message):
+        PaddedLinkDataModule(GraphCSV("."), loader="full").setup()

@@ -72,7 +72,7 @@ def test_masks_are_the_split_unless_another_is_asked_for():
 
 def test_the_overlap_of_a_given_split_is_stated(monkeypatch):
     said = []
-    monkeypatch.setattr("padlight.training.datamodules.graphs.rank_zero_info", said.append)
+    monkeypatch.setattr("padlight.training.datamodules.overlap.rank_zero_info", said.append)
     parts = {"train": SMILES[:40], "val": SMILES[40:50], "test": RESPELLED[37:]}
     served(**{f"{part}_dataset": table("smiles,y", [(t, 0.5) for t in parts[part]], ["y"], part) for part in parts})
     rows = [(text, 0.5, part) for part in parts for text in parts[part]]

@@ -28,7 +28,7 @@ from padlight.cli.stored import (
     require_its_model,
     take_weights,
 )
-from padlight.cli.tables import adapt_early, note_pretraining, tables_in_config, without_training_file
+from padlight.cli.tables import adapt_early, tables_in_config, without_training_file
 from padlight.cli.writing import check_fields, check_request, refuse_to_replace, write_beside_input, write_predictions
 from padlight.configs.building import building
 from padlight.configs.trust import is_trusted
@@ -164,7 +164,6 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             super().instantiate_classes()
         if pretrained:
             take_weights(self.model, self.trainer, pretrained)
-            note_pretraining(self.datamodule, entry_of(pretrained))
         if self.subcommand in ("fit", "inspect"):
             adapt_early(self.model, self.datamodule, self.trainer, anew=bool(pretrained))
         files = RunFiles(

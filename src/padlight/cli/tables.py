@@ -17,10 +17,10 @@ from padlight.datasets import GraphCSV, MoleculeCSV
 from padlight.datasets.graph import files_of
 from padlight.datasets.molecules import EXAMPLES
 from padlight.training.datamodules.base import PaddedDataBase
-from padlight.training.datamodules.graphs import PaddedDataModule
 from padlight.training.datamodules.links import PaddedLinkDataModule
 from padlight.training.modules.graph_task import GraphTask, tables_of
 from padlight.training.modules.table_task import TableTask
+from padlight.training.run.trained_split import TrainedSplit
 
 _DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 _PART_OF = {"validate": "val", "test": "test", "predict": "pred"}
@@ -48,6 +48,12 @@ def without_training_file(options: Namespace, subcommand: Optional[str], entry: 
     if path and part == "pred" and os.path.realpath(options["output"]) in _files_in(path):
         raise ValueError(f"--output {options['output']} is the input. Name another file.")
     classes = {name: column["classes"] for name, column in entry.get("columns", {}).items()}
+    classes = classes or entry.get("split", {}).get("classes")
+    if path and part != "pred" and not classes and any(each["classes"] is None for each in tables_in_config(options)):
+        raise ValueError(
+            "The checkpoint does not hold the classes of its targets, which another file may number otherwise. Give "
+            "the dataset those of the fit as classes, with an empty list for a target of numbers."
+        )
     labels = _UNLABELLED if part == "pred" else {"targets": list(classes), "classes": classes} if classes else {}
     if path and molecules is not None:
         _serve_molecules(data, molecules, path, part, labels)
@@ -119,12 +125,6 @@ def split_of_rows(datamodule: Any) -> Optional[Columns]:
     return {"line": sheet.lines.tolist(), **texts, "split": parts.tolist()}
 
 
-def note_pretraining(datamodule: Any, entry: Dict[str, Any]) -> None:
-    """The molecules that a checkpoint was trained on count as such in its fine-tuning too."""
-    if isinstance(datamodule, PaddedDataModule) and "molecules" in entry.get("split", {}):
-        datamodule._pretrained_on = entry["split"]["molecules"].numpy()
-
-
 def adapt_early(model: Any, datamodule: Any, trainer: Trainer, anew: bool = False) -> None:
     """``inspect`` runs the model without a fit, and a spawned fit returns its weights to this process's model."""
     is_for_tables = isinstance(model, TableTask) or (isinstance(model, GraphTask) and tables_of(datamodule))
@@ -133,3 +133,5 @@ def adapt_early(model: Any, datamodule: Any, trainer: Trainer, anew: bool = Fals
         datamodule._prepare()
         datamodule.trainer = None
         model.adapt_to(datamodule, anew)
+    elif anew and tables_of(datamodule) and isinstance(datamodule, PaddedDataBase):
+        datamodule._fine_tunes(getattr(model, "_trained_split", None) or TrainedSplit({}))

@@ -13,7 +13,7 @@ def require_same_model(stored: Dict[str, Any], given: Dict[str, Any]) -> None:
     if conflicts:
         raise ValueError(
             f"The checkpoint's weights belong to another model: {'; '.join(conflicts)}. Use the checkpoint's settings, "
-            "or give the checkpoint alone, without a config."
+            "or to evaluate it, give the checkpoint alone, without a config."
         )
 
 

@@ -12,12 +12,12 @@ from torch_geometric.utils import coalesce, to_undirected
 
 from padlight.batching.planning.split_rule import PARTS, SHARES, UNUSED, SplitRule
 from padlight.datasets.numbers import vectors_in
-from padlight.datasets.reading import COMPRESSIONS, Sheet
-from padlight.datasets.splitting import MASKS, deal_nodes, follows_masks
+from padlight.datasets.reading import COMPRESSIONS, Sheet, read_sheet
+from padlight.datasets.splitting import deal_nodes, follows_masks, masked_parts, masks_in, split_columns_in
 from padlight.datasets.structure import WIDTH, structure_features
-from padlight.datasets.table import VERSION, TableDataset, listed
+from padlight.datasets.table import VERSION, TableDataset, hashes_of, listed
 
-_ROW_NUMBERS = re.compile(r"Unnamed: [\d.]+")  # What pandas makes of an index that it has saved.
+_ROW_NUMBERS = re.compile(r"Unnamed: [\d.]+|index|level_0")  # What pandas calls an index that it has saved.
 
 
 class GraphCSV(TableDataset):
@@ -86,16 +86,20 @@ class GraphCSV(TableDataset):
         self.key, self.ends, self.directed, self.version = id, ends, directed, version
         if Path(path).is_file():
             raise ValueError(f"Got the file {path} as path. Name the folder that holds edges.csv and nodes.csv.")
-        self.edges = self._read_sheet(_file(path, "edges"), ends[:1], "ends")
+        self.edges = read_sheet(_file(path, "edges"), ends[:1], "ends")
         is_listed = targets or features or Path(_file(path, "nodes")).exists()
-        nodes = self.sheet = self._read_sheet(_file(path, "nodes"), [id], "id") if is_listed else self._ends_as_nodes()
+        nodes = self.sheet = read_sheet(_file(path, "nodes"), [id], "id") if is_listed else self._ends_as_nodes()
         self.ids = self.column(id)
+        self.identities = hashes_of(self.ids)
         self.pairs = self._read_pairs()
         nodes.refuse(self._read_labels(targets, classes), "Correct such labels, or leave their cells blank.")
         taken = {nodes.place(name) for name in (id, *self.classes, split_column, split_group) if name}
         others = [name for place, name in enumerate(nodes.header) if name and place not in taken]
+        is_narrowed = False
         if version > 1:
-            others = [name for name in others if name.casefold() not in MASKS and not _ROW_NUMBERS.fullmatch(name)]
+            usable = [name for name in others if name not in masks_in(nodes) and not _numbers_rows(nodes, name)]
+            is_constant = len(self.ids) > 2 and all(len(set(nodes.text(name))) == 1 for name in usable)
+            others, is_narrowed = [] if is_constant else usable, is_constant or usable != others
         self.features = others if features is None else listed("features", features)
         if {nodes.place(name) for name in self.features} & {nodes.place(name) for name in self.classes}:
             raise ValueError(f"The features {self.features} include one of the targets {targets}. Leave it out.")
@@ -109,7 +113,7 @@ class GraphCSV(TableDataset):
         # The datamodule then refuses to score a changed graph, whose nodes are dealt anew.
         self._split_is_drawn = bool(targets) and not (split_column or follows_masks(self, rule)) and max(split) < 1
         is_stratified = self._split_is_drawn and any(self.classes.values())
-        self.depends_on_version = is_stratified or not self.features or any(map(nodes.has, MASKS))
+        self.depends_on_version = is_stratified or not self.features or is_narrowed or bool(masks_in(nodes))
         if targets:
             graph.y = torch.tensor(self.labels, dtype=torch.get_default_dtype())
             parts = deal_nodes(self, rule, seed)
@@ -129,11 +133,29 @@ class GraphCSV(TableDataset):
             return x
         return torch.cat([x[:, :-WIDTH], structure_features(edge_index.cpu(), self.ids).to(x)], 1)
 
+    def masked_links(self) -> Dict[str, Tensor]:
+        """By part, the links that the masks of the edges' file select. It is empty if the file has none."""
+        edges = self.edges
+        for name in filter(edges.has, ("label", "edge_label")) if self.version > 1 else ():
+            cells = edges.text(name)
+            if set(cells) == {"0", "1"}:
+                absent = {row: f"{name} is 0" for row, cell in enumerate(cells) if cell == "0"}
+                edges.refuse(absent, "Each row counts as a link that exists. Remove such rows, or rename the column.")
+        if self.version == 1 or not masks_in(edges):
+            return {}
+        parts = torch.from_numpy(masked_parts(edges))
+        return {name: self.pairs[:, parts == number] for number, name in enumerate(PARTS) if (parts == number).any()}
+
     def _ends_as_nodes(self) -> Sheet:
         ends = [self.edges.filled(name, range(len(self.edges.cells))) for name in self.ends]
         lines: Dict[str, int] = {}
         for line, *pair in zip(self.edges.lines, *ends):
             lines.update({each: line for each in pair if each not in lines})
+        for each in (each for each in lines if each.endswith(".0") and each[:-2] in lines):
+            raise ValueError(
+                f"{self.edges.path}, line {lines[each]}: the id {each!r} and the id {each[:-2]!r} would be two nodes, "
+                "since ids are compared as text. Write them alike, or list both in a nodes.csv."
+            )
         cells = np.array(list(lines), object)[:, None]
         return self.edges._replace(header=[self.key], cells=cells, lines=np.array(list(lines.values())))
 
@@ -152,8 +174,10 @@ class GraphCSV(TableDataset):
 
 
 def files_of(folder: str, name: str) -> List[Path]:
-    """The names that the table of ``"nodes"`` or ``"edges"`` may have."""
-    return [Path(folder, f"{name}.csv{suffix}").expanduser() for suffix in ("", *COMPRESSIONS)]
+    """The paths that the table of ``"nodes"`` or ``"edges"`` may have, in any letter case."""
+    names = [f"{name}.csv{suffix}" for suffix in ("", *COMPRESSIONS)]
+    typed = sorted(file for file in Path(folder).expanduser().glob("*") if file.name.lower() in names)
+    return [*(Path(folder, each).expanduser() for each in names), *typed]
 
 
 def _file(folder: str, name: str) -> str:
@@ -161,10 +185,17 @@ def _file(folder: str, name: str) -> str:
     return str(next(filter(Path.exists, files), files[0]))
 
 
+def _numbers_rows(sheet: Sheet, name: str) -> bool:
+    cells = sheet.text(name) if _ROW_NUMBERS.fullmatch(name) else [""]
+    return all(map(str.isdigit, cells)) and len(set(cells)) == len(cells)
+
+
 def _matrix(sheet: Sheet, names: Sequence[str]) -> Tensor:
     columns = []
     for name in names:
         values, problems = vectors_in(sheet, name)
+        if problems and name in split_columns_in(sheet):
+            raise ValueError(f"The column {name!r} of {sheet.path} holds a split. Pass it as split_column.")
         sheet.refuse(problems, "A feature needs a number in each row. List the features to use.")
         columns.append(values)
     return torch.tensor(np.concatenate(columns, 1), dtype=torch.get_default_dtype())

@@ -42,7 +42,9 @@ def read_labels(sheet: Sheet, name: str, classes: Optional[List[str]], doubts: b
     """Without ``classes``, the cells decide. Unless it ``doubts``, any text is a class, and any number a number."""
     cells = sheet.text(name)
     if classes is None and not any(map(_LIKE_A_NUMBER.match, cells)):
-        return _named(name, cells, _guess_classes(sheet, name, cells, doubts), False)
+        guessed = _named(name, cells, _guess_classes(sheet, name, cells, doubts), False)
+        remedy = "and is taken for a placeholder. Leave the cell blank, or list it in classes"
+        return guessed._replace(problems={row: f"{problem}, {remedy}" for row, problem in guessed.problems.items()})
     if classes and not all(map(NUMBER.fullmatch, classes)):
         return _named(name, cells, classes, True)
     values, problems = numbers_in(sheet, name)
@@ -92,7 +94,12 @@ def _guess_classes(sheet: Sheet, name: str, cells: List[str], doubts: bool) -> L
     if not doubts:
         return sorted(counts)
     names = {text: spelling_of(text) for text, _ in counts.most_common()}
-    names = {text: spelling for text, spelling in names.items() if not _PLACEHOLDER.fullmatch(spelling)}
+    names = {text: each for text, each in names.items() if not _PLACEHOLDER.fullmatch(each) and text != name}
+    others = {text: {"t": "yes", "f": "no"}.get(each, each) for text, each in names.items() if text != "None"}
+    if set(others.values()) == {"yes", "no"}:
+        names = others
+    elif len(others) > 1 and all(map(str.islower, others)):  # Python wrote that None.
+        names.pop("None", None)
     if all(text.casefold() in MISSING for text in names):
         return []
     usual = {spelling: text for text, spelling in reversed(list(names.items()))}
@@ -116,7 +123,7 @@ def _guess_classes(sheet: Sheet, name: str, cells: List[str], doubts: bool) -> L
 def _doubt(sheet: Sheet, name: str, known: np.ndarray) -> str:
     """Codes are whole numbers that repeat, and are either few or count up from about 0."""
     codes = np.unique(known)
-    if len(codes) < 2 or len(known) < len(codes) * (3 if len(codes) <= 10 else 10) or (codes % 1).any():
+    if len(codes) < 2 or len(known) < len(codes) * (3 if len(codes) <= 10 else 5) or (codes % 1).any():
         return ""
     if len(codes) > 5 and not (abs(codes[0]) <= 1 and codes[-1] <= len(codes) + 1 <= _MOST_GUESSED_CLASSES + 1):
         return ""

@@ -8,7 +8,8 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
-from padlight.datasets.table import VERSION, TableDataset
+from padlight.datasets.reading import read_sheet
+from padlight.datasets.table import VERSION, TableDataset, hashes_of
 from padlight.utils.progress import progress_bar
 
 Item = TypeVar("Item")
@@ -60,7 +61,7 @@ class MoleculeCSV(TableDataset):
         except ImportError as error:
             raise ImportError("MoleculeCSV needs RDKit. Install padlight with its 'molecules' extra.") from error
         self.version = version
-        self.sheet = self._read_sheet(path, [smiles, "smiles"], "smiles")
+        self.sheet = read_sheet(path, [smiles, "smiles"], "smiles")
         # A file to predict need not name its column as the training file did.
         self.key = smiles if targets or self.sheet.has(smiles) else "smiles"
         problems = self._read_labels(targets, classes)
@@ -68,20 +69,20 @@ class MoleculeCSV(TableDataset):
         self.sheet.refuse({} if skip_invalid else problems, f"{remedy} List a target's classes in classes.")
         texts, molecules = self.sheet.text(self.key), {}
         self.depends_on_version = any(map(STEREO.search, texts))
-        self.identities = np.zeros(len(texts), np.int64)
         for row, molecule in enumerate(_shown("Featurising", molecules_of(texts, version > 1), len(texts))):
             if molecule is None and texts[row].replace("->", "").count(">") == 2:
                 problems[row] = f"{texts[row]!r} is a reaction, and padlight takes only molecules"
             elif molecule is None:
                 problems[row] = f"{texts[row]!r} is not a SMILES that RDKit and PyG's from_smiles accept"
             elif row not in problems:
-                molecules[row], self.identities[row] = molecule, molecule.identity
+                molecules[row] = molecule
         self.sheet.refuse({} if skip_invalid else problems, remedy)
         self.sheet.refuse({} if molecules else problems, "No row is left.")
         if problems:  # A warning could be filtered out, or shown only once.
             report = f"{self.sheet.describe(problems)}\nSkipped {len(problems):,} of {len(texts):,} rows."
             rank_zero_only(print)(report, file=sys.stderr)
         self._rows = np.array(list(molecules))
+        self.identities = hashes_of(molecules[row].canonical if row in molecules else "" for row in range(len(texts)))
         graphs, slices = collated(list(molecules.values()))
         graphs.smiles = [texts[row] for row in molecules]
         if targets:

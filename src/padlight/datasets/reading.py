@@ -56,11 +56,8 @@ class Sheet(NamedTuple):
             raise ValueError(f"{self.describe(problems)}\n{remedy}")
 
 
-def read_sheet(path: str, keys: Sequence[str], argument: str, fills_rows: bool = False) -> Sheet:
-    """The header is the line that has one of the columns ``keys``. The user names another with ``argument``.
-
-    A row with too few cells is refused, unless ``fills_rows`` lets it end in blanks.
-    """
+def read_sheet(path: str, keys: Sequence[str], argument: str) -> Sheet:
+    """The header is the line that has one of the columns ``keys``. The user names another with ``argument``."""
     lines = _text_of(Path(path).expanduser()).split("\n")
     skipped, separator = _find_header(path, lines[:_TITLE_LINES], keys, argument)
     (_, header), *body = _rows(path, lines, skipped, separator)
@@ -74,7 +71,7 @@ def read_sheet(path: str, keys: Sequence[str], argument: str, fills_rows: bool =
                 f"{path}, line {line}: there are {len(row)} cells, but the header has {len(header)}.{ending} Put "
                 f"quotes around a cell that holds {separator!r}, such as a name or a number with a decimal comma."
             )
-        if len(row) < named and not fills_rows:
+        if len(row) < named:
             raise ValueError(
                 f"{path}, line {line}: the row ends after {len(row)} of the header's {named} cells, so its values may "
                 f"be in the wrong columns. Give it a {separator!r} for each blank cell, or remove it."

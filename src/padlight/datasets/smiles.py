@@ -1,7 +1,6 @@
 """The features of PyG's ``from_smiles`` for many molecules at once, with no tensor or ``Data`` for each."""
 
 import functools
-import hashlib
 import multiprocessing
 import re
 import sys
@@ -34,13 +33,13 @@ class Molecule(NamedTuple):
         atoms: A byte for each column of ``x`` and each atom, column by column.
         bonds: Likewise for ``edge_attr`` and each bond.
         ends: The first atom of each bond, and then the second of each, as int32.
-        identity: A hash of the canonical SMILES.
+        canonical: RDKit's spelling, without atom maps.
     """
 
     atoms: bytes
     bonds: bytes
     ends: bytes
-    identity: int
+    canonical: str
 
 
 class _Places(dict):
@@ -86,9 +85,8 @@ def _molecule(text: str, respells: bool) -> Optional[Molecule]:
     atoms = list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))
     bonds = list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
     ends = np.array([*map(Chem.Bond.GetBeginAtomIdx, bonds), *map(Chem.Bond.GetEndAtomIdx, bonds)], np.int32)
-    identity = int.from_bytes(hashlib.blake2b(canonical.encode(), digest_size=8).digest(), "little", signed=True)
     try:
-        return Molecule(_columns(atoms, _ATOM_COLUMNS), _columns(bonds, _BOND_COLUMNS), ends.tobytes(), identity)
+        return Molecule(_columns(atoms, _ATOM_COLUMNS), _columns(bonds, _BOND_COLUMNS), ends.tobytes(), canonical)
     except ValueError:  # An atom or a bond is outside PyG's tables.
         return None
 

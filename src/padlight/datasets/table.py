@@ -1,13 +1,14 @@
 """What the datasets from CSV files share: a file's text, and its columns of labels."""
 
-from typing import Dict, List, Optional, Sequence
+import hashlib
+from typing import Dict, Iterable, List, Optional, Sequence
 
 import numpy as np
 from torch_geometric.data import InMemoryDataset
 
 from padlight.batching.schema.stored_graphs import selections_of
 from padlight.datasets.labels import read_labels
-from padlight.datasets.reading import Problems, Sheet, read_sheet
+from padlight.datasets.reading import Problems, Sheet
 
 Classes = Dict[str, List[str]]  # By column. A column of numbers has none.
 VERSION = 2
@@ -25,7 +26,7 @@ class TableDataset(InMemoryDataset):
         labels: ``[rows of the sheet, targets]``. A class is given by its place, and a missing label is NaN.
         doubts: A message for each target whose numbers could also be classes.
         features: The columns that make up ``x``.
-        identities: A number for each row of the sheet, alike in any file for rows that are about the same thing.
+        identities: A number for each row of the sheet, alike in any file for the same molecule or id.
     """
 
     version: int
@@ -36,7 +37,7 @@ class TableDataset(InMemoryDataset):
     labels: np.ndarray
     doubts: List[str]
     features: Sequence[str] = ()
-    identities: Optional[np.ndarray] = None
+    identities: np.ndarray
 
     @property
     def rows(self) -> np.ndarray:
@@ -57,12 +58,9 @@ class TableDataset(InMemoryDataset):
                 counts.append(int(has.sum()))
         return np.unique(np.array(counts)[ranks + 1] * len(counts) + ranks, return_inverse=True)[1]
 
-    def _read_sheet(self, path: str, keys: Sequence[str], argument: str) -> Sheet:
+    def _read_labels(self, targets: Optional[Sequence[str]], classes: Optional[Classes]) -> Problems:
         if self.version not in (1, VERSION):
             raise ValueError(f"Got version={self.version}. Leave it out, or pass 1 for a model of padlight 0.2.")
-        return read_sheet(path, keys, argument, fills_rows=self.version == 1)
-
-    def _read_labels(self, targets: Optional[Sequence[str]], classes: Optional[Classes]) -> Problems:
         names = listed("targets", targets)
         given = {name: listed(f"the classes of {name}", each) for name, each in (classes or {}).items()}
         if not set(given) <= set(names):
@@ -81,6 +79,11 @@ def listed(argument: str, names: Optional[Sequence[object]]) -> List[str]:
     if isinstance(names, str) or len(set(names or ())) < len(names or ()):
         raise ValueError(f"Got {names!r} as {argument}. Pass a list that has each name once.")
     return list(map(str, names or ()))
+
+
+def hashes_of(texts: Iterable[str]) -> np.ndarray:
+    """An int64 for each, which checkpoints hold, so it must not change."""
+    return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<i8")
 
 
 def tables_in(dataset: object) -> List[TableDataset]:

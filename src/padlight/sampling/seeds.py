@@ -47,6 +47,9 @@ class NodeSeeds:
     def describe(self, item: Tensor) -> str:
         return f"The neighbourhood of the seed {int(item[1])} of {self.name}"
 
+    def keeping(self, kept: Tensor) -> "NodeSeeds":
+        return NodeSeeds(self.name, self.kind, self.ids[kept])
+
 
 @dataclass(frozen=True, eq=False)
 class PartSeeds(NodeSeeds):

@@ -2,8 +2,9 @@
 
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union, cast
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 from torch_geometric.data import Data, HeteroData
@@ -11,6 +12,8 @@ from torch_geometric.data import Data, HeteroData
 from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget
 from padlight.batching.loading.options import LOADER_OPTIONS
 from padlight.batching.schema.digest import same_digest
+from padlight.datasets.graph import GraphCSV
+from padlight.datasets.table import TableDataset
 from padlight.masking.maskers import Masker
 from padlight.sampling.batches import Batcher, make_batcher
 from padlight.sampling.fields import Fields
@@ -18,12 +21,13 @@ from padlight.sampling.graph import LargeGraph, only_graph
 from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader, Watched
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
-from padlight.sampling.seeds import NodeSeeds, Seeds
+from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.sizing import plan_epoch
-from padlight.sampling.splits import Splits
+from padlight.sampling.splits import SCORED_SPLITS, Splits
 from padlight.sampling.steps import SeedPacker, derive_seed
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line
+from padlight.training.datamodules.overlap import NO_ROWS
 from padlight.training.datamodules.split_record import Record, are_seeds_untrained, record_seeds
 from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
@@ -36,6 +40,7 @@ from padlight.utils.randomness import (
 )
 
 OneGraph = Union[Dataset, Data, HeteroData, Sequence[Any]]
+_MIXER = 0x2545F4914F6CDD1D  # Large and odd, so that a pair of hashes makes a hash.
 _NEIGHBOR_LOADERS = ("neighbor", "link_neighbor")
 _EVALUATION_OPTIONS = ("loader", "batch_size", "budget", "num_neighbors", "replace")
 # If one of these attributes is replaced or edited, the graph is read and indexed again.
@@ -140,6 +145,31 @@ class SampledDataModule(PaddedDataBase):
     def _split_state(self) -> Record:
         drawing = {"seed": self.split_seed, "generators": self._drawn_from, "is_drawn": self.split_is_drawn}
         return {**drawing, **record_seeds(self._graph, self._seeds)}
+
+    def _tables(self, split: str) -> List[TableDataset]:
+        return [self.data] if isinstance(self.data, GraphCSV) else []
+
+    def _rows(self, split: str) -> np.ndarray:
+        if not self._tables(split) or split not in self._seeds:
+            return NO_ROWS
+        seeds = self._seeds[split]
+        if split == "train" and isinstance(seeds, LinkSeeds):  # A link that carries messages is known too.
+            edges = (each.cpu() for each in self._graph.edge_index.values())
+            seeds = seeds._replace(pairs=torch.cat([seeds.pairs, *edges], 1))
+        return self._hashes(seeds)
+
+    def _hashes(self, seeds: Seeds) -> np.ndarray:
+        """A node that a transform has added has no id, and counts as the last that has one."""
+        table = cast(GraphCSV, self.data)
+        if isinstance(seeds, NodeSeeds):
+            return table.identities.take(seeds.ids.numpy(), mode="clip")
+        ends = table.identities.take(seeds.pairs.numpy(), mode="clip")
+        first, second = ends if table.directed else np.sort(ends, 0)
+        return first * _MIXER + second
+
+    def _split_again(self) -> None:
+        self._prepared_for = {}
+        self._prepare()
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
         state = trained.state
@@ -247,6 +277,10 @@ class SampledDataModule(PaddedDataBase):
         with torch.inference_mode(False):
             data = self._read_data()
             graph, found, self._refusals = self._read_splits(LargeGraph(data))
+            for split in found.keys() & SCORED_SPLITS if self.split_is_drawn and self._tables("train") else ():
+                is_left_out = self._overlap.left_out(split, self._hashes(found[split]))
+                if is_left_out.any():
+                    found[split] = found[split].keeping(torch.from_numpy(np.flatnonzero(~is_left_out)))
             self._seeds: Dict[str, Seeds] = found
             fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields())
             self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})

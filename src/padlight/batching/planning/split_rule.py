@@ -10,7 +10,7 @@ from padlight.batching.planning.sources import Source
 
 PARTS, SHARES = ("train", "val", "test"), (0.8, 0.1, 0.1)
 UNUSED = len(PARTS)  # The part of a row that a given split leaves out.
-_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 
 
 @dataclass
@@ -127,13 +127,13 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _named_parts(column: str, values: Sequence[Any]) -> np.ndarray:
-    unknown = [value for value in dict.fromkeys(values) if str(value).lower() not in _WORDS]
+    unknown = [value for value in dict.fromkeys(values) if str(value).lower() not in WORDS]
     if unknown:
         raise ValueError(
-            f"The split_column {column!r} has {unknown[:5]}, but can hold only {', '.join(_WORDS)}. To keep rows "
+            f"The split_column {column!r} has {unknown[:5]}, but can hold only {', '.join(WORDS)}. To keep rows "
             "with equal values together, pass it as split_group."
         )
-    return np.array([_WORDS[str(value).lower()] for value in values], dtype=int)
+    return np.array([WORDS[str(value).lower()] for value in values], dtype=int)
 
 
 def values_in(source: Source, name: str) -> List[Any]:

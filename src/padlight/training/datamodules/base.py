@@ -1,12 +1,15 @@
 """What all padded datamodules share."""
 
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from padlight.batching.loading.planned_loader import PlannedLoader, Ranks, shared_random_seed
+from padlight.datasets.table import TableDataset
 from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.training.datamodules.overlap import NO_ROWS, Overlap
 from padlight.training.lightning_private import tell_writers_the_indices
 from padlight.training.modules.mixin import MaskedStepMixin
 from padlight.training.run.trained_split import TrainedSplit
@@ -22,12 +25,15 @@ class PaddedDataBase(LightningDataModule):
     it makes sure that a model is not scored on what it was trained on.
     """
 
+    _ROW = "a molecule"  # What `_rows` goes by, for messages.
+
     def __init__(self, seed: Optional[int], masker: Optional[Masker], require_mixin: bool) -> None:
         super().__init__()
         self.seed = None if seed is None else positive_int("seed", seed, least=0)
         self.masker = PaddingMasker() if masker is None else masker
         self.require_mixin = require_mixin
         self._announced: Optional[str] = None
+        self._overlap = Overlap()
 
     def setup(self, stage: Optional[str] = None) -> None:
         """Read and check the data, and choose the budget. Done again only for what has been replaced since."""
@@ -79,12 +85,50 @@ class PaddedDataBase(LightningDataModule):
         is_fitting = module is not None and self.trainer.state.fn == "fit"  # type: ignore[union-attr]
         trained = getattr(module, "_trained_split", None)
         if trained is not None and (trained.is_from_checkpoint or not is_fitting):
+            if self._overlap.take(trained.state.get("pretrained")):
+                self._split_again()
             self._keep_to(trained, split, is_fitting)
+            self._require_classes(trained.state.get("classes", {}), split)
         if not self._has(split):
             raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
         if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
-            module._trained_split = TrainedSplit(self._split_state())
+            module._trained_split = TrainedSplit({**self._split_state(), **self._table_record()})
+        for scored in {"train": ("val", "test"), "pred": ()}.get(split, (split,)):
+            rows, record = self._rows(scored), trained.state if trained and split != "train" else {}
+            if len(rows) and (trained or self._has("train")):
+                self._overlap.state(scored, rows, record if "rows" in record else self._table_record(), self._ROW)
         return self._attach(self._loader(split, shared_random_seed() if self.seed is None else self.seed))
+
+    def _rows(self, split: str) -> np.ndarray:
+        """A hash for each row of ``split``, if it comes from a CSV file."""
+        return NO_ROWS
+
+    def _tables(self, split: str) -> List[TableDataset]:
+        """The CSV datasets behind ``split``."""
+        return []
+
+    def _split_again(self) -> None:
+        """Draw the split anew, since other rows count as pretrained."""
+
+    def _fine_tunes(self, trained: TrainedSplit) -> None:
+        """Keep what the weights were ``trained`` on from being scored."""
+        if self._overlap.take(trained.state.get("rows")):
+            self._split_again()
+        elif "rows" not in trained.state:
+            self._overlap.say("Nothing records what the first weights were trained on, so such rows may be scored.")
+
+    def _table_record(self) -> Dict[str, Any]:
+        tables = self._tables("train")
+        return {**self._overlap.record(self._rows("train")), "classes": tables[0].classes} if tables else {}
+
+    def _require_classes(self, classes: Dict[str, List[str]], split: str) -> None:
+        """A file that lacks a class numbers the others differently."""
+        for table in self._tables(split) if split in ("val", "test") else ():
+            if any(classes.get(name, own) != own for name, own in table.classes.items()):
+                raise ValueError(
+                    f"{table.sheet.path} has the classes {table.classes}, but the model was trained on {classes}. "
+                    "Give its dataset those, as classes."
+                )
 
     def _split_state(self) -> Dict[str, Any]:
         """Record the present split for ``_keep_to``, in plain values and tensors that a checkpoint can hold."""

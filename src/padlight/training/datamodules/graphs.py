@@ -3,10 +3,9 @@
 import copy
 import functools
 from dataclasses import replace
-from typing import Any, Dict, List, Optional, Sequence, Set, Tuple, Type, Union
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Type, Union
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset, IterableDataset, Sampler
 from torch_geometric.data import Data, HeteroData
@@ -21,14 +20,15 @@ from padlight.batching.planning.oversized import Oversized, exceeding
 from padlight.batching.planning.random_split import DatasetSplit, random_split
 from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
 from padlight.batching.planning.sources import ReadOptions, Source
-from padlight.batching.planning.split_rule import SplitRule, values_in
+from padlight.batching.planning.split_rule import PARTS, SplitRule, values_in
 from padlight.batching.schema.digest import same_digest
-from padlight.datasets.splitting import deal_graphs, follows_masks, identities_of
-from padlight.datasets.table import TableDataset
+from padlight.datasets.splitting import deal_graphs, follows_masks, identities_of, split_columns_in
+from padlight.datasets.table import TableDataset, tables_in
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.datamodules.fill import budget_line, fill_of, is_estimated, shows_progress
+from padlight.training.datamodules.overlap import NO_ROWS
 from padlight.training.datamodules.split_record import Record, record_dataset_split, recorded_parts
 from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
@@ -41,7 +41,6 @@ _USED_BY = {
     "test": ("test_dataset",),
     "predict": ("pred_dataset",),
 }
-_NO_MOLECULES = np.zeros(0, np.int64)
 # For each of those names, a dataset and the indices of its graphs that are meant. None stands for all.
 _GraphsByArgument = Dict[str, Tuple[Source, Optional[np.ndarray]]]
 
@@ -157,8 +156,6 @@ class PaddedDataModule(PaddedDataBase):
         self._split: Optional[DatasetSplit] = None
         self._splits: _GraphsByArgument = {}
         self._fit_budget: Optional[Budget] = None  # The one that the running fit began with.
-        self._pretrained_on = _NO_MOLECULES  # Those that the weights knew before a fine-tuning.
-        self._overlaps: Set[str] = set()  # Those that have been stated.
 
     @property
     def num_oversized(self) -> int:
@@ -245,35 +242,34 @@ class PaddedDataModule(PaddedDataBase):
                 raise ValueError(
                     f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
                 )
+        identities = identities_of(source.dataset)
+        for number in (1, 2) if identities is not None and not (rule.column or is_masked) else ():
+            ids = np.flatnonzero(split.parts == number)
+            split.parts[ids[self._overlap.left_out(PARTS[number], identities[ids])]] = 0  # type: ignore[index]
+        for table in tables_in(source.dataset) if rule.is_default and not is_masked else ():
+            for name in split_columns_in(table.sheet):
+                self._overlap.say(f"The split is drawn at random. To follow the column {name!r}, pass split_column.")
         self._split = kept or self._split
         return split
 
     def _split_state(self) -> Record:
-        record = {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
-        molecules = np.union1d(self._molecules("train"), self._pretrained_on)
-        return {**record, "molecules": torch.from_numpy(molecules)} if len(molecules) else record
+        return {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
 
-    def _molecules(self, split: str) -> np.ndarray:
-        """A hash for each molecule of ``split``, if it comes from a CSV file."""
+    def _rows(self, split: str) -> np.ndarray:
         source, ids = self._splits.get(self._argument_of(split), (None, None))
         identities = identities_of(source and source.dataset)
-        return _NO_MOLECULES if identities is None else identities[slice(None) if ids is None else ids]
+        return NO_ROWS if identities is None else identities[slice(None) if ids is None else ids]
 
-    def _state_overlap(self, split: str) -> None:
-        """A split that the user has given is served as it is, but its scores may flatter."""
-        trained = getattr(getattr(self.trainer, "lightning_module", None), "_trained_split", None)
-        own = self._molecules(split)
-        known = (trained.state if trained and "molecules" in trained.state else self._split_state()) if len(own) else {}
-        count = int(np.isin(own, known["molecules"].cpu()).sum()) if "molecules" in known else 0
-        line = f"{count:,} of the {len(own):,} {split} rows have a molecule that is trained on, so they score too well."
-        if count and line not in self._overlaps:
-            self._overlaps.add(line)
-            rank_zero_info(line)
+    def _tables(self, split: str) -> List[TableDataset]:
+        return tables_in(self._splits[self._argument_of(split)][0].dataset) if self._has(split) else []
+
+    def _split_again(self) -> None:
+        if self.dataset is not None:
+            self._split, self._cache = None, DatasetCache()
+            self._prepare()
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
         assert self.trainer is not None
-        if is_fitting and "molecules" in trained.state:
-            self._pretrained_on = trained.state["molecules"].cpu().numpy()
         # Without reloading, a resumed fit refuses any other training graphs.
         reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         is_at_risk = reloads if is_fitting else split in ("val", "test")
@@ -343,8 +339,6 @@ class PaddedDataModule(PaddedDataBase):
         return served._replace(drawing=self._made[1]) if split == "train" else served
 
     def _loader(self, split: str, random_seed: int) -> PaddedLoader:
-        for scored in {"train": ("val", "test"), "pred": ()}.get(split, (split,)):
-            self._state_overlap(scored)
         shuffle = self.shuffle and split == "train" and not getattr(self.trainer, "overfit_batches", 0)
         serve = functools.partial(self._served_graphs, split)
         oversized = self._oversized if split == "train" else None

@@ -57,6 +57,8 @@ class PaddedLinkDataModule(SampledDataModule):
         [1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]
     """
 
+    _ROW = "the ids of a link"
+
     def __init__(
         self,
         data: OneGraph,
@@ -114,9 +116,15 @@ class PaddedLinkDataModule(SampledDataModule):
     def _draw_links(self, graph: LargeGraph) -> Tuple[LargeGraph, Dict[str, Tuple[Any, Any]]]:
         """The graph that ``link_split`` leaves, and the links and labels of each split."""
         drawn: Dict[str, Tuple[Any, Any]] = {}
+        is_given = any(part is not None for split in SPLITS[:3] for part in self._inputs()[split])
+        masked = self.data.masked_links() if isinstance(self.data, GraphCSV) and not is_given else {}
+        if masked:
+            self._overlap.say("The links are split as the masks in the file of edges say.")
+            predicted = {"pred": masked["test"]} if self.input_pred_edges is None and "test" in masked else {}
+            return graph, {split: (pairs, None) for split, pairs in {**masked, **predicted}.items()}
         if self.link_split is None:
             return graph, drawn
-        if any(part is not None for split in SPLITS[:3] for part in self._inputs()[split]):
+        if is_given:
             raise ValueError("Got link_split as well as links to train, validate or test on. Pass one or the other.")
         kind, key = _split_type(self.link_split, graph), self.link_split.key
         with self._drawing():

@@ -42,6 +42,8 @@ class PaddedNodeDataModule(SampledDataModule):
         [[0, 2], [4, 6]]
     """
 
+    _ROW = "the id of a node"
+
     def __init__(
         self,
         data: OneGraph,

@@ -16,10 +16,12 @@ from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint, table_
 from padlight.configs.conflicts import require_same_model
 from padlight.datasets.table import TableDataset, tables_in
 from padlight.masking.target import Target
+from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.lightning_private import attached_trainer
 from padlight.training.modules.input_grads import field_names
 from padlight.training.modules.mixin import MaskedStepMixin
 from padlight.training.modules.scaling import Scaling, scalings_for, stored_scalings
+from padlight.training.run.trained_split import TrainedSplit
 from padlight.training.sampled import SampledDataModule
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
@@ -143,15 +145,32 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
         Args:
             datamodule: One of padlight's.
-            anew: Whether trained weights are to be fine-tuned on this data. They keep any scaling that they have.
+            anew: Whether trained weights are to be fine-tuned on this data. They keep their scaling, and a drawn split
+                scores no row that they were trained on.
         """
         tables = tables_of(datamodule)
-        if tables and (anew or self._table_version is None):
-            self._table_version = tables[0].version
-            self.features = list(tables[0].features) if self.features is None else self.features
+        if tables and anew:
+            self._fine_tune_on(datamodule, tables[0])
+        elif tables and self._table_version is None:
+            self._table_version, self.features = tables[0].version, list(tables[0].features)
             is_wanted = self.standardize and not self.takes_integers and self._table_version > 1
             if is_wanted and isinstance(datamodule, SampledDataModule) and self.scaling is None:
                 self._scale_by(scalings_for(datamodule))
+
+    def _fine_tune_on(self, datamodule: PaddedDataBase, table: TableDataset) -> None:
+        datamodule._prepare()
+        if isinstance(datamodule, SampledDataModule):
+            width = len(self.scaling["x"].mean) if self.scaling and "x" in self.scaling else None  # type: ignore[arg-type]
+            width = 1 if self._table_version == 1 and not table.features else width
+            if width not in (None, datamodule._graph.data.num_node_features):
+                raise ValueError(
+                    f"{table.sheet.path} gives {datamodule._graph.data.num_node_features} features for a node, but the "
+                    f"model takes {width}. Give its dataset the model's features, and structure as it had that."
+                )
+        self._table_version, trained = table.version, self._trained_split or TrainedSplit({})
+        earlier = trained.state.get("classes")
+        if not earlier or earlier.keys() & table.classes.keys():  # What was known of other targets is no leak.
+            datamodule._fine_tunes(trained)
 
     def setup(self, stage: str) -> None:
         if stage == "fit":

@@ -76,9 +76,9 @@ class TableTask(GraphTask):
             anew: Whether trained weights are to be fine-tuned on this data. Its targets and their statistics then
                 replace the earlier ones, and the head stays only if they have the same names and classes.
         """
+        super().adapt_to(datamodule, anew)
         if anew or not self.columns:
             self._take_targets(datamodule)
-        super().adapt_to(datamodule, anew)
 
     def _take_targets(self, datamodule: Any) -> None:
         dataset, ids = _training_rows(datamodule)
