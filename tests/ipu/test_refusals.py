@@ -114,6 +114,7 @@ REWRITTEN = [
     lambda h, b: h.index_add(0, b.batch, h),
     lambda h, b: h.repeat_interleave(torch.ones_like(b.batch), 0, output_size=len(h)),
     lambda h, b: h[b.batch.unique()],
+    lambda h, b: h[torch.full((len(h),), 0, device=h.device)] + h[torch.full((1,), 0)] + h[b.batch.clamp(0, len(h))],
     lambda h, b: (h.view(-1).mul_(2), h)[1],
     lambda h, b: (h[:2], h.add_(1))[0],
     lambda h, b: torch.no_grad()(lambda: h.clamp_(0, 1))() * 2,

@@ -31,6 +31,8 @@ def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
         made = expanded(_tensor(None, value, **options), dims)
         slots = made.slots.clone(memory_format=torch.contiguous_format)
     else:
+        if not options.get("dtype") and type(value) in (bool, int):  # Torch 2.0 makes floats of them on some devices.
+            options["dtype"] = torch.bool if type(value) is bool else torch.int64
         slots = torch.full(capacities(dims), value, **options)
     is_zero = identical(value, 0)
     facts = Facts(span(value), largest=value if all(span(size)[0] > 0 for size in dims) else None)
