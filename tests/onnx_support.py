@@ -214,7 +214,7 @@ def accepted(expression, data):
 
 
 def harmless(dtype):
-    values = torch.tensor([1, 2, 3]).to(dtype)
+    values = torch.tensor([1, 2.5, 3]).to(dtype)  # Of whole numbers alone, sinc gives nothing but rounding.
     return [drawn(values, count).update({"f": torch.rand(count, 4) + 1}) for count in (3, 5)]
 
 

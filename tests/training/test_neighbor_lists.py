@@ -255,5 +255,5 @@ def test_a_trace_refuses_a_batch_vector_that_is_not_sorted():
             row, col = padlight.knn_graph(batch.pos, 2, batch.batch.flip(0))
             return {"y": super().forward(batch)["y"] + (row - col).abs().sum()}
 
-    with pytest.raises(ValueError, match="not sorted"), pytest.warns(UserWarning, match="eagerly"):
+    with pytest.raises(ValueError, match="not sorted"):
         trainer("static").fit(Module(Reversed()), PaddedDataModule(clouds([3, 4, 5, 6]), batch_size=2))

@@ -74,6 +74,12 @@ HYPERGRAPH_COUNTS = Patch(
     "They loop over the entries of `edge_index` in Python.",
     f"{_PYG}/data/hypergraph_data.py",
 )
+PROPAGATE_TEMPLATES = Patch(
+    "PyG's `MessagePassing._set_jittable_templates`",
+    IN_TRACE,
+    "For a layer that is made inside the step, it would read and write files. The layer computes the same without it.",
+    f"{_PYG}/nn/conv/message_passing.py",
+)
 SORTED_INDEX = Patch(
     "PyG's `Aggregation.assert_sorted_index`",
     IN_TRACE,

@@ -140,7 +140,8 @@ class Filler:
             tensor = self.outputs[leaf.index]
             for axis, size in leaf.sizes:
                 tensor = tensor.narrow(axis, 0, size.expression.value(self.values))
-            return (tensor.cpu() if leaf.on_cpu else tensor).contiguous()
+            tensor = tensor.cpu() if leaf.on_cpu else tensor
+            return tensor.contiguous() if tensor.layout == torch.strided else tensor
         if kind is _Matrix:
             return matrix_of(*self(leaf.parts), leaf.layout)  # type: ignore[call-arg]
         if kind is _Same:
