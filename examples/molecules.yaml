@@ -5,23 +5,23 @@ seed_everything: 0
 data:
   dataset:
     class_path: padlight.datasets.MoleculeCSV
-  batch_size: 32
+  batch_size: 64
 
 model:
   class_path: padlight.TableTask
   init_args:
     model:
-      class_path: padlight.MoleculeGNN
-      init_args: {hidden_channels: 128, num_layers: 3}
+      class_path: padlight.GatedMoleculeGNN
+      init_args: {hidden_channels: 64, num_layers: 8, dropout: 0.2}
     inputs: [x, edge_index, edge_attr]
     pool: sum
     standardize: true
     optimizer:
-      class_path: torch.optim.Adam
-      init_args: {lr: 0.002}
+      class_path: torch.optim.AdamW
+      init_args: {lr: 0.004, weight_decay: 0.1}
     lr_scheduler:
-      class_path: torch.optim.lr_scheduler.ExponentialLR
-      init_args: {gamma: 0.93}
+      class_path: torch.optim.lr_scheduler.CosineAnnealingLR
+      init_args: {T_max: 40}  # Keep this equal to max_epochs.
 
 trainer:
   accelerator: cpu

@@ -23,7 +23,7 @@ from padlight.training.datamodules.nodes import PaddedNodeDataModule
 from padlight.training.modules.graph_task import GraphTask
 from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin, InternalDataTrainingLossMixin
 from padlight.training.modules.mixin import MaskedStepMixin
-from padlight.training.modules.molecule_gnn import MoleculeGNN
+from padlight.training.modules.molecule_gnn import GatedMoleculeGNN, MoleculeGNN
 from padlight.training.modules.predictions import collect
 from padlight.training.modules.table_task import TableTask
 from padlight.training.registration import register as _register
@@ -33,6 +33,7 @@ from padlight.training.strategies.static import StaticStrategy
 __all__ = [
     "Budget",
     "ExternalDataTrainingLossMixin",
+    "GatedMoleculeGNN",
     "GraphTask",
     "IPUAccelerator",
     "IPUStrategy",

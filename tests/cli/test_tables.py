@@ -70,8 +70,8 @@ def stock(smiles, width=16):
     """The head's outputs, from plain modules."""
     weights = torch.load(BEST, weights_only=True)["state_dict"]
     layers = torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, len(weights["head.2.bias"]))
-    parts = torch.nn.ModuleDict({"model": padlight.MoleculeGNN(width), "head": torch.nn.Sequential(*layers)})
-    parts.load_state_dict(weights)
+    parts = torch.nn.ModuleDict({"model": padlight.GatedMoleculeGNN(width), "head": torch.nn.Sequential(*layers)})
+    parts.eval().load_state_dict(weights)
     batch = Batch.from_data_list([from_smiles(each) for each in smiles])
     return parts.head(global_add_pool(parts.model(batch.x, batch.edge_index, batch.edge_attr), batch.batch)).detach()
 
@@ -97,7 +97,7 @@ def test_predictions_stand_beside_the_input_in_its_units_without_the_training_fi
     for row, chances in zip((first, last), output[:, 2:].softmax(1).tolist()):
         assert [float(row["kind_no"]), float(row["kind_yes"])] == pytest.approx(chances, rel=1e-5)
         assert row["kind"] == ("no", "yes")[np.argmax(chances)]
-    loaded = padlight.TableTask.load_from_checkpoint(BEST)(Batch.from_data_list([from_smiles("CCO")]))
+    loaded = padlight.TableTask.load_from_checkpoint(BEST).eval()(Batch.from_data_list([from_smiles("CCO")]))
     assert loaded["weight"].item() == pytest.approx(expected["weight"][0])
 
 
@@ -157,13 +157,14 @@ def test_the_input_gets_the_fits_transform():
     fit('--data.dataset.transform={"class_path": "torch_geometric.transforms.RemoveIsolatedNodes"}', targets="[weight]")
     Path("new.csv").write_text("smiles\nCCO.Cl\n", "utf-8")
     main(["predict", "--ckpt_path", BEST, "--input", "new.csv", "--output", "out.pt"])
-    expected = in_units(stock(["CCO"], 128)[:, 0], "weight")
+    expected = in_units(stock(["CCO"], 64)[:, 0], "weight")
     assert torch.load("out.pt")["weight"].tolist() == pytest.approx(expected)
 
 
 @slow
 def test_a_traced_fit_equals_the_eager_one_and_inspect_accepts_the_config(capsys):
     options = ["--trainer.precision=64-true", "--data.batch_size=8", "--data.folds=4", "--data.fold=1"]
+    options.append("--model.model.dropout=0")
     eager = fit(*options).model
     traced = fit(*options, "--trainer.strategy=padlight.StaticStrategy", "--trainer.strategy.compile=false").model
     torch.testing.assert_close(traced.state_dict(), eager.state_dict())

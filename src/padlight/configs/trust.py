@@ -28,7 +28,7 @@ _BASES: Dict[str, Dict[str, Any]] = {
     },
 }
 _OWN = {
-    "model": ("GraphTask", "Target", "TableTask", "MoleculeGNN"),
+    "model": ("GraphTask", "Target", "TableTask", "MoleculeGNN", "GatedMoleculeGNN"),
     "data": (
         *("PaddedDataModule", "PaddedNodeDataModule", "PaddedLinkDataModule"),
         *("Budget", "NoMasker", "PaddingMasker", "datasets.ChEMBLActivity"),

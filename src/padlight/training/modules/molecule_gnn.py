@@ -1,4 +1,4 @@
-"""A default model for the graphs of PyG's ``from_smiles``."""
+"""Models for the graphs of PyG's ``from_smiles``."""
 
 from typing import Any, Dict
 
@@ -8,6 +8,43 @@ from torch_geometric.nn import GINEConv
 from torch_geometric.utils.smiles import e_map, x_map
 
 _TYPICAL_ATOMS = 25
+
+
+class GatedMoleculeGNN(nn.Module):
+    """Embeds the atoms and bonds of PyG's ``from_smiles``, and applies residual gated layers with ``BatchNorm``.
+
+    Each message is weighted by a gate from both atoms and their bond, as in PyG's ``ResGatedGraphConv``, but all
+    products are made on the atoms, which are fewer than the edges. It returns a row for each atom, scaled so that their
+    sum over a typical molecule is of the order of 1.
+
+    Args:
+        hidden_channels: The width of the embeddings, the layers and the result.
+        num_layers: The number of layers.
+        dropout: The share of each layer's result that is dropped in training.
+
+    Examples:
+        >>> import padlight, torch
+        >>> atoms, bonds = torch.zeros(2, 9, dtype=torch.long), torch.zeros(2, 3, dtype=torch.long)
+        >>> padlight.GatedMoleculeGNN(16)(atoms, torch.tensor([[0, 1], [1, 0]]), bonds).shape
+        torch.Size([2, 16])
+    """
+
+    def __init__(self, hidden_channels: int = 64, num_layers: int = 8, dropout: float = 0.2) -> None:
+        super().__init__()
+        width = self.out_channels = hidden_channels
+        self.atoms = _Embeddings(x_map, width)
+        self.bonds = _Embeddings(e_map, width)
+        self.lins = nn.ModuleList(nn.Linear(width, 4 * width) for _ in range(num_layers))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(width) for _ in range(num_layers))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
+        x, bonds, source, target = self.atoms(x), self.bonds(edge_attr), edge_index[0], edge_index[1]
+        for lin, norm in zip(self.lins, self.norms):
+            query, key, value, root = lin(x).chunk(4, 1)
+            gate = (query.index_select(0, source) + key.index_select(0, target) + bonds).sigmoid()
+            x = norm(x + self.dropout(root.index_add(0, target, gate * value.index_select(0, source)).relu()))
+        return x / _TYPICAL_ATOMS
 
 
 class MoleculeGNN(nn.Module):
