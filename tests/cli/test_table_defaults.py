@@ -60,7 +60,9 @@ def fitted():
         yield PadlightCLI(args=fit_words("a.csv"))
 
 
-def test_a_fit_ends_with_its_scores_and_another_file_is_scored(capsys, fitted, said):
+def test_a_fit_ends_with_its_scores_and_another_file_is_scored(capsys, fitted, said, monkeypatch):
+    monkeypatch.setattr("padlight.datasets.smiles._CHUNK", 8)  # A checkpoint's dataset may use processes too.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     logged = fitted.model.metric_results["val_y_rmse"]
     assert f"val_y_rmse: {logged:.4g}\n" in capsys.readouterr().out.split("Validation scores of the best")[1]
     trained = {row["smiles"] for row in read(next(Path("runs").rglob("split.csv"))) if row["split"] == "train"}

@@ -1,6 +1,7 @@
 """Molecules from a column of SMILES."""
 
 import sys
+from functools import cached_property
 from typing import Callable, Dict, Iterable, List, Optional, TypeVar
 
 import numpy as np
@@ -69,7 +70,8 @@ class MoleculeCSV(TableDataset):
         self.sheet.refuse({} if skip_invalid else problems, f"{remedy} List a target's classes in classes.")
         texts, molecules = self.sheet.text(self.key), {}
         self.depends_on_version = any(map(STEREO.search, texts))
-        for row, molecule in enumerate(_shown("Featurising", molecules_of(texts, version > 1), len(texts))):
+        found = list(_shown("Featurising", molecules_of(texts, version > 1, names=bool(targets)), len(texts)))
+        for row, molecule in enumerate(found):
             if molecule is None and texts[row].replace("->", "").count(">") == 2:
                 problems[row] = f"{texts[row]!r} is a reaction, and padlight takes only molecules"
             elif molecule is None:
@@ -82,7 +84,8 @@ class MoleculeCSV(TableDataset):
             report = f"{self.sheet.describe(problems)}\nSkipped {len(problems):,} of {len(texts):,} rows."
             rank_zero_only(print)(report, file=sys.stderr)
         self._rows = np.array(list(molecules))
-        self.identities = hashes_of(molecules[row].canonical if row in molecules else "" for row in range(len(texts)))
+        if targets:
+            self.identities = hashes_of(each.canonical if each else "" for each in found)
         graphs, slices = collated(list(molecules.values()))
         graphs.smiles = [texts[row] for row in molecules]
         if targets:
@@ -91,6 +94,15 @@ class MoleculeCSV(TableDataset):
         self.data, self.slices = graphs, {**slices, **each} if len(molecules) > 1 else None
         if len(molecules) == 1:  # PyG then takes all that is stored for the graph.
             graphs.smiles = graphs.smiles[0]
+
+    @cached_property
+    def identities(self) -> np.ndarray:  # type: ignore[override]
+        """A file without targets is mostly predicted, which needs none."""
+        from padlight.datasets.smiles import molecules_of
+
+        return hashes_of(
+            each.canonical if each else "" for each in molecules_of(self.sheet.text(self.key), False, True)
+        )
 
     @property
     def rows(self) -> np.ndarray:

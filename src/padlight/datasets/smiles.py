@@ -1,10 +1,13 @@
 """The features of PyG's ``from_smiles`` for many molecules at once, with no tensor or ``Data`` for each."""
 
 import functools
+import itertools
+import marshal
 import multiprocessing
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -33,13 +36,16 @@ class Molecule(NamedTuple):
         atoms: A byte for each column of ``x`` and each atom, column by column.
         bonds: Likewise for ``edge_attr`` and each bond.
         ends: The first atom of each bond, and then the second of each, as int32.
-        canonical: RDKit's spelling, without atom maps.
+        canonical: RDKit's spelling, without atom maps. It takes time, so it may be empty unless ``names`` is set.
     """
 
     atoms: bytes
     bonds: bytes
     ends: bytes
     canonical: str
+
+
+Reader = Callable[[str], Optional[Molecule]]
 
 
 class _Places(dict):
@@ -57,30 +63,57 @@ _ATOM_COLUMNS = [(get, _Places(choices).__getitem__) for get, choices in zip(_OF
 _BOND_COLUMNS = [(get, _Places(choices).__getitem__) for get, choices in zip(_OF_BONDS, e_map.values())]
 
 
-def molecules_of(texts: Sequence[str], respells: bool) -> Iterator[Optional[Molecule]]:
+def molecules_of(texts: Sequence[str], respells: bool, names: bool) -> Iterator[Optional[Molecule]]:
     """None stands for a bad SMILES. If it ``respells``, a molecule's features do not depend on how it is written."""
-    read = functools.partial(_molecule, respells=respells)
+    read = functools.partial(_molecule, respells=respells, names=names)
     workers = min(torch.get_num_threads(), len(texts) // _CHUNK)
     with rdBase.BlockLogs():
         # RDKit holds the interpreter's lock, and a process that is not forked would take seconds to import torch.
         if workers < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
             yield from map(read, texts)
         else:
-            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-                yield from pool.map(read, texts, chunksize=_CHUNK)
+            yield from _in_processes(read, texts, workers)
 
 
-def _molecule(text: str, respells: bool) -> Optional[Molecule]:
+def _in_processes(read: Reader, texts: Sequence[str], workers: int) -> Iterator[Optional[Molecule]]:
+    """The chunks are dealt out in turn. A pool would unpickle, which a dataset that a checkpoint names may not do."""
+    context, starts = multiprocessing.get_context("fork"), range(0, len(texts), _CHUNK)
+
+    def send(number: int, pipe: Connection) -> None:
+        for start in starts[number::workers]:
+            pipe.send_bytes(marshal.dumps([each and tuple(each) for each in map(read, texts[start : start + _CHUNK])]))
+
+    with ExitStack() as stack:
+        pipes = []
+        for number in range(workers):
+            receiver, sender = context.Pipe(duplex=False)
+            pipes.append(stack.enter_context(receiver))
+            with sender:
+                process = context.Process(target=send, args=(number, sender), daemon=True)
+                process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        for _, pipe in zip(starts, itertools.cycle(pipes)):
+            yield from (each and Molecule(*each) for each in marshal.loads(pipe.recv_bytes()))
+
+
+def _canonical(molecule: Chem.Mol) -> str:
+    canonical = Chem.MolToSmiles(molecule)
+    if not _ATOM_MAP.search(canonical):
+        return canonical
+    bare = Chem.Mol(molecule)
+    for atom in bare.GetAtoms():
+        atom.SetAtomMapNum(0)
+    return Chem.CanonSmiles(Chem.MolToSmiles(bare))
+
+
+def _molecule(text: str, respells: bool, names: bool) -> Optional[Molecule]:
     molecule = Chem.MolFromSmiles(text) if _WHOLE.fullmatch(text) else None
     if molecule is None or not molecule.GetNumAtoms():
         return None
-    canonical = Chem.MolToSmiles(molecule)
-    if _ATOM_MAP.search(canonical):
-        bare = Chem.Mol(molecule)
-        for atom in bare.GetAtoms():
-            atom.SetAtomMapNum(0)
-        canonical = Chem.CanonSmiles(Chem.MolToSmiles(bare))
-    if respells and STEREO.search(text):  # A chiral tag refers to the order in which the neighbours were written.
+    is_respelled = respells and STEREO.search(text)  # A chiral tag refers to the order of the written neighbours.
+    canonical = _canonical(molecule) if names or is_respelled else ""
+    if is_respelled:
         molecule = Chem.MolFromSmiles(canonical) or molecule
     atoms = list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))
     bonds = list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
