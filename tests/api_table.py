@@ -1,5 +1,6 @@
 """The public names and signatures. Running this file pins them in public_api.txt."""
 
+import functools
 import inspect
 from pathlib import Path
 
@@ -38,10 +39,12 @@ def _members(name, kind):
     keys = {key for base in own for key in vars(base) if not key.startswith("_")} - foreign
     for key in sorted(() if is_plugin else keys):
         value = getattr(kind, key)
-        if inspect.isroutine(value):
+        if isinstance(value, (property, functools.cached_property)):
+            yield f"{name}.{key}"
+        elif inspect.isroutine(value):
             yield f"{name}.{key}{_signature(value)}"
         else:
-            yield f"{name}.{key}" + ("" if isinstance(value, property) else f" = {value!r}")
+            yield f"{name}.{key} = {value!r}"
 
 
 def public_api():

@@ -663,6 +663,7 @@ NOT_ON_IPU = {
     "GroupAddRev",
     "HeteroJumpingKnowledge",
     "LSTMAggregation, bidirectional",
+    "MemPooling, kl_loss",
     "SetTransformerAggregation",
 }
 
