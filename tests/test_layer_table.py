@@ -144,10 +144,7 @@ def is_finite(results):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in STATICS if CASES[n].data is small_graphs and not CASES[n].is_random])
 @pytest.mark.rotated(shares=8)
-def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name, request):
-    if name == "RGATConv, within-relation":
-        reason = "known fault: a first batch without edges is refused, although stock takes it"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=TraceError, strict=True))
+def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name):
     case, data = CASES[name], small_graphs()[:6]
     close(static_results(build(case), data, budget_for(data)), stock_results(build(case), data))
 
@@ -165,10 +162,7 @@ def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(na
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.rotated(shares=8)
-def test_check_and_the_other_runtimes_agree_with_the_table(name, request):
-    if name == "InstanceNorm, running statistics, without batch":
-        reason = "known fault: check raises torch's error about a view's strides"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
+def test_check_and_the_other_runtimes_agree_with_the_table(name):
     case = CASES[name]
     report = report_on(case)
     assert (report.verdict, report.static) == ("exact", case.outcome == STATIC), report

@@ -32,7 +32,8 @@ def _batch_norm(
     x = fitted(input, (input.dims[0], agreed(input.dims[1], channels), *input.dims[2:]))
     if not training or not (x.padded_axes or isinstance(momentum, Number)):
         state = map_arguments(slots_of, (running_mean, running_var, weight, bias))
-        return sealed(func(filled(x), *state, training, momentum if training else 0.0, eps), x.dims)
+        h = filled(x).contiguous()  # Otherwise the kernel lays its result out in another way than a trace expects.
+        return sealed(func(h, *state, training, momentum if training else 0.0, eps), x.dims)
     axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
     h = filled(x).to(torch.promote_types(x.dtype, torch.float32))
     count = torch.as_tensor(tensor_of(product([x.dims[axis] for axis in axes])), device=h.device).to(h.dtype)

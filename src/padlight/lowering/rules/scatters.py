@@ -20,7 +20,7 @@ from padlight.lowering.tensor import Facts, Padded, like
 
 def _room_for(x: Padded, index: Padded, axis: int) -> torch.Tensor:
     within(x, index, axis)
-    slots = x.slots
+    slots = x.slots if x.slots.size(axis) else resized(x.slots, axis, 1)
     for other, size in enumerate(index.slots.shape):
         slots = resized(slots, other, max(size, slots.size(other))) if other != axis else slots
     return slots
