@@ -186,5 +186,5 @@ def test_a_bare_string_is_refused_when_the_class_is_defined():
 
 
 def test_the_ipu_strategy_refuses_input_grads_before_any_step():
-    with pytest.raises(NotImplementedError, match=r"Forces sets input_grads=\('pos',\).*CPU or GPU"):
+    with pytest.raises(padlight.TraceError, match=r"calls grad\(\)"):
         trainer("emulator").fit(Forces(), PaddedDataModule(molecules(6), batch_size=3))

@@ -130,12 +130,6 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
                 f"An IPU has no autocast and no bfloat16, so no precision={self.precision_plugin.precision!r}. Use "
                 "'32-true' or '16-true'."
             )
-        if getattr(self._module, "input_grads", ()):
-            raise NotImplementedError(
-                f"{type(self._module).__name__} sets input_grads={self._module.input_grads!r}, but an IPU builds the "
-                "one backward pass itself, and has no autograd inside a step. Predict the quantity with a head of its "
-                "own, or run this module on a CPU or GPU."
-            )
         # One call holds all micro-batches of an update. Lightning must not divide the loss, or count calls, again.
         trainer = self._module.trainer
         if self._accumulation is None:
