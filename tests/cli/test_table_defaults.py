@@ -274,6 +274,28 @@ def test_fine_tuning_on_a_grown_graph_scores_nothing_that_was_trained_on(name, s
     assert not any("flatter" in line for line in said)
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_second_fit_in_python_scores_no_molecule_that_the_first_was_trained_on(is_loaded):
+    pytest.importorskip("rdkit")
+    write("a.csv", ["smiles", "y"], [(text, len(text) / 2) for text in SMILES[:30]])
+    write("b.csv", ["smiles", "y"], [(text, len(text) / 2) for text in SMILES[::-1]])
+    first, second = (padlight.PaddedDataModule(dataset=MoleculeCSV(path, ["y"])) for path in ("a.csv", "b.csv"))
+    task, fit = padlight.TableTask(GraphSAGE(9, 2, 1), pool="sum"), trainer(max_epochs=1)
+
+    def molecules(loader, texts):
+        return {texts[number] for number in loader.ids}
+
+    fit.fit(task, first)
+    known, drawn = molecules(first.train_dataloader(), SMILES), molecules(second.test_dataloader(), SMILES[::-1])
+    if is_loaded:
+        fit.save_checkpoint("a.ckpt")
+        task = padlight.TableTask.load_from_checkpoint("a.ckpt", model=GraphSAGE(9, 2, 1), pool="sum")
+    for _ in range(2):  # Going on with the same data changes nothing.
+        trainer(max_epochs=1).fit(task, second)
+        assert drawn & known and molecules(second.test_dataloader(), SMILES[::-1]) == drawn - known
+        assert not molecules(second.val_dataloader(), SMILES[::-1]) & known
+
+
 def test_any_module_keeps_to_the_classes_that_it_was_trained_on():
     pytest.importorskip("rdkit")
     write("a.csv", ["smiles", "kind"], [(text, ("hi", "lo")[i % 2]) for i, text in enumerate(SMILES[:8])])

@@ -20,7 +20,6 @@ from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.datamodules.links import PaddedLinkDataModule
 from padlight.training.modules.graph_task import GraphTask, tables_of
 from padlight.training.modules.table_task import TableTask
-from padlight.training.run.trained_split import TrainedSplit
 
 _DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 _PART_OF = {"validate": "val", "test": "test", "predict": "pred"}
@@ -133,5 +132,3 @@ def adapt_early(model: Any, datamodule: Any, trainer: Trainer, anew: bool = Fals
         datamodule._prepare()
         datamodule.trainer = None
         model.adapt_to(datamodule, anew)
-    elif anew and tables_of(datamodule) and isinstance(datamodule, PaddedDataBase):
-        datamodule._fine_tunes(getattr(model, "_trained_split", None) or TrainedSplit({}))

@@ -110,11 +110,17 @@ class PaddedDataBase(LightningDataModule):
     def _split_again(self) -> None:
         """Draw the split anew, since other rows count as pretrained."""
 
-    def _fine_tunes(self, trained: TrainedSplit) -> None:
-        """Keep what the weights were ``trained`` on from being scored."""
-        if self._overlap.take(trained.state.get("rows")):
+    def _start_fit(self, earlier: Optional[TrainedSplit]) -> None:
+        """Keep what an ``earlier`` fit has trained the weights on from being scored."""
+        self._prepare()
+        tables, state = self._tables("train"), earlier.state if earlier else {}
+        # What was known of other targets is no leak.
+        if not tables or (state.get("classes") and state["classes"].keys().isdisjoint(tables[0].classes)):
+            earlier, state = None, {}
+        goes_on = "rows" in state and np.array_equal(state["rows"].cpu(), self._table_record().get("rows"))
+        if self._overlap.take(state.get("pretrained" if goes_on else "rows")):
             self._split_again()
-        elif "rows" not in trained.state:
+        if earlier and "rows" not in state:
             self._overlap.say("Nothing records what the first weights were trained on, so such rows may be scored.")
 
     def _table_record(self) -> Dict[str, Any]:

@@ -21,7 +21,6 @@ from padlight.training.lightning_private import attached_trainer
 from padlight.training.modules.input_grads import field_names
 from padlight.training.modules.mixin import MaskedStepMixin
 from padlight.training.modules.scaling import Scaling, scalings_for, stored_scalings
-from padlight.training.run.trained_split import TrainedSplit
 from padlight.training.sampled import SampledDataModule
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
@@ -145,8 +144,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
         Args:
             datamodule: One of padlight's.
-            anew: Whether trained weights are to be fine-tuned on this data. They keep their scaling, and a drawn split
-                scores no row that they were trained on.
+            anew: Whether trained weights are to be fine-tuned on this data. They keep their scaling.
         """
         tables = tables_of(datamodule)
         if tables and anew:
@@ -167,10 +165,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
                     f"{table.sheet.path} gives {datamodule._graph.data.num_node_features} features for a node, but the "
                     f"model takes {width}. Give its dataset the model's features, and structure as it had that."
                 )
-        self._table_version, trained = table.version, self._trained_split or TrainedSplit({})
-        earlier = trained.state.get("classes")
-        if not earlier or earlier.keys() & table.classes.keys():  # What was known of other targets is no leak.
-            datamodule._fine_tunes(trained)
+        self._table_version = table.version
 
     def setup(self, stage: str) -> None:
         if stage == "fit":

@@ -12,12 +12,17 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 from torchmetrics.utilities import dim_zero_cat
 
-from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of
+from padlight.checkpoints import add_to_entry, entry_of
 from padlight.datasets.table import TableDataset, tables_in
 from padlight.masking.metrics import Undefined
 from padlight.masking.target import Target
 from padlight.training.lightning_private import attached_trainer
 from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory, tables_of
+
+_NEW_TARGETS = (
+    "To fine-tune these weights on other targets, pass --init_from to `padlight fit`, or in Python call "
+    "adapt_to(datamodule, anew=True) before the fit."
+)
 
 
 class Column(NamedTuple):
@@ -146,7 +151,7 @@ class TableTask(GraphTask):
                 raise ValueError(
                     f"{dataset.sheet.path} has the targets and classes {dataset.classes}, but the model has {own}. "
                     "Give its dataset the model's, as targets and classes. "
-                    + (NEW_FIT if stage == "fit" else "The command does that for a file that --input names.")
+                    + (_NEW_TARGETS if stage == "fit" else "The command does that for a file that --input names.")
                 )
 
 

@@ -81,7 +81,9 @@ class Run(Callback):
         if trainer.state.fn == "fit":
             self.position = FitPosition(trainer)
             self.scores.unfinished = None
-            self.module._trained_split = None  # type: ignore[assignment]
+            earlier, self.module._trained_split = self.module._trained_split, None
+            if hasattr(trainer.datamodule, "_start_fit"):
+                trainer.datamodule._start_fit(earlier)
         check_mode(pl_module)
         allow_for_empty_processes(pl_module)
         refuse_settings(trainer, pl_module)
