@@ -117,7 +117,7 @@ def _fusing_in_order() -> Iterator[None]:
 
 
 def _keeping_renames(stock: Callable[..., None]) -> Callable[..., None]:
-    def recompute(node: Any, *args: Any, **kwargs: Any) -> None:
+    def recompute(node: Any, *args: object, **kwargs: object) -> None:
         if not patches.SCHEDULER.is_entered():
             return stock(node, *args, **kwargs)
         renames = getattr(node, "mutation_renames", {})

@@ -64,23 +64,23 @@ class Patch:
         return self in _ENTERED.get()
 
     @contextmanager
-    def entered(self, owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
+    def entered(self, owner: object, name: str, wrap: Wrap) -> Iterator[None]:
         """Do as ``attribute`` does, and make ``is_entered`` true in the calling thread."""
         with self.attribute(owner, name, wrap), assigned(_ENTERED, _ENTERED.get() | {self}):
             yield
 
-    def attribute(self, owner: Any, name: str, wrap: Wrap) -> ContextManager[None]:
+    def attribute(self, owner: object, name: str, wrap: Wrap) -> ContextManager[None]:
         """Replace an attribute of a class or a Python module by ``wrap(stock)`` for the duration of a block."""
         return self._held((id(owner), name), self._attribute(owner, name), wrap)
 
-    def for_good(self, owner: Any, name: str, wrap: Wrap) -> None:
+    def for_good(self, owner: object, name: str, wrap: Wrap) -> None:
         """Replace an attribute by ``wrap(stock)`` until the process ends."""
         self._acquire((id(owner), name), self._attribute(owner, name), wrap)
 
-    def global_name(self, scope: Dict[str, Any], name: str, value: Any) -> ContextManager[None]:
+    def global_name(self, scope: Dict[str, Any], name: str, value: object) -> ContextManager[None]:
         """Bind a name in ``scope``, the globals of a file, for the duration of a block."""
 
-        def write(new: Any) -> None:
+        def write(new: object) -> None:
             if new is _ABSENT:
                 scope.pop(name, None)
             else:
@@ -88,11 +88,11 @@ class Patch:
 
         return self._held((id(scope), name), lambda: _Place(scope.get(name, _ABSENT), None, write), lambda _: value)
 
-    def setting(self, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> ContextManager[None]:
+    def setting(self, read: Callable[[], Any], write: Callable[[Any], Any], value: object) -> ContextManager[None]:
         """Change the process-wide setting that this patch stands for. Other threads do see the change."""
         return self._held((id(self), ""), lambda: _Place(read(), None, write), lambda _: value)
 
-    def flag(self, owner: Any, name: str, value: Any) -> ContextManager[None]:
+    def flag(self, owner: object, name: str, value: object) -> ContextManager[None]:
         """Change a process-wide setting that is an attribute of a module. Other threads do see the change."""
         assert name in self.targets, f"{name} is not listed in {self.targets}"
 
@@ -101,10 +101,10 @@ class Patch:
 
         return self._held((id(owner), name), find, lambda _: value)
 
-    def _attribute(self, owner: Any, name: str) -> Callable[[], _Place]:
+    def _attribute(self, owner: object, name: str) -> Callable[[], _Place]:
         assert name in self.targets, f"{name} is not listed in {self.targets}"
 
-        def write(new: Any) -> None:
+        def write(new: object) -> None:
             if new is _ABSENT:
                 delattr(owner, name)
             else:

@@ -49,10 +49,10 @@ def radius_operator(
 class _PartOfTorchCluster:
     """Has the neighbour searches, and leaves PyG's placeholder to say that the rest is not installed."""
 
-    def __init__(self, placeholder: Any) -> None:
+    def __init__(self, placeholder: object) -> None:
         self.placeholder = placeholder
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(neighbor_lists if name in FUNCTIONS else self.placeholder, name)
 
 

@@ -50,7 +50,7 @@ def neighbor_pairs(
     return torch.cat(pairs, 1)
 
 
-def check_arguments(x: Tensor, y: Tensor, ptr_x: Any, ptr_y: Any, most: int, r: Optional[float]) -> None:
+def check_arguments(x: Tensor, y: Tensor, ptr_x: Optional[Tensor], ptr_y: Any, most: int, r: Optional[float]) -> None:
     """Refuse what the compiled kernels refuse."""
     if x.dim() != 2 or y.dim() != 2 or x.size(1) != y.size(1):
         raise ValueError(f"The points have shapes {list(x.shape)} and {list(y.shape)}. Use [num_points, num_features].")

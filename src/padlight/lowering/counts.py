@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from types import FrameType
-from typing import Any, Callable, Dict, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, NoReturn, Optional, Sequence, Union
 
 import numpy as np
 import torch
@@ -29,11 +29,11 @@ class Number:
         self.expression = expression
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         return self.expression.key
 
     @property
-    def node(self) -> Any:
+    def node(self) -> NoReturn:
         refuse("a size reaches torch on a path that has no rule", "Use a tensor function, such as torch.narrow")
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class Number:
     def __format__(self, spec: str) -> str:
         return stand_in(lambda: self, lambda value: format(value, spec), repr(self.expression))
 
-    def __deepcopy__(self, memo: Any) -> "Number":
+    def __deepcopy__(self, memo: object) -> "Number":
         return self
 
     def __copy__(self) -> "Number":
@@ -71,10 +71,10 @@ class Number:
     def __pos__(self) -> Any:
         return self
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+    def __array__(self, *args: Any, **kwargs: object) -> np.ndarray:
         return np.asarray(pin(self), *args)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object) -> object:
         name = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
         if method != "__call__" or options or name not in OPERATORS or not all(map(is_number, inputs)):
             return getattr(ufunc, method)(*(pin(x) if isinstance(x, Number) else x for x in inputs), **options)
@@ -82,22 +82,35 @@ class Number:
         return apply("float", result) if name in _INTEGRAL else result
 
 
-class Count(Number, torch.SymInt):  # type: ignore[misc]
+if TYPE_CHECKING:  # They pass for plain numbers, in torch's calls and in arithmetic.
+    from builtins import float as SymFloat
+    from builtins import int as SymInt
+else:
+    from torch import SymFloat, SymInt
+
+
+class Count(Number, SymInt):
+    """A symbolic integer. ``isinstance`` takes it for an ``int``."""
+
     __class__ = property(lambda self: int)  # type: ignore[assignment]
 
 
-class Real(Number, torch.SymFloat):  # type: ignore[misc]
+class Real(Number, SymFloat):
+    """A symbolic float. ``isinstance`` takes it for a ``float``."""
+
     __class__ = property(lambda self: float)  # type: ignore[assignment]
 
 
 Size = Union[int, Count]
+Scalar = Union[float, Count, Real]
+Numeric = Union[float, Number]  # As `Scalar`, for code that does no arithmetic with Python's operators.
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, (Number, numbers.Real))
 
 
-def expression_of(value: Any) -> Expression:
+def expression_of(value: Numeric) -> Expression:
     if isinstance(value, Number):
         return value.expression
     return Expression({(): int(value) if isinstance(value, (numbers.Integral, np.bool_)) else float(value)})
@@ -109,7 +122,7 @@ def number_of(expression: Expression) -> Any:
     return (Count if expression.is_integer else Real)(expression)
 
 
-def host_number(name: Any, span: Span, is_integer: bool, tensor: Callable[[], Tensor]) -> Any:
+def host_number(name: Hashable, span: Span, is_integer: bool, tensor: Callable[[], Tensor]) -> Any:
     """Make a symbol for a number that the host knows before the step.
 
     ``tensor`` is called only if the device needs it.
@@ -137,7 +150,7 @@ def new_leaf(
     return number_of(Expression({(atom,): 1}))
 
 
-def apply(name: str, *operands: Any) -> Any:
+def apply(name: str, *operands: Numeric) -> Any:
     """Apply an operator of ``OPERATORS`` to numbers that may be plain or symbolic."""
     if not any(isinstance(operand, Number) for operand in operands):
         return OPERATORS[name](*operands)
@@ -178,19 +191,19 @@ def _simplified(name: str, first: Expression, second: Optional[Expression] = Non
     return None
 
 
-def span(value: Any) -> Span:
+def span(value: Numeric) -> Span:
     """Return the lowest and the highest value that a number can have in any batch."""
     return value.expression.span if isinstance(value, Number) else (value, value)
 
 
-def identical(first: Any, second: Any) -> bool:
+def identical(first: Numeric, second: Numeric) -> bool:
     """Return whether two sizes are equal in every batch, as far as their expressions show. This adds no guard."""
     if isinstance(first, Number) or isinstance(second, Number):
         return expression_of(first).key == expression_of(second).key
     return bool(first == second)
 
 
-def key_of(size: Any) -> Any:
+def key_of(size: Numeric) -> Hashable:
     return size.key if isinstance(size, Number) else size
 
 
@@ -207,7 +220,7 @@ def capacity(size: Size) -> int:
     return max(int(high), 1)
 
 
-def hint(number: Any) -> Any:
+def hint(number: Numeric) -> Any:
     """Return the value that a number has in the batch that is being traced, without a guard."""
     if not isinstance(number, Number):
         return number
@@ -220,7 +233,7 @@ def hint(number: Any) -> Any:
     return number.expression.value(state.hints.values)
 
 
-def _settled(name: str, first: Any, second: Any) -> Optional[bool]:
+def _settled(name: str, first: Numeric, second: Numeric) -> Optional[bool]:
     """The outcome of a comparison, if it is the same in every batch."""
     if not (expression_of(first).is_integer and expression_of(second).is_integer):
         low, high = span_of("sub", span(first), span(second))
@@ -234,7 +247,7 @@ def _settled(name: str, first: Any, second: Any) -> Optional[bool]:
     return True if high < 0 or (high == 0 and not is_strict) else False if low > 0 or (low == 0 and is_strict) else None
 
 
-def _exceeds_on_host(first: Any, second: Any) -> bool:
+def _exceeds_on_host(first: Numeric, second: Numeric) -> bool:
     """Whether the host's numbers alone show that ``first`` is larger. A computed guard would wait for the device."""
     larger, smaller = expression_of(first), expression_of(second)
     if not (larger.is_integer and smaller.is_integer and lowering().is_guarded):
@@ -247,7 +260,7 @@ def _exceeds_on_host(first: Any, second: Any) -> bool:
     return hint(number_of(known)) > 0 and decide("lt", 0, number_of(known))
 
 
-def decide(name: str, first: Any, second: Any) -> bool:
+def decide(name: str, first: Numeric, second: Numeric) -> bool:
     """A comparison as it comes out in this batch, with a guard if it may not in another."""
     outcome = _settled(name, first, second)
     if outcome is not None:
@@ -266,7 +279,7 @@ def decide(name: str, first: Any, second: Any) -> bool:
     return bool(state.guards[condition.key].expected)
 
 
-def assume(name: str, first: Any, second: Any) -> bool:
+def assume(name: str, first: Numeric, second: Numeric) -> bool:
     """Compare as ``decide`` does, for a condition that torch insists on.
 
     If the step computes it, it is taken to hold, and checked after each replay.
@@ -286,7 +299,7 @@ def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> N
         refuse("Python needs the value of a tensor that depends on the weights or on chance", _USE_WHERE, frames)
 
 
-def pin(number: Any, frames: Optional[Frames] = None) -> Any:
+def pin(number: Numeric, frames: Optional[Frames] = None) -> Any:
     """Return the plain value of a symbolic number, with a guard that it stays. A count that changes is refused."""
     if not isinstance(number, Number):
         return number
@@ -309,7 +322,7 @@ def outline(number: Number) -> str:
     return repr(number) if len(repr(number)) < 60 else f"a number that follows from {' and '.join(names)}"
 
 
-def as_index(number: Any) -> int:
+def as_index(number: Number) -> int:
     """Torch 2.0 asks for the value of a size only to test its type. So the pin waits, and ``settle`` may waive it."""
     state, caller = lowering(), _caller()
     state.unsettled.append(((caller, caller.f_lasti), number, current_frames()))
@@ -337,7 +350,7 @@ def shadow_in_caller(builtin: str) -> None:
             raise Restart
 
 
-def converted(number: Any, builtin: str) -> Any:
+def converted(number: Numeric, builtin: str) -> Any:
     if isinstance(number, Number):
         shadow_in_caller(builtin)
     return pin(number)
@@ -353,7 +366,7 @@ def _caller() -> FrameType:
     return frame
 
 
-def tensor_of(number: Any) -> Any:
+def tensor_of(number: Union[Numeric, torch.SymInt]) -> Any:
     """Return a symbolic number as an int64 or float64 tensor on the device. A plain number stays one."""
     if not isinstance(number, Number):
         return number
@@ -398,7 +411,7 @@ _ON_DEVICE: Dict[str, Callable[..., Tensor]] = {
 }
 
 
-def product(sizes: Sequence[Size]) -> Any:
+def product(sizes: Sequence[Size]) -> Size:
     return functools.reduce(OPERATORS["mul"], sizes, 1)
 
 
@@ -410,7 +423,7 @@ def _check_divisor(divisor: object, caller: FrameType) -> None:
 
 
 def _arithmetic(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Number, *others: Any) -> Any:
+    def method(self: Number, *others: Numeric) -> object:
         if not all(map(is_number, others)):
             return NotImplemented
         if name in ("truediv", "floordiv", "mod"):
@@ -421,7 +434,7 @@ def _arithmetic(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _comparison(name: str, reflected: bool = False, negated: bool = False) -> Callable[..., Any]:
-    def method(self: Number, other: Any) -> Any:
+    def method(self: Number, other: Numeric) -> object:
         if not is_number(other):
             return NotImplemented
         return (decide(name, other, self) if reflected else decide(name, self, other)) != negated

@@ -109,7 +109,7 @@ def _register(op: Any, rule: Optional[Callable[..., Any]], rows_like: Optional[i
     custom = CUSTOM_RULES[op] = CustomRule(getattr(op, "__name__", repr(op)), op, rule, rows_like)
 
     @functools.wraps(op)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         is_lowered = LOWERING.get() is not None and has_padding(args, kwargs)
         return custom.through_modes(*args, **kwargs) if is_lowered else op(*args, **kwargs)
 
@@ -143,13 +143,13 @@ class CustomRule:
         self.rule = rule
         self.rows_like = rows_like
 
-        def custom_operator(*args: Any, **kwargs: Any) -> Any:
+        def custom_operator(*args: object, **kwargs: object) -> object:
             return handle_torch_function(custom_operator, (), *args, **kwargs)
 
         self.through_modes = custom_operator
         CUSTOM_RULES[custom_operator] = self
 
-    def lower(self, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+    def lower(self, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
         """Return the results of a call that has padded arguments."""
         state = lowering()
         state.hints.custom_rules.add(self.name)
@@ -209,7 +209,7 @@ class CustomRule:
             )
         return source.size(0), tuple(args)
 
-    def _with_rows(self, rows: Optional[Size], result: Any) -> Optional[Padded]:
+    def _with_rows(self, rows: Optional[Size], result: object) -> Optional[Padded]:
         """Give one result its real number of rows, and keep the gradient of its padding from flowing back."""
         if result is None:
             return None

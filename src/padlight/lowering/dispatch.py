@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 import types
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Hashable, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_onl
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, current_frames, lowering, refuse
-from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, same_dims, slots_of, wrapped
+from padlight.lowering.tensor import Padded, Stock, flat_arguments, map_arguments, same_dims, slots_of, wrapped
 from padlight.lowering.writes import Rule, write
 from padlight.utils.patching import assigned
 
@@ -61,12 +61,12 @@ class Lowerer(TorchFunctionMode):
         self.state = state
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
-    ) -> Any:
+        self, func: Stock, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> object:
         with on_each_call(None):
             return self._handle(func, args, kwargs or {})
 
-    def _handle(self, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+    def _handle(self, func: Stock, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
         state = self.state
         name = name_of_function(func)
         if state.unsettled and name != "__index__":
@@ -128,7 +128,9 @@ def _rebind(tensor: Tensor, data: Tensor) -> None:
         lowering().rebound[id(tensor)] = tensor, values + (tensor - tensor.detach()) if tensor.requires_grad else values
 
 
-def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[str, Any], given: List[Any]) -> Any:
+def _lowered(
+    func: Any, name: str, rule: Optional[Rule], args: Sequence[Any], kwargs: Dict[str, Any], given: List[Any]
+) -> object:
     """Apply ``rule``, and do what all rules share: writes in place, ``out=``, and what is known of the results."""
     state = lowering()
     draws = state.draws
@@ -158,7 +160,7 @@ def _lowered(func: Any, name: str, rule: Any, args: Sequence[Any], kwargs: Dict[
         refuse(f"it gives {name} a tensor of another size as out", "Use its result instead")
     if rehearsal is not None:
 
-        def again(old: Padded, new: Padded) -> Any:
+        def again(old: Padded, new: Padded) -> object:
             given, named = map_arguments(lambda x: new if x is old else x, (inputs, options))
             return rule(func, *given, **named)
 
@@ -193,11 +195,11 @@ def _takes(rule: Rule, positional: int, keywords: Tuple[str, ...]) -> bool:
     return True
 
 
-def _has_symbols(value: Any) -> bool:
+def _has_symbols(value: object) -> bool:
     return isinstance(value, Number) or (isinstance(value, Padded) and bool(value.padded_axes))
 
 
-def _on_device(written: Any, value: Any) -> Any:
+def _on_device(written: object, value: object) -> object:
     """Counts and masks are on the device, so a tensor of the host goes there to meet them, as in ``HGTConv``."""
     if not isinstance(value, Padded) or not value.is_cpu or value is written:
         return value
@@ -206,17 +208,17 @@ def _on_device(written: Any, value: Any) -> Any:
     return Padded(value.slots.to(lowering().device), value.dims, value.facts, value.zeroed)
 
 
-def _is_learned(value: Any) -> bool:
+def _is_learned(value: object) -> bool:
     if isinstance(value, Number):
         return any(leaf.is_learned for leaf in value.expression.leaves)
     return value.refresh().is_learned if isinstance(value, Padded) else isinstance(value, Tensor)
 
 
-def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+def _call_key(name: str, func: Stock, args: Sequence[Any], kwargs: Dict[str, Any]) -> Optional[Hashable]:
     """Return a key that is equal for calls with equal results, or None if a plain tensor takes part."""
     is_known = True
 
-    def key(value: Any) -> Any:
+    def key(value: object) -> object:
         nonlocal is_known
         if isinstance(value, (Padded, Number)):
             return f"tensor {value.token}" if isinstance(value, Padded) else f"number {hash(key_of(value))} {value!r}"
@@ -227,7 +229,7 @@ def _call_key(name: str, func: Any, args: Sequence[Any], kwargs: Dict[str, Any])
     return (name, id(func), repr(described)) if is_known else None
 
 
-def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_padding(func: Stock, *args: object, **kwargs: object) -> Any:
     """A function that has no rule runs as it is, provided that it meets no padding."""
     name = name_of_function(func)
     for value in flat_arguments((args, kwargs)):
@@ -243,21 +245,21 @@ def _without_padding(func: Any, *args: Any, **kwargs: Any) -> Any:
     return map_arguments(lambda v: Padded(v, v.shape) if _is_strided(v) else v, func(*inputs, **options))
 
 
-def _is_strided(value: Any) -> bool:
+def _is_strided(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
-def _is_composite(func: Any) -> bool:
+def _is_composite(func: Stock) -> bool:
     """Torch's Python functions may share a name with the builtin that they call, but not its arguments."""
     return inspect.isfunction(func) and func.__module__ in ("torch.nn.functional", "torch.functional")
 
 
-def _has_body(func: Any) -> bool:
+def _has_body(func: Stock) -> bool:
     return inspect.isfunction(func) and not set(_TESTS).isdisjoint(func.__code__.co_names)
 
 
 @functools.lru_cache(maxsize=None)
-def _body_of(func: Any) -> Callable[..., Any]:
+def _body_of(func: Stock) -> Stock:
     """One of torch's Python functions without its hand-over to modes, so that the calls inside it are seen."""
     scope = {**func.__globals__, **dict.fromkeys(_TESTS, lambda *tensors: False), **SHADOWS["len"], **SHADOWS["float"]}
     body = types.FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)

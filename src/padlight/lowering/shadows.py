@@ -11,23 +11,23 @@ from torch import Tensor
 from padlight import compat
 from padlight.compat import patches
 from padlight.compat.registry import stock_globals
-from padlight.lowering.counts import Number, apply, is_number
+from padlight.lowering.counts import Number, Size, apply, is_number
 from padlight.lowering.expressions import OPERATORS
 from padlight.lowering.state import LOWERING
-from padlight.lowering.tensor import Padded
+from padlight.lowering.tensor import Padded, Stock
 
 # By the id of a function that a file may have imported by name, its stand-in.
 IMPORTABLE: Dict[int, Any] = {}
 
 
-def _len(value: Any) -> Any:
+def _len(value: Any) -> Size:
     if isinstance(value, Padded) and value.dims:
         return value.dims[0]
     return value.num_graphs if isinstance(compat.stored_num_graphs(value), Number) else len(value)
 
 
-def _extreme(stock: Any) -> Callable[..., Any]:
-    def shadow(*values: Any, **options: Any) -> Any:
+def _extreme(stock: Stock) -> Callable[..., Any]:
+    def shadow(*values: Any, **options: object) -> object:
         if LOWERING.get() is None:
             return stock(*values, **options)
         given = list(values[0]) if len(values) == 1 else values
@@ -46,7 +46,7 @@ def _print(*values: Any, **options: Any) -> None:
 class _Conversion(type):
     """Passes for ``int`` or ``float`` in ``isinstance`` and ``==``, and as a NumPy dtype."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: object) -> object:
         stock, value = cls.__bases__[0], args[0] if len(args) == 1 and LOWERING.get() is not None else None
         if hasattr(type(value), "deferred"):
             return value.deferred(stock)  # type: ignore[union-attr]
@@ -55,7 +55,7 @@ class _Conversion(type):
             apply("trunc" if stock is int else "float", value) if isinstance(value, Number) else stock(*args, **kwargs)
         )
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.__bases__[0])
 
     def __subclasscheck__(cls, subclass: type) -> bool:
@@ -69,7 +69,7 @@ class _Conversion(type):
 
 
 def _of_math(name: str) -> Callable[..., Any]:
-    def shadow(*values: Any) -> Any:
+    def shadow(*values: Any) -> object:
         is_symbolic = len(values) == 1 and isinstance(values[0], Number)
         return apply(name, *values) if is_symbolic else getattr(math, name)(*values)
 

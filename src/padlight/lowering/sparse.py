@@ -1,13 +1,15 @@
 """The sparse matrix that a traced step sees. It answers as torch's does, and computes on its entries."""
 
-from typing import Any, Callable, Dict, Optional, Sequence
+from typing import Any, Callable, Dict, NoReturn, Optional, Sequence, Union
 
 import torch
 from torch import Tensor
 
 from padlight import compat
+from padlight.lowering.counts import Scalar, Size
 from padlight.lowering.state import lowering, refuse
-from padlight.lowering.tensor import shape_of
+from padlight.lowering.strides import Dims
+from padlight.lowering.tensor import Stock, shape_of
 
 
 class SparseMatrix(Tensor):
@@ -19,19 +21,21 @@ class SparseMatrix(Tensor):
         is_merged: Whether the entries are sorted, and none is repeated.
     """
 
-    index: Any  # type: ignore[assignment]
-    value: Any
-    sizes: Any
+    index: Tensor  # type: ignore[assignment]
+    value: Tensor
+    sizes: Dims
     kind: torch.layout
     is_merged: bool
 
     @staticmethod
-    def __new__(cls, index: Any, value: Any, sizes: Sequence[Any], kind: torch.layout, is_merged: bool = True) -> Any:
+    def __new__(
+        cls, index: Tensor, value: Tensor, sizes: Sequence[Size], kind: torch.layout, is_merged: bool = True
+    ) -> "SparseMatrix":
         self = compat.tensor_without_storage(cls, torch.empty(0))
         self.index, self.value, self.sizes, self.kind, self.is_merged = index, value, tuple(sizes), kind, is_merged
         return self
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Torch's takes no arguments."""
 
     layout = property(lambda self: self.kind)  # type: ignore[assignment]
@@ -51,20 +55,20 @@ class SparseMatrix(Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return f"tensor(..., size={list(self.shape)}, layout={self.kind})"
 
     def with_value(self, value: Tensor) -> "SparseMatrix":
         return SparseMatrix(self.index, value, self.sizes, self.kind, self.is_merged)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Stock, types: object, args: object = (), kwargs: object = None) -> NoReturn:
         _refuse(getattr(func, "__name__", str(func)))
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-def lower_call(name: str, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
+def lower_call(name: str, args: Sequence[Any], kwargs: Dict[str, Any]) -> object:
     """Answer a call of the torch function ``name`` that has a sparse matrix among its arguments."""
     if name not in _CALLS or not args or not isinstance(args[0], SparseMatrix):
         _refuse(name)
@@ -73,7 +77,7 @@ def lower_call(name: str, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
     return _CALLS[name](*args, **kwargs)
 
 
-def _refuse(name: str) -> Any:
+def _refuse(name: str) -> NoReturn:
     refuse(
         f"{name} has no rule for a sparse matrix",
         "Compute on its entries, which torch_geometric.utils.to_edge_index gives, or do it in a transform",
@@ -116,7 +120,7 @@ def _times(matrix: SparseMatrix, other: Tensor, reduce: str = "sum") -> Tensor:
     return blank.index_add(0, row, terms)
 
 
-def _counts(index: Tensor, size: Any) -> Tensor:
+def _counts(index: Tensor, size: Size) -> Tensor:
     return index.new_zeros(size).index_add(0, index, torch.ones_like(index))
 
 
@@ -141,7 +145,7 @@ def _dense(matrix: SparseMatrix) -> Tensor:
 
 
 def _scaled(name: str) -> Callable[..., SparseMatrix]:
-    def scale(matrix: SparseMatrix, factor: Any) -> SparseMatrix:
+    def scale(matrix: SparseMatrix, factor: Union[Tensor, Scalar]) -> SparseMatrix:
         if isinstance(factor, Tensor) and factor.dim():
             _refuse(f"{name} by a tensor")
         return matrix.with_value(getattr(torch, name)(matrix.value, factor))

@@ -143,7 +143,7 @@ class Lowering:
             self.memos[key] = make()
         return self.memos[key]
 
-    def guard(self, number: Any, expected: Any, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
+    def guard(self, number: Any, expected: float, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
         """Note that the trace is right only for batches on which ``number`` equals ``expected``."""
         if number.key not in self.guards:
             self.guards[number.key] = Guard(number, expected, current_stack(frames), is_pin)

@@ -2,18 +2,20 @@
 
 import functools
 import math
-from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
 
 from padlight import compat
 from padlight.batching.planning.memory import machine_memory
-from padlight.lowering.counts import Number, Size, apply, capacity, converted, identical, product
+from padlight.lowering.counts import Number, Scalar, Size, apply, capacity, converted, identical, product
 from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, lowering, refuse
 from padlight.lowering.strides import Dims, dense_strides
 from padlight.lowering.texts import stand_in
+
+Stock = Callable[..., Any]  # The function of torch or PyG that a rule or a replacement stands in for.
 
 
 class Facts(NamedTuple):
@@ -58,7 +60,7 @@ class Shape(Tuple[Any, ...]):
     def __add__(self, other: Any) -> Any:
         return shape_of((*self, *other))
 
-    def numel(self) -> Any:
+    def numel(self) -> Size:
         return product(self)
 
     def __repr__(self) -> str:
@@ -121,7 +123,7 @@ class Padded(Tensor):
         self.bind(slots, facts, zeroed)
         return self
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Torch's takes no arguments."""
 
     def bind(self, slots: Tensor, facts: Facts, zeroed: bool) -> None:
@@ -189,7 +191,7 @@ class Padded(Tensor):
     def dim(self) -> int:
         return len(self.dims)
 
-    def numel(self) -> Any:
+    def numel(self) -> Size:
         return product(self.dims)
 
     ndimension, nelement = dim, numel
@@ -202,7 +204,7 @@ class Padded(Tensor):
     def __iter__(self) -> Any:
         return iter(self.unbind(0))
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return stand_in(self.snapshot, repr, self._outline())
 
     def __format__(self, spec: str) -> str:
@@ -217,19 +219,19 @@ class Padded(Tensor):
     def _outline(self) -> str:
         return f"tensor(..., size={list(self.dims)}, dtype={self.dtype})"
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Tensor:
         return self.view_as(self)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Stock, types: object, args: Any = (), kwargs: Any = None) -> object:
         """Only reached outside the lowering."""
         if LOWERING.get() is not None:
             refuse(f"{func.__name__} is called out of the trace's sight", "Call it from the step's own code")
 
-        def plain(value: Any) -> Any:
+        def plain(value: object) -> object:
             return value.outside() if isinstance(value, Padded) else value
 
         return func(*map_arguments(plain, args), **map_arguments(plain, kwargs or {}))
@@ -241,11 +243,15 @@ class Padded(Tensor):
         return self.owner.mode.finished(self)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Stock, types: object, args: object = (), kwargs: object = None) -> object:  # type: ignore[override]
         refuse(
             f"{func} is reached by compiled code, such as TorchScript or an extension, that cannot be followed",
             f"Use the plain Python version, or {ADD_A_RULE}",
         )
+
+
+Operand = Union[Padded, Scalar]
+SizeLike = Union[Padded, Size]  # Torch takes a tensor of one element for a size.
 
 
 def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -261,14 +267,14 @@ def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
     return fn(value)
 
 
-def flat_arguments(value: Any) -> List[Any]:
+def flat_arguments(value: object) -> List[Any]:
     """Return all that is nested in the arguments or results of a torch call, in order."""
     found: List[Any] = []
     map_arguments(found.append, value)
     return found
 
 
-def wrapped(value: Any) -> Any:
+def wrapped(value: object) -> Any:
     """Present a plain tensor as a ``Padded`` without padding. Anything else is returned as it is."""
     if not isinstance(value, Tensor) or isinstance(value, Padded):
         return value
@@ -280,7 +286,7 @@ def wrapped(value: Any) -> Any:
     return result
 
 
-def slots_of(value: Any) -> Any:
+def slots_of(value: object) -> Any:
     return value.slots if isinstance(value, Padded) else value
 
 

@@ -9,7 +9,7 @@ import torch
 from padlight.lowering.masks import expanded, filled, positions
 from padlight.lowering.requirements import require
 from padlight.lowering.state import refuse
-from padlight.lowering.tensor import Facts, Padded, View, like
+from padlight.lowering.tensor import Facts, Padded, Stock, View, like
 
 Rule = Callable[..., Any]
 
@@ -37,7 +37,7 @@ def viewing(rule: Rule) -> Rule:
     """Decorate a rule whose result is a view of its first argument, so that the two share their writes."""
 
     @functools.wraps(rule)
-    def view(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
+    def view(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
         return as_view(input, lambda base: rule(func, base, *args, **kwargs))
 
     return view

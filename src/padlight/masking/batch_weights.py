@@ -2,7 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
-from typing import Any, ContextManager, Sequence
+from typing import Any, ContextManager, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class BatchWeights:
         """What each target's summed loss is divided by, in place of the batch's own count of labels."""
         return self.vector[1:]
 
-    def scaled(self, factor: Any) -> "BatchWeights":
+    def scaled(self, factor: Union[Tensor, float]) -> "BatchWeights":
         """The same weights with ``loss_share`` multiplied by ``factor``, such as a loss scale."""
         return BatchWeights(torch.cat([self.vector[:1] * factor, self.target_divisors]))
 

@@ -43,7 +43,7 @@ def dividing(divide: Divide) -> ContextManager[None]:
     return assigned(_DIVIDE, divide)
 
 
-def check_loss(loss: Any) -> None:
+def check_loss(loss: object) -> None:
     if isinstance(loss, type) or not callable(loss):
         raise TypeError(f"The loss is {loss!r}. Pass a loss instance such as torch.nn.MSELoss(), or a function.")
     if _setting(loss, "reduction") == "sum":
@@ -151,12 +151,12 @@ def _setting(loss: Loss, name: str) -> Optional[Any]:
     return None if parameter is None or parameter.default is parameter.empty else parameter.default
 
 
-def _stock_kind(loss: Loss) -> Any:
+def _stock_kind(loss: Loss) -> object:
     """The function or the exact class behind a loss, so that a subclass with its own formula is not taken for it."""
     return type(loss) if isinstance(loss, torch.nn.Module) else getattr(loss, "func", loss)
 
 
-def _elementwise(loss: Any) -> Loss:
+def _elementwise(loss: Loss) -> Loss:
     if _stock_kind(loss) in (F.huber_loss, torch.nn.HuberLoss) and _setting(loss, "weight") is None:
         delta: Any = _setting(loss, "delta")  # An IPU has the same function only under another name.
         return lambda preds, labels: delta * F.smooth_l1_loss(preds, labels, reduction="none", beta=delta)

@@ -107,7 +107,7 @@ def _row_error(metric: Metric) -> ValueError:
     )
 
 
-def widen_integers(value: Any) -> Any:
+def widen_integers(value: object) -> Any:
     """An IPU returns int32, and many metrics index with their inputs."""
     return value.long() if isinstance(value, Tensor) and value.dtype == torch.int32 else value
 
@@ -217,7 +217,7 @@ def _join(parts: List[Labelled]) -> Labelled:
     return Labelled(*(torch.cat(tensors) for tensors in zip(*parts)))
 
 
-def _per_column(metric: Metric, entries: Labelled) -> Any:
+def _per_column(metric: Metric, entries: Labelled) -> object:
     """The metric on each column that has labels, combined as the metric combines outputs, or else averaged."""
     parts, rows = _parts_of(metric), len(entries.labels)
     modes = {getattr(part, "multioutput", None) for part in parts}

@@ -59,7 +59,7 @@ class Pending:
     def __repr__(self) -> str:
         return stand_in(lambda: self, str, f"<result {self._index}>")
 
-    def deferred(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def deferred(self, call: Callable[..., Any], *args: object, **kwargs: object) -> object:
         return _derived(call, self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -67,10 +67,10 @@ class Pending:
             raise AttributeError(name)
         return self.deferred(getattr, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.deferred(call_method, "__call__", *args, **kwargs)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         return self.deferred(operator.getitem, key)
 
     def __float__(self) -> NoReturn:
@@ -81,7 +81,7 @@ class Pending:
         shadow_in_caller("int")
         self.refuse()
 
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
         if LOWERING.get() is None:
             raise TraceError(". ".join(_TOO_EARLY) + ".")
         refuse(*_TOO_EARLY)
@@ -126,7 +126,7 @@ def is_recording() -> bool:
     return _EFFECTS.get() is not None
 
 
-def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def on_host(call: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """Make a call now, or, while a step is recorded, have it made after each replay and return a ``Pending``."""
     effects = _EFFECTS.get()
     if effects is None:
@@ -138,7 +138,7 @@ def on_host(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return Pending(len(effects) - 1, isinstance(call, InTraceOnly))
 
 
-def _snapshot(leaf: Any) -> Any:
+def _snapshot(leaf: object) -> object:
     """Copy a tensor that goes to the host, since the step may go on to change it in place."""
     if isinstance(leaf, Padded):
         return leaf.snapshot()
@@ -165,7 +165,7 @@ def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
 
 
 def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def look_up(metric: torch.nn.Module, name: str) -> Any:
+    def look_up(metric: torch.nn.Module, name: str) -> object:
         value = stock(metric, name)
         if name in _METRIC_METHODS and is_recording():
             return functools.partial(on_host, call_metric, metric, name)
@@ -183,7 +183,7 @@ def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _deferring_log(name: str, stock: Callable[..., None]) -> Callable[..., None]:
-    def log(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    def log(module: torch.nn.Module, /, *args: object, **kwargs: object) -> None:
         if is_recording():
             on_host(call_method, module, name, *args, **kwargs)
         else:
@@ -201,7 +201,7 @@ def _deferring_after_log(stock: property) -> property:
 
 
 def _deferring_message(stock: Callable[..., None]) -> Callable[..., None]:
-    def emit(logger: logging.Logger, /, *args: Any, **kwargs: Any) -> None:
+    def emit(logger: logging.Logger, /, *args: object, **kwargs: Any) -> None:
         if is_recording() and not is_library(logger.name):
             on_host(functools.partial(stock, logger), *args, **kwargs)
         else:
@@ -211,11 +211,11 @@ def _deferring_message(stock: Callable[..., None]) -> Callable[..., None]:
     return emit
 
 
-def call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_method(owner: object, name: str, /, *args: object, **kwargs: object) -> object:
     return getattr(owner, name)(*args, **kwargs)
 
 
-def call_metric(metric: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_metric(metric: torch.nn.Module, name: str, /, *args: object, **kwargs: object) -> object:
     return call_method(metric, name, *map_leaves(widen_integers, args), **map_leaves(widen_integers, kwargs))
 
 

@@ -42,7 +42,7 @@ class _Text:
 class _Object:
     """The template of an object that the step has made, which each replay copies and fills in."""
 
-    def __init__(self, value: Any, attributes: Dict[str, Any]) -> None:
+    def __init__(self, value: object, attributes: Dict[str, Any]) -> None:
         self.value = value
         self.attributes = attributes
 
@@ -67,7 +67,7 @@ class Collector:
         self.texts: Set[str] = set()
         self.seen: Dict[int, Any] = {}
 
-    def __call__(self, tree: Any) -> Any:
+    def __call__(self, tree: object) -> Any:
         return map_leaves(self._leaf, tree, lambda item: id(item) in self.older and not isinstance(item, tuple))
 
     def need(self, number: Number) -> Number:
@@ -79,7 +79,7 @@ class Collector:
                 self.outputs.append(self.state.leaves[leaf.name]())
         return number
 
-    def _leaf(self, leaf: Any) -> Any:
+    def _leaf(self, leaf: object) -> object:
         if id(leaf) in self.older:
             return _Same(leaf) if isinstance(leaf, (dict, list)) or hasattr(leaf, "__dict__") else leaf
         if isinstance(leaf, Number):
@@ -110,13 +110,13 @@ class Collector:
 
 
 class _Matrix:
-    def __init__(self, parts: Any, layout: str) -> None:
+    def __init__(self, parts: Sequence[object], layout: str) -> None:
         self.parts = parts
         self.layout = layout
 
 
 class _Same:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __repr__(self) -> str:
@@ -131,7 +131,7 @@ class Filler:
         self.values = values
         self.returned: List[Any] = []  # By each effect so far.
 
-    def __call__(self, template: Any) -> Any:
+    def __call__(self, template: object) -> Any:
         return map_leaves(self.leaf, template)
 
     def leaf(self, leaf: Any) -> Any:
@@ -185,11 +185,11 @@ def is_known_ahead(template: object) -> bool:
     )
 
 
-def refers_to_batch(template: Any) -> bool:
+def refers_to_batch(template: object) -> bool:
     """Whether it holds a PyG object, or a value of the batch that is no tensor."""
     found = []
 
-    def look(leaf: Any) -> None:
+    def look(leaf: object) -> None:
         inner = leaf.attributes if type(leaf) is _Object else leaf.parts if type(leaf) is _Text else None
         found.append(isinstance(leaf, (HostValue, BaseData)) or (inner is not None and refers_to_batch(inner)))
 

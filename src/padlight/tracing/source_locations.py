@@ -6,7 +6,7 @@ import re
 import traceback
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Iterable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -104,6 +104,6 @@ def not_static(model: torch.nn.Module, error: BaseException) -> Finding:
     return Finding(f"The step is not static: {problem},", describe(model, module), line, remedy)
 
 
-def definition_of(function: Any) -> str:
+def definition_of(function: Callable[..., object]) -> str:
     code = inspect.unwrap(function).__code__
     return f"  {code.co_filename}:{code.co_firstlineno}: {function.__qualname__}"

@@ -3,7 +3,7 @@
 import sys
 import threading
 from contextlib import contextmanager
-from typing import Any, Iterator, Optional
+from typing import Iterator, Optional
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -22,7 +22,7 @@ class _OneLine:
             self.line = ""
 
 
-def progress_bar(label: str, total: Optional[int], shown: bool, **options: Any) -> tqdm:
+def progress_bar(label: str, total: Optional[int], shown: bool, **options: object) -> tqdm:
     """Make a bar that appears after ``DELAY`` seconds. Outside a terminal it writes a single line."""
     file = sys.stderr if getattr(sys.stderr, "isatty", bool)() else _OneLine(label)
     return tqdm(desc=label, total=total, disable=not shown, delay=DELAY, leave=False, file=file, **options)

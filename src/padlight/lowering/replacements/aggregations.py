@@ -1,6 +1,6 @@
 """Aggregations whose Python depends on the size of the largest group."""
 
-from typing import Any, Optional
+from typing import Optional, Union
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from padlight.compat import patches
 from padlight.lowering.counts import apply, assume, capacity
 from padlight.lowering.indices import own_indices
 from padlight.lowering.replacements.dense import is_sorted
-from padlight.lowering.replacements.registry import Stock, replacing
-from padlight.lowering.tensor import Padded
+from padlight.lowering.replacements.registry import replacing
+from padlight.lowering.tensor import Padded, Stock
 
 
 @replacing(patches.SORTED_INDEX, aggr.Aggregation, "assert_sorted_index")
@@ -20,7 +20,7 @@ def _assert_sorted_index(stock: Stock, layer: aggr.Aggregation, index: Optional[
         raise ValueError("Can not perform aggregation since the 'index' tensor is not sorted.")
 
 
-def _with_columns(x: Tensor, count: int, value: Any) -> Tensor:
+def _with_columns(x: Tensor, count: int, value: Union[Tensor, float]) -> Tensor:
     """The first ``count`` columns of a dense batch, with ``value`` for those that it lacks."""
     columns = torch.arange(count, device=x.device)
     with own_indices():

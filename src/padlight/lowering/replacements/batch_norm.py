@@ -9,12 +9,13 @@ from torch_geometric.nn import BatchNorm
 
 from padlight import compat
 from padlight.compat import patches
-from padlight.lowering.counts import Number
-from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.counts import Number, Size
+from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.state import LOWERING
+from padlight.lowering.tensor import Stock
 
 
-def _values_per_channel(x: Tensor) -> Any:
+def _values_per_channel(x: Tensor) -> Size:
     return x.size(0) * x.shape[2:].numel()
 
 

@@ -7,15 +7,15 @@ from torch import Tensor
 from torch_geometric import utils
 
 from padlight.compat import patches
-from padlight.lowering.counts import assume, capacity
+from padlight.lowering.counts import Size, assume, capacity
 from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed
-from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, like, wrapped
+from padlight.lowering.tensor import Facts, Padded, Stock, like, wrapped
 
 
-def _groups(batch: Any, batch_size: Any) -> Tuple[Tensor, Tensor]:
+def _groups(batch: Any, batch_size: Optional[Size]) -> Tuple[Tensor, Tensor]:
     """Each graph's number of rows, and its first row."""
     counts = batch.new_zeros(batch.max().item() + 1 if batch_size is None else batch_size)
     counts = counts.scatter_add(0, batch, torch.ones_like(batch))

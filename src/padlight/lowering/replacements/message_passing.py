@@ -3,7 +3,8 @@
 from torch_geometric.nn import MessagePassing
 
 from padlight.compat import patches
-from padlight.lowering.replacements.registry import Stock, replacing
+from padlight.lowering.replacements.registry import replacing
+from padlight.lowering.tensor import Stock
 
 
 @replacing(patches.PROPAGATE_TEMPLATES, MessagePassing, "_set_jittable_templates")

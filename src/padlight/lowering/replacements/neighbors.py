@@ -1,7 +1,7 @@
 """torch-cluster's neighbour searches, where PyG uses them. The operators of pyg-lib have rules instead."""
 
 import functools
-from typing import Any
+from typing import Optional
 
 from torch import Tensor
 
@@ -14,12 +14,12 @@ from padlight.lowering.rules.neighbors import in_place_of_extra
 def _radius_graph_with_loops_removed(
     x: Tensor,
     r: float,
-    batch: Any = None,
+    batch: Optional[Tensor] = None,
     loop: bool = False,
     max_num_neighbors: int = 32,
     flow: str = "source_to_target",
     num_workers: int = 1,
-    batch_size: Any = None,
+    batch_size: Optional[int] = None,
 ) -> Tensor:
     """Up to 1.6.3 it finds one neighbour more, which stays if the point itself is not among them."""
     pairs = neighbor_lists.radius(x, x, r, batch, batch, max_num_neighbors + (not loop), num_workers, batch_size)

@@ -2,25 +2,24 @@
 
 import functools
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, List, Tuple
+from typing import Callable, Iterator, List, Tuple
 
 from padlight.compat.registry import Patch, Wrap
 from padlight.lowering.shadows import IMPORTABLE
 from padlight.lowering.state import LOWERING
-
-Stock = Callable[..., Any]
+from padlight.lowering.tensor import Stock
 
 # Each entry has a patch, a class or Python module, the name of its attribute, and what makes the stand-in.
-REPLACEMENTS: List[Tuple[Patch, Any, str, Wrap]] = []
+REPLACEMENTS: List[Tuple[Patch, object, str, Wrap]] = []
 
 
-def replacing(patch: Patch, owner: Any, name: str) -> Callable[[Stock], Stock]:
+def replacing(patch: Patch, owner: object, name: str) -> Callable[[Stock], Stock]:
     """Have ``ours(stock, *arguments)`` stand in for ``owner.name``, also where a file has imported it by name."""
 
     def register(ours: Stock) -> Stock:
         def wrap(stock: Stock) -> Stock:
             @functools.wraps(stock)
-            def stand_in(*args: Any, **kwargs: Any) -> Any:
+            def stand_in(*args: object, **kwargs: object) -> object:
                 return stock(*args, **kwargs) if LOWERING.get() is None else ours(stock, *args, **kwargs)
 
             return stand_in

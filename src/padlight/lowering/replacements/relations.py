@@ -1,6 +1,6 @@
 """Layers that split rows by type in a Python loop. Here each row picks its own weights."""
 
-from typing import Any
+from typing import Any, Optional
 
 import torch
 import torch_geometric.nn as gnn
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from padlight.compat import patches
 from padlight.lowering.indices import in_range
-from padlight.lowering.replacements.registry import Stock, replacing
-from padlight.lowering.tensor import wrapped
+from padlight.lowering.replacements.registry import replacing
+from padlight.lowering.tensor import Stock, wrapped
 
 _PLAIN = ("add", "sum", "mean", "min", "max")
 
 
 @replacing(patches.RGCN, gnn.RGCNConv, "forward")
-def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
+def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: object, edge_type: Optional[Tensor] = None) -> Tensor:
     """Stock lowers too, but then each relation has the capacity of all edges."""
     is_stock = all(getattr(type(conv), m) is getattr(gnn.RGCNConv, m) for m in ("message", "aggregate", "update"))
     is_plain = is_stock and conv.aggr in _PLAIN and conv.flow == "source_to_target"

@@ -1,6 +1,6 @@
 """PyG's helpers for torch.sparse matrices, which would compress and expand indices, and the counts of a hypergraph."""
 
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,15 @@ from torch_geometric.data.hypergraph_data import HyperGraphData
 from torch_geometric.utils import sparse
 
 from padlight.compat import patches
-from padlight.lowering.replacements.registry import REPLACEMENTS, Stock, replacing
+from padlight.lowering.counts import Size
+from padlight.lowering.replacements.registry import REPLACEMENTS, replacing
 from padlight.lowering.sparse import SparseMatrix, in_layout
 from padlight.lowering.state import LOWERING, lowering
-from padlight.lowering.tensor import Padded
+from padlight.lowering.tensor import Padded, Stock
 
 
 @replacing(patches.SPARSE_MATRICES, sparse, "to_edge_index")
-def _to_edge_index(stock: Stock, adj: Any) -> Any:
+def _to_edge_index(stock: Stock, adj: Tensor) -> Tuple[Tensor, Tensor]:
     if not isinstance(adj, SparseMatrix):
         return stock(adj)
     adj.is_merged = True  # As stock marks it.
@@ -25,20 +26,24 @@ def _to_edge_index(stock: Stock, adj: Any) -> Any:
 
 
 @replacing(patches.SPARSE_MATRICES, sparse, "set_sparse_value")
-def _set_sparse_value(stock: Stock, adj: Any, value: Tensor) -> Any:
+def _set_sparse_value(stock: Stock, adj: Tensor, value: Tensor) -> Tensor:
     return adj.with_value(value) if isinstance(adj, SparseMatrix) else stock(adj, value)
 
 
 @replacing(patches.SPARSE_MATRICES, pyg_index, "ptr2index")
-def _ptr2index(stock: Stock, ptr: Any, *args: Any, **kwargs: Any) -> Any:
+def _ptr2index(stock: Stock, ptr: Tensor, *args: object, **kwargs: object) -> Tensor:
     known = lowering().memos.get(("expanded", ptr.token)) if isinstance(ptr, Padded) else None
     return stock(ptr, *args, **kwargs) if known is None else known
 
 
 def _maker(kind: torch.layout) -> Stock:
     def make(
-        stock: Stock, edge_index: Any, edge_attr: Optional[Tensor] = None, size: Any = None, is_coalesced: bool = False
-    ) -> Any:
+        stock: Stock,
+        edge_index: Tensor,
+        edge_attr: Optional[Tensor] = None,
+        size: Any = None,
+        is_coalesced: bool = False,
+    ) -> Tensor:
         if not isinstance(edge_index, Padded):
             return stock(edge_index, edge_attr, size, is_coalesced)
         size = edge_index.max().item() + 1 if size is None else size
@@ -56,11 +61,11 @@ for _name in ("coo", "csr", "csc"):
     replacing(patches.SPARSE_MATRICES, sparse, f"to_torch_{_name}_tensor")(_maker(getattr(torch, f"sparse_{_name}")))
 
 
-def _hyperedges(graph: Any) -> Any:
+def _hyperedges(graph: HyperGraphData) -> Size:
     return 0 if graph.edge_index is None else graph.edge_index[1].max().item() + 1
 
 
-def _hypergraph_nodes(graph: Any) -> Any:
+def _hypergraph_nodes(graph: HyperGraphData) -> Size:
     count = Data.num_nodes.fget(graph)
     is_of_edges = graph.edge_index is not None and count == _hyperedges(graph)
     return graph.edge_index[0].max().item() + 1 if is_of_edges else count

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from importlib import import_module
-from typing import Any
+from typing import Type
 
 import torch
 import torch.utils.checkpoint
@@ -16,13 +16,13 @@ from padlight import compat
 from padlight.compat import patches
 from padlight.lowering.counts import Number, product
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
-from padlight.lowering.replacements.registry import REPLACEMENTS, Stock, replacing
+from padlight.lowering.replacements.registry import REPLACEMENTS, replacing
 from padlight.lowering.rules.autograd import apply_function, checkpoint
 from padlight.lowering.state import LOWERING, refuse
-from padlight.lowering.tensor import Padded, flat_arguments
+from padlight.lowering.tensor import Padded, Stock, flat_arguments
 
 
-def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply(kind: Type[torch.autograd.Function], *args: object, **kwargs: object) -> object:
     if LOWERING.get() is None or not any(isinstance(value, Padded) for value in (*args, *kwargs.values())):
         return compat.stock_apply(kind, *args, **kwargs)
     if kind in CUSTOM_RULES and has_padding(args, kwargs):
@@ -37,7 +37,7 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
 REPLACEMENTS.append((patches.CUSTOM_FUNCTIONS, compat.OWNER_OF_APPLY, "apply", lambda stock: classmethod(_apply)))
 
 
-def _start_context(context: Any) -> None:
+def _start_context(context: object) -> None:
     if LOWERING.get() is not None and sys._getframe(1).f_code is not compat.stock_apply.__code__:
         name = getattr(compat.custom_function_of(context), "__name__", "")
         refuse(f"calls {name}.apply by another name, which this torch hides from a trace", f"Write {name}.apply(x)")
@@ -49,7 +49,7 @@ if not compat.APPLIES_IN_PYTHON:
 
 
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")
-def _checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(stock: Stock, *args: object, **kwargs: object) -> object:
     return checkpoint(*args, **kwargs)
 
 
@@ -61,7 +61,7 @@ def _numpy_for_shapes(numpy: types.ModuleType) -> types.SimpleNamespace:
 REPLACEMENTS.append((patches.REVERSIBLE, import_module("torch_geometric.nn.models.rev_gnn"), "np", _numpy_for_shapes))
 
 
-def _past_the_parser(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _past_the_parser(stock: Stock, *args: object, **kwargs: object) -> object:
     if any(isinstance(value, Number) for value in flat_arguments((args, kwargs))):
         # Each mode on the way calls what it is given.
         again = functools.wraps(stock)(functools.partial(_past_the_parser, stock))

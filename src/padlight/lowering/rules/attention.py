@@ -1,7 +1,7 @@
 """Attention. No real query attends to a padding key."""
 
 import math
-from typing import Any, Optional
+from typing import Optional
 
 import torch
 
@@ -9,19 +9,19 @@ from padlight.lowering.counts import Number, apply, capacity, tensor_of
 from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, masked, positions, sealed
 from padlight.lowering.rules.registry import constant, rule
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Padded, capacities
+from padlight.lowering.tensor import Padded, Stock, capacities
 
 
 @rule("scaled_dot_product_attention")
 def _attention(
-    func: Any,
+    func: Stock,
     query: Padded,
     key: Padded,
     value: Padded,
     attn_mask: Optional[Padded] = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Padded:
     lead = broadcast_dims(*(x.dims[:-2] for x in (query, key, value)))
     queries, keys, width = query.dims[-2], agreed(key.dims[-2], value.dims[-2]), agreed(query.dims[-1], key.dims[-1])

@@ -1,18 +1,18 @@
 """Copies, casts and questions about a tensor, and reading its values."""
 
 import types
-from typing import Any
+from typing import Any, NoReturn, Optional
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, as_index, converted, new_leaf, span
+from padlight.lowering.counts import Number, Size, as_index, converted, new_leaf, span
 from padlight.lowering.expressions import ANY
 from padlight.lowering.masks import agreed, fitted
 from padlight.lowering.rules.registry import composite, no_rule, rule
 from padlight.lowering.state import lowering, refuse
 from padlight.lowering.strides import dense_strides
-from padlight.lowering.tensor import Padded, like, map_arguments, slots_of, with_strides
+from padlight.lowering.tensor import Operand, Padded, Stock, like, map_arguments, slots_of, with_strides
 from padlight.lowering.writes import as_view, viewing, write
 
 
@@ -20,46 +20,49 @@ from padlight.lowering.writes import as_view, viewing, write
     "is_floating_point is_complex is_signed is_sparse is_sparse_csr is_quantized is_meta is_nested is_mkldnn is_mps "
     "is_xpu is_ipu is_inference is_conj is_neg is_pinned get_device element_size itemsize result_type has_names"
 )
-def _question(func: Any, *args: Any) -> Any:
+def _question(func: Stock, *args: object) -> object:
     return func(*map_arguments(slots_of, args))
 
 
 @rule("numel")
-def _numel(func: Any, input: Padded) -> Any:
+def _numel(func: Stock, input: Padded) -> Size:
     return input.numel()
 
 
 @rule("clone")
-def clone(func: Any, input: Padded, **options: Any) -> Padded:
+def clone(func: Stock, input: Padded, **options: object) -> Padded:
     return like(input, input.slots.clone(), input.zeroed, input.facts)
 
 
 @rule("detach")
 @viewing
-def _detach(func: Any, input: Padded) -> Padded:
+def _detach(func: Stock, input: Padded) -> Padded:
     return with_strides(like(input, input.slots.detach(), input.zeroed, input.facts), input.strides)
 
 
 @rule("detach_")
-def _detach_in_place(func: Any, input: Padded) -> Padded:
+def _detach_in_place(func: Stock, input: Padded) -> Padded:
     input.requires_grad = False
     return input
 
 
 @rule("data")
-def _data(func: Any, input: Padded, *value: Padded) -> Any:
-    return write(input, value[0], differentiable=False) if value else _detach(func, input)
+def _data(func: Stock, input: Padded, *value: Padded) -> Optional[Padded]:
+    if not value:
+        return _detach(func, input)
+    write(input, value[0], differentiable=False)
+    return None
 
 
 @rule("cpu")
-def _cpu(func: Any, input: Padded, **options: Any) -> Padded:
+def _cpu(func: Stock, input: Padded, **options: object) -> Padded:
     result = as_view(input, lambda base: base) if input.is_cpu else clone(func, input)
     result.wants_cpu = True
     return result
 
 
 @rule("to type type_as float double half bfloat16 long int short char byte bool cuda")
-def cast(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+def cast(func: Stock, input: Padded, *args: object, **kwargs: object) -> Any:
     args, kwargs = map_arguments(slots_of, (args, kwargs))
     # `to(self.device)` is no move to the host on an IPU, although the module reports the CPU. It passes no string.
     if any(isinstance(value, str) and value == "cpu" for value in (*args, *kwargs.values())):
@@ -78,7 +81,7 @@ def cast(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("item")
-def item(func: Any, input: Padded) -> Any:
+def item(func: Stock, input: Padded) -> Any:
     x = fitted(input, [agreed(size, 1) for size in input.dims])
     if x.facts.largest is not None:
         return x.facts.largest
@@ -91,18 +94,18 @@ def item(func: Any, input: Padded) -> Any:
 
 
 @rule("__bool__ is_nonzero")
-def _bool(func: Any, input: Padded) -> bool:
+def _bool(func: Stock, input: Padded) -> bool:
     return bool(item(func, input))
 
 
 @rule("__int__ __float__")
-def _convert(func: Any, input: Padded) -> Any:
+def _convert(func: Stock, input: Padded) -> float:
     builtin = func.__name__.strip("_")
     return {"int": int, "float": float}[builtin](converted(item(func, input), builtin))
 
 
 @rule("__index__")
-def _index(func: Any, input: Padded) -> int:
+def _index(func: Stock, input: Padded) -> int:
     if input.dtype.is_floating_point or any(isinstance(size, Number) or size != 1 for size in input.dims):
         raise TypeError("only integer tensors of a single element can be converted to an index")
     number = item(func, input)
@@ -110,19 +113,19 @@ def _index(func: Any, input: Padded) -> int:
 
 
 @rule("tolist numpy")
-def _on_host(func: Any, input: Padded, **options: Any) -> Any:
+def _on_host(func: Stock, input: Padded, **options: object) -> object:
     defer = lowering().defer
     return _unreadable(func) if defer is None else defer(func, _cpu(func, input), **options)
 
 
 @rule("__array__ __reduce_ex__ data_ptr storage __dlpack__")
-def _unreadable(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _unreadable(func: Stock, *args: object, **kwargs: object) -> NoReturn:
     refuse(f"{func.__name__} needs the values of a tensor", "Compute with torch, or return the tensor to a hook")
 
 
 @rule("equal allclose")
 @composite
-def _equal(func: Any, input: Padded, other: Padded, *args: Any, **kwargs: Any) -> bool:
+def _equal(func: Stock, input: Padded, other: Padded, *args: Any, **kwargs: Any) -> bool:
     if func.__name__ == "allclose":
         return bool(torch.isclose(input, other, *args, **kwargs).all())
     return input.shape == other.shape and bool((input == other).all())
@@ -130,22 +133,22 @@ def _equal(func: Any, input: Padded, other: Padded, *args: Any, **kwargs: Any) -
 
 @rule("__contains__")
 @composite
-def _contains(func: Any, input: Padded, element: Any) -> bool:
+def _contains(func: Stock, input: Padded, element: Operand) -> bool:
     return bool((input == element).any())
 
 
 @rule("untyped_storage")
-def _storage(func: Any, input: Padded) -> Any:
+def _storage(func: Stock, input: Padded) -> types.SimpleNamespace:
     """Reversible layers free it, and later set the tensor anew."""
     return types.SimpleNamespace(resize_=lambda size: None)
 
 
 @rule("set_", torch.ops.aten.set_.source_Tensor)
-def _set(func: Any, input: Padded, source: Padded) -> Padded:
+def _set(func: Stock, input: Padded, source: Padded) -> Padded:
     write(input, source, differentiable=False)
     return input
 
 
 @rule("as_strided stride storage_offset resize_ resize_as_")
-def _of_memory(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _of_memory(func: Stock, *args: object, **kwargs: object) -> NoReturn:
     no_rule(f"{func.__name__}, which depends on how entries lie in memory,")

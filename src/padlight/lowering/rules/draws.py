@@ -5,13 +5,13 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, apply, assume, capacity, span, tensor_of
+from padlight.lowering.counts import Number, Scalar, Size, apply, assume, capacity, span, tensor_of
 from padlight.lowering.masks import broadcast_dims, expanded, filled, masked
 from padlight.lowering.rules.factories import of_kind
 from padlight.lowering.rules.pointwise import in_place_of
-from padlight.lowering.rules.registry import composite, constant, no_rule, rule, scalar, sizes_in
+from padlight.lowering.rules.registry import Dtype, Sizes, composite, constant, no_rule, rule, scalar, sizes_in
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, capacities, like
+from padlight.lowering.tensor import Facts, Padded, SizeLike, Stock, capacities, like
 from padlight.lowering.writes import write
 
 
@@ -21,17 +21,17 @@ def _drawn(dims: Sequence[Size], draw: Callable[[Sequence[int]], Tensor], facts:
 
 
 @rule("rand randn")
-def _rand(func: Any, *sizes: Any, **options: Any) -> Padded:
+def _rand(func: Stock, *sizes: Sizes, **options: object) -> Padded:
     return _drawn(sizes_in(sizes, options), lambda shape: func(shape, **options))
 
 
 @rule("rand_like randn_like")
-def _rand_like(func: Any, input: Padded, **options: Any) -> Padded:
+def _rand_like(func: Stock, input: Padded, **options: object) -> Padded:
     return _rand(getattr(torch, func.__name__[:-5]), input.dims, **of_kind(input, options))
 
 
 @rule("randint")
-def _randint(func: Any, *given: Any, **options: Any) -> Padded:
+def _randint(func: Stock, *given: Any, **options: Any) -> Padded:
     dims = sizes_in([options.pop("size")] if "size" in options else given[-1:])
     bounds = [
         *(each for each in given if not isinstance(each, (list, tuple))),
@@ -54,12 +54,12 @@ def _randint(func: Any, *given: Any, **options: Any) -> Padded:
 
 
 @rule("randint_like")
-def _randint_like(func: Any, input: Padded, *bounds: Any, **options: Any) -> Padded:
+def _randint_like(func: Stock, input: Padded, *bounds: SizeLike, **options: object) -> Padded:
     return _randint(func, *bounds, size=input.dims, **of_kind(input, options))
 
 
 @rule("randperm")
-def _randperm(func: Any, n: Any, dtype: Any = None, **options: Any) -> Padded:
+def _randperm(func: Stock, n: SizeLike, dtype: Dtype = None, **options: Any) -> Padded:
     size, options["device"] = scalar(n), lowering().device
 
     def draw(shape: Sequence[int]) -> Tensor:
@@ -69,7 +69,7 @@ def _randperm(func: Any, n: Any, dtype: Any = None, **options: Any) -> Padded:
 
 
 @rule("uniform_ normal_ exponential_ random_ geometric_ cauchy_ log_normal_ bernoulli_")
-def _draw_in_place(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _draw_in_place(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
     if args and isinstance(args[0], Padded):
         new = _with_parameters(torch.bernoulli, expanded(args[0], input.dims), **kwargs)
     else:
@@ -80,14 +80,14 @@ def _draw_in_place(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padde
 
 
 @rule("bernoulli poisson normal")
-def _with_parameters(func: Any, *given: Any, **options: Any) -> Padded:
+def _with_parameters(func: Stock, *given: Any, **options: object) -> Padded:
     if "size" in options or isinstance(given[-1], (list, tuple)):
         sizes = sizes_in([options.pop("size")] if "size" in options else given[2:])
         return _drawn(sizes, lambda shape: func(*map(constant, given[:2]), size=shape, **options))
     dims = broadcast_dims(*(x.dims for x in (*given, *options.values()) if isinstance(x, Padded)))
 
     def draw(shape: Sequence[int]) -> Tensor:
-        def parameter(x: Any) -> Any:
+        def parameter(x: object) -> object:
             return filled(expanded(x, dims)).detach() if isinstance(x, Padded) else constant(x)
 
         return func(*map(parameter, given), **{key: parameter(value) for key, value in options.items()})
@@ -99,7 +99,9 @@ def _with_parameters(func: Any, *given: Any, **options: Any) -> Padded:
 
 
 @rule("multinomial")
-def _multinomial(func: Any, input: Padded, num_samples: Any, replacement: bool = False, **options: Any) -> Padded:
+def _multinomial(
+    func: Stock, input: Padded, num_samples: SizeLike, replacement: bool = False, **options: object
+) -> Padded:
     count, last = scalar(num_samples), input.ndim - 1
     if not replacement and (isinstance(count, Number) or (count > 1 and last in input.padded_axes)):
         no_rule("multinomial without replacement")
@@ -112,7 +114,7 @@ def _multinomial(func: Any, input: Padded, num_samples: Any, replacement: bool =
 
 
 @rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def _dropout(func: Any, input: Padded, p: Any, train: bool) -> Padded:
+def _dropout(func: Stock, input: Padded, p: Scalar, train: bool) -> Padded:
     if not train or (not isinstance(p, Number) and p == 0):
         return input
     if isinstance(p, Number) and func.__name__ == "dropout":
@@ -123,11 +125,11 @@ def _dropout(func: Any, input: Padded, p: Any, train: bool) -> Padded:
 
 
 @composite
-def _dropout_at_a_changing_rate(x: Padded, p: Any) -> Any:
+def _dropout_at_a_changing_rate(x: Padded, p: Scalar) -> Tensor:
     return torch.where(torch.rand_like(x) >= p, x / apply("max", 1 - p, 1e-30), 0)
 
 
 @rule("rrelu")
-def _rrelu(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _rrelu(func: Stock, input: Padded, *args: Any, **kwargs: Any) -> Padded:
     lowering().draws += 1
     return like(input, torch.rrelu(input.slots, *args, **kwargs))

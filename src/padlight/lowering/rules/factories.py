@@ -1,18 +1,19 @@
 """New tensors of a padded size."""
 
 import math
-from typing import Any, Dict, Sequence
+from typing import Any, Dict, List, Optional, Sequence, Union
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from padlight.lowering.counts import Number, Size, apply, assume, identical, span, tensor_of
 from padlight.lowering.masks import expanded, positions
 from padlight.lowering.rules.conversions import cast, clone
 from padlight.lowering.rules.joins import stack
-from padlight.lowering.rules.registry import bounded, composite, rule, scalar, sizes_in
+from padlight.lowering.rules.registry import Dtype, Sizes, bounded, composite, rule, scalar, sizes_in
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, capacities
+from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, capacities
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "new": 0}  # An empty tensor may hold anything.
 
@@ -23,12 +24,12 @@ def of_kind(x: Padded, options: Dict[str, Any]) -> Dict[str, Any]:
     return {"dtype": x.dtype, "device": x.device, **given}
 
 
-def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
+def full(dims: Sequence[Size], value: Operand, **options: Any) -> Padded:
     value, requires_grad = scalar(value), options.pop("requires_grad", False)
     if any(isinstance(size, Number) for size in dims):
         options["device"] = lowering().device  # Where its masks are.
     if isinstance(value, Number):
-        made = expanded(_tensor(None, value, **options), dims)
+        made = expanded(_tensor(torch.tensor, value, **options), dims)
         slots = made.slots.clone(memory_format=torch.contiguous_format)
     else:
         if not options.get("dtype") and type(value) in (bool, int):  # Torch 2.0 makes floats of them on some devices.
@@ -40,38 +41,44 @@ def full(dims: Sequence[Size], value: Any, **options: Any) -> Padded:
 
 
 @rule("zeros ones empty")
-def _filled_with(func: Any, *sizes: Any, **options: Any) -> Padded:
+def _filled_with(func: Stock, *sizes: Sizes, **options: object) -> Padded:
     dims, options["dtype"] = sizes_in(sizes, options), options.get("dtype") or torch.get_default_dtype()
     return full(dims, _FILLS[func.__name__], **options)
 
 
 @rule("full")
-def _full(func: Any, size: Sequence[Any], fill_value: Any, **options: Any) -> Padded:
+def _full(func: Stock, size: Sequence[SizeLike], fill_value: Operand, **options: object) -> Padded:
     return full(sizes_in([size]), fill_value, **options)
 
 
 @rule("zeros_like ones_like empty_like full_like")
-def _like(func: Any, input: Padded, fill_value: Any = None, **options: Any) -> Padded:
+def _like(func: Stock, input: Padded, fill_value: Any = None, **options: object) -> Padded:
     return full(input.dims, _FILLS.get(func.__name__[:-5], fill_value), **of_kind(input, options))
 
 
 @rule("new_zeros new_ones new_empty new")
-def _new(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
+def _new(func: Stock, input: Padded, *sizes: Sizes, **options: object) -> Padded:
     return full(sizes_in(sizes, options), _FILLS[func.__name__.split("_")[-1]], **of_kind(input, options))
 
 
 @rule("new_full")
-def _new_full(func: Any, input: Padded, size: Sequence[Any], fill_value: Any, **options: Any) -> Padded:
+def _new_full(func: Stock, input: Padded, size: Sequence[SizeLike], fill_value: Operand, **options: object) -> Padded:
     return full(sizes_in([size]), fill_value, **of_kind(input, options))
 
 
 @rule("tensor as_tensor scalar_tensor asarray")
-def _tensor(func: Any, data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Any:
+def _tensor(
+    func: Stock,
+    data: Union[Operand, List[Operand]],
+    dtype: Dtype = None,
+    device: Device = None,
+    requires_grad: bool = False,
+) -> Padded:
     if isinstance(data, Padded):
         x = cast(Tensor.to, data, dtype=dtype or data.dtype)
         return x if func is torch.as_tensor else clone(func, Padded(x.slots.detach(), x.dims, x.facts, x.zeroed))
     if isinstance(data, (list, tuple)):
-        return stack(func, [_tensor(None, item, dtype, device) for item in data])
+        return stack(func, [_tensor(torch.tensor, item, dtype, device) for item in data])
     dtype = dtype or (torch.get_default_dtype() if isinstance(data, float) else None)
     made = tensor_of(data) if isinstance(data, Number) else torch.full((), data, dtype=dtype, device=lowering().device)
     slots = made.to(dtype or made.dtype)
@@ -79,14 +86,14 @@ def _tensor(func: Any, data: Any, dtype: Any = None, device: Any = None, require
 
 
 @rule("new_tensor")
-def _new_tensor(func: Any, input: Padded, data: Any, **options: Any) -> Any:
+def _new_tensor(func: Stock, input: Padded, data: Union[Operand, List[Operand]], **options: object) -> Tensor:
     items = data if isinstance(data, (list, tuple)) else [data]
     is_plain = not any(isinstance(item, (Number, Padded)) for item in items)
-    return func(input.slots, data, **options) if is_plain else _tensor(None, data, **of_kind(input, options))
+    return func(input.slots, data, **options) if is_plain else _tensor(torch.tensor, data, **of_kind(input, options))
 
 
 @rule("arange")
-def arange(func: Any, *given: Any, **options: Any) -> Padded:
+def arange(func: Stock, *given: Operand, **options: Any) -> Padded:
     names = ("end",) if len(given) == 1 and "end" not in options else ("start", "end", "step")
     bounds = {"start": 0, "step": 1, **dict(zip(names, given)), **options}
     start, end, step = (scalar(bounds[name]) for name in ("start", "end", "step"))
@@ -110,19 +117,19 @@ def arange(func: Any, *given: Any, **options: Any) -> Padded:
 
 @rule("linspace")
 @composite
-def _linspace(func: Any, start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any) -> Any:
+def _linspace(func: Stock, start: Operand, end: Operand, steps: Size, dtype: Dtype = None, **options: object) -> Tensor:
     """Torch counts from the nearer end, so that both ends are exact."""
     start, end = (scalar(each) for each in (start, end))
     if dtype is not None and not dtype.is_floating_point:
         start, end = apply("trunc", start), apply("trunc", end)
-    places, step = arange(None, steps, dtype=torch.float64), (end - start) / apply("max", steps - 1, 1)
+    places, step = arange(torch.arange, steps, dtype=torch.float64), (end - start) / apply("max", steps - 1, 1)
     is_early = places < apply("max", steps // 2, 1)
     values = torch.where(is_early, start + places * step, end - (steps - 1 - places) * step)
     return values.to(dtype or torch.get_default_dtype())
 
 
 @rule("eye")
-def _eye(func: Any, n: Any, m: Any = None, dtype: Any = None, **options: Any) -> Padded:
+def _eye(func: Stock, n: SizeLike, m: Optional[SizeLike] = None, dtype: Dtype = None, **options: object) -> Padded:
     dims = sizes_in([n, n if m is None else m])
     capacities(dims)
     slots = positions(dims[0])[:, None] == positions(dims[1])
@@ -131,7 +138,7 @@ def _eye(func: Any, n: Any, m: Any = None, dtype: Any = None, **options: Any) ->
 
 @rule("triu_indices tril_indices")
 @composite
-def _triangle(func: Any, row: Any, col: Any, offset: int = 0, **options: Any) -> Any:
-    above = arange(None, col) - arange(None, row)[:, None]
+def _triangle(func: Stock, row: Size, col: Size, offset: int = 0, **options: object) -> Tensor:
+    above = arange(torch.arange, col) - arange(torch.arange, row)[:, None]
     pairs = (above >= offset if func.__name__ == "triu_indices" else above <= offset).nonzero().t()
     return pairs.to(options.get("dtype") or torch.long)

@@ -2,9 +2,10 @@
 
 import inspect
 import math
-from typing import Any, Callable, Mapping, Optional, Sequence
+from typing import Any, Mapping, Optional, Sequence
 
 import torch
+from torch import Tensor
 
 from padlight import compat
 from padlight.lowering.counts import Number, Size, apply, assume, identical, product, tensor_of
@@ -13,7 +14,7 @@ from padlight.lowering.masks import broadcast_dims, expanded, filled, fitted, re
 from padlight.lowering.rules.registry import axis_of, composite, no_rule, rule
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
-from padlight.lowering.tensor import Facts, Padded, capacities, like, map_arguments, slots_of
+from padlight.lowering.tensor import Facts, Padded, Stock, capacities, like, map_arguments, slots_of
 
 
 def size_along(x: Padded, axis: int) -> Size:
@@ -31,7 +32,7 @@ def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], rep
 
 
 @rule("index_select")
-def index_select(func: Any, input: Padded, dim: int, index: Padded) -> Padded:
+def index_select(func: Stock, input: Padded, dim: int, index: Padded) -> Padded:
     axis = axis_of(dim, input.ndim)
     places = in_range(index, size_along(input, axis))
     return rows_at(input, axis, places.slots, index.dims or [1], index.facts.repeats)
@@ -56,7 +57,7 @@ def within(x: Padded, index: Padded, axis: int) -> Padded:
 
 
 @rule("gather")
-def gather(func: Any, input: Padded, dim: int, index: Padded, sparse_grad: bool = False) -> Padded:
+def gather(func: Stock, input: Padded, dim: int, index: Padded, sparse_grad: bool = False) -> Padded:
     axis = axis_of(dim, input.ndim)
     slots = within(input, index, axis).slots.gather(axis, in_range(index, size_along(input, axis)).slots)
     repeats = input.facts.repeats * index.facts.repeats if input.ndim == 1 else math.inf
@@ -64,7 +65,7 @@ def gather(func: Any, input: Padded, dim: int, index: Padded, sparse_grad: bool 
 
 
 @rule("take_along_dim")
-def _take_along_dim(func: Any, input: Padded, indices: Padded, dim: Optional[int] = None) -> Padded:
+def _take_along_dim(func: Stock, input: Padded, indices: Padded, dim: Optional[int] = None) -> Padded:
     if dim is None:
         return gather(func, reshaped(input, [input.numel()]), 0, reshaped(indices, [indices.numel()]))
     axis = axis_of(dim, input.ndim)
@@ -80,12 +81,12 @@ def _take_along_dim(func: Any, input: Padded, indices: Padded, dim: Optional[int
 
 @rule("take")
 @composite
-def _take(func: Any, input: Padded, index: Padded) -> Any:
+def _take(func: Stock, input: Padded, index: Padded) -> Tensor:
     return input.reshape(-1)[index]
 
 
 @rule(torch.nn.functional.embedding)
-def _embedding(func: Any, input: Padded, weight: Padded, *args: Any, **options: Any) -> Padded:
+def _embedding(func: Stock, input: Padded, weight: Padded, *args: object, **options: object) -> Padded:
     settings = {**dict(zip(("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq"), args)), **options}
     _refuse_effects_of_padding(input, weight, settings)
     places = in_range(input, weight.dims[0])
@@ -93,7 +94,7 @@ def _embedding(func: Any, input: Padded, weight: Padded, *args: Any, **options: 
 
 
 @rule(torch.nn.functional.embedding_bag)
-def _embedding_bag(func: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> Padded:
+def _embedding_bag(func: Stock, *args: object, **kwargs: object) -> Padded:
     named = inspect.signature(func).bind(*args, **kwargs).arguments
     index, weight, offsets = named["input"], named["weight"], named.get("offsets")
     _refuse_effects_of_padding(index, weight, named)
@@ -118,7 +119,7 @@ def _refuse_effects_of_padding(index: Padded, weight: Padded, settings: Mapping[
 
 @rule("one_hot")
 @composite
-def _one_hot(func: Any, input: Any = None, num_classes: Any = -1, tensor: Any = None) -> Any:
+def _one_hot(func: Stock, input: Any = None, num_classes: Size = -1, tensor: Any = None) -> Tensor:
     labels = tensor if input is None else input
     count = num_classes if isinstance(num_classes, Number) or num_classes >= 0 else labels.max().item() + 1
     classes = torch.arange(count, device=labels.device)

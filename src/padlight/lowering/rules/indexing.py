@@ -1,11 +1,11 @@
 """``x[key]`` and ``x[key] = value``, in terms of slices, gathers and scatters."""
 
-from typing import Any, List, NamedTuple, Sequence
+from typing import Any, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
 
-from padlight.lowering.counts import identical, product
+from padlight.lowering.counts import Size, identical, product
 from padlight.lowering.indices import in_range
 from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, resized, true_entries
 from padlight.lowering.rules.gathers import flat_index, rows_at
@@ -14,7 +14,7 @@ from padlight.lowering.rules.registry import RULES, composite, is_mask, rule, sc
 from padlight.lowering.rules.selections import coordinates
 from padlight.lowering.rules.slices import selected, sliced
 from padlight.lowering.rules.views import permuted, reshaped
-from padlight.lowering.tensor import Facts, Padded, capacities, like
+from padlight.lowering.tensor import Facts, Operand, Padded, Stock, capacities, like
 from padlight.lowering.writes import as_view, write
 
 
@@ -76,7 +76,7 @@ class _Rows(NamedTuple):
     axis: int
     places: Padded
     order: List[int]
-    dims: Sequence[Any]  # Of the tensor in that order, before flattening.
+    dims: Sequence[Size]  # Of the tensor in that order, before flattening.
 
 
 def _as_rows(x: Padded, key: _Key) -> _Rows:
@@ -116,7 +116,7 @@ def _as_rows(x: Padded, key: _Key) -> _Rows:
 
 
 @rule("__getitem__")
-def _getitem(func: Any, input: Padded, key: Any) -> Padded:
+def _getitem(func: Stock, input: Padded, key: object) -> Padded:
     parsed = _parsed(input, key)
     if not parsed.tensors:
         return as_view(input, lambda base: _basic(base, parsed.basic))
@@ -124,13 +124,13 @@ def _getitem(func: Any, input: Padded, key: Any) -> Padded:
     return rows_at(x, axis, filled(index), index.dims, index.facts.repeats)
 
 
-def _put(x: Padded, key: _Key, value: Any, accumulate: bool = False) -> Padded:
+def _put(x: Padded, key: _Key, value: Operand, accumulate: bool = False) -> Padded:
     value = as_tensor(value, x)
     if len(key.tensors) == 1 and is_mask(key.tensors[0]) and not accumulate and identical(value.numel(), 1):
         mask = key.tensors[0]
         mask = fitted(mask, [agreed(size, x.dims[axis]) for size, axis in zip(mask.dims, key.axes)])
         return masked_fill(
-            None, x, reshaped(mask, [*mask.dims, *[1] * (x.ndim - 1 - key.axes[-1])]), reshaped(value, ())
+            torch.masked_fill, x, reshaped(mask, [*mask.dims, *[1] * (x.ndim - 1 - key.axes[-1])]), reshaped(value, ())
         )
     rows, axis, index, order, dims = _as_rows(x, key)
     value = _spread(value, (*rows.dims[:axis], *index.dims, *rows.dims[axis + 1 :]))
@@ -148,13 +148,13 @@ def _put(x: Padded, key: _Key, value: Any, accumulate: bool = False) -> Padded:
     return permuted(result, [order.index(axis) for axis in range(x.ndim)])
 
 
-def _spread(value: Padded, dims: Sequence[Any]) -> Padded:
+def _spread(value: Padded, dims: Sequence[Size]) -> Padded:
     """An assignment drops leading dimensions of size 1."""
     return expanded(reshaped(value, value.dims[max(value.ndim - len(dims), 0) :]), dims)
 
 
 @rule("__setitem__")
-def _setitem(func: Any, input: Padded, key: Any, value: Any) -> None:
+def _setitem(func: Stock, input: Padded, key: object, value: Operand) -> None:
     parsed = _parsed(input, key)
     is_whole = all(isinstance(item, slice) and item.start is item.stop is item.step is None for item in parsed.basic)
     target = input if is_whole else as_view(input, lambda base: _basic(base, parsed.basic))
@@ -164,12 +164,14 @@ def _setitem(func: Any, input: Padded, key: Any, value: Any) -> None:
 
 
 @rule("index_put")
-def _index_put(func: Any, input: Padded, indices: Sequence[Any], values: Padded, accumulate: bool = False) -> Padded:
+def _index_put(
+    func: Stock, input: Padded, indices: Sequence[Optional[Padded]], values: Padded, accumulate: bool = False
+) -> Padded:
     return _put(input, _parsed(input, tuple(indices)), values, accumulate)
 
 
 @rule("put")
 @composite
-def _put_flat(func: object, input: Padded, index: Padded, source: Padded, accumulate: bool = False) -> torch.Tensor:
+def _put_flat(func: Stock, input: Padded, index: Padded, source: Padded, accumulate: bool = False) -> torch.Tensor:
     agreed(index.numel(), source.numel())
     return input.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate).view(input.shape)

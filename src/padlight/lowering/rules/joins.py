@@ -1,22 +1,23 @@
 """Joining tensors. Along a padded dimension the gaps are closed, so that real entries come first again."""
 
 import functools
-from typing import Any, List, Sequence
+from typing import Any, List, Optional, Sequence
 
 import torch
+from torch import Tensor
 
-from padlight.lowering.counts import Number, capacity, identical, tensor_of
+from padlight.lowering.counts import Number, Scalar, Size, capacity, identical, tensor_of
 from padlight.lowering.masks import agreed, fitted, positions, resized, sealed
-from padlight.lowering.rules.registry import axis_of, composite, constant, rule, scalar
+from padlight.lowering.rules.registry import Tensors, axis_of, composite, constant, rule, scalar
 from padlight.lowering.rules.rowwise import over_last
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import unsqueeze
 from padlight.lowering.strides import in_this_batch
-from padlight.lowering.tensor import Facts, Padded
+from padlight.lowering.tensor import Facts, Padded, Stock
 
 
 @rule("cat concat concatenate")
-def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
+def cat(func: Stock, tensors: Sequence[Padded], dim: int = 0) -> Padded:
     is_empty = in_this_batch if any(x.ndim > 1 for x in tensors) else identical  # Torch skips an empty vector.
     parts = [x for x in tensors if not (x.ndim == 1 and is_empty(x.dims[0], 0))] or list(tensors)
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
@@ -45,12 +46,12 @@ def cat(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
 
 
 @rule("stack")
-def stack(func: Any, tensors: Sequence[Padded], dim: int = 0) -> Padded:
+def stack(func: Stock, tensors: Sequence[Padded], dim: int = 0) -> Padded:
     return cat(func, [unsqueeze(func, x, dim) for x in tensors], dim)
 
 
 @rule("hstack column_stack vstack row_stack")
-def _stack_as_matrices(func: Any, tensors: Sequence[Padded]) -> Padded:
+def _stack_as_matrices(func: Stock, tensors: Sequence[Padded]) -> Padded:
     if func.__name__ == "hstack":
         return cat(func, [x if x.ndim else unsqueeze(func, x, 0) for x in tensors], int(tensors[0].ndim > 1))
     axis = int(func.__name__ == "column_stack")
@@ -59,14 +60,16 @@ def _stack_as_matrices(func: Any, tensors: Sequence[Padded]) -> Padded:
 
 
 @rule("pad constant_pad_nd")
-def _pad(func: Any, input: Padded, pad: Sequence[Any], mode: Any = "constant", value: Any = None) -> Any:
+def _pad(
+    func: Stock, input: Padded, pad: Sequence[Size], mode: Any = "constant", value: Optional[Scalar] = None
+) -> Tensor:
     if isinstance(mode, str) and mode != "constant":
         return over_last(len(pad) // 2, func, input, pad, mode, value)
     return _with_borders(input, list(map(scalar, pad)), mode if not isinstance(mode, str) else value or 0)
 
 
 @composite
-def _with_borders(x: Any, pad: List[Any], value: Any) -> Any:
+def _with_borders(x: Any, pad: List[Size], value: Scalar) -> Tensor:
     for number, (before, after) in enumerate(zip(pad[::2], pad[1::2])):
         axis = x.ndim - 1 - number
         cut = [-size if size < 0 else 0 for size in (before, after)]
@@ -80,7 +83,14 @@ def _with_borders(x: Any, pad: List[Any], value: Any) -> Any:
 
 @rule("diff")
 @composite
-def _diff(func: Any, input: Padded, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def _diff(
+    func: Stock,
+    input: Padded,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Optional[Padded] = None,
+    append: Optional[Padded] = None,
+) -> Tensor:
     n = constant(n)
     parts: List[torch.Tensor] = [each for each in (prepend, input, append) if each is not None] if n else [input]
     x = torch.cat(parts, dim).movedim(dim, 0)
@@ -91,6 +101,6 @@ def _diff(func: Any, input: Padded, n: int = 1, dim: int = -1, prepend: Any = No
 
 @rule("meshgrid")
 @composite
-def _meshgrid(func: Any, tensors: Sequence[Padded], indexing: str = "ij") -> Any:
+def _meshgrid(func: Stock, tensors: Sequence[Padded], indexing: str = "ij") -> Tensors:
     grids = torch.broadcast_tensors(*(x.view(-1, *[1] * (len(tensors) - 1 - a)) for a, x in enumerate(tensors)))
     return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and len(grids) > 1 else grids

@@ -1,13 +1,14 @@
 """Torch's losses. Each is computed entry by entry, and then reduced over the real ones."""
 
 import inspect
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, Optional, Tuple, Union
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from padlight import compat
-from padlight.lowering.counts import apply
+from padlight.lowering.counts import Size, apply
 from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed, filled, fitted
 from padlight.lowering.requirements import require
@@ -16,7 +17,7 @@ from padlight.lowering.rules.reductions import widened
 from padlight.lowering.rules.registry import composite, rule
 from padlight.lowering.rules.rowwise import over_last
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Padded, like, slots_of
+from padlight.lowering.tensor import Padded, Stock, like, slots_of
 
 _BY_ENTRY = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.soft_margin_loss, F.poisson_nll_loss),
@@ -27,7 +28,7 @@ _BY_CLASS = (F.cross_entropy, F.nll_loss)
 LOSSES = (*_BY_ENTRY, *_BY_ROW, *_BY_CLASS)
 
 
-def arguments_of(func: Any, *args: Any, **kwargs: Any) -> Dict[str, Any]:
+def arguments_of(func: Stock, *args: object, **kwargs: object) -> Dict[str, Any]:
     """By name, with the older ways to choose a reduction turned into ``reduction``."""
     bound = inspect.signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -38,7 +39,7 @@ def arguments_of(func: Any, *args: Any, **kwargs: Any) -> Dict[str, Any]:
     return named
 
 
-def terms_of(func: Any, named: Dict[str, Any]) -> Tuple[Any, Any]:
+def terms_of(func: Stock, named: Dict[str, Any]) -> Tuple[Tensor, Union[Tensor, Size]]:
     """A loss without its reduction, and what the mean divides the sum of that by."""
     values = func(**{**named, "reduction": "none"})
     target: Any = named.get("target")
@@ -53,7 +54,7 @@ def terms_of(func: Any, named: Dict[str, Any]) -> Tuple[Any, Any]:
 
 
 @rule(*LOSSES)
-def _loss(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _loss(func: Stock, *args: object, **kwargs: object) -> Tensor:
     named = arguments_of(func, *args, **kwargs)
     if named["reduction"] != "none":
         return _reduced(func, named)
@@ -83,7 +84,7 @@ def _as_probabilities(x: Padded, role: str) -> Padded:
 
 
 @composite
-def _reduced(func: Any, named: Dict[str, Any]) -> Any:
+def _reduced(func: Stock, named: Dict[str, Any]) -> Tensor:
     if named["reduction"] not in ("mean", "sum", "batchmean"):
         raise ValueError(f"{named['reduction']} is not a valid value for reduction")
     values, divisor = terms_of(func, named)
@@ -91,7 +92,7 @@ def _reduced(func: Any, named: Dict[str, Any]) -> Any:
     return (total if named["reduction"] == "sum" else total / divisor).to(values.dtype)
 
 
-def _by_class(func: Any, input: Padded, target: Padded, weight: Any, **options: Any) -> Any:
+def _by_class(func: Stock, input: Padded, target: Padded, weight: Optional[Padded], **options: Any) -> Tensor:
     axis = min(input.ndim - 1, 1)
     classes, rows = input.dims[axis], (*input.dims[:axis], *input.dims[axis + 1 :])
     is_soft = target.dtype.is_floating_point
@@ -110,15 +111,15 @@ def _by_class(func: Any, input: Padded, target: Padded, weight: Any, **options: 
 
 @composite
 def _among_rows(
-    func: Any,
+    func: Stock,
     x: Padded,
     target: Padded,
-    weight: Any,
+    weight: Optional[Padded],
     axis: int,
     ignore_index: int,
     label_smoothing: float = 0,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Tensor:
     """The classes are rows of the batch, as in a contrastive loss."""
     surprise = -(x.log_softmax(axis) if func is F.cross_entropy else x)
     surprise = surprise if weight is None else surprise * weight.view(-1, *[1] * (x.ndim - axis - 1))

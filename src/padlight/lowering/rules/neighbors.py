@@ -17,7 +17,7 @@ from padlight.lowering.rules.registry import MAKES_SIZES, composite, constant, r
 from padlight.lowering.rules.selections import coordinates
 from padlight.lowering.rules.sorting import LIBRARY
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, capacities, slots_of
+from padlight.lowering.tensor import Facts, Padded, SizeLike, Stock, capacities, slots_of
 from padlight.utils.patching import assigned
 
 _FEW_POINTS = 256  # Among so few, comparing all pairs costs less than checking a size after each replay.
@@ -30,8 +30,17 @@ LIBRARY.define(
 )
 
 
-def _stock_pairs(x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, most: int, r: Any, *rest: Any) -> Any:
-    cosine, skips_own, slots = rest
+def _stock_pairs(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor,
+    ptr_y: Tensor,
+    most: int,
+    r: Optional[Tensor],
+    cosine: bool,
+    skips_own: bool,
+    slots: int,
+) -> Tuple[Tensor, Tensor]:
     x, y, ptr_x, ptr_y = (each.contiguous() for each in (x, y, ptr_x, ptr_y))
     pairs = extras.installed_pairs(x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
     return resized(pairs, 1, slots).contiguous(), torch.tensor(min(pairs.size(1), slots))
@@ -41,7 +50,7 @@ LIBRARY.impl("stock_pairs", _stock_pairs, "CPU")
 LIBRARY.impl("stock_pairs", lambda x, y, ptr, *rest: (ptr.new_empty(2, rest[-1]), ptr.new_empty(())), "Meta")
 
 
-def in_place_of_extra(ours: Callable[..., Tensor], _: Any, *args: Any, **kwargs: Any) -> Tensor:
+def in_place_of_extra(ours: Callable[..., Tensor], _: Stock, *args: object, **kwargs: object) -> Tensor:
     """Call ``ours`` for the function of an installed extra, whose results it must give."""
     with assigned(_CALLS_EXTRA, True):
         return ours(*args, **kwargs)
@@ -56,14 +65,14 @@ MAKES_SIZES.update(dict.fromkeys((neighbor_pairs.__name__, sorted_batch.__name__
 
 @rule(sorted_batch)
 @composite
-def _sorted_batch(func: Any, batch: Padded) -> Padded:
+def _sorted_batch(func: Stock, batch: Padded) -> Padded:
     if not batch.facts.is_sorted and not assume("eq", (batch[1:] < batch[:-1]).sum().item(), 0):
         raise ValueError(UNSORTED)
     return batch
 
 
 @composite
-def _graph_of_each(points: Padded, ptr: Any) -> Any:
+def _graph_of_each(points: Padded, ptr: Padded) -> Any:
     """The batch vector that ``ptr`` was made from, which knows how large a graph can be, or else an equal one."""
     batch = lowering().memos.get(("index of", ptr.token))
     graph = torch.repeat_interleave(ptr.diff(), output_size=points.dims[0]) if batch is None else sorted_batch(batch)
@@ -100,7 +109,15 @@ def _width(graph: Padded, boundaries: Tensor) -> int:
 
 @rule(neighbor_pairs)
 def _neighbor_pairs(
-    func: Any, x: Padded, y: Padded, ptr_x: Any, ptr_y: Any, most: Any, r: Any, cosine: bool, skips_own: bool
+    func: Stock,
+    x: Padded,
+    y: Padded,
+    ptr_x: Optional[Padded],
+    ptr_y: Optional[Padded],
+    most: SizeLike,
+    r: Any,
+    cosine: bool,
+    skips_own: bool,
 ) -> Padded:
     static(x.dims[1], "A distance")
     is_learned = any(getattr(each, "is_learned", False) for each in (x, y, ptr_x, ptr_y, r))

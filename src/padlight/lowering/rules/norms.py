@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from padlight.lowering.counts import Number, product, tensor_of
+from padlight.lowering.counts import Number, Scalar, Size, product, tensor_of
 from padlight.lowering.masks import agreed, filled, fitted, masked, sealed
 from padlight.lowering.rules.registry import composite, rule
 from padlight.lowering.rules.rowwise import require_fixed, with_weights
-from padlight.lowering.tensor import Padded, map_arguments, slots_of
+from padlight.lowering.tensor import Padded, Stock, map_arguments, slots_of
 from padlight.lowering.writes import write
 
 
 @rule(F.batch_norm)
 def _batch_norm(
-    func: Any,
+    func: Stock,
     input: Padded,
     running_mean: Optional[Padded],
     running_var: Optional[Padded],
     weight: Optional[Padded] = None,
     bias: Optional[Padded] = None,
     training: bool = False,
-    momentum: Any = 0.1,
+    momentum: Scalar = 0.1,
     eps: float = 1e-5,
 ) -> Padded:
     """With fewer than two real values there is no variance, so the running statistics serve and stay as they are."""
@@ -57,7 +57,7 @@ def _batch_norm(
     return sealed((centred * scale.view(shape) + shift.view(shape)).to(x.dtype), x.dims)
 
 
-def _blend(buffer: Padded, value: Tensor, momentum: Any, wanted: Tensor) -> None:
+def _blend(buffer: Padded, value: Tensor, momentum: Scalar, wanted: Tensor) -> None:
     share = tensor_of(momentum)
     write(buffer, Padded(torch.where(wanted, buffer.slots * (1 - share) + value * share, buffer.slots), buffer.dims))
 
@@ -65,16 +65,16 @@ def _blend(buffer: Padded, value: Tensor, momentum: Any, wanted: Tensor) -> None
 @rule(F.instance_norm)
 @composite
 def _instance_norm(
-    func: Any,
+    func: Stock,
     input: Padded,
-    running_mean: Any = None,
+    running_mean: Optional[Padded] = None,
     running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    weight: Optional[Padded] = None,
+    bias: Optional[Padded] = None,
     use_input_stats: bool = True,
-    momentum: Any = 0.1,
+    momentum: Scalar = 0.1,
     eps: float = 1e-5,
-) -> Any:
+) -> Tensor:
     if not use_input_stats:
         return F.batch_norm(input, running_mean, running_var, weight, bias, False, 0.0, eps)
     axes, shape = list(range(2, input.ndim)), (-1, *[1] * (input.ndim - 2))
@@ -89,7 +89,9 @@ def _instance_norm(
 
 
 @rule("layer_norm rms_norm")
-def _layer_norm(func: Any, input: Padded, normalized_shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _layer_norm(
+    func: Stock, input: Padded, normalized_shape: Sequence[Size], *args: object, **kwargs: object
+) -> Padded:
     lead = input.ndim - len(normalized_shape)
     x = fitted(input, (*input.dims[:lead], *map(agreed, input.dims[lead:], normalized_shape)))
     return with_weights(len(normalized_shape), func, x, normalized_shape, *args, **kwargs)

@@ -2,16 +2,17 @@
 
 import functools
 import math
-from typing import Any, Dict, List, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, apply, is_number, product, span, tensor_of
+from padlight.lowering.counts import Number, Scalar, Size, apply, is_number, product, span, tensor_of
 from padlight.lowering.expressions import ANY, span_of
 from padlight.lowering.masks import aligned, broadcast_dims, expanded, filled, masked, spreads_over_padding
 from padlight.lowering.rules.registry import RULES, composite, constant, no_rule, rule
-from padlight.lowering.tensor import Facts, Padded, capacities, like, map_arguments, wrapped
+from padlight.lowering.strides import Dims
+from padlight.lowering.tensor import Facts, Operand, Padded, Stock, capacities, like, map_arguments, wrapped
 from padlight.lowering.writes import write
 
 # These give zero for zero, with a finite derivative.
@@ -46,7 +47,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @rule(_KEEP_ZERO, _ADDITIONS, _PRODUCTS, _STRICT, _OTHERS)
-def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
+def pointwise(func: Stock, *args: Any, **kwargs: Any) -> Padded:
     name = func.__name__
     if not args and "input" in kwargs and name in ("clamp", "clip"):
         args = (kwargs.pop("input"),)
@@ -61,7 +62,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
     floats = [x.dtype for x in sorted(tensors, key=lambda x: not x.ndim) if x.dtype.is_floating_point]
     is_strict = name == "binary_cross_entropy" or (name in _STRICT.split() and not floats)
 
-    def operand(value: Any) -> Any:
+    def operand(value: Operand) -> object:
         if isinstance(value, Number):
             return harmless(value, _scalar_tensor(value, floats))
         if not isinstance(value, Padded):
@@ -72,7 +73,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Padded:
             return masked(x.slots.to(floats[0]) if not x.ndim else x.slots, dims)
         return harmless(x, filled(x, 1)) if is_strict else x.slots
 
-    def harmless(value: Union[Number, Padded], slots: Tensor) -> Tensor:
+    def harmless(value: Operand, slots: Tensor) -> Tensor:
         """A zero that meets nothing but padding is no error."""
         if not is_strict or (isinstance(value, Padded) and not spreads_over_padding(value, dims)):
             return slots
@@ -97,8 +98,8 @@ def _scalar_tensor(number: Number, floats: Sequence[torch.dtype]) -> Tensor:
     return tensor_of(number) if isinstance(number, int) else tensor_of(number).to(torch.get_default_dtype())
 
 
-def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Any:
-    def bound(value: Any) -> Any:
+def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Tuple[List[Any], Dict[str, Any]]:
+    def bound(value: Any) -> object:
         if not is_number(value):
             return value
         return torch.full((), value, dtype=torch.result_type(inputs[0], value), device=inputs[0].device)
@@ -107,12 +108,12 @@ def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Any:
 
 
 @composite
-def _with_scaled_operand(func: Any, input: Any, other: Any, alpha: Any) -> Any:
+def _with_scaled_operand(func: Stock, input: Operand, other: Operand, alpha: Scalar) -> Tensor:
     return func(input, other * alpha)
 
 
-def _keeps_zeros(name: str, given: List[Any], dims: Sequence[Any]) -> bool:
-    def is_zero(value: Any) -> bool:
+def _keeps_zeros(name: str, given: List[Any], dims: Dims) -> bool:
+    def is_zero(value: object) -> bool:
         return isinstance(value, Padded) and value.zeroed and not spreads_over_padding(value, dims)
 
     if name in _KEEP_ZERO.split():
@@ -123,7 +124,7 @@ def _keeps_zeros(name: str, given: List[Any], dims: Sequence[Any]) -> bool:
     return name in _ADDITIONS.split() and all(map(is_zero, given))
 
 
-def facts_of(value: Any) -> Facts:
+def facts_of(value: Operand) -> Facts:
     return value.facts if isinstance(value, Padded) else Facts(span(value), largest=value)
 
 
@@ -151,14 +152,14 @@ def _facts(name: str, args: Sequence[Any], kwargs: Dict[str, Any], dtype: torch.
     return Facts(span_of(name, operands[0].span, operands[1].span), repeats, largest)
 
 
-def _compared(name: str, first: Any, second: Any) -> Any:
+def _compared(name: str, first: Scalar, second: Scalar) -> Size:
     if name in ("gt", "ge"):
         return apply("l" + name[1], second, first)
     return 1 - apply("eq", first, second) if name == "ne" else apply(name, first, second)
 
 
 @rule("where")
-def _where(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _where(func: Stock, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return RULES["nonzero"](None, *args, *kwargs.values(), as_tuple=True)
     if func is not torch.where:
@@ -168,7 +169,7 @@ def _where(func: Any, *args: Any, **kwargs: Any) -> Any:
     return Padded(result.slots, result.dims, Facts((min(lows), max(highs))))
 
 
-def as_tensor(value: Any, x: Padded) -> Padded:
+def as_tensor(value: Operand, x: Padded) -> Padded:
     """A number or a tensor, as a tensor of the dtype of ``x``."""
     if isinstance(value, Padded):
         return Padded(value.slots.to(x.device, x.dtype), value.dims, value.facts, value.zeroed)
@@ -180,19 +181,21 @@ def as_tensor(value: Any, x: Padded) -> Padded:
 
 
 @rule("positive __pos__")
-def _positive(func: object, input: Padded) -> Padded:
+def _positive(func: Stock, input: Padded) -> Padded:
     return input
 
 
 @rule("masked_fill")
-def masked_fill(func: Any, input: Padded, mask: Padded, value: Any) -> Padded:
+def masked_fill(func: Stock, input: Padded, mask: Padded, value: Operand) -> Padded:
     if isinstance(value, Padded) and value.dtype.is_complex and not input.dtype.is_complex:
         no_rule("Filling real entries with a complex value")
     return _where(torch.where, mask, as_tensor(value, input), input)
 
 
 @rule("fill", "copy")
-def _fill(func: Any, input: Padded, value: Any = None, non_blocking: bool = False, src: Any = None) -> Padded:
+def _fill(
+    func: Stock, input: Padded, value: Any = None, non_blocking: bool = False, src: Optional[Padded] = None
+) -> Padded:
     return in_place_of(input, expanded(as_tensor(value if src is None else src, input), input.dims))
 
 
@@ -205,11 +208,11 @@ def in_place_of(old: Padded, new: Padded) -> Padded:
 
 
 @rule("zero_")
-def _zero(func: Any, input: Padded) -> Padded:
+def _zero(func: Stock, input: Padded) -> Padded:
     write(input, _fill(func, input, 0))
     return input
 
 
 @rule("broadcast_tensors")
-def _broadcast_tensors(func: Any, tensors: Sequence[Padded]) -> Any:
+def _broadcast_tensors(func: Stock, tensors: Sequence[Padded]) -> Tuple[Padded, ...]:
     return tuple(map(functools.partial(expanded, dims=broadcast_dims(*(x.dims for x in tensors))), tensors))

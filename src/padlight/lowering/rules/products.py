@@ -2,20 +2,21 @@
 
 import math
 import string
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 import torch
+from torch import Tensor
 
-from padlight.lowering.counts import Size, apply, span, tensor_of
+from padlight.lowering.counts import Scalar, Size, apply, span, tensor_of
 from padlight.lowering.masks import agreed, aligned, broadcast_dims, filled, fitted, resized, sealed
 from padlight.lowering.rules.registry import composite, constant, no_rule, rule
-from padlight.lowering.tensor import Padded, capacities, slots_of
+from padlight.lowering.tensor import Padded, Stock, capacities, slots_of
 
 # Beyond so many rows, `cdist` takes a matrix product, by which equal points are not quite at a distance of zero.
 _BY_SIZE, _MOST_WITHOUT_PRODUCT = "use_mm_for_euclid_dist_if_necessary", 25
 
 
-def _factors(summed: Sequence[Size], *tensors: Any) -> Any:
+def _factors(summed: Sequence[Size], *tensors: Optional[Padded]) -> List[Tensor]:
     """Unless a padded size is summed over, only the backward pass would read padding."""
     is_read = any(type(size) is not int for size in summed) or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
@@ -24,7 +25,7 @@ def _factors(summed: Sequence[Size], *tensors: Any) -> Any:
 
 
 @rule("matmul mm bmm mv dot __matmul__ linalg_matmul")
-def matmul(func: Any, input: Padded, other: Any = None, **named: Padded) -> Padded:
+def matmul(func: Stock, input: Padded, other: Any = None, **named: Padded) -> Padded:
     first, second = input, next(iter(named.values()), other)
     rows, columns = first.dims[-2:-1], second.dims[-1:] if second.ndim > 1 else ()
     summed = agreed(first.dims[-1], second.dims[-1 - len(columns)])
@@ -37,12 +38,12 @@ def matmul(func: Any, input: Padded, other: Any = None, **named: Padded) -> Padd
 
 
 @rule("__rmatmul__")
-def _reflected(func: Any, input: Padded, other: Padded) -> Padded:
+def _reflected(func: Stock, input: Padded, other: Padded) -> Padded:
     return matmul(func, other, input)
 
 
 @rule("linear")
-def _linear(func: Any, input: Padded, weight: Padded, bias: Optional[Padded] = None) -> Any:
+def _linear(func: Stock, input: Padded, weight: Padded, bias: Optional[Padded] = None) -> Tensor:
     if weight.padded_axes or weight.ndim != 2 or (bias is not None and bias.padded_axes):
         return _affine(input, weight, bias)
     x = fitted(input, (*input.dims[:-1], agreed(input.dims[-1], weight.dims[1])))
@@ -50,13 +51,15 @@ def _linear(func: Any, input: Padded, weight: Padded, bias: Optional[Padded] = N
 
 
 @composite
-def _affine(x: Padded, weight: Padded, bias: Optional[Padded]) -> Any:
+def _affine(x: Padded, weight: Padded, bias: Optional[Padded]) -> Tensor:
     return x @ weight.t() if bias is None else x @ weight.t() + bias
 
 
 @rule("addmm addmv baddbmm")
 @composite
-def _add_product(func: Any, input: Padded, first: Padded, second: Padded, beta: Any = 1, alpha: Any = 1) -> Any:
+def _add_product(
+    func: Stock, input: Padded, first: Padded, second: Padded, beta: Scalar = 1, alpha: Scalar = 1
+) -> Tensor:
     product = first @ second
     if not product.is_floating_point():
         alpha, beta = apply("trunc", alpha), apply("trunc", beta)
@@ -67,18 +70,18 @@ def _add_product(func: Any, input: Padded, first: Padded, second: Padded, beta: 
 
 @rule("outer ger")
 @composite
-def _outer(func: Any, input: Padded, vec2: Padded) -> Any:
+def _outer(func: Stock, input: Padded, vec2: Padded) -> Tensor:
     return input[:, None] * vec2
 
 
 @rule("linalg_vecdot")
 @composite
-def _vecdot(func: Any, x: Padded, y: Padded, dim: int = -1) -> Any:
+def _vecdot(func: Stock, x: Padded, y: Padded, dim: int = -1) -> Tensor:
     return (x * y).sum(dim)
 
 
 @rule("einsum")
-def _einsum(func: Any, equation: str, operands: Sequence[Padded], path: Any = None) -> Padded:
+def _einsum(func: Stock, equation: str, operands: Sequence[Padded], path: Optional[Sequence[int]] = None) -> Padded:
     given, arrow, output = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     widths = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
@@ -98,7 +101,7 @@ def _einsum(func: Any, equation: str, operands: Sequence[Padded], path: Any = No
 
 
 @rule("tensordot")
-def _tensordot(func: Any, a: Padded, b: Padded, of_a: Sequence[int], of_b: Sequence[int]) -> Padded:
+def _tensordot(func: Stock, a: Padded, b: Padded, of_a: Sequence[int], of_b: Sequence[int]) -> Padded:
     first, second = list(string.ascii_lowercase[: a.ndim]), list(string.ascii_uppercase[: b.ndim])
     for mine, other in zip(of_a, of_b):
         second[other] = first[mine]
@@ -107,7 +110,7 @@ def _tensordot(func: Any, a: Padded, b: Padded, of_a: Sequence[int], of_b: Seque
 
 
 @rule(torch.cdist)
-def _cdist(func: Any, x1: Padded, x2: Padded, p: float = 2.0, compute_mode: str = _BY_SIZE) -> Padded:
+def _cdist(func: Stock, x1: Padded, x2: Padded, p: float = 2.0, compute_mode: str = _BY_SIZE) -> Padded:
     lead, width = broadcast_dims(x1.dims[:-2], x2.dims[:-2]), agreed(x1.dims[-1], x2.dims[-1])
     first, second = (filled(aligned(x, (*lead, x.dims[-2], width))) for x in (x1, x2))
     dims, rows = (*lead, x1.dims[-2], x2.dims[-2]), apply("max", x1.dims[-2], x2.dims[-2])
@@ -122,8 +125,8 @@ def _cdist(func: Any, x1: Padded, x2: Padded, p: float = 2.0, compute_mode: str 
 
 @rule("cosine_similarity")
 @composite
-def _cosine_similarity(func: Any, x1: Padded, x2: Padded, dim: int = 1, eps: float = 1e-8) -> Any:
-    def unit(x: Any) -> Any:
+def _cosine_similarity(func: Stock, x1: Padded, x2: Padded, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
         length = x.norm(dim=dim, keepdim=True)
         return x / (length + (length.clamp(min=eps) - length).detach())  # Torch hides its floor from autograd.
 
@@ -134,20 +137,20 @@ def _cosine_similarity(func: Any, x1: Padded, x2: Padded, dim: int = 1, eps: flo
 @rule("pairwise_distance")
 @composite
 def _pairwise_distance(
-    func: Any, x1: Padded, x2: Padded, p: float = 2, eps: float = 1e-6, keepdim: bool = False
-) -> Any:
+    func: Stock, x1: Padded, x2: Padded, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 
 @rule("dist")
 @composite
-def _dist(func: Any, input: Padded, other: Padded, p: float = 2) -> Any:
+def _dist(func: Stock, input: Padded, other: Padded, p: float = 2) -> Tensor:
     return (input - other).norm(p)
 
 
 @rule("pdist")
 @composite
-def _pdist(func: Any, input: Any, p: float = 2) -> Any:
+def _pdist(func: Stock, input: Padded, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(input.dims[0], input.dims[0], 1)
     if p == math.inf:  # A norm would share the gradient among ties.
         return torch.cdist(input[first, None], input[second, None], p).view(-1)
@@ -157,8 +160,12 @@ def _pdist(func: Any, input: Any, p: float = 2) -> Any:
 @rule("cov corrcoef")
 @composite
 def _covariance(
-    func: Any, input: Padded, correction: int = 1, fweights: Optional[Padded] = None, aweights: Optional[Padded] = None
-) -> Any:
+    func: Stock,
+    input: Padded,
+    correction: int = 1,
+    fweights: Optional[Padded] = None,
+    aweights: Optional[Padded] = None,
+) -> Tensor:
     if fweights is not None or aweights is not None or input.ndim > 2:
         no_rule("cov with weights, or of more than two dimensions,")
     x = input.reshape(1, -1) if input.ndim < 2 else input

@@ -1,6 +1,6 @@
 """Recurrent layers. Over a padded number of steps they are unrolled, and the state rests during the padding."""
 
-from typing import Any, List, Sequence
+from typing import Any, List, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -10,11 +10,13 @@ from padlight.lowering.masks import agreed, filled, fitted, positions, sealed
 from padlight.lowering.rules.registry import no_rule, rule
 from padlight.lowering.rules.views import permuted
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Padded
+from padlight.lowering.tensor import Padded, Stock
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
-def _recurrent(func: Any, input: Padded, hx: Any, params: Sequence[Padded], *settings: Any) -> Any:
+def _recurrent(
+    func: Stock, input: Padded, hx: Union[Padded, List[Padded]], params: Sequence[Padded], *settings: Any
+) -> Tuple[Padded, ...]:
     if len(settings) != 6:
         no_rule("A recurrent layer on packed sequences")
     has_biases, layers, dropout, train, bidirectional, batch_first = settings
@@ -47,8 +49,8 @@ def _recurrent(func: Any, input: Padded, hx: Any, params: Sequence[Padded], *set
 
 
 def _unrolled(
-    cell: Any, x: Tensor, state: List[Tensor], weights: Sequence[Tensor], is_real: Tensor, backwards: bool
-) -> Any:
+    cell: Stock, x: Tensor, state: List[Tensor], weights: Sequence[Tensor], is_real: Tensor, backwards: bool
+) -> Tuple[Tensor, List[Tensor]]:
     outputs = []
     for step in range(len(x))[:: -1 if backwards else 1]:
         new = cell(x[step], state if len(state) > 1 else state[0], *weights)

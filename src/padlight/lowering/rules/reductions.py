@@ -1,23 +1,25 @@
 """Reductions and scans. Padding is filled with what changes nothing, and a mean divides by the real count."""
 
 import math
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import apply, assume, capacity, product, tensor_of
+from padlight.lowering.counts import Scalar, Size, apply, assume, capacity, product, tensor_of
 from padlight.lowering.expressions import span_of
 from padlight.lowering.masks import filled, sealed
 from padlight.lowering.rules.pointwise import pointwise
-from padlight.lowering.rules.registry import axes_of, axis_of, composite, constant, no_rule, rule
+from padlight.lowering.rules.registry import Axes, Dtype, Results, axes_of, axis_of, composite, constant, no_rule, rule
 from padlight.lowering.rules.views import reshaped
-from padlight.lowering.tensor import Facts, Padded, like, map_arguments
+from padlight.lowering.tensor import Facts, Padded, Stock, like, map_arguments
+
+Order = Union[float, str]  # Of a norm.
 
 _NEUTRAL = {"prod": 1, "all": True, "logsumexp": -math.inf, "cumprod": 1, "logcumsumexp": 0}
 
 
-def _reduced(x: Padded, axes: Sequence[int], keepdim: bool) -> List[Any]:
+def _reduced(x: Padded, axes: Sequence[int], keepdim: bool) -> List[Size]:
     return [1 if axis in axes else size for axis, size in enumerate(x.dims) if keepdim or axis not in axes]
 
 
@@ -25,11 +27,11 @@ def _mixes_padding(x: Padded, axes: Sequence[int]) -> bool:
     return not set(axes).isdisjoint(x.padded_axes)
 
 
-def _without_padding(x: Padded, axes: Sequence[int], neutral: Any = 0) -> Tensor:
+def _without_padding(x: Padded, axes: Sequence[int], neutral: Union[Tensor, float] = 0) -> Tensor:
     return filled(x, neutral, axes) if _mixes_padding(x, axes) else x.slots
 
 
-def _as_float(x: Padded, dtype: Optional[torch.dtype] = None) -> Padded:
+def _as_float(x: Padded, dtype: Dtype = None) -> Padded:
     """Integers and flags cannot be filled with an infinity."""
     return x if x.dtype.is_floating_point else like(x, x.slots.to(dtype or torch.get_default_dtype()))
 
@@ -39,7 +41,7 @@ def _span(x: Padded) -> Tuple[float, float]:
 
 
 @rule("sum nansum prod any all logsumexp special_logsumexp count_nonzero")
-def _total(func: Any, input: Padded, dim: Any = None, keepdim: bool = False, **options: Any) -> Padded:
+def _total(func: Stock, input: Padded, dim: Axes = None, keepdim: bool = False, **options: object) -> Padded:
     name, axes = func.__name__.replace("special_", ""), axes_of(dim, input.ndim)
     slots = _without_padding(_as_float(input) if name == "logsumexp" else input, axes, _NEUTRAL.get(name, 0))
     result = func(slots, **options) if dim is None else func(slots, dim, *[True] * keepdim, **options)
@@ -50,13 +52,13 @@ def _total(func: Any, input: Padded, dim: Any = None, keepdim: bool = False, **o
     return Padded(result.reshape(list(map(capacity, dims))), dims, facts, input.zeroed and name == "sum")
 
 
-def widened(x: Any) -> Any:
+def widened(x: Tensor) -> Tensor:
     """Half precision cannot hold a long sum."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @rule("mean nanmean")
-def _mean(func: Any, input: Padded, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _mean(func: Stock, input: Padded, dim: Axes = None, keepdim: bool = False, dtype: Dtype = None) -> Tensor:
     axes = axes_of(dim, input.ndim)
     if not _mixes_padding(input, axes):
         return Padded(func(input.slots, axes, keepdim, dtype=dtype), _reduced(input, axes, keepdim))
@@ -66,7 +68,7 @@ def _mean(func: Any, input: Padded, dim: Any = None, keepdim: bool = False, dtyp
 
 
 @composite
-def _real_mean(skips_nan: bool, x: Padded, axes: List[int], keepdim: bool, dtype: torch.dtype) -> Any:
+def _real_mean(skips_nan: bool, x: Padded, axes: List[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
     wide = widened(x.to(dtype))
     count = (~x.isnan()).sum(axes, keepdim) if skips_nan else product([x.dims[axis] for axis in axes])
     return ((wide.nansum if skips_nan else wide.sum)(axes, keepdim) / count).to(dtype)
@@ -74,8 +76,13 @@ def _real_mean(skips_nan: bool, x: Padded, axes: List[int], keepdim: bool, dtype
 
 @rule("var std var_mean std_mean")
 def _spread(
-    func: Any, input: Padded, dim: Any = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
-) -> Any:
+    func: Stock,
+    input: Padded,
+    dim: Axes = None,
+    unbiased: Optional[bool] = None,
+    keepdim: bool = False,
+    correction: Optional[float] = None,
+) -> Results:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     axes, correction = axes_of(dim, input.ndim), int(unbiased is not False) if correction is None else correction
     if not _mixes_padding(input, axes):
@@ -85,9 +92,9 @@ def _spread(
 
 
 @composite
-def _real_spread(name: str, input: Padded, axes: List[int], keepdim: bool, correction: float) -> Any:
+def _real_spread(name: str, input: Padded, axes: List[int], keepdim: bool, correction: float) -> Results:
     x = widened(input)
-    entries = product([x.dims[axis] for axis in axes])
+    entries = product([input.dims[axis] for axis in axes])
     count = torch.as_tensor((entries - correction) * (apply("min", entries, 1) if correction < 0 else 1), dtype=x.dtype)
     count = count.clamp(min=0)
     spread = (x - x.mean(axes, True)).square().sum(axes, keepdim) / count
@@ -96,7 +103,7 @@ def _real_spread(name: str, input: Padded, axes: List[int], keepdim: bool, corre
     return (spread.to(input.dtype), input.mean(axes, keepdim)) if name.endswith("mean") else spread.to(input.dtype)
 
 
-def losing(x: Padded, to_largest: bool) -> Any:
+def losing(x: Padded, to_largest: bool) -> Union[Tensor, float]:
     """A value that no entry is beyond. An integer's is read from the slots, as an IPU has no 64-bit limits."""
     if x.dtype.is_floating_point or x.dtype == torch.bool:
         return not to_largest if x.dtype == torch.bool else -math.inf if to_largest else math.inf
@@ -106,8 +113,13 @@ def losing(x: Padded, to_largest: bool) -> Any:
 
 @rule("max min amax amin argmax argmin")
 def _extreme(
-    func: Any, input: Padded, dim: Any = None, keepdim: bool = False, other: Any = None, empty: Optional[int] = None
-) -> Any:
+    func: Stock,
+    input: Padded,
+    dim: Union[Axes, Padded] = None,
+    keepdim: bool = False,
+    other: Optional[Padded] = None,
+    empty: Optional[int] = None,
+) -> Results:
     """``empty`` is for other rules: the maximum of no entries, which torch refuses."""
     name = func.__name__
     if isinstance(dim, Padded) or other is not None:
@@ -135,14 +147,14 @@ def _extreme(
 
 @rule("aminmax")
 @composite
-def _aminmax(func: Any, input: Padded, dim: Any = None, keepdim: bool = False) -> Any:
+def _aminmax(func: Stock, input: Padded, dim: Axes = None, keepdim: bool = False) -> Results:
     axes = axes_of(dim, input.ndim)
     return torch.return_types.aminmax((input.amin(axes, keepdim), input.amax(axes, keepdim)))
 
 
 @rule("linalg_vector_norm")
 def _vector_norm(
-    func: Any, x: Padded, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    func: Stock, x: Padded, ord: Scalar = 2, dim: Axes = None, keepdim: bool = False, dtype: Dtype = None
 ) -> Padded:
     axes = axes_of(dim, x.ndim)
     ord = constant(ord)
@@ -153,7 +165,9 @@ def _vector_norm(
 
 
 @rule("norm frobenius_norm", torch.norm)
-def _norm(func: Any, input: Padded, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    func: Stock, input: Padded, p: Order = "fro", dim: Axes = None, keepdim: bool = False, dtype: Dtype = None
+) -> Padded:
     if p == "nuc":
         return _matrix_norm(func, input, p, dim or (-2, -1), keepdim, dtype)
     return _vector_norm(func, input, 2 if p in ("fro", None) else p, dim, keepdim, dtype)
@@ -161,7 +175,7 @@ def _norm(func: Any, input: Padded, p: Any = "fro", dim: Any = None, keepdim: bo
 
 @rule("linalg_matrix_norm")
 def _matrix_norm(
-    func: Any, input: Padded, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None
+    func: Stock, input: Padded, ord: Order = "fro", dim: Axes = (-2, -1), keepdim: bool = False, dtype: Dtype = None
 ) -> Padded:
     axes = axes_of(dim, input.ndim)
     # Padding adds singular values of zero, and sums of zero.
@@ -172,14 +186,16 @@ def _matrix_norm(
 
 
 @rule("linalg_norm")
-def _any_norm(func: Any, input: Padded, ord: Any = None, dim: Any = None, *args: Any, **kwargs: Any) -> Padded:
+def _any_norm(
+    func: Stock, input: Padded, ord: Optional[Order] = None, dim: Axes = None, *args: object, **kwargs: object
+) -> Padded:
     if ord is not None and len(axes_of(dim, input.ndim)) == 2:
         return _matrix_norm(func, input, ord, dim or (0, 1), *args, **kwargs)
     return _vector_norm(func, input, 2 if ord is None else ord, dim, *args, **kwargs)
 
 
 @rule("softmax log_softmax special_softmax special_log_softmax")
-def _softmax(func: Any, input: Padded, dim: int, dtype: Any = None) -> Padded:
+def _softmax(func: Stock, input: Padded, dim: int, dtype: Dtype = None) -> Padded:
     axis = axis_of(dim, input.ndim)
     if axis not in input.padded_axes:
         return like(input, func(input.slots, axis, dtype=dtype))
@@ -188,7 +204,7 @@ def _softmax(func: Any, input: Padded, dim: int, dtype: Any = None) -> Padded:
 
 
 @rule("cumsum cumprod logcumsumexp cummax cummin")
-def _scan(func: Any, input: Padded, dim: int, **options: Any) -> Any:
+def _scan(func: Stock, input: Padded, dim: int, **options: object) -> Results:
     """Real entries come first, so only the backward pass could take padding in."""
     axis, name = axis_of(dim, input.ndim), func.__name__
     slots = _without_padding(input, [axis], _NEUTRAL.get(name, 0)) if input.requires_grad else input.slots
@@ -199,5 +215,5 @@ def _scan(func: Any, input: Padded, dim: int, **options: Any) -> Any:
 
 @rule("trace")
 @composite
-def _trace(func: Any, input: Padded) -> Any:
+def _trace(func: Stock, input: Padded) -> Tensor:
     return input.diagonal().sum()

@@ -3,16 +3,23 @@
 import functools
 import math
 from contextvars import ContextVar
-from typing import Any, Callable, Dict, List, NoReturn, Sequence
+from typing import Any, Callable, Dict, List, NoReturn, Optional, Sequence, Tuple, TypeVar, Union
 
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, pin, span
+from padlight.lowering.counts import Number, Size, pin, span
 from padlight.lowering.state import lowering, refuse
-from padlight.lowering.tensor import Padded
+from padlight.lowering.tensor import Padded, SizeLike, Stock
 from padlight.lowering.writes import Rule
 from padlight.utils.patching import assigned
+
+N = TypeVar("N", bound=float)
+Dtype = Optional[torch.dtype]
+Tensors = Tuple[Tensor, ...]
+Results = Union[Tensor, Tensors]
+Axes = Union[int, Sequence[int], None]
+Sizes = Union[SizeLike, Sequence[SizeLike]]  # As in `view(2, 3)` or `view((2, 3))`.
 
 _IS_COMPOSING = ContextVar("padlight_is_composing", default=False)
 RULES: Dict[Any, Rule] = {}  # By a builtin's name, or by one of torch's Python functions.
@@ -48,7 +55,7 @@ def takes_indices(name: str, given: Sequence[object]) -> bool:
     return has_indices and all(x.layout == torch.strided for x in tensors)
 
 
-def is_mask(value: Any) -> bool:
+def is_mask(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.bool
 
 
@@ -56,7 +63,7 @@ def reads_shape_only(name: str) -> bool:
     return name.endswith("_like") or (name.startswith("new_") and name not in ("new_tensor", "new_full"))
 
 
-def rule(*keys: Any) -> Callable[[Rule], Rule]:
+def rule(*keys: Union[str, Stock]) -> Callable[[Rule], Rule]:
     """Register the decorated function as the rule for each key: a torch function, or names with spaces between them."""
 
     def register(ours: Rule) -> Rule:
@@ -71,7 +78,7 @@ def composite(ours: Rule) -> Rule:
     """Decorate a rule that is written with torch calls on padded tensors, which are lowered in turn."""
 
     @functools.wraps(ours)
-    def lowered(*args: Any, **kwargs: Any) -> Any:
+    def lowered(*args: object, **kwargs: object) -> object:
         with lowering().mode, assigned(_IS_COMPOSING, True):
             return ours(*args, **kwargs)
 
@@ -83,30 +90,30 @@ def is_composing() -> bool:
     return _IS_COMPOSING.get()
 
 
-def axis_of(dim: Any, ndim: int) -> int:
+def axis_of(dim: int, ndim: int) -> int:
     if not -max(ndim, 1) <= dim < max(ndim, 1):
         raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
     return dim % max(ndim, 1)
 
 
-def axes_of(dim: Any, ndim: int) -> List[int]:
+def axes_of(dim: Axes, ndim: int) -> List[int]:
     """Return ``dim`` as a list of non-negative axes. None or an empty list means all of them."""
     dims = [dim] if isinstance(dim, int) else dim
     return [axis_of(each, ndim) for each in dims] if dims and ndim else list(range(ndim))
 
 
-def scalar(value: Any) -> Any:
+def scalar(value: Union[Padded, N]) -> N:
     """Return ``value`` as a number, which may be symbolic, even if it came as a tensor of one element."""
     return RULES["item"](None, value) if isinstance(value, Padded) else value
 
 
-def bounded(size: Any) -> Any:
+def bounded(size: SizeLike) -> Size:
     """Return a size that has a capacity. A Python number that has no bound is fixed at its present value."""
     size = scalar(size)
     return pin(size) if isinstance(size, Number) and size.expression.on_host and span(size)[1] == math.inf else size
 
 
-def sizes_in(given: Sequence[Any], options: Any = None) -> List[Any]:
+def sizes_in(given: Sequence[Any], options: Any = None) -> List[Size]:
     """Sizes that were passed one by one, as a sequence, or by the keyword ``size`` or ``shape`` among ``options``."""
     given = given or [next(options.pop(key) for key in ("size", "shape", "dims", "repeats") if key in options)]
     sizes = list(map(bounded, given[0] if isinstance(given[0], (list, tuple)) else given))

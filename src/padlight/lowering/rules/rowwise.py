@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, Optional, Sequence, Union
 
 import torch
 from torch.nn import functional as F
 
 from padlight.lowering.counts import apply, assume, capacity, identical, product
 from padlight.lowering.masks import agreed, broadcast_dims, expanded, filled, fitted, positions, resized, sealed, static
-from padlight.lowering.rules.registry import axis_of, rule
+from padlight.lowering.rules.registry import Results, axis_of, rule
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
 from padlight.lowering.strides import in_this_batch
-from padlight.lowering.tensor import Padded, flat_arguments, map_arguments, slots_of, with_strides
+from padlight.lowering.tensor import Padded, Stock, flat_arguments, map_arguments, slots_of, with_strides
 
 _OWN_DIMENSIONS = {
     1: "max_pool1d avg_pool1d adaptive_avg_pool1d",
@@ -29,18 +29,18 @@ _OF_MATRICES = (
 )
 
 
-def over_last(count: int, func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+def over_last(count: int, func: Stock, input: Padded, *args: object, **kwargs: object) -> Any:
     """``func`` on rows that span the last ``count`` dimensions. Any other padded tensor has the same rows."""
     lead = input.dims[: max(input.ndim - count, 0)]
 
-    def agree(x: Any) -> None:
+    def agree(x: object) -> None:
         nonlocal lead
         if isinstance(x, Padded) and x.padded_axes:
             for size in x.dims[len(lead) :]:
                 static(size, func.__name__)
             lead = tuple(map(agreed, lead, x.dims))
 
-    def rows(x: Any) -> Any:
+    def rows(x: Any) -> object:
         is_rows = isinstance(x, Padded) and (x.padded_axes or x is input)
         return filled(fitted(x, (*lead, *x.dims[len(lead) :]))) if is_rows else slots_of(x)
 
@@ -55,7 +55,7 @@ def require_fixed(what: str, weights: object) -> None:
             static(size, f"A weight of {what}")
 
 
-def with_weights(count: int, func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+def with_weights(count: int, func: Stock, input: Padded, *args: object, **kwargs: object) -> Any:
     """As ``over_last``, where all other tensors are weights."""
     require_fixed(func.__name__, (args, kwargs))
     return over_last(count, func, input, *args, **kwargs)
@@ -68,7 +68,13 @@ rule(F.max_pool2d, F.adaptive_max_pool2d, F.adaptive_avg_pool2d)(functools.parti
 
 
 @rule("bilinear lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def _of_two_rows(func: Any, input: Padded, other: Any, *weights: Any, **named: Any) -> Any:
+def _of_two_rows(
+    func: Stock,
+    input: Padded,
+    other: Union[Padded, Sequence[Padded]],
+    *weights: Optional[Padded],
+    **named: Optional[Padded],
+) -> Results:
     require_fixed(func.__name__, (weights, named))
     lead = input.dims[:-1]
     for x in flat_arguments(other):
@@ -78,19 +84,19 @@ def _of_two_rows(func: Any, input: Padded, other: Any, *weights: Any, **named: A
 
 
 @rule(F.group_norm, F.interpolate, F.unfold, F.local_response_norm)
-def _over_all_but_first(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+def _over_all_but_first(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
     return with_weights(input.ndim - 1, func, input, *args, **kwargs)
 
 
 @rule("conv1d conv2d conv3d")
 def _convolution(
-    func: Any,
+    func: Stock,
     input: Padded,
     weight: Padded,
-    bias: Any = None,
-    stride: Any = 1,
+    bias: Optional[Padded] = None,
+    stride: Union[int, Sequence[int]] = 1,
     padding: Any = 0,
-    dilation: Any = 1,
+    dilation: Union[int, Sequence[int]] = 1,
     groups: int = 1,
 ) -> Padded:
     """Zeros in the padding are what torch pads the real entries with."""
@@ -113,7 +119,7 @@ def _convolution(
 
 
 @rule("prelu")
-def _prelu(func: Any, input: Padded, weight: Padded) -> Padded:
+def _prelu(func: Stock, input: Padded, weight: Padded) -> Padded:
     require_fixed("prelu", weight)
     if not identical(weight.numel(), 1) and input.ndim > 1:
         input = fitted(input, with_size(input, 1, agreed(input.dims[1], weight.numel())))
@@ -121,12 +127,12 @@ def _prelu(func: Any, input: Padded, weight: Padded) -> Padded:
 
 
 @rule("glu")
-def _glu(func: Any, input: Padded, dim: int = -1) -> Any:
+def _glu(func: Stock, input: Padded, dim: int = -1) -> Padded:
     return over_last(input.ndim - axis_of(dim, input.ndim), func, input, dim)
 
 
 @rule("unfold")
-def _unfold(func: Any, input: Padded, dimension: int, size: int, step: int) -> Any:
+def _unfold(func: Stock, input: Padded, dimension: int, size: int, step: int) -> Padded:
     axis = axis_of(dimension, input.ndim)
     strides = [apply("mul", stride, step) if other == axis else stride for other, stride in enumerate(input.strides)]
     windows = over_last(input.ndim - axis, func, input, dimension, size, step)
@@ -134,7 +140,7 @@ def _unfold(func: Any, input: Padded, dimension: int, size: int, step: int) -> A
 
 
 @rule("cross linalg_cross")
-def _cross(func: Any, input: Padded, other: Padded, dim: Any = None) -> Padded:
+def _cross(func: Stock, input: Padded, other: Padded, dim: Optional[int] = None) -> Padded:
     dims = broadcast_dims(input.dims, other.dims)
     if dim is None:
         dim = -1 if func.__name__ == "linalg_cross" else next(axis for axis, size in enumerate(dims) if size == 3)
@@ -151,12 +157,12 @@ def _regular(x: Padded, what: str) -> Padded:
 
 
 @rule(_OF_MATRICES)
-def _of_matrices(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Any:
+def _of_matrices(func: Stock, input: Padded, *args: object, **kwargs: object) -> Results:
     return over_last(2, func, _regular(input, func.__name__), *args, **kwargs)
 
 
 @rule("linalg_solve")
-def _solve(func: Any, A: Padded, B: Padded, left: bool = True) -> Padded:
+def _solve(func: Stock, A: Padded, B: Padded, left: bool = True) -> Padded:
     """Torch takes ``B`` for vectors if its shape allows that. The slots must leave it no such choice."""
     is_vector = B.ndim == 1 or (B.ndim == A.ndim - 1 and all(map(in_this_batch, A.dims[::-1][1:], B.dims[::-1])))
     columns = reshaped(B, [*B.dims, 1]) if is_vector else B

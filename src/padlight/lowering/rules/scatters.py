@@ -1,11 +1,12 @@
 """Writing by index. Padding adds zero to entry 0, or else goes to a spare entry that is dropped."""
 
 import math
-from typing import Any, Optional
+from typing import Any, Optional, Tuple
 
 import torch
+from torch import Tensor
 
-from padlight.lowering.counts import apply, capacity
+from padlight.lowering.counts import Scalar, Size, apply, capacity
 from padlight.lowering.expressions import span_of
 from padlight.lowering.indices import in_range, own_indices
 from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
@@ -15,7 +16,7 @@ from padlight.lowering.rules.pointwise import as_tensor, masked_fill
 from padlight.lowering.rules.registry import RULES, axis_of, composite, no_rule, rule, scalar
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import reshaped
-from padlight.lowering.tensor import Facts, Padded, like
+from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, like
 
 
 def _room_for(x: Padded, index: Padded, axis: int) -> torch.Tensor:
@@ -33,7 +34,7 @@ def _back_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
 
 
 @rule("scatter_add")
-def scatter_add(func: Any, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
+def scatter_add(func: Stock, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, places = within(src, index, -1), in_range(index, size_along(input, axis))
     slots = _back_to(input, _room_for(input, index, axis).scatter_add(axis, places.slots, filled(src)))
@@ -44,7 +45,7 @@ def scatter_add(func: Any, input: Padded, dim: int, index: Padded, src: Padded) 
 
 @rule("scatter_reduce")
 def _scatter_reduce(
-    func: Any, input: Padded, dim: int, index: Padded, src: Padded, reduce: Optional[str], include_self: bool = True
+    func: Stock, input: Padded, dim: int, index: Padded, src: Padded, reduce: Optional[str], include_self: bool = True
 ) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, spare = within(src, index, -1), input.slots.size(axis)
@@ -61,7 +62,13 @@ def _scatter_reduce(
 
 @rule("scatter")
 def scatter(
-    func: Any, input: Padded, dim: int, index: Padded, src: Any = None, value: Any = None, reduce: Any = None
+    func: Stock,
+    input: Padded,
+    dim: int,
+    index: Padded,
+    src: Optional[Operand] = None,
+    value: Any = None,
+    reduce: Optional[str] = None,
 ) -> Padded:
     if not isinstance(src, Padded) or not src.ndim:
         src = expanded(as_tensor(value if src is None else src, input), index.dims)
@@ -70,7 +77,9 @@ def scatter(
     return _scatter_reduce(func, input, dim, index, src, reduce and "prod")
 
 
-def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any, counts_back: bool = False) -> Any:
+def _for_each_entry(
+    x: Padded, dim: int, index: Padded, source: Operand, counts_back: bool = False
+) -> Tuple[Padded, int, Padded, Padded]:
     """The arguments of the scatter that an ``index_`` function stands for, with an index that has been checked."""
     axis = axis_of(dim, x.ndim)
     index = in_range(index, size_along(x, axis), counts_back)
@@ -83,7 +92,7 @@ def _for_each_entry(x: Padded, dim: int, index: Padded, source: Any, counts_back
 
 
 @rule("index_add")
-def index_add(func: Any, input: Padded, dim: int, index: Padded, source: Padded, alpha: Any = 1) -> Padded:
+def index_add(func: Stock, input: Padded, dim: int, index: Padded, source: Padded, alpha: Scalar = 1) -> Padded:
     source = source if type(alpha) is int and alpha == 1 else RULES["mul"](torch.mul, source, alpha)
     arguments = _for_each_entry(input, dim, index, source)
     with own_indices():
@@ -91,14 +100,14 @@ def index_add(func: Any, input: Padded, dim: int, index: Padded, source: Padded,
 
 
 @rule("index_copy")
-def _index_copy(func: Any, input: Padded, dim: int, index: Padded, source: Any = None, **named: Any) -> Padded:
+def _index_copy(func: Stock, input: Padded, dim: int, index: Padded, source: Any = None, **named: Padded) -> Padded:
     arguments = _for_each_entry(input, dim, index, next(iter(named.values()), source))
     with own_indices():
         return _scatter_reduce(func, *arguments, None)
 
 
 @rule("index_fill")
-def _index_fill(func: object, input: Padded, dim: int, index: Padded, value: object) -> Padded:
+def _index_fill(func: Stock, input: Padded, dim: int, index: Padded, value: Operand) -> Padded:
     """Through a mask, so that an index that is repeated hands ``value`` its gradient only once."""
     axis = axis_of(dim, input.ndim)
     arguments = _for_each_entry(full([size_along(input, axis)], 0, device=input.device), 0, index, 1, counts_back=True)
@@ -109,7 +118,9 @@ def _index_fill(func: object, input: Padded, dim: int, index: Padded, value: obj
 
 
 @rule("index_reduce")
-def _index_reduce(func: Any, input: Padded, dim: int, index: Padded, source: Padded, *args: Any, **kwargs: Any) -> Any:
+def _index_reduce(
+    func: Stock, input: Padded, dim: int, index: Padded, source: Padded, *args: object, **kwargs: object
+) -> Padded:
     arguments = _for_each_entry(input, dim, index, source)
     with own_indices():
         return _scatter_reduce(func, *arguments, *args, **kwargs)
@@ -117,7 +128,7 @@ def _index_reduce(func: Any, input: Padded, dim: int, index: Padded, source: Pad
 
 @rule("bincount")
 @composite
-def _bincount(func: Any, input: Padded, weights: Any = None, minlength: Any = 0) -> Any:
+def _bincount(func: Stock, input: Padded, weights: Any = None, minlength: SizeLike = 0) -> Tensor:
     if input.ndim != 1 or input.dtype.is_floating_point or input.dtype == torch.bool:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     size = apply("max", RULES["max"](torch.max, input, empty=-1).item() + 1, scalar(minlength))
@@ -126,15 +137,15 @@ def _bincount(func: Any, input: Padded, weights: Any = None, minlength: Any = 0)
     return _zeros(size, weights).scatter_add(0, input.long(), weights)
 
 
-def _zeros(size: Any, x: Any) -> Padded:
+def _zeros(size: Size, x: Tensor) -> Padded:
     return full([size], 0, dtype=x.dtype, device=x.device)
 
 
 @rule("segment_reduce _segment_reduce")
 @composite
 def _segment_reduce(
-    func: Any, data: Padded, reduce: str, lengths: Any = None, offsets: Any = None, dim: int = 0, **options: Any
-) -> Any:
+    func: Stock, data: Padded, reduce: str, lengths: Any = None, offsets: Any = None, dim: int = 0, **options: Any
+) -> Tensor:
     if axis_of(dim, data.ndim) or (offsets if lengths is None else lengths).ndim != 1:
         no_rule("A segment_reduce along another dimension than the first")
     if lengths is None:  # The rows before the first offset and after the last go to two groups that are dropped.

@@ -3,6 +3,7 @@
 from typing import Any, List, Optional, Sequence
 
 import torch
+from torch import Tensor
 
 from padlight.lowering.counts import Size, apply, assume, capacity, identical
 from padlight.lowering.indices import own_indices
@@ -10,9 +11,9 @@ from padlight.lowering.masks import agreed, along, filled, positions, true_entri
 from padlight.lowering.requirements import require
 from padlight.lowering.rules.factories import arange
 from padlight.lowering.rules.joins import stack
-from padlight.lowering.rules.registry import axis_of, composite, no_rule, rule, scalar
+from padlight.lowering.rules.registry import Results, axis_of, composite, no_rule, rule, scalar
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, capacities, like, with_strides, wrapped
+from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, capacities, like, with_strides, wrapped
 
 
 def coordinates(places: Padded, dims: Sequence[Size]) -> List[Padded]:
@@ -25,7 +26,7 @@ def coordinates(places: Padded, dims: Sequence[Size]) -> List[Padded]:
 
 
 @rule("nonzero argwhere")
-def _nonzero(func: Any, input: Padded, as_tuple: bool = False) -> Any:
+def _nonzero(func: Stock, input: Padded, as_tuple: bool = False) -> Results:
     mask = input
     if input.dtype != torch.bool:
         mask = lowering().memo(("nonzero", input.token), lambda: like(input, input.slots != 0))
@@ -36,14 +37,14 @@ def _nonzero(func: Any, input: Padded, as_tuple: bool = False) -> Any:
 
 @rule("masked_select")
 @composite
-def _masked_select(func: Any, input: Padded, mask: Padded) -> Any:
+def _masked_select(func: Stock, input: Padded, mask: Padded) -> Tensor:
     x, chosen = torch.broadcast_tensors(input, mask)
     return x[chosen]
 
 
 @rule("masked_scatter")
 @composite
-def _masked_scatter(func: Any, input: Padded, mask: Padded, source: Padded) -> Any:
+def _masked_scatter(func: Stock, input: Padded, mask: Padded, source: Padded) -> Tensor:
     x, chosen = torch.broadcast_tensors(input, mask)
     message = "masked_scatter has {value} entries to set, and a source of only {size}"
     require(chosen.sum() <= source.numel(), RuntimeError, message, chosen.sum(), source.numel())
@@ -53,15 +54,15 @@ def _masked_scatter(func: Any, input: Padded, mask: Padded, source: Padded) -> A
 
 
 @composite
-def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bool, dim: Optional[int]) -> Any:
+def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bool, dim: Optional[int]) -> Results:
     rows = x.reshape(-1, 1) if dim is None else x.movedim(dim, 0).unsqueeze(-1).flatten(1)
     if dim is not None and not assume("lt", 0, rows.dims[1]):
         no_rule("unique over rows without entries")
-    order = arange(None, rows.dims[0])
+    order = arange(torch.arange, rows.dims[0])
     for column in () if consecutive else reversed(rows.unbind(1)):
         order = order[column[order].sort(stable=True)[1]]
     ranked = rows[order]
-    is_first = (ranked != ranked.roll(1, 0)).any(1) | (arange(None, rows.dims[0]) == 0)
+    is_first = (ranked != ranked.roll(1, 0)).any(1) | (arange(torch.arange, rows.dims[0]) == 0)
     firsts = order[is_first]
     results = [x.reshape(-1)[firsts] if dim is None else x.index_select(dim, firsts)]
     groups = is_first.cumsum(0) - 1
@@ -74,28 +75,32 @@ def _distinct(x: Any, consecutive: bool, return_inverse: bool, return_counts: bo
 
 @rule("unique", torch.unique)
 def _unique(
-    func: Any,
+    func: Stock,
     input: Padded,
     sorted: bool = True,
     return_inverse: bool = False,
     return_counts: bool = False,
     dim: Optional[int] = None,
-) -> Any:
+) -> Results:
     return _distinct(input, False, return_inverse, return_counts, dim)
 
 
 @rule("unique_consecutive", torch.unique_consecutive)
 def _unique_consecutive(
-    func: Any, input: Padded, return_inverse: bool = False, return_counts: bool = False, dim: Optional[int] = None
-) -> Any:
+    func: Stock, input: Padded, return_inverse: bool = False, return_counts: bool = False, dim: Optional[int] = None
+) -> Results:
     return _distinct(input, True, return_inverse, return_counts, dim)
 
 
 @rule("repeat_interleave")
 @composite
 def _repeat_interleave(
-    func: Any, input: Padded, repeats: Any = None, dim: Optional[int] = None, output_size: Any = None
-) -> Any:
+    func: Stock,
+    input: Padded,
+    repeats: Optional[SizeLike] = None,
+    dim: Optional[int] = None,
+    output_size: Optional[SizeLike] = None,
+) -> Tensor:
     if repeats is None:
         return _owners(input, output_size)
     x, axis = (input.reshape(-1), 0) if dim is None else (input, axis_of(dim, input.ndim))
@@ -132,14 +137,16 @@ def _owners(lengths: Any, total: Any) -> Padded:
 
 @rule("isin")
 @composite
-def _isin(func: Any, elements: Any, test_elements: Padded, assume_unique: bool = False, invert: bool = False) -> Any:
+def _isin(
+    func: Stock, elements: Operand, test_elements: Padded, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
     found = (torch.as_tensor(elements).unsqueeze(-1) == torch.as_tensor(test_elements).reshape(-1)).any(-1)
     return ~found if invert else found
 
 
 @rule("_convert_indices_from_coo_to_csr")
 @composite
-def _index_to_pointers(func: Any, input: Padded, size: Any, out_int32: bool = False) -> Any:
+def _index_to_pointers(func: Stock, input: Padded, size: Size, out_int32: bool = False) -> Tensor:
     counts = input.new_zeros(size + 1)
     if not identical(size, 0):  # A trace for no rows may be replayed on some, before its guards are checked.
         counts = counts.scatter_add(0, input + 1, torch.ones_like(input))

@@ -1,16 +1,16 @@
 """Parts of one dimension. A part that starts at a computed place, or counts from the end, is gathered."""
 
 import functools
-from typing import Any, List, Sequence, Tuple
+from typing import Any, List, Optional, Sequence, Tuple
 
 import torch
 
 from padlight.lowering.counts import Number, Size, apply, assume, capacity, decide, identical, pin, span, tensor_of
 from padlight.lowering.indices import bounds_of_row
 from padlight.lowering.masks import positions, resized, sealed
-from padlight.lowering.rules.registry import axes_of, axis_of, constant, no_rule, rule, scalar, sizes_in
+from padlight.lowering.rules.registry import Axes, Sizes, axes_of, axis_of, constant, no_rule, rule, scalar, sizes_in
 from padlight.lowering.rules.views import reshaped
-from padlight.lowering.tensor import Padded, with_strides
+from padlight.lowering.tensor import Padded, SizeLike, Stock, with_strides
 from padlight.lowering.writes import as_view, viewing
 
 
@@ -24,7 +24,7 @@ def taken(x: Padded, axis: int, index: torch.Tensor, size: Size) -> Padded:
     return sealed(slots, with_size(x, axis, size), x.facts.of_a_part())
 
 
-def part(x: Padded, axis: int, start: Any, length: Size, step: int = 1) -> Padded:
+def part(x: Padded, axis: int, start: Size, length: Size, step: int = 1) -> Padded:
     if identical(length, x.dims[axis]) and identical(start, 0):
         return x
     if isinstance(start, Number):
@@ -38,7 +38,7 @@ def part(x: Padded, axis: int, start: Any, length: Size, step: int = 1) -> Padde
     return with_strides(result, [*x.strides[:axis], apply("mul", x.strides[axis], step), *x.strides[axis + 1 :]])
 
 
-def _place(given: Any, size: Size, default: Size) -> Any:
+def _place(given: Optional[SizeLike], size: Size, default: Size) -> Size:
     if given is None:
         return default
     given = scalar(given)
@@ -57,7 +57,7 @@ def sliced(x: Padded, axis: int, key: slice) -> Padded:
     return part(x, axis, start, length, step)
 
 
-def selected(x: Padded, axis: int, index: Any) -> Padded:
+def selected(x: Padded, axis: int, index: Size) -> Padded:
     size = x.dims[axis]
     is_negative = span(index)[0] < 0 and decide("lt", index, 0)
     place = index + size if is_negative else index
@@ -75,13 +75,13 @@ def selected(x: Padded, axis: int, index: Any) -> Padded:
 
 @rule("select")
 @viewing
-def _select(func: Any, input: Padded, dim: int, index: Any) -> Padded:
+def _select(func: Stock, input: Padded, dim: int, index: SizeLike) -> Padded:
     return selected(input, axis_of(dim, input.ndim), scalar(index))
 
 
 @rule("narrow")
 @viewing
-def _narrow(func: Any, input: Padded, dim: int, start: Any, length: Any) -> Padded:
+def _narrow(func: Stock, input: Padded, dim: int, start: SizeLike, length: SizeLike) -> Padded:
     axis, start, length = axis_of(dim, input.ndim), scalar(start), scalar(length)
     start = start + input.dims[axis] if span(start)[0] < 0 and decide("lt", start, 0) else start
     if not (assume("le", 0, start) and assume("le", 0, length) and assume("le", start + length, input.dims[axis])):
@@ -90,11 +90,11 @@ def _narrow(func: Any, input: Padded, dim: int, start: Any, length: Any) -> Padd
 
 
 @rule("unbind")
-def _unbind(func: Any, input: Padded, dim: int = 0) -> Tuple[Padded, ...]:
+def _unbind(func: Stock, input: Padded, dim: int = 0) -> Tuple[Padded, ...]:
     return tuple(_select(func, input, dim, index) for index in range(pin(input.dims[dim])))
 
 
-def _pieces(x: Padded, dim: int, lengths: Sequence[Any]) -> Tuple[Padded, ...]:
+def _pieces(x: Padded, dim: int, lengths: Sequence[Size]) -> Tuple[Padded, ...]:
     axis = axis_of(dim, x.ndim)
     if not (assume("eq", sum(lengths), x.dims[axis]) and all(assume("le", 0, length) for length in lengths)):
         raise RuntimeError(f"split expects the sizes {list(lengths)} to sum exactly to {x.dims[axis]}")
@@ -103,7 +103,7 @@ def _pieces(x: Padded, dim: int, lengths: Sequence[Any]) -> Tuple[Padded, ...]:
 
 
 @rule("split split_with_sizes")
-def _split(func: Any, input: Padded, *given: Any, dim: int = 0, **sizes: Any) -> Tuple[Padded, ...]:
+def _split(func: Stock, input: Padded, *given: Any, dim: int = 0, **sizes: Any) -> Tuple[Padded, ...]:
     each, dim = (*sizes.values(), *given, dim)[:2]
     if isinstance(each, (list, tuple)):
         return _pieces(input, dim, list(map(scalar, each)))
@@ -115,7 +115,7 @@ def _split(func: Any, input: Padded, *given: Any, dim: int = 0, **sizes: Any) ->
 
 
 @rule("chunk")
-def _chunk(func: Any, input: Padded, chunks: int, dim: int = 0) -> Tuple[Padded, ...]:
+def _chunk(func: Stock, input: Padded, chunks: int, dim: int = 0) -> Tuple[Padded, ...]:
     size = input.dims[dim]
     each = size // chunks if identical(size % chunks, 0) else (size + chunks - 1) // chunks
     if not isinstance(size, Number) or identical(each * chunks, size) or not decide("lt", each * (chunks - 1), size):
@@ -124,7 +124,7 @@ def _chunk(func: Any, input: Padded, chunks: int, dim: int = 0) -> Tuple[Padded,
 
 
 @rule("tensor_split")
-def _tensor_split(func: Any, input: Padded, sections: Any, dim: int = 0) -> Tuple[Padded, ...]:
+def _tensor_split(func: Stock, input: Padded, sections: Sizes, dim: int = 0) -> Tuple[Padded, ...]:
     size = input.dims[dim]
     if isinstance(sections, int):
         return _pieces(input, dim, [(size + sections - 1 - number) // sections for number in range(sections)])
@@ -134,7 +134,7 @@ def _tensor_split(func: Any, input: Padded, sections: Any, dim: int = 0) -> Tupl
 
 
 @rule("flip")
-def _flip(func: Any, input: Padded, *given: Any, dims: Any = None) -> Padded:
+def _flip(func: Stock, input: Padded, *given: Axes, dims: Axes = None) -> Padded:
     chosen: List[int] = [axis_of(dim, input.ndim) for dim in sizes_in(given or [dims]) if input.ndim]
     fixed = [axis for axis in chosen if axis not in input.padded_axes]
     x = Padded(input.slots.flip(fixed), input.dims, input.facts.of_a_part(), input.zeroed)
@@ -144,7 +144,7 @@ def _flip(func: Any, input: Padded, *given: Any, dims: Any = None) -> Padded:
 
 
 @rule("roll")
-def _roll(func: Any, input: Padded, shifts: Any, dims: Any = None) -> Padded:
+def _roll(func: Stock, input: Padded, shifts: Sizes, dims: Axes = None) -> Padded:
     x = reshaped(input, [input.numel()]) if dims in (None, (), []) else input
     for shift, axis in zip(shifts if isinstance(shifts, (list, tuple)) else [shifts], axes_of(dims, x.ndim)):
         size = x.dims[axis]

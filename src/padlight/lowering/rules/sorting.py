@@ -11,11 +11,11 @@ from padlight.lowering.masks import filled, resized
 from padlight.lowering.requirements import require
 from padlight.lowering.rules.gathers import gather
 from padlight.lowering.rules.reductions import losing
-from padlight.lowering.rules.registry import axis_of, bounded, composite, no_rule, rule, scalar
+from padlight.lowering.rules.registry import Results, Tensors, axis_of, bounded, composite, no_rule, rule, scalar
 from padlight.lowering.rules.slices import part, with_size
 from padlight.lowering.rules.views import reshaped
 from padlight.lowering.state import lowering
-from padlight.lowering.tensor import Facts, Padded, like
+from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, like
 
 # The order of ties in an unstable sort depends on the number of entries, so torch's own kernel gets the real ones.
 LIBRARY = torch.library.Library("padlight", "DEF")
@@ -46,7 +46,9 @@ LIBRARY.impl("stock_rank", _stock_rank, "CPU")
 LIBRARY.impl("stock_rank", lambda x, *_: x.new_empty(*x.shape[:-1], 1, dtype=torch.long), "Meta")
 
 
-def _order(x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Size] = None, sorted: bool = True) -> Any:
+def _order(
+    x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Size] = None, sorted: bool = True
+) -> Tuple[Padded, Padded]:
     """The values and the indices of the first ``k`` entries in order."""
     size, state = x.dims[axis], lowering()
     with torch.no_grad():
@@ -66,19 +68,21 @@ def _order(x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Siz
     dims = with_size(x, axis, size if k is None else k)
     facts = Facts((0, capacity(size) - 1), 1 if axis == x.ndim - 1 else math.inf)
     indices = Padded(resized(order, axis, capacity(dims[axis])), dims, facts)
-    values = gather(None, x, axis, indices)
+    values = gather(torch.gather, x, axis, indices)
     kept = x.facts._replace(repeats=x.facts.repeats if axis == x.ndim - 1 else math.inf, is_sorted=False)
-    return [like(values, values.slots, values.zeroed, kept) if k is None else values, indices]
+    return like(values, values.slots, values.zeroed, kept) if k is None else values, indices
 
 
 @rule("sort argsort")
-def _sort(func: Any, input: Padded, dim: int = -1, descending: bool = False, stable: Any = False) -> Any:
+def _sort(
+    func: Stock, input: Padded, dim: int = -1, descending: bool = False, stable: Optional[bool] = False
+) -> Results:
     found = _order(input, axis_of(dim, input.ndim), descending, bool(stable))
     return found[1] if func.__name__ == "argsort" else torch.return_types.sort(found)
 
 
 @rule("topk")
-def _topk(func: Any, input: Padded, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(func: Stock, input: Padded, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> Tensors:
     axis, k = axis_of(dim, input.ndim), bounded(k)
     if not (assume("le", 0, k) and assume("le", k, input.dims[axis])):
         raise RuntimeError("selected index k out of range")
@@ -101,21 +105,21 @@ def _at_rank(x: Padded, dim: int, keepdim: bool, k: Optional[Size]) -> Tuple[Pad
             places = torch.where(has_nan > 0, first, places)
     indices = Padded(places, dims, Facts((0, capacity(size) - 1)))
     shape = dims if keepdim else with_size(x, axis)
-    return reshaped(gather(None, x, axis, indices), shape), reshaped(indices, shape)
+    return reshaped(gather(torch.gather, x, axis, indices), shape), reshaped(indices, shape)
 
 
 @rule("kthvalue")
-def _kthvalue(func: Any, input: Padded, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+def _kthvalue(func: Stock, input: Padded, k: SizeLike, dim: int = -1, keepdim: bool = False) -> Tensors:
     return torch.return_types.kthvalue(_at_rank(input, dim, keepdim, scalar(k)))
 
 
 @rule("median")
-def _median(func: Any, input: Padded, dim: Optional[int] = None, keepdim: bool = False) -> Any:
+def _median(func: Stock, input: Padded, dim: Optional[int] = None, keepdim: bool = False) -> Results:
     return _median_of_all(input) if dim is None else torch.return_types.median(_at_rank(input, dim, keepdim, None))
 
 
 @composite
-def _median_of_all(x: Padded) -> Any:
+def _median_of_all(x: Padded) -> Tensor:
     entries = x.detach().reshape(-1)
     if not x.is_floating_point():
         if not assume("lt", 0, x.numel()):
@@ -136,8 +140,13 @@ def _median_of_all(x: Padded) -> Any:
 @rule("quantile")
 @composite
 def _quantile(
-    func: Any, input: Padded, q: Any, dim: Optional[int] = None, keepdim: bool = False, interpolation: str = "linear"
-) -> Any:
+    func: Stock,
+    input: Padded,
+    q: Operand,
+    dim: Optional[int] = None,
+    keepdim: bool = False,
+    interpolation: str = "linear",
+) -> Tensor:
     ranked: Any = (input.reshape(-1) if dim is None else input.movedim(dim, -1)).sort(-1)[0]
     if not assume("le", 1, ranked.size(-1)):
         raise RuntimeError("quantile() input tensor must be non-empty")
@@ -157,7 +166,7 @@ def _quantile(
 
 
 @rule("bucketize searchsorted")
-def _search(func: Any, first: Padded, second: Padded, **options: Any) -> Padded:
+def _search(func: Stock, first: Padded, second: Padded, **options: object) -> Padded:
     is_bucketize = func.__name__ == "bucketize"
     values, bounds = (first, second) if is_bucketize else (second, first)
     if bounds.ndim != 1 or not isinstance(values, Padded) or options.get("sorter") is not None:

@@ -1,9 +1,10 @@
 """The same entries in another shape."""
 
 import functools
-from typing import Any, List, Sequence
+from typing import Any, List, Sequence, Union
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from padlight.lowering.counts import Number, Size, apply, capacity, decide, hint, identical, product, tensor_of
@@ -21,6 +22,8 @@ from padlight.lowering.masks import (
 )
 from padlight.lowering.rules.registry import (
     RULES,
+    Axes,
+    Sizes,
     axes_of,
     axis_of,
     composite,
@@ -32,7 +35,7 @@ from padlight.lowering.rules.registry import (
 )
 from padlight.lowering.state import lowering
 from padlight.lowering.strides import dense_strides, in_this_batch, is_contiguous, strides_of_view
-from padlight.lowering.tensor import Facts, Padded, capacities, like, same_dims, with_strides
+from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, capacities, like, same_dims, with_strides
 from padlight.lowering.writes import as_view, viewing
 
 
@@ -84,7 +87,7 @@ def _is_prefix(dims: Sequence[Size]) -> bool:
     return len(runs) == 1 or (len(runs) == 2 and identical(runs[0], 1))
 
 
-def _inferred(x: Padded, sizes: List[Any]) -> List[Size]:
+def _inferred(x: Padded, sizes: List[Size]) -> List[Size]:
     """With the -1 worked out."""
     if not any(identical(size, -1) for size in sizes):
         return sizes
@@ -99,7 +102,7 @@ def _inferred(x: Padded, sizes: List[Any]) -> List[Size]:
     return [rest if identical(size, -1) else size for size in sizes]
 
 
-def _reshape_to(x: Padded, sizes: List[Any], may_copy: bool = True) -> Padded:
+def _reshape_to(x: Padded, sizes: List[Size], may_copy: bool = True) -> Padded:
     dims = _inferred(x, sizes)
     derive = functools.partial(reshaped, dims=dims)
     strides_here = functools.partial(strides_of_view, x.dims, x.strides, dims, in_this_batch)
@@ -118,13 +121,13 @@ def _reshape_to(x: Padded, sizes: List[Any], may_copy: bool = True) -> Padded:
 
 
 @rule("is_contiguous")
-def _is_contiguous(func: Any, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+def _is_contiguous(func: Stock, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     x = input if memory_format == torch.contiguous_format else permuted(input, [0, *range(2, input.ndim), 1])
     return is_contiguous(x.dims, x.strides, in_this_batch)
 
 
 @rule("contiguous")
-def _contiguous(func: Any, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> Padded:
+def _contiguous(func: Stock, input: Padded, memory_format: torch.memory_format = torch.contiguous_format) -> Padded:
     if memory_format != torch.contiguous_format:
         return moved(func, _contiguous(func, moved(func, input, 1, -1)), -1, 1)
     if is_contiguous(input.dims, input.strides, identical):
@@ -134,7 +137,7 @@ def _contiguous(func: Any, input: Padded, memory_format: torch.memory_format = t
 
 
 @rule("view reshape")
-def _reshape(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
+def _reshape(func: Stock, input: Padded, *sizes: Sizes, **options: object) -> Padded:
     dtype = options.get("dtype", next(iter(sizes), None))
     if isinstance(dtype, torch.dtype):
         slots = input.slots.contiguous().view(dtype)
@@ -146,44 +149,44 @@ def _reshape(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
 
 
 @rule("view_as reshape_as")
-def _reshape_as(func: Any, input: Padded, other: Padded) -> Padded:
+def _reshape_as(func: Stock, input: Padded, other: Padded) -> Padded:
     return _reshape_to(input, list(other.dims), func.__name__ == "reshape_as")
 
 
 @rule("ravel")
-def _ravel(func: Any, input: Padded) -> Padded:
+def _ravel(func: Stock, input: Padded) -> Padded:
     return flatten(func, _contiguous(func, input))
 
 
 @rule("flatten")
-def flatten(func: Any, input: Padded, start_dim: int = 0, end_dim: int = -1) -> Padded:
+def flatten(func: Stock, input: Padded, start_dim: int = 0, end_dim: int = -1) -> Padded:
     start, end = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim) + 1
     return _reshape_to(input, [*input.dims[:start], product(input.dims[start:end]), *input.dims[end:]])
 
 
 @rule("unflatten")
-def _unflatten(func: Any, input: Padded, dim: int, sizes: Sequence[Any]) -> Padded:
+def _unflatten(func: Stock, input: Padded, dim: int, sizes: Sequence[SizeLike]) -> Padded:
     axis = axis_of(dim, input.ndim)
     return _reshape_to(input, [*input.dims[:axis], *sizes_in([sizes]), *input.dims[axis + 1 :]], may_copy=False)
 
 
 @rule("unsqueeze")
 @viewing
-def unsqueeze(func: Any, input: Padded, dim: int) -> Padded:
+def unsqueeze(func: Stock, input: Padded, dim: int) -> Padded:
     axis = axis_of(dim, input.ndim + 1)
     return reshaped(input, [*input.dims[:axis], 1, *input.dims[axis:]])
 
 
 @rule("squeeze")
 @viewing
-def _squeeze(func: Any, input: Padded, dim: Any = None) -> Padded:
+def _squeeze(func: Stock, input: Padded, dim: Axes = None) -> Padded:
     gone = [axis for axis in axes_of(dim, input.ndim) if decide("eq", input.dims[axis], 1)]
     x = fitted(input, [1 if axis in gone else size for axis, size in enumerate(input.dims)])
     return reshaped(x, [size for axis, size in enumerate(x.dims) if axis not in gone])
 
 
 @rule("atleast_1d")
-def _at_least_1d(func: Any, input: Any) -> Any:
+def _at_least_1d(func: Stock, input: Union[Padded, List[Padded]]) -> object:
     if isinstance(input, (list, tuple)):
         return tuple(_at_least_1d(func, x) for x in input)
     return input if input.ndim else unsqueeze(func, input, 0)
@@ -198,26 +201,26 @@ def permuted(x: Padded, order: Sequence[int]) -> Padded:
 
 @rule("permute")
 @viewing
-def _permute(func: Any, input: Padded, *dims: Any, **options: Any) -> Padded:
+def _permute(func: Stock, input: Padded, *dims: Axes, **options: object) -> Padded:
     return permuted(input, axes_of(sizes_in(dims, dict(options)), input.ndim))
 
 
 @rule("transpose swapaxes swapdims mT")
 @viewing
-def _transpose(func: Any, input: Padded, dim0: int = -2, dim1: int = -1) -> Padded:
+def _transpose(func: Stock, input: Padded, dim0: int = -2, dim1: int = -1) -> Padded:
     first, second = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
     return permuted(input, [{first: second, second: first}.get(axis, axis) for axis in range(input.ndim)])
 
 
 @rule("t T")
 @viewing
-def _reverse(func: Any, input: Padded) -> Padded:
+def _reverse(func: Stock, input: Padded) -> Padded:
     return permuted(input, range(input.ndim)[::-1])
 
 
 @rule("movedim moveaxis")
 @viewing
-def moved(func: Any, input: Padded, source: Any, destination: Any) -> Padded:
+def moved(func: Stock, input: Padded, source: Axes, destination: Axes) -> Padded:
     places = dict(zip(axes_of(destination, input.ndim), axes_of(source, input.ndim)))
     rest = iter(axis for axis in range(input.ndim) if axis not in places.values())
     return permuted(input, [places[axis] if axis in places else next(rest) for axis in range(input.ndim)])
@@ -225,20 +228,20 @@ def moved(func: Any, input: Padded, source: Any, destination: Any) -> Padded:
 
 @rule("expand broadcast_to")
 @viewing
-def _expand(func: Any, input: Padded, *sizes: Any, **options: Any) -> Padded:
+def _expand(func: Stock, input: Padded, *sizes: Sizes, **options: object) -> Padded:
     dims = sizes_in(sizes, dict(options))
     own = (1,) * (len(dims) - input.ndim) + input.dims
     return expanded(input, [mine if identical(size, -1) else size for mine, size in zip(own, dims)])
 
 
 @rule("expand_as")
-def _expand_as(func: Any, input: Padded, other: Padded) -> Padded:
+def _expand_as(func: Stock, input: Padded, other: Padded) -> Padded:
     return _expand(func, input, other.dims)
 
 
 @rule("repeat tile")
 @composite
-def _repeat(func: Any, input: Padded, *sizes: Any, **options: Any) -> Any:
+def _repeat(func: Stock, input: Padded, *sizes: Sizes, **options: object) -> Tensor:
     times = sizes_in(sizes, options)
     times, own = [1] * (input.ndim - len(times)) + times, (1,) * (len(times) - input.ndim) + input.dims
     spread = input.reshape([size for mine in own for size in (1, mine)])
@@ -248,7 +251,7 @@ def _repeat(func: Any, input: Padded, *sizes: Any, **options: Any) -> Any:
 
 @rule("diagonal")
 @viewing
-def _diagonal(func: Any, input: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
+def _diagonal(func: Stock, input: Padded, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Padded:
     (first, second), offset = axes_of([dim1, dim2], input.ndim), constant(offset)
     size = apply("max", apply("min", input.dims[first] + min(offset, 0), input.dims[second] - max(offset, 0)), 0)
     dims = [*(mine for axis, mine in enumerate(input.dims) if axis not in (first, second)), size]
@@ -260,28 +263,28 @@ def _diagonal(func: Any, input: Padded, offset: int = 0, dim1: int = 0, dim2: in
 
 @rule("diag_embed")
 @composite
-def _diag_embed(func: Any, input: Padded, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+def _diag_embed(func: Stock, input: Padded, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     size = input.dims[-1]
-    square = torch.where(RULES["eye"](None, size, dtype=torch.bool), input.unsqueeze(-1), input.new_zeros(()))
+    square = torch.where(RULES["eye"](torch.eye, size, dtype=torch.bool), input.unsqueeze(-1), input.new_zeros(()))
     above, below = max(offset, 0), max(-offset, 0)
     return (F.pad(square, (above, below, below, above)) if offset else square).movedim((-2, -1), (dim1, dim2))
 
 
 @rule("diag")
-def _diag(func: Any, input: Padded, diagonal: int = 0) -> Any:
+def _diag(func: Stock, input: Padded, diagonal: int = 0) -> Tensor:
     return (_diag_embed if input.ndim == 1 else _diagonal)(func, input, diagonal)
 
 
 @rule("fill_diagonal_")
 @composite
-def _fill_diagonal(func: Any, input: Padded, fill_value: Any) -> Any:
+def _fill_diagonal(func: Stock, input: Padded, fill_value: Operand) -> Tensor:
     if input.ndim != 2:
         no_rule("fill_diagonal_ on more than two dimensions")
-    return input.masked_fill_(RULES["eye"](None, *input.dims, dtype=torch.bool), fill_value)
+    return input.masked_fill_(RULES["eye"](torch.eye, *input.dims, dtype=torch.bool), fill_value)
 
 
 @rule("tril triu")
-def _triangle(func: Any, input: Padded, diagonal: int = 0) -> Padded:
+def _triangle(func: Stock, input: Padded, diagonal: int = 0) -> Padded:
     if isinstance(diagonal, Number):
         above = positions(input.dims[-1]) - positions(input.dims[-2])[:, None] - tensor_of(diagonal)
         is_kept = above >= 0 if func.__name__ == "triu" else above <= 0
@@ -290,7 +293,7 @@ def _triangle(func: Any, input: Padded, diagonal: int = 0) -> Padded:
 
 
 @rule("squeeze_ unsqueeze_ t_ transpose_")
-def _reshape_in_place(func: Any, input: Padded, *args: Any, **kwargs: Any) -> Padded:
+def _reshape_in_place(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
     """The tensor becomes a view of what it was."""
     before = like(input, input.slots, input.zeroed, input.facts)
     vars(before).update(vars(input))

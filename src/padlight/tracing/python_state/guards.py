@@ -19,7 +19,7 @@ from padlight.tracing.python_state.objects import (
     is_unchanged,
     same_contents,
 )
-from padlight.tracing.python_state.slots import ABSENT, Attributes, Slot
+from padlight.tracing.python_state.slots import ABSENT, Attributes, Identity, Slot
 from padlight.tracing.python_state.stand_ins import is_liftable
 from padlight.tracing.python_state.unseen import Refusing
 from padlight.tracing.python_state.watcher import Watcher
@@ -58,7 +58,9 @@ class Guards:
     of those in the slots that are ``used`` the shape and dtype matter too, and ``with_strides`` the layout.
     """
 
-    def __init__(self, watcher: Watcher, loose: Collection[Any], used: Collection[Any], with_strides: bool) -> None:
+    def __init__(
+        self, watcher: Watcher, loose: Collection[Identity], used: Collection[Identity], with_strides: bool
+    ) -> None:
         self.reads = sorted(watcher.reads.values(), key=lambda read: _place_of(read.slot)[0])
         self.places: List[Tuple[List[Any], List[Any]]] = [([], []) for _ in range(len(_FETCHERS) + 1)]
         for read in self.reads:

@@ -13,7 +13,7 @@ import re
 import threading
 import types
 import weakref
-from typing import Any, Container, Dict, Iterable, List, Tuple
+from typing import Any, Container, Dict, Iterable, List, Tuple, Union
 
 import numpy as np
 import torch
@@ -36,14 +36,14 @@ _UNCHANGING = (
     *(re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta, datetime.tzinfo, BaseException, types.CodeType),
     *(np.dtype, np.ufunc, type(threading.Lock()), type(threading.RLock())),
 )
-_KNOWN = (
+_KNOWN: Tuple[Any, ...] = (
     *(*ATOMS, *SEQUENCES, *WHOLES, *_WRAPPERS, *_BOUND, *_UNCHANGING, CACHE, dict, type, threading.local, weakref.ref),
     *(*weakref.ProxyTypes, functools.partial, types.FunctionType, types.ModuleType, types.SimpleNamespace),
 )
 _HEAP_TYPE = 1 << 9
 
 
-def is_a(value: object, kinds: Any) -> bool:
+def is_a(value: object, kinds: Union[type, Tuple[type, ...]]) -> bool:
     """As ``isinstance``, but it runs none of the object's code, and no proxy can mislead it."""
     return issubclass(type(value), kinds)
 

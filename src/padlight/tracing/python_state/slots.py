@@ -1,7 +1,7 @@
 """Where a module holds its tensors, and running it on stand-ins for them."""
 
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, NamedTuple, Sequence
+from typing import Any, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,15 +10,16 @@ from torchmetrics import Metric, MetricCollection
 from padlight import compat
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
+Identity = Tuple[int, Any]  # The id of a slot's holder, and its key.
 
 
 class Attributes:
     """An object's attributes by item, for one that has no dictionary to write to: a class, a cell, one with slots."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: object) -> None:
         self.owner = owner
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if isinstance(self.owner, type):
             return vars(self.owner)[name]
         try:
@@ -26,7 +27,7 @@ class Attributes:
         except (AttributeError, ValueError):  # The second is an empty cell's.
             raise KeyError(name) from None
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self.owner, name, value)
 
     def __delitem__(self, name: str) -> None:
@@ -40,7 +41,7 @@ class Slot(NamedTuple):
     key: Any
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> Identity:
         return id(self.holder.owner if isinstance(self.holder, Attributes) else self.holder), self.key
 
     def get(self) -> Any:
@@ -51,7 +52,7 @@ class Slot(NamedTuple):
         except LookupError:
             return ABSENT
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if value is not ABSENT:
             self.holder[self.key] = value
         elif self.get() is not ABSENT:

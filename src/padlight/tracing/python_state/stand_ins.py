@@ -17,7 +17,7 @@ from padlight.lowering.state import LOWERING, Restart, lowering, refuse
 from padlight.masking.metrics import widen_integers
 from padlight.tracing.effects import Pending, call_method, is_recording, on_host
 from padlight.tracing.python_state.objects import ATOMS, is_a, is_keyed_by_tensor, is_param_groups
-from padlight.tracing.python_state.slots import Read, Slot, Write, take_attributes
+from padlight.tracing.python_state.slots import Identity, Read, Slot, Write, take_attributes
 from padlight.tracing.python_state.unseen import BY_TENSOR, GRAPHS, Problem, is_stream, problem_of, refusing
 from padlight.tracing.trees import HostValue, map_leaves
 
@@ -41,10 +41,10 @@ class Habits:
         defers_metrics: Whether functions that compute a metric run on the host. They cannot if a loss needs them.
     """
 
-    lifted: Dict[Any, Slot] = field(default_factory=dict)
-    unread: Dict[Any, Slot] = field(default_factory=dict)
-    needed: Set[Any] = field(default_factory=set)
-    written: Set[Any] = field(default_factory=set)
+    lifted: Dict[Identity, Slot] = field(default_factory=dict)
+    unread: Dict[Identity, Slot] = field(default_factory=dict)
+    needed: Set[Identity] = field(default_factory=set)
+    written: Set[Identity] = field(default_factory=set)
     defers_metrics: bool = True
     has_deferred: bool = False
 
@@ -64,7 +64,7 @@ class Habits:
         return is_news
 
     def learn(
-        self, reads: Mapping[Any, Read], older: Container[int], reached: Container[int], writes: List[Write]
+        self, reads: Mapping[Identity, Read], older: Container[int], reached: Container[int], writes: List[Write]
     ) -> bool:
         """Learn from what a run wrote, and return whether it has to run again.
 
@@ -110,7 +110,7 @@ class Unread:
         is_lazy = method == "extend" and not isinstance(item, (Tensor, Pending, HostValue))
         on_host(add_to, self._read.slot.get, method, list(item) if is_lazy else item)
 
-    def __setitem__(self, key: Any, item: Any) -> None:
+    def __setitem__(self, key: object, item: object) -> None:
         if isinstance(self._read.value, dict) and is_library(type(self._read.value).__module__) and is_recording():
             on_host(add_to, self._read.slot.get, "__setitem__", key, item)
         else:
@@ -120,7 +120,7 @@ class Unread:
         self._needed("__class__")
         return bool(self._read.value)
 
-    def __iadd__(self, items: Any) -> "Unread":
+    def __iadd__(self, items: Iterable[object]) -> "Unread":
         self.extend(items)
         return self
 
@@ -136,7 +136,7 @@ for _name in _SPECIAL.split():
     setattr(Unread, f"__{_name}__", _needing(f"__{_name}__"))
 
 
-def add_to(container: Callable[[], Any], method: str, *args: Any) -> None:
+def add_to(container: Callable[[], Any], method: str, *args: object) -> None:
     call_method(container(), method, *args)
 
 

@@ -48,7 +48,7 @@ from padlight.tracing.python_state.objects import (
     same_contents,
     set_contents,
 )
-from padlight.tracing.python_state.slots import ABSENT, Attributes, Read, Slot, Write
+from padlight.tracing.python_state.slots import ABSENT, Attributes, Identity, Read, Slot, Write
 from padlight.tracing.python_state.stand_ins import StandIns
 from padlight.tracing.python_state.unseen import BY_TENSOR, SEEDING, Problem, Refusing, is_stream, problem_of
 from padlight.tracing.trees import map_leaves
@@ -90,9 +90,9 @@ class Watcher:
     def __init__(self, model: torch.nn.Module, stand_ins: StandIns) -> None:
         self.model = model
         self.stand_ins = stand_ins
-        self.reads: Dict[Any, Read] = {}
-        self.guarded_only: Set[Any] = set()
-        self.given: Dict[Any, Any] = {}  # The stand-in in a slot.
+        self.reads: Dict[Identity, Read] = {}
+        self.guarded_only: Set[Identity] = set()
+        self.given: Dict[Identity, Any] = {}  # The stand-in in a slot.
         self.containers: Dict[int, Tuple[Any, Any, str]] = {}
         self.known: Dict[int, _Known] = {}
         self.classes: Dict[type, Tuple[Set[str], Set[str]]] = {}

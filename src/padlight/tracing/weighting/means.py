@@ -1,19 +1,19 @@
 """What the means in a loss divide by, noted where the step takes them."""
 
 import traceback
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from padlight.lowering.counts import Number, product
+from padlight.lowering.counts import Number, Size, product
 from padlight.lowering.dispatch import changes_first_argument, name_of_function
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.rules.losses import LOSSES, arguments_of, terms_of
 from padlight.lowering.rules.registry import axes_of, reads_shape_only
 from padlight.lowering.state import LOWERING
-from padlight.lowering.tensor import Padded, flat_arguments
+from padlight.lowering.tensor import Padded, Stock, flat_arguments
 from padlight.tracing.source_locations import user_location
 from padlight.tracing.trees import TraceError
 
@@ -103,8 +103,8 @@ class Means(TorchFunctionMode):
         return [] if term is None else list(term.counts)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
-    ) -> Any:
+        self, func: Stock, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> object:
         kwargs = kwargs or {}
         name = name_of_function(func)
         with on_each_call(None):
@@ -124,14 +124,14 @@ class Means(TorchFunctionMode):
                 self.unknowable.update({id(x): x for x in made})
         return result
 
-    def _term(self, value: Any) -> Optional[_Term]:
+    def _term(self, value: object) -> Optional[_Term]:
         return self.terms.get(id(value), (None, None))[1]
 
-    def _has_rows(self, value: Any) -> bool:
+    def _has_rows(self, value: object) -> bool:
         term = self._term(value)
         return bool(value.padded_axes) if isinstance(value, Padded) else term is not None and term.kind == "rows"
 
-    def _result(self, func: Any, name: str, args: Sequence[Any], kwargs: Dict[str, Any], terms: List[_Term]) -> _Term:
+    def _result(self, func: Stock, name: str, args: Sequence[Any], kwargs: Dict[str, Any], terms: List[_Term]) -> _Term:
         if all(term.kind != "rows" for term in terms):
             return self._of_reductions(name, args, kwargs, terms)
         if func in LOSSES:
@@ -154,7 +154,7 @@ class Means(TorchFunctionMode):
             return self._mean(name, (~x.isnan()).sum())  # type: ignore[union-attr]
         return self._mean(name, product([x.size(axis) for axis in axes])) if name == "mean" else _Term("sum")  # type: ignore[union-attr]
 
-    def _divisor_of(self, func: Any, named: Dict[str, Any]) -> Any:
+    def _divisor_of(self, func: Stock, named: Dict[str, Any]) -> Union[Tensor, Size]:
         divisor = terms_of(func, named)[1]
         if isinstance(divisor, Tensor) and any(id(named.get(key)) in self.unknowable for key in ("target", "weight")):
             self.unknowable[id(divisor)] = divisor
@@ -190,7 +190,7 @@ class Means(TorchFunctionMode):
         return _other(name)
 
 
-def _scaled(term: _Term, divisor: Any) -> _Term:
+def _scaled(term: _Term, divisor: object) -> _Term:
     """In ``total / 2 / len(y)`` either integer may be the count."""
     if term.exact is int and type(divisor) is int:
         return term._replace(counts=(term.counts[0] * divisor,))
@@ -201,7 +201,7 @@ def _is_shift(value: Any, term: Optional[_Term]) -> bool:
     return term is None and (isinstance(value, Tensor) or abs(value or 0) > _EPSILON)
 
 
-def _varies(value: Any) -> bool:
+def _varies(value: object) -> bool:
     """Whether it is a number that follows from the batch. One of Python's own, such as a weight, has no bound."""
     leaves = value.expression.leaves if isinstance(value, Number) else ()
     return any(not leaf.on_host or leaf.span[0] >= 0 for leaf in leaves)
