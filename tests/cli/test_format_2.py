@@ -6,11 +6,15 @@ That release wrote all in ``format_2`` but the input files, and computed ``RESUL
 import shutil
 from pathlib import Path
 
+import lightning as L
 import pytest
 
+from padlight import MaskedStepMixin, PaddedDataModule, TableTask
 from padlight.cli import PadlightCLI, main
+from padlight.datasets import MoleculeCSV
 
 from cli_support import refusal
+from support import trainer
 
 pandas = pytest.importorskip("pandas")
 
@@ -60,3 +64,35 @@ def test_its_digests_still_tell_that_the_data_has_changed(run, capsys):
     words = ["fit", f"--config={run}/config.yaml", f"--ckpt_path={run}/best.ckpt", "--trainer.max_epochs=2"]
     message = refusal(capsys, main, words)
     assert "training data has changed" in message or "not the dataset" in message
+
+
+class Own(MaskedStepMixin, L.LightningModule):
+    """The weights and the steps of a task, without its checks of the data."""
+
+    def __init__(self, task):
+        super().__init__()
+        self.model, self.head, self.forward = task.model, task.head, task.forward
+        self.configure_targets, self.configure_optimizers = task.configure_targets, task.configure_optimizers
+
+
+@pytest.mark.parametrize("is_own", [False, True], ids=["task", "own module"])
+@pytest.mark.parametrize("run", ["molecules"], indirect=True)
+def test_resuming_in_python_names_the_version_that_splits_as_its_release_did(run, is_own):
+    """The file has classes and no stereocentre, so only its split depends on the version."""
+
+    def data(**version):
+        dataset = MoleculeCSV("molecules.csv", ["weight", "kind"], **version)
+        return PaddedDataModule(dataset=dataset, split_group="scaffold", batch_size=8)
+
+    def resumed(**version):
+        task, fit = TableTask.load_from_checkpoint(path), trainer(max_epochs=2)
+        fit.fit(Own(task) if is_own else task, data(**version), ckpt_path=path)
+        return fit
+
+    path = f"{run}/best.ckpt"
+    with pytest.raises(ValueError, match="version=1"):
+        resumed()
+    assert resumed(version=1).global_step == RESULTS[run][1]
+    # A test takes the split from the checkpoint, and so needs no version.
+    (scores,) = trainer().test(TableTask.load_from_checkpoint(path), data(), verbose=False)
+    assert scores["test_loss"] == pytest.approx(RESULTS[run][0], rel=1e-5)

@@ -85,13 +85,13 @@ def test_names_that_are_alike_stay_apart(classes):
 
 
 @pytest.mark.parametrize("codes", [[0, 1, 2], [1, 2], [-1, 1], [10, 20, 30], range(1, 8), range(40)])
-def test_numbers_that_may_be_codes_are_in_doubt_until_the_user_chooses(codes):
+def test_numbers_that_may_be_codes_are_ambiguous_until_the_user_chooses(codes):
     cells, names = [f"{code}.0" for code in codes] * 10, list(map(str, codes))
-    assert re.search(r"'kind'.*classes=", read(cells).doubts[0])
-    assert not read(cells, []).doubts and labels(read(cells, [])) == list(codes) * 10
-    assert not read(cells, names).doubts and labels(read(cells, names)) == list(range(len(codes))) * 10
+    assert re.search(r"'kind'.*classes=", read(cells).ambiguities[0])
+    assert not read(cells, []).ambiguities and labels(read(cells, [])) == list(codes) * 10
+    assert not read(cells, names).ambiguities and labels(read(cells, names)) == list(range(len(codes))) * 10
 
 
 @pytest.mark.parametrize("cells", [[0, 1] * 10, [0.5, 1, 2] * 10, list(range(20, 70)) * 10, list(range(30)) * 2])
 def test_other_numbers_are_not(cells):
-    assert not read(cells).doubts
+    assert not read(cells).ambiguities

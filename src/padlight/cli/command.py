@@ -5,18 +5,18 @@ import os
 import sys
 from argparse import SUPPRESS, ArgumentError
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence, Set
+from typing import Any, Callable, Dict, List, Optional, Sequence, Set
 
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from torch_geometric.data import Dataset
 
-from padlight.checkpoints import entry_of, table_version_of
+from padlight.checkpoints import entry_of
 from padlight.cli.exporting import add_export_arguments, check_export, export_run
 from padlight.cli.inspection import inspect_run
-from padlight.cli.messages import fail, raise_what_an_import_raises, short_help, without_false_alarms
+from padlight.cli.messages import fail, raise_what_an_import_raises, short_help, without_harmless_warnings
 from padlight.cli.runs import RunFiles, SaveConfigBeside
 from padlight.cli.stored import (
     EVALUATIONS,
@@ -39,7 +39,7 @@ from padlight.training.modules.table_task import TableTask
 
 
 class _Trainer(Trainer):
-    """LightningCLI takes each subcommand's arguments and help from the Trainer's method of that name."""
+    """A Trainer with a method for each added subcommand, from which LightningCLI takes its arguments and help."""
 
     def inspect(self, ckpt_path: Optional[str] = None, weights_only: Optional[bool] = None) -> None:
         """Report sizes, budget, fill and whether the model will work, without training.
@@ -68,9 +68,10 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             "save_config_callback": SaveConfigBeside,
             "seed_everything_default": 0,  # With a random one, a dataset that is drawn would differ in each command.
         }
-        self.words = sys.argv[1:] if options.get("args") is None else options["args"]
-        self.stored = read_stored(self.words if isinstance(self.words, list) else [])
-        with without_false_alarms(is_fit=isinstance(self.words, list) and self.words[:1] == ["fit"]):
+        args = sys.argv[1:] if options.get("args") is None else options["args"]
+        self.words: List[str] = args if isinstance(args, list) else []
+        self.stored = read_stored(self.words)
+        with without_harmless_warnings(is_fit=self.words[:1] == ["fit"]):
             super().__init__(**{**defaults, **options})
 
     @staticmethod
@@ -115,7 +116,7 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         for parser in (predict, inspect):
             parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         try:
             with short_help():
                 if self.stored.ckpt_path or self.stored.sections:
@@ -125,11 +126,11 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         except ArgumentError as error:
             if self.stored.hint and "required" in str(error):
                 raise ArgumentError(None, f"{error}\n{self.stored.hint}") from error
-            raise_what_an_import_raises(error, self.words if isinstance(self.words, list) else [])
+            raise_what_an_import_raises(error, self.words)
             raise
         subcommand = self.config.get("subcommand")
         self.options = self.config[subcommand] if subcommand else self.config
-        for name in _given_as_null(self.words if isinstance(self.words, list) else []):
+        for name in _given_as_null(self.words):
             _set_to_none(self.options, name.split("."))
         if subcommand in EVALUATIONS and not self.options.get("ckpt_path"):
             raise ValueError(f"Without --ckpt_path, {subcommand} would run random weights. Pass a fit's checkpoint.")
@@ -149,39 +150,32 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
         parser = subcommand_parser(self, self.subcommand) if self.subcommand else self.parser
         path, weights_only = str(self.options.get("ckpt_path") or ""), self.options.get("weights_only")
         checkpoint = open_checkpoint(path, weights_only) if names_a_file(path) and self.subcommand != "inspect" else {}
-        tables = tables_in_config(self.options)
-        for table in tables if checkpoint and table_version_of(checkpoint) else ():
-            table["version"] = table_version_of(checkpoint)
+        entry, tables = entry_of(checkpoint) if checkpoint else {}, tables_in_config(self.options)
+        for table in tables:
+            table["version"] = entry.get("table_version") or table["version"]
         plain = yaml.safe_load(parser.dump(self.options, skip_none=False, skip_link_targets=False, format="yaml"))
         config = {key: plain[key] for key in ("seed_everything", "model", "data")}
         config.update(precision=plain["trainer"].get("precision"), model_first=self.stored.model_first)
-        config.update(table_version=tables[0]["version"] if tables else None)
+        stored = {"config": config, **({"table_version": tables[0]["version"]} if tables else {})}
         origin = self.options.get("init_from") if self.subcommand == "fit" and not checkpoint else None
         pretrained = open_checkpoint(origin, weights_only, "--init_from") if origin else {}
         require_its_model(checkpoint or pretrained, config["model"])
-        other_files = without_training_file(self.options, self.subcommand, entry_of(checkpoint))
+        other_files = without_training_file(self.options, self.subcommand, entry)
         with other_files, building(self.parser, self._remedy_if_stored):
             super().instantiate_classes()
         if pretrained:
             take_weights(self.model, self.trainer, pretrained)
         if self.subcommand in ("fit", "inspect"):
             adapt_early(self.model, self.datamodule, self.trainer, anew=bool(pretrained))
-        files = RunFiles(
-            config,
-            path if self.subcommand in EVALUATIONS else None,
-            weights_only,
-            _shares_log_dir(plain["trainer"].get("logger")),
-        )
+        evaluated = path if self.subcommand in EVALUATIONS else None
+        files = RunFiles(stored, evaluated, weights_only, _shares_log_dir(plain["trainer"].get("logger")))
         self.trainer.callbacks.append(files)  # type: ignore[attr-defined]
 
     def _remedy_if_stored(self, kind: type, arguments: Dict[str, Any]) -> Optional[str]:
         if issubclass(kind, Dataset) and arguments.get("root") not in dataset_roots(self.stored.sections.get("data")):
             return None
-        return (
-            OWN_CONFIG
-            if any(is_trusted(key, kind) for key in self.stored.sections.keys() & {"model", "data"})
-            else None
-        )
+        is_stored = any(is_trusted(key, kind) for key in self.stored.sections.keys() & {"model", "data"})
+        return OWN_CONFIG if is_stored else None
 
     def predict(self, **kwargs: Any) -> None:
         path, fields = Path(self.options["output"]), self.options["fields"]
@@ -202,21 +196,21 @@ class PadlightCLI(IgnoringStoredHyperparameters, LightningCLI):
             for written in write_predictions(path, collect(batches), loader, fields, overwrite, nodes):
                 print(f"Wrote {written}")
 
-    def inspect(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
+    def inspect(self, model: LightningModule, datamodule: LightningDataModule, **unused: object) -> None:
         if not inspect_run(self.trainer, model, datamodule, self.options["plot"]):
             sys.exit(1)
 
-    def export(self, model: LightningModule, datamodule: LightningDataModule, **unused: Any) -> None:
+    def export(self, model: LightningModule, datamodule: LightningDataModule, **unused: object) -> None:
         export_run(self.trainer, model, datamodule, self.options)
 
 
-def _shares_log_dir(logger: Any) -> bool:
+def _shares_log_dir(logger: object) -> bool:
     """Whether runs with this config of a logger all get the same log folder."""
     first = logger[0] if isinstance(logger, list) and logger else logger
     return first in (False, []) or (isinstance(first, dict) and first.get("init_args", {}).get("version") is not None)
 
 
-def _path_of(given: Any, default: str) -> str:
+def _path_of(given: Optional[Callable], default: str) -> str:
     return default if given is None else f"{given.__module__}.{given.__qualname__}"
 
 
@@ -226,8 +220,8 @@ def _given_as_null(words: List[str]) -> List[str]:
     return [name for name, value in last.items() if value == "null"]
 
 
-def _set_to_none(config: Any, keys: List[str]) -> None:
-    """Inside a class, the parser hands null on as the text "None", which an argument that takes text then keeps."""
+def _set_to_none(config: object, keys: List[str]) -> None:
+    """Set the option at ``keys`` to None, where the parser has turned null into text for an argument that takes any."""
     if not isinstance(config, (Namespace, dict)):
         return
     config = config if keys[0] in config else config.get("init_args") or {}

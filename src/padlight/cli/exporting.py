@@ -4,11 +4,13 @@ import inspect
 from pathlib import Path
 from typing import Any, Dict, Iterator, Optional
 
+from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch_geometric.data import Batch
 
 from padlight.batching.budget import Budget
-from padlight.cli.messages import without_news
+from padlight.cli.messages import without_info_logs
 from padlight.cli.stored import names_a_file, open_checkpoint, take_weights
 from padlight.cli.writing import refuse_to_replace
 from padlight.exporting.export import export
@@ -17,14 +19,14 @@ from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.modules.mixin import MaskedStepMixin
 
 
-def add_export_arguments(parser: Any) -> None:
+def add_export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--output", type=str, required=True, help="The file to write: .onnx or .pt2.")
     about = "Fixed sizes, as in '{num_nodes: 512, num_edges: 1024, num_graphs: 33}'. By default any batch size runs."
     parser.add_argument("--budget", type=Optional[Dict[str, Any]], help=about)
     parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
 
 
-def check_export(options: Any) -> None:
+def check_export(options: Namespace) -> None:
     """Refuse what can be refused before the data is read."""
     if not names_a_file(str(options["ckpt_path"])):
         raise ValueError(f"export got --ckpt_path {options['ckpt_path']}. Name a .ckpt file.")
@@ -34,7 +36,7 @@ def check_export(options: Any) -> None:
     _budget(options["budget"])
 
 
-def export_run(trainer: Trainer, model: LightningModule, data: Any, options: Any) -> None:
+def export_run(trainer: Trainer, model: LightningModule, data: LightningDataModule, options: Namespace) -> None:
     """Export what ``predict`` would run, and print what the file takes and returns."""
     if not isinstance(data, PaddedDataBase):
         raise TypeError(f"export needs one of padlight's datamodules, but data is a {type(data).__name__}.")
@@ -68,15 +70,15 @@ def _has_own_predict_step(model: LightningModule) -> bool:
     return inspect.unwrap(type(model).predict_step) not in provided
 
 
-def _own_predict_step(module: LightningModule, batch: Any) -> Any:
+def _own_predict_step(module: LightningModule, batch: Batch) -> object:
     step = inspect.unwrap(type(module).predict_step)
     return step(module, batch, *([0] if len(inspect.signature(step).parameters) > 2 else []))
 
 
-def _batches(trainer: Trainer, data: PaddedDataBase) -> Iterator[Any]:
+def _batches(trainer: Trainer, data: PaddedDataBase) -> Iterator[Batch]:
     """Batches of the split that is nearest to prediction, in the precision of the fit."""
     data.prepare_data()
-    with without_news():
+    with without_info_logs():
         data.setup("predict")
         loader = data._served(next(filter(data._has, reversed(SPLITS))))
     is_double = trainer.precision == "64-true"

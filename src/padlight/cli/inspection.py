@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.schema.field_names import typed_name
-from padlight.cli.measuring import fill, step_rows
-from padlight.cli.messages import without_news
+from padlight.cli.measuring import Loader, fill, step_rows
+from padlight.cli.messages import without_info_logs
 from padlight.tracing.check import check
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line, is_estimated
@@ -16,7 +16,7 @@ from padlight.training.strategies.ipu import IPUStrategy
 from padlight.training.strategies.traced import TracedStrategy
 
 
-def inspect_run(trainer: Trainer, model: LightningModule, data: Any, plot: Optional[str]) -> bool:
+def inspect_run(trainer: Trainer, model: LightningModule, data: object, plot: Optional[str]) -> bool:
     """Print the report. Returns whether the model suits the Trainer's strategy."""
     if not isinstance(data, PaddedDataBase):
         raise TypeError(f"inspect needs one of padlight's datamodules, but data is a {type(data).__name__}.")
@@ -24,7 +24,7 @@ def inspect_run(trainer: Trainer, model: LightningModule, data: Any, plot: Optio
         from padlight.cli.plotting import draw  # Before the work, as matplotlib is optional.
     data.trainer = trainer
     data.prepare_data()
-    with without_news():
+    with without_info_logs():
         data.setup("fit")
     data.trainer = None
     loaders = {split: data._served(split) for split in SPLITS if data._has(split)}
@@ -43,12 +43,12 @@ def inspect_run(trainer: Trainer, model: LightningModule, data: Any, plot: Optio
     return report.verdict != "wrong" and (report.static or not is_traced) and not (is_ipu and refusal)
 
 
-def _steps(loader: Any) -> str:
+def _steps(loader: Loader) -> str:
     is_known = not isinstance(loader, PaddedLoader) or loader.source.sizes_known
     return f"{loader.num_steps():,}" if is_known else "not known ahead"
 
 
-def _print_sizes(split: str, loader: Any) -> None:
+def _print_sizes(split: str, loader: Loader) -> None:
     outliers = None
     if isinstance(loader, PaddedLoader):
         ids, levels = loader.ids, loader.source.layout.levels
@@ -92,7 +92,7 @@ def _ipu_refusal(trainer: Trainer, model: LightningModule, data: PaddedDataBase)
         options[name] = getattr(trainer, name)
     try:
         quiet: Dict[str, Any] = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-        with without_news():
+        with without_info_logs():
             Trainer(accelerator="ipu", fast_dev_run=True, **quiet, **options).fit(model, datamodule=data)
     except Exception as error:
         return f"refused. {type(error).__name__}: {error}"

@@ -37,7 +37,7 @@ def short_help() -> Iterator[None]:
 
 
 @contextmanager
-def without_news() -> Iterator[None]:
+def without_info_logs() -> Iterator[None]:
     """Keeps the info messages of a trial run from the user."""
     before = logging.root.manager.disable
     logging.disable(logging.INFO)
@@ -48,8 +48,8 @@ def without_news() -> Iterator[None]:
 
 
 @contextmanager
-def without_false_alarms(is_fit: bool) -> Iterator[None]:
-    """A run puts its own files into its folders, and loses none there. Only a fit needs a checkpoint's callbacks."""
+def without_harmless_warnings(is_fit: bool) -> Iterator[None]:
+    """Hide Lightning's warnings about used folders, where no file is lost, and outside a fit about callbacks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(Checkpoint|Experiment logs) directory .* exists and is not empty")
         if not is_fit:

@@ -1,13 +1,13 @@
 """The picture of ``padlight inspect --plot``."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.schema.field_names import base_name
 from padlight.cli.measuring import fill_by_batch_size, step_rows
+from padlight.training.datamodules.base import PaddedDataBase
 
 try:
     from matplotlib.figure import Figure
@@ -15,7 +15,7 @@ except ImportError as error:
     raise ImportError("--plot needs matplotlib. Install padlight with its 'plot' extra.") from error
 
 
-def draw(data: Any, split: str, path: str) -> None:
+def draw(data: PaddedDataBase, split: str, path: str) -> None:
     loader = data._served(split)
     figure = Figure(figsize=(13, 4), layout="constrained")
     *sized, curve = figure.subplots(1, 3)

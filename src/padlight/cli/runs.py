@@ -5,7 +5,7 @@ import os
 import pickle
 import shlex
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Mapping, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional, Union
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint
+from padlight.checkpoints import Record, add_to_entry, entry_of, read_checkpoint
 from padlight.cli.stored import open_checkpoint, require_its_model
 from padlight.cli.tables import split_of_rows
 from padlight.cli.writing import save_columns
@@ -26,12 +26,12 @@ def _unused(name: Callable[[str], str]) -> str:
     return next(path for path in paths if not get_filesystem(path).exists(path))
 
 
-def _absolute(path: Any) -> str:
-    return str(path) if "://" in str(path) else os.path.realpath(path)
+def _absolute(path: object) -> str:
+    return str(path) if "://" in str(path) else os.path.realpath(str(path))
 
 
 class SaveConfigBeside(SaveConfigCallback):
-    """Never overwrites: without a logger, the log folder may hold the user's own config.yaml."""
+    """Saves the config under an unused name: without a logger, the log folder may hold the user's own config.yaml."""
 
     path: Optional[str] = None
 
@@ -51,28 +51,28 @@ class _KeepingCopies(CheckpointIO):
         scores: For each of the run's own paths, the validation scores of its weights.
     """
 
-    def __init__(self, stock: CheckpointIO, folder: str, config: Dict[str, Any], logged: Callable[[], Mapping]) -> None:
+    def __init__(self, stock: CheckpointIO, folder: str, stored: Record, logged: Callable[[], Mapping]) -> None:
         self.stock = stock
         self.logged = logged
         self.scores: Dict[str, Dict[str, float]] = {}
         self.folder = folder
-        self.config = config
+        self.stored = stored
         self.copies: Dict[str, str] = {}
 
-    def save_checkpoint(self, checkpoint: Dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Dict[str, Any], path: Union[str, Path], storage_options: Any = None) -> None:
         path = _absolute(path)
         if path not in self.copies:
             stem, suffix = os.path.splitext(os.path.join(self.folder, os.path.basename(path)))
             is_own = os.path.dirname(path) == self.folder
             self.copies[path] = path if is_own else _unused(lambda number: f"{stem}{number}{suffix}")
             _move_aside_if_only_copy(path)
-        add_to_entry(checkpoint, config=self.config, copies=dict(self.copies))
+        add_to_entry(checkpoint, **self.stored, copies=dict(self.copies))
         logged = entry_of(checkpoint).get("logged") or self.logged()
         self.scores[self.copies[path]] = {name: float(logged[name]) for name in logged if name.startswith("val")}
         for each in dict.fromkeys([self.copies[path], path]):
             self.stock.save_checkpoint(checkpoint, each, storage_options)
 
-    def remove_checkpoint(self, path: Any) -> None:
+    def remove_checkpoint(self, path: Union[str, Path]) -> None:
         for each in {_absolute(path), self.copies.pop(_absolute(path), _absolute(path))}:
             self.stock.remove_checkpoint(each)
 
@@ -89,7 +89,7 @@ def _move_aside_if_only_copy(path: str) -> None:
         return
     try:
         copy = entry_of(read_checkpoint(path)).get("copies", {}).get(path, path)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError):
+    except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, ValueError):
         copy = path
     if copy == path or not get_filesystem(copy).exists(copy):
         folder, name = os.path.split(path)
@@ -99,16 +99,18 @@ def _move_aside_if_only_copy(path: str) -> None:
 
 
 class RunFiles(Callback):
-    """Sees that a fit leaves a checkpoint of its own with its ``config``, and that other stages run the right one.
+    """Sees that a fit leaves a checkpoint of its own, and that other stages run the right one.
 
     Attributes:
+        stored: What padlight's entry in each checkpoint gets from the command, such as its ``config``.
         evaluated: The ``--ckpt_path`` of a command that evaluates. If it names a file, that has been checked.
     """
 
     def __init__(
-        self, config: Dict[str, Any], evaluated: Optional[str], weights_only: Optional[bool], shares_log_dir: bool
+        self, stored: Record, evaluated: Optional[str], weights_only: Optional[bool], shares_log_dir: bool
     ) -> None:
-        self.config = config
+        self.stored = stored
+        self.config = stored["config"]
         self.evaluated = evaluated
         self.weights_only = weights_only
         self.shares_log_dir = shares_log_dir
@@ -122,18 +124,18 @@ class RunFiles(Callback):
             name = "run" if self.shares_log_dir else "checkpoints"  # Lightning's own default would be shared too.
             folder = _unused(lambda number: os.path.join(logs, name + number))
             self.files = trainer.strategy.checkpoint_io = _KeepingCopies(
-                trainer.strategy.checkpoint_io, folder, self.config, lambda: trainer.callback_metrics
+                trainer.strategy.checkpoint_io, folder, self.stored, lambda: trainer.callback_metrics
             )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Dict[str, Any]) -> None:
-        add_to_entry(checkpoint, config=self.config)
+        add_to_entry(checkpoint, **self.stored)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Dict[str, Any]) -> None:
         require_its_model(checkpoint, self.config["model"])
         self.inherited = entry_of(checkpoint).get("copies", {})
 
     def _keep_inherited(self, trainer: Trainer) -> None:
-        """A resumed fit may never beat its best model so far, and another run may have replaced that since."""
+        """Copy a resumed fit's best checkpoint so far, which it may never beat, and another run may have replaced."""
         for saver in _savers(trainer) if self.files and trainer.is_global_zero else ():
             path = _absolute(saver.best_model_path)
             source = self.inherited.get(path, path)
@@ -142,7 +144,7 @@ class RunFiles(Callback):
                 self.files.save_checkpoint(open_checkpoint(source, self.weights_only), path)  # type: ignore[union-attr]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """By now, a resumed fit has settled its split, and has been found to have the same data."""
+        # Only now has a resumed fit settled its split, and been found to have the same data.
         self._keep_inherited(trainer)
         rows = split_of_rows(trainer.datamodule) if self.files and trainer.is_global_zero else None  # type: ignore[attr-defined]
         if rows is not None:

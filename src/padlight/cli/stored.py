@@ -10,7 +10,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 
-from padlight.checkpoints import entry_of, read_checkpoint, require_known_format
+from padlight.checkpoints import entry_of, read_checkpoint
 from padlight.configs.conflicts import require_same_model
 from padlight.configs.trust import names_a_dataset, require_trusted
 
@@ -19,7 +19,7 @@ OWN_CONFIG = "If you trust the run, pass its config.yaml with --config."
 
 
 def names_a_file(path: str) -> bool:
-    """As against a word that Lightning resolves."""
+    """Whether a ``--ckpt_path`` names a file, rather than being a word such as ``best`` that Lightning resolves."""
     return path not in ("", "null", "best", "last", "hpc") and path.partition(":")[0] != "registry"
 
 
@@ -36,7 +36,6 @@ def open_checkpoint(path: str, weights_only: Optional[bool] = None, option: str 
         ) from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"{option} {path} is not a checkpoint. Pass a .ckpt file that a fit has written.")
-    require_known_format(checkpoint)
     return checkpoint
 
 
@@ -53,7 +52,7 @@ class Stored(NamedTuple):
 
     Attributes:
         sections: The parts of its config that the command leaves out.
-        model_first: Whether its fit built the model before the data, as in format 1. Data that is drawn depends on it.
+        model_first: Whether its fit built the model before the data. Data that is drawn depends on that.
         ckpt_path: The one given as an option. It wins over that of any config, wherever it stands.
         hint: What to say if the command then lacks its model.
     """
@@ -65,7 +64,10 @@ class Stored(NamedTuple):
 
 
 def read_stored(args: Sequence[str]) -> Stored:
-    """This comes before the command can be parsed."""
+    """Find a command's checkpoint, and take from its config what the command leaves out.
+
+    The real parser cannot do that: it needs the model's config first, and would import classes before they are checked.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     for name in ("ckpt_path", "weights_only", "model", "data"):
@@ -80,15 +82,12 @@ def read_stored(args: Sequence[str]) -> Stored:
             "fit printed at its end, with --ckpt_path."
         )
     path = str(given.ckpt_path or config.get("ckpt_path") or "")
-    hint = (
-        f"{path} supplies no config here. Pass the one that its fit was given, with --config."
-        if path and not configs
-        else ""
-    )
+    hint = f"{path} supplies no config here. Pass the one that its fit was given, with --config."
+    hint = hint if path and not configs else ""
     if not names_a_file(path) or args[0] == "inspect":
         return Stored({}, False, given.ckpt_path, hint)
-    entry = entry_of(open_checkpoint(path, str(given.weights_only or config.get("weights_only")).lower() != "false"))
-    stored = entry.get("config", {})
+    weights_only = str(given.weights_only or config.get("weights_only")).lower() != "false"
+    stored = entry_of(open_checkpoint(path, weights_only)).get("config", {})
     missing = [key for key in ("model", "data") if is_evaluation and not getattr(given, key) and key not in config]
     sections = {key: stored[key] for key in missing if key in stored}
     for key, section in sections.items():
@@ -97,12 +96,11 @@ def read_stored(args: Sequence[str]) -> Stored:
         sections["seed_everything"] = stored["seed_everything"]
     if sections and stored.get("precision") in (64, "64", "64-true"):
         sections["trainer"] = {"precision": "64-true"}
-    model_first = entry.get("format") == 1 or bool(stored.get("model_first"))
-    return Stored(sections, model_first, given.ckpt_path, "" if sections else hint)
+    return Stored(sections, bool(stored.get("model_first")), given.ckpt_path, "" if sections else hint)
 
 
 def require_its_model(checkpoint: Dict[str, Any], model: Dict[str, Any]) -> None:
-    """Without a config, the hyperparameters that a module saves for itself stand for one."""
+    """Refuse a ``model`` config that differs from the checkpoint's, or else from the hyperparameters saved there."""
     stored = entry_of(checkpoint).get("config", {}).get("model")
     hyperparameters = dict(checkpoint.get("hyper_parameters") or {})
     if stored is None and "_instantiator" in hyperparameters:
@@ -111,7 +109,7 @@ def require_its_model(checkpoint: Dict[str, Any], model: Dict[str, Any]) -> None
         require_same_model(stored, model)
 
 
-def dataset_roots(config: Any) -> List[Any]:
+def dataset_roots(config: object) -> List[Optional[str]]:
     """The ``root`` of each PyG dataset in a config, which is None for one that has no files."""
     if not isinstance(config, dict):
         return [root for part in config for root in dataset_roots(part)] if isinstance(config, list) else []
@@ -120,7 +118,7 @@ def dataset_roots(config: Any) -> List[Any]:
 
 
 def _read_config(path: str) -> Dict[str, Any]:
-    """Other mistakes in it are left to the parser."""
+    """Return the sections of a ``--config``, which is a file or YAML text. The parser reports most mistakes."""
     try:
         config = yaml.safe_load(Path(path).read_text("utf-8-sig") if os.path.isfile(path) else path)
     except UnicodeDecodeError as error:
@@ -136,6 +134,6 @@ def _read_config(path: str) -> Dict[str, Any]:
 
 
 def _is_of_a_resumed_fit(config: Dict[str, Any]) -> bool:
-    """A saved config lists every option, and only those of an evaluation have ``verbose`` or ``output``."""
+    """Whether a resumed fit saved ``config``: it lists every option, but no ``verbose`` or ``output``."""
     is_saved = isinstance(config.get("trainer"), dict) and "barebones" in config["trainer"]
     return is_saved and bool(config.get("ckpt_path")) and not config.keys() & {"verbose", "output"}

@@ -16,12 +16,12 @@ from padlight.cli.writing import Columns
 from padlight.datasets import GraphCSV, MoleculeCSV
 from padlight.datasets.graph import files_of
 from padlight.datasets.molecules import EXAMPLES
+from padlight.datasets.table import DATASET_ARGUMENTS, tables_of
 from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.datamodules.links import PaddedLinkDataModule
-from padlight.training.modules.graph_task import GraphTask, tables_of
+from padlight.training.modules.graph_task import GraphTask
 from padlight.training.modules.table_task import TableTask
 
-_DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 _PART_OF = {"validate": "val", "test": "test", "predict": "pred"}
 _UNLABELLED = {"targets": None, "classes": None}
 _UNSPLIT = {"split": list(SHARES), "split_column": None, "split_group": None, "folds": None, "fold": 0}
@@ -34,7 +34,7 @@ def without_training_file(options: Namespace, subcommand: Optional[str], entry: 
     ``entry`` is padlight's in the checkpoint.
     """
     data = options["data"].get("init_args") or Namespace()
-    molecules = next((data[name] for name in _DATASETS if _is_a(data.get(name), "MoleculeCSV")), None)
+    molecules = next((data[name] for name in DATASET_ARGUMENTS if _is_a(data.get(name), "MoleculeCSV")), None)
     if subcommand == "export" and molecules is not None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "examples.csv").write_text("\n".join(["smiles", *EXAMPLES]), "utf-8")
@@ -74,11 +74,11 @@ def without_training_file(options: Namespace, subcommand: Optional[str], entry: 
 def tables_in_config(options: Namespace) -> List[Namespace]:
     """The arguments of each CSV dataset."""
     data = options["data"].get("init_args") or Namespace()
-    given = [data.get(name) for name in (*_DATASETS, "data")]
+    given = [data.get(name) for name in (*DATASET_ARGUMENTS, "data")]
     return [each["init_args"] for each in given if _is_a(each, "MoleculeCSV") or _is_a(each, "GraphCSV")]
 
 
-def _is_a(config: Any, name: str) -> bool:
+def _is_a(config: object, name: str) -> bool:
     path = str(config.get("class_path")) if isinstance(config, Namespace) else ""
     return path.startswith("padlight.") and path.endswith(f".{name}")
 
@@ -88,15 +88,16 @@ def _files_in(path: str) -> List[str]:
     return [os.path.realpath(file) for file in files]
 
 
-def _set(config: Namespace, **values: Any) -> None:
+def _set(config: Namespace, **values: object) -> None:
     for name, value in values.items():
         config[name] = value
 
 
 def _serve_molecules(data: Namespace, molecules: Namespace, path: str, part: str, labels: Dict[str, Any]) -> None:
-    """The fit's transform stays. Its budget goes, as new molecules may be larger."""
+    """Make the file at ``path`` the only data. The fit's transform stays, but not its budget, which may be small."""
     _set(molecules["init_args"], path=path, **labels, **({"skip_invalid": True} if part == "pred" else {}))
-    _set(data, **{**dict.fromkeys(_DATASETS), f"{part}_dataset": molecules}, budget=None, sampler=None, **_UNSPLIT)
+    datasets = {name: molecules if name == f"{part}_dataset" else None for name in DATASET_ARGUMENTS}
+    _set(data, **datasets, budget=None, sampler=None, **_UNSPLIT)
 
 
 def split_of_rows(datamodule: Any) -> Optional[Columns]:
@@ -124,10 +125,10 @@ def split_of_rows(datamodule: Any) -> Optional[Columns]:
     return {"line": sheet.lines.tolist(), **texts, "split": parts.tolist()}
 
 
-def adapt_early(model: Any, datamodule: Any, trainer: Trainer, anew: bool = False) -> None:
-    """``inspect`` runs the model without a fit, and a spawned fit returns its weights to this process's model."""
-    is_for_tables = isinstance(model, TableTask) or (isinstance(model, GraphTask) and tables_of(datamodule))
-    if is_for_tables and isinstance(datamodule, PaddedDataBase):
+def adapt_early(model: object, datamodule: object, trainer: Trainer, anew: bool = False) -> None:
+    """Size a task for its CSV data now: ``inspect`` has no fit, and a spawned one returns weights to this model."""
+    is_for_tables = isinstance(model, TableTask) or tables_of(datamodule)
+    if is_for_tables and isinstance(model, GraphTask) and isinstance(datamodule, PaddedDataBase):
         datamodule.trainer = trainer  # It says whether to show progress.
         datamodule._prepare()
         datamodule.trainer = None

@@ -37,14 +37,19 @@ def refuse_to_replace(paths: Sequence[Path]) -> None:
         raise FileExistsError(f"{path} exists. Name another file, or pass --overwrite to replace it.")
 
 
-def check_fields(loader: Any, fields: Sequence[str]) -> None:
+def check_fields(loader: object, fields: Sequence[str]) -> None:
     _identities(planned(loader), torch.tensor([0]), fields)
 
 
 def write_predictions(
-    path: Path, found: Predictions, loader: Any, fields: Optional[Sequence[str]], overwrite: bool, nodes: Sequence[str]
+    path: Path,
+    found: Predictions,
+    loader: object,
+    fields: Optional[Sequence[str]],
+    overwrite: bool,
+    nodes: Sequence[str],
 ) -> List[Path]:
-    """One file, or one for each output if their rows differ. ``nodes`` has the user's own ids, if there are any."""
+    """Write one file, or one for each output if their rows differ. ``nodes`` has the user's own ids, if any."""
     outputs = _flattened("output", *found)
     first = outputs[0][2]
     is_one = len(outputs) == 1 or all(i is not None and first is not None and i.equal(first) for *_, i in outputs)
@@ -101,14 +106,14 @@ def save_columns(columns: Columns, path: Union[Path, str]) -> None:
     (torch.save if Path(path).suffix.lower() == ".pt" else _save_csv)(columns, path)
 
 
-def _without_numbers(values: Any, rows: Optional[Tensor]) -> Any:
+def _without_numbers(values: object, rows: Optional[Tensor]) -> object:
     if rows is None or not isinstance(values, Tensor):
         return values
     values = values.clone() if values.is_floating_point() else values.double()
     return values.index_fill_(0, rows.nonzero()[:, 0], torch.nan)
 
 
-def _flattened(name: str, output: Any, index: Any) -> List[Tuple[str, Any, Optional[Tensor]]]:
+def _flattened(name: str, output: object, index: Any) -> List[Tuple[str, Any, Optional[Tensor]]]:
     if not isinstance(output, (dict, tuple)):
         return [] if output is None else [(name, output.cpu() if isinstance(output, Tensor) else output, index)]
     found = []
@@ -118,7 +123,7 @@ def _flattened(name: str, output: Any, index: Any) -> List[Tuple[str, Any, Optio
     return found
 
 
-def _identities(loader: Any, index: Optional[Tensor], fields: Optional[Sequence[str]]) -> Tuple[Columns, Columns]:
+def _identities(loader: object, index: Optional[Tensor], fields: Optional[Sequence[str]]) -> Tuple[Columns, Columns]:
     """The columns that say which row is which, and those of the ``fields``."""
     ids: Columns = {} if index is None else {"index": index}
     if index is not None and isinstance(loader, SampledLoader):
@@ -166,5 +171,5 @@ def _save_csv(columns: Columns, path: Union[Path, str]) -> None:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run it as a formula. An apostrophe is escaped too, so that this can be undone."""
+    """Escape text that a spreadsheet would run as a formula, and a leading apostrophe, so that this can be undone."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) and not _NEGATIVE.fullmatch(text) else text

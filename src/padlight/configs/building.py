@@ -16,7 +16,7 @@ except ImportError as error:
     raise ImportError("Reading a config needs jsonargparse. Install padlight with its 'cli' extra.") from error
 
 
-def _tensor(values: Any) -> torch.Tensor:
+def _tensor(values: object) -> torch.Tensor:
     if not isinstance(values, list):
         raise ValueError(f"Got {values!r} for a tensor. Write a list of numbers, such as [1, 3].")
     return torch.tensor(values, dtype=torch.get_default_dtype())
@@ -26,15 +26,17 @@ register_type(torch.Tensor, serializer=torch.Tensor.tolist, deserializer=_tensor
 
 
 class _Escaping(BaseException):
-    """The parser would take an ``Exception`` for a mismatch of types, and try the next one."""
+    """Carries a constructor's error past the parser, which takes any ``Exception`` for a mismatch of types."""
 
 
 @contextmanager
-def building(parser: Any, remedy_if_stored: Callable[[type, Dict[str, Any]], Optional[str]]) -> Iterator[None]:
+def building(
+    parser: ArgumentParser, remedy_if_stored: Callable[[type, Dict[str, Any]], Optional[str]]
+) -> Iterator[None]:
     """Around ``parser.instantiate_classes``. Errors stay as raised, and what a checkpoint chose is built read-only."""
     is_over = False  # An optimizer is built later.
 
-    def instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    def instantiate(kind: type, /, *args: object, **kwargs: object) -> object:
         remedy = None if is_over else remedy_if_stored(kind, kwargs)
         try:
             if remedy is None:

@@ -1,6 +1,6 @@
 """Settings under which a checkpoint's weights would run in another model than the one that they were trained in."""
 
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Optional
 
 # These say how weights are trained or scored, not what they compute.
 _FREE = ("optimizer", "lr_scheduler", "lr", "learning_rate", "weight_decay", "input_grads")
@@ -8,7 +8,7 @@ _FREE_IN_TARGETS = ("loss", "metrics", "weight", "mask", "activation")
 
 
 def require_same_model(stored: Dict[str, Any], given: Dict[str, Any]) -> None:
-    """Each is a model's arguments, or its ``class_path`` with ``init_args``. Only settings that both have count."""
+    """Refuse two configs of a model, with or without ``class_path``, that differ in a setting that both have."""
     conflicts = list(_conflicts("model", stored, given))
     if conflicts:
         raise ValueError(
@@ -17,7 +17,7 @@ def require_same_model(stored: Dict[str, Any], given: Dict[str, Any]) -> None:
         )
 
 
-def _conflicts(name: str, stored: Any, given: Any) -> Iterator[str]:
+def _conflicts(name: str, stored: object, given: object) -> Iterator[str]:
     if _class_of(stored) != _class_of(given):
         yield f"{name} is {_class_of(given) or given!r} here and {_class_of(stored) or stored!r} there"
     elif isinstance(stored, dict) and isinstance(given, dict):
@@ -42,8 +42,8 @@ def _conflicts(name: str, stored: Any, given: Any) -> Iterator[str]:
         yield f"{name} is {given!r} here and {stored!r} there"
 
 
-def _class_of(config: Any) -> Any:
-    """Without its module, which may have moved."""
+def _class_of(config: object) -> Optional[str]:
+    """Return the name of the class that ``config`` builds, without its module, which may have moved."""
     return config["class_path"].rpartition(".")[2] if isinstance(config, dict) and "class_path" in config else None
 
 

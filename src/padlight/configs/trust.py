@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from typing import Any, Dict, Iterator, Tuple
+from typing import Any, Dict, Iterable, Iterator, Tuple, Type
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -12,6 +12,8 @@ from torch_geometric.loader import ImbalancedSampler
 from torch_geometric.nn import to_hetero, to_hetero_with_bases
 from torch_geometric.transforms import BaseTransform
 from torchmetrics import Metric, MetricCollection
+
+from padlight.datasets.table import DATASET_ARGUMENTS
 
 # By section and package: the bases of the classes that may be built.
 _BASES: Dict[str, Dict[str, Any]] = {
@@ -49,11 +51,7 @@ _TEXTS: Dict[str, Dict[str, Any]] = {
     },
 }
 # The arguments of the datamodules that build a dataset by its signature.
-_DATASETS = {
-    "PaddedDataModule": ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset"),
-    "PaddedNodeDataModule": ("data",),
-    "PaddedLinkDataModule": ("data",),
-}
+_DATASETS = {"PaddedDataModule": DATASET_ARGUMENTS, "PaddedNodeDataModule": ["data"], "PaddedLinkDataModule": ["data"]}
 _FUNCTIONS = (
     *(to_hetero, to_hetero_with_bases, torch.sigmoid, torch.tanh, torch.relu, torch.exp),
     *(value for name, value in vars(torch.nn.functional).items() if name.islower() and hasattr(torch.ops.aten, name)),
@@ -70,8 +68,8 @@ class UntrustedError(ValueError):
     """Only the user's own config may ask for this."""
 
 
-def require_trusted(section: str, config: Any, remedy: str) -> None:
-    """``section`` is ``"model"`` or ``"data"``."""
+def require_trusted(section: str, config: object, remedy: str) -> None:
+    """Refuse a stored ``"model"`` or ``"data"`` section that names more than plain values and trusted classes."""
     for name, key, text in _texts(_without_free_text(config) if section == "data" else config, section, ""):
         if key is _ROOT and _PATH.fullmatch(text) and not os.path.isfile(text):
             continue
@@ -85,7 +83,7 @@ def require_trusted(section: str, config: Any, remedy: str) -> None:
             )
 
 
-def is_trusted(section: str, found: Any) -> bool:
+def is_trusted(section: str, found: object) -> bool:
     if found is None or any(found is _imported(f"padlight.{name}") for name in _OWN[section]):
         return found is not None
     if not isinstance(found, type):
@@ -99,7 +97,7 @@ def names_a_dataset(config: Dict[str, Any]) -> bool:
     return isinstance(found, type) and issubclass(found, Dataset)
 
 
-def _without_free_text(config: Any) -> Any:
+def _without_free_text(config: object) -> object:
     """The config of a datamodule or of its dataset, less the arguments in ``_TEXTS``. Anywhere else they count."""
     if not isinstance(config, dict) or not isinstance(config.get("init_args"), dict):
         return config
@@ -114,13 +112,13 @@ def _without_free_text(config: Any) -> Any:
     return {**config, "init_args": arguments}
 
 
-def _is_text(value: Any, containers: Tuple[Any, ...]) -> bool:
+def _is_text(value: object, containers: Tuple[Type[Iterable], ...]) -> bool:
     if not containers or not isinstance(value, containers[0]):
         return not containers and isinstance(value, str)
     return all(_is_text(part, containers[1:]) for part in (value.values() if isinstance(value, dict) else value))
 
 
-def _texts(config: Any, name: str, key: Any) -> Iterator[Tuple[str, Any, str]]:
+def _texts(config: object, name: str, key: object) -> Iterator[Tuple[str, object, str]]:
     """Each string with its place, and the key that holds it. That is None for a string that is itself a key."""
     if isinstance(config, dict):
         for inner, value in config.items():
@@ -136,7 +134,7 @@ def _texts(config: Any, name: str, key: Any) -> Iterator[Tuple[str, Any, str]]:
         yield name, key, str(config)
 
 
-def _imported(path: str) -> Any:
-    """Among what has been imported already, since an import runs code."""
+def _imported(path: str) -> object:
+    """Return the object at a dotted ``path``, or None unless it has been imported already: an import runs code."""
     module, _, name = path.rpartition(".")
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)

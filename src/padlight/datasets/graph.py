@@ -84,36 +84,20 @@ class GraphCSV(TableDataset):
         if len(listed("ends", ends)) != 2:
             raise ValueError(f"Got {ends!r} as ends. Name the two columns of edges.csv that hold ids.")
         self.key, self.ends, self.directed, self.version = id, ends, directed, version
-        if Path(path).is_file():
-            raise ValueError(f"Got the file {path} as path. Name the folder that holds edges.csv and nodes.csv.")
-        self.edges = read_sheet(_file(path, "edges"), ends[:1], "ends")
-        is_listed = targets or features or Path(_file(path, "nodes")).exists()
-        nodes = self.sheet = read_sheet(_file(path, "nodes"), [id], "id") if is_listed else self._ends_as_nodes()
-        self.ids = self.column(id)
-        self.identities = hashes_of(self.ids)
-        self.pairs = self._read_pairs()
-        nodes.refuse(self._read_labels(targets, classes), "Correct such labels, or leave their cells blank.")
-        taken = {nodes.place(name) for name in (id, *self.classes, split_column, split_group) if name}
-        others = [name for place, name in enumerate(nodes.header) if name and place not in taken]
-        is_narrowed = False
-        if version > 1:
-            usable = [name for name in others if name not in masks_in(nodes) and not _numbers_rows(nodes, name)]
-            is_constant = len(self.ids) > 2 and all(len(set(nodes.text(name))) == 1 for name in usable)
-            others, is_narrowed = [] if is_constant else usable, is_constant or usable != others
-        self.features = others if features is None else listed("features", features)
-        if {nodes.place(name) for name in self.features} & {nodes.place(name) for name in self.classes}:
+        self._read_files(path, needs_nodes=bool(targets or features))
+        self.sheet.refuse(self._read_labels(targets, classes), "Correct such labels, or leave their cells blank.")
+        others = self._columns_besides(id, *self.classes, split_column, split_group)
+        usable = self._usable_as_features(others) if version > 1 else others
+        self.features = usable if features is None else listed("features", features)
+        if set(map(self.sheet.place, self.features)) & set(map(self.sheet.place, self.classes)):
             raise ValueError(f"The features {self.features} include one of the targets {targets}. Leave it out.")
         self._lacks_features = structure is None and not self.features and version > 1
         self.structure = bool(structure or (self._lacks_features and targets))
-        attributes = _matrix(self.edges, listed("edge_features", edge_features)) if edge_features else None
-        merged = (coalesce if directed else to_undirected)(self.pairs, attributes, len(self.ids), "mean")
-        columns = [_matrix(nodes, self.features)] if self.features else []
-        columns += [structure_features(merged[0], self.ids)] if self.structure else []
-        graph = Data(torch.cat(columns, 1) if columns else torch.ones(len(self.ids), 1), *merged)
+        graph = self._unlabelled_graph(listed("edge_features", edge_features))
         # The datamodule then refuses to score a changed graph, whose nodes are dealt anew.
         self._split_is_drawn = bool(targets) and not (split_column or follows_masks(self, rule)) and max(split) < 1
         is_stratified = self._split_is_drawn and any(self.classes.values())
-        self.depends_on_version = is_stratified or not self.features or is_narrowed or bool(masks_in(nodes))
+        self.depends_on_version = is_stratified or not self.features or usable != others or bool(masks_in(self.sheet))
         if targets:
             graph.y = torch.tensor(self.labels, dtype=torch.get_default_dtype())
             parts = deal_nodes(self, rule, seed)
@@ -145,6 +129,33 @@ class GraphCSV(TableDataset):
             return {}
         parts = torch.from_numpy(masked_parts(edges))
         return {name: self.pairs[:, parts == number] for number, name in enumerate(PARTS) if (parts == number).any()}
+
+    def _read_files(self, path: str, needs_nodes: bool) -> None:
+        if Path(path).is_file():
+            raise ValueError(f"Got the file {path} as path. Name the folder that holds edges.csv and nodes.csv.")
+        self.edges = read_sheet(_file(path, "edges"), self.ends[:1], "ends")
+        is_listed = needs_nodes or Path(_file(path, "nodes")).exists()
+        self.sheet = read_sheet(_file(path, "nodes"), [self.key], "id") if is_listed else self._ends_as_nodes()
+        self.ids = self.column(self.key)
+        self.identities = hashes_of(self.ids)
+        self.pairs = self._read_pairs()
+
+    def _columns_besides(self, *names: Optional[str]) -> List[str]:
+        taken = {self.sheet.place(name) for name in names if name}
+        return [name for place, name in enumerate(self.sheet.header) if name and place not in taken]
+
+    def _usable_as_features(self, names: List[str]) -> List[str]:
+        """Leave out masks and row numbers, and all columns if the rest would not tell any two nodes apart."""
+        masks = masks_in(self.sheet)
+        usable = [name for name in names if name not in masks and not _numbers_rows(self.sheet, name)]
+        return [] if len(self.ids) > 2 and all(len(set(self.sheet.text(name))) == 1 for name in usable) else usable
+
+    def _unlabelled_graph(self, edge_features: List[str]) -> Data:
+        attributes = _matrix(self.edges, edge_features) if edge_features else None
+        merged = (coalesce if self.directed else to_undirected)(self.pairs, attributes, len(self.ids), "mean")
+        columns = [_matrix(self.sheet, self.features)] if self.features else []
+        columns += [structure_features(merged[0], self.ids)] if self.structure else []
+        return Data(torch.cat(columns, 1) if columns else torch.ones(len(self.ids), 1), *merged)
 
     def _ends_as_nodes(self) -> Sheet:
         ends = [self.edges.filled(name, range(len(self.edges.cells))) for name in self.ends]

@@ -29,20 +29,20 @@ class Labels(NamedTuple):
     """``values`` has a number or a class's place for each row, or NaN.
 
     Attributes:
-        doubt: Why these numbers could also be classes, and how to choose, or else empty.
+        ambiguity: Why these numbers could also be classes, and how to choose, or else empty.
     """
 
     classes: List[str]
     values: np.ndarray
     problems: Problems
-    doubt: str = ""
+    ambiguity: str = ""
 
 
-def read_labels(sheet: Sheet, name: str, classes: Optional[List[str]], doubts: bool) -> Labels:
-    """Without ``classes``, the cells decide. Unless it ``doubts``, any text is a class, and any number a number."""
+def read_labels(sheet: Sheet, name: str, classes: Optional[List[str]], is_strict: bool) -> Labels:
+    """Read a column as ``classes``, or as its cells suggest. If ``is_strict``, likely slips and codes are reported."""
     cells = sheet.text(name)
     if classes is None and not any(map(_LIKE_A_NUMBER.match, cells)):
-        guessed = _named(name, cells, _guess_classes(sheet, name, cells, doubts), False)
+        guessed = _named(name, cells, _guess_classes(sheet, name, cells, is_strict), False)
         remedy = "and is taken for a placeholder. Leave the cell blank, or list it in classes"
         return guessed._replace(problems={row: f"{problem}, {remedy}" for row, problem in guessed.problems.items()})
     if classes and not all(map(NUMBER.fullmatch, classes)):
@@ -58,7 +58,7 @@ def read_labels(sheet: Sheet, name: str, classes: Optional[List[str]], doubts: b
             for row, (cell, value) in enumerate(zip(cells, values.tolist()))
         ]
         return _named(name, cells, classes, False)
-    return Labels([], values, problems, _doubt(sheet, name, known) if classes is None and doubts else "")
+    return Labels([], values, problems, _ambiguity(sheet, name, known) if classes is None and is_strict else "")
 
 
 def spelling_of(text: str) -> str:
@@ -68,11 +68,11 @@ def spelling_of(text: str) -> str:
     return _SYNONYMS.get(text, text)
 
 
-def _named(name: str, cells: List[str], classes: List[str], merges: bool) -> Labels:
-    """If it ``merges``, a cell may be typed otherwise than its class, as long as that fits one class only."""
+def _named(name: str, cells: List[str], classes: List[str], any_spelling: bool) -> Labels:
+    """Give each cell its class. With ``any_spelling``, it may be typed otherwise, if that fits one class only."""
     places: Dict[str, float] = {"": np.nan, **{each: place for place, each in enumerate(classes)}}
     spellings = list(map(spelling_of, classes))
-    for cell in set(cells) - places.keys() if merges else ():
+    for cell in set(cells) - places.keys() if any_spelling else ():
         if spellings.count(spelling_of(cell)) == 1:
             places[cell] = spellings.index(spelling_of(cell))
     problems = {
@@ -83,15 +83,15 @@ def _named(name: str, cells: List[str], classes: List[str], merges: bool) -> Lab
     return Labels(classes, np.array([places.get(cell, np.nan) for cell in cells], float), problems)
 
 
-def _guess_classes(sheet: Sheet, name: str, cells: List[str], doubts: bool) -> List[str]:
-    """The texts that are names. The rows with any other text are then reported."""
+def _guess_classes(sheet: Sheet, name: str, cells: List[str], is_strict: bool) -> List[str]:
+    """Return the texts of a column that are names of classes, as against placeholders for a missing label."""
     counts = Counter(cell for cell in cells if cell and cell.casefold() not in _NO_NAMES)
     if len(counts) > _MOST_GUESSED_CLASSES:
         raise ValueError(
             f"The column {name!r} of {sheet.path} has {len(counts):,} different texts, such as {sorted(counts)[:6]}. "
             f"If these are classes, pass them as classes, since over {_MOST_GUESSED_CLASSES} are not guessed."
         )
-    if not doubts:
+    if not is_strict:
         return sorted(counts)
     names = {text: spelling_of(text) for text, _ in counts.most_common()}
     names = {text: each for text, each in names.items() if not _PLACEHOLDER.fullmatch(each) and text != name}
@@ -103,25 +103,25 @@ def _guess_classes(sheet: Sheet, name: str, cells: List[str], doubts: bool) -> L
     if all(text.casefold() in MISSING for text in names):
         return []
     usual = {spelling: text for text, spelling in reversed(list(names.items()))}
-    doubtful = {}
+    suspect = {}
     for text, spelling in names.items():
         parts = re.split(r"[,;|/+&]", spelling)
         if usual[spelling] != text:
-            doubtful[text] = f"and {usual[spelling]!r} differ only in letter case or in how they are typed"
+            suspect[text] = f"and {usual[spelling]!r} differ only in letter case or in how they are typed"
         elif len(parts) > 1 and set(parts) <= usual.keys():
-            doubtful[text] = "lists several classes, of which each needs a column of 0 and 1"
+            suspect[text] = "lists several classes, of which each needs a column of 0 and 1"
         elif counts[text] == 1 and len(usual) > 2 and sum(counts.values()) >= _ROWS_THAT_REPEAT:
-            doubtful[text] = "is in no other row, so it may be a slip or a remark, not a class"
+            suspect[text] = "is in no other row, so it may be a slip or a remark, not a class"
     sheet.refuse(
-        {cells.index(text): f"in the column {name!r}, {text!r} {why}" for text, why in doubtful.items()},
+        {cells.index(text): f"in the column {name!r}, {text!r} {why}" for text, why in suspect.items()},
         f"Correct such cells, or give the dataset {_argument(name, sorted(usual.values()))}, which any way of typing "
         "them then matches.",
     )
     return sorted(names)
 
 
-def _doubt(sheet: Sheet, name: str, known: np.ndarray) -> str:
-    """Codes are whole numbers that repeat, and are either few or count up from about 0."""
+def _ambiguity(sheet: Sheet, name: str, known: np.ndarray) -> str:
+    """Return a message if the labels may be codes: whole numbers that repeat, and are few or count up from about 0."""
     codes = np.unique(known)
     if len(codes) < 2 or len(known) < len(codes) * (3 if len(codes) <= 10 else 5) or (codes % 1).any():
         return ""

@@ -97,7 +97,7 @@ class MoleculeCSV(TableDataset):
 
     @cached_property
     def identities(self) -> np.ndarray:  # type: ignore[override]
-        """A file without targets is mostly predicted, which needs none."""
+        """A hash of each row's molecule. Without targets it is computed on demand, since predicting needs none."""
         from padlight.datasets.smiles import molecules_of
 
         return hashes_of(

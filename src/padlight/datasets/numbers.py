@@ -17,18 +17,18 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def numbers_in(sheet: Sheet, name: str) -> Tuple[np.ndarray, Problems]:
-    """A missing value is NaN. Commas are decimal marks, unless they could be separating thousands."""
+    """Read a column, with NaN for a missing value. Commas are decimal marks, unless they could separate thousands."""
     cells = _cells(sheet, name)
     commas = _numbers_with(",", cells)
     has_points = bool(_numbers_with(".", cells))
     is_decimal = not has_points and (sheet.separator == ";" or not all(map(_THOUSANDS.fullmatch, commas)))
     values, problems = np.full(len(cells), np.nan), {}
-    doubtful = _doubtful_mark(sheet, cells)
+    ambiguous = _ambiguous_mark(sheet, cells)
     for row, cell in enumerate(cells):
         plain = cell.replace(",", ".") if is_decimal else cell
-        if doubtful and _THOUSANDS.fullmatch(cell):
+        if ambiguous and _THOUSANDS.fullmatch(cell):
             problems[row] = (
-                f"{name} is {cell!r}, whose {doubtful!r} may separate thousands, since another column has the "
+                f"{name} is {cell!r}, whose {ambiguous!r} may separate thousands, since another column has the "
                 "other decimal mark"
             )
         elif _is_number(plain):
@@ -67,8 +67,8 @@ def _is_number(text: str) -> bool:
 def _why_not(cell: str) -> str:
     if _BOUND.match(cell):
         return "which is no number but a bound, and padlight does not train on bounded labels"
-    is_doubtful = "," in cell and _ONE_NUMBER.fullmatch(cell)
-    return "whose comma may be a decimal mark or separate thousands" if is_doubtful else "which is no number"
+    is_ambiguous = "," in cell and _ONE_NUMBER.fullmatch(cell)
+    return "whose comma may be a decimal mark or separate thousands" if is_ambiguous else "which is no number"
 
 
 def _entries(cell: str) -> Optional[List[float]]:
@@ -77,7 +77,7 @@ def _entries(cell: str) -> Optional[List[float]]:
     return list(map(float, parts)) if all(map(_is_number, parts)) else None
 
 
-def _doubtful_mark(sheet: Sheet, cells: List[str]) -> str:
+def _ambiguous_mark(sheet: Sheet, cells: List[str]) -> str:
     """The mark of a column whose numbers look like 1.250 where the file has 0,5 too, or the other way round."""
     for mark, other in (".,", ",.") if sheet.separator != "," else ():
         marked = _numbers_with(mark, cells)

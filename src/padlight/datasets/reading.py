@@ -57,7 +57,7 @@ class Sheet(NamedTuple):
 
 
 def read_sheet(path: str, keys: Sequence[str], argument: str) -> Sheet:
-    """The header is the line that has one of the columns ``keys``. The user names another with ``argument``."""
+    """Read a CSV file whose header has one of the columns ``keys``, which the user chooses with ``argument``."""
     lines = _text_of(Path(path).expanduser()).split("\n")
     skipped, separator = _find_header(path, lines[:_TITLE_LINES], keys, argument)
     (_, header), *body = _rows(path, lines, skipped, separator)
@@ -104,7 +104,7 @@ def _text_of(path: Path) -> str:
 
 
 def _find_header(path: str, lines: List[str], keys: Sequence[str], argument: str) -> Tuple[int, str]:
-    """The number of lines above it, and the separator. A title may have a key too, but has fewer cells."""
+    """Return the number of lines above the header, and the separator. A title may have a key, but has fewer cells."""
     found = []
     for number in range(len(lines)):
         for separator in _SEPARATORS:
@@ -127,7 +127,7 @@ def _find_header(path: str, lines: List[str], keys: Sequence[str], argument: str
 
 
 def _first_row(lines: List[str], separator: str) -> List[str]:
-    """A name may be wrapped inside its cell, and a title may have a stray quotation mark."""
+    """Parse the first row, which may be a header with a wrapped name, or a title with a stray quotation mark."""
     try:
         return next(csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True))
     except csv.Error:
@@ -163,6 +163,6 @@ def _tidy(name: str) -> str:
 
 
 def _places(header: List[str], name: str) -> List[int]:
-    """Letter case counts only where it tells two columns apart."""
+    """Return the positions of the columns called ``name``. Letter case counts only where it tells two apart."""
     exact = [place for place, each in enumerate(header) if each == _tidy(name)]
     return exact or [place for place, each in enumerate(header) if each.casefold() == _tidy(name).casefold()]

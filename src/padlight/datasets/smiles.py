@@ -30,7 +30,7 @@ _CHUNK = 500  # Molecules. A process pays off from about two of these on.
 
 
 class Molecule(NamedTuple):
-    """The arrays are bytes, which are quick to join and to send between processes.
+    """The features of one molecule as bytes, which are quick to join and to send between processes.
 
     Attributes:
         atoms: A byte for each column of ``x`` and each atom, column by column.
@@ -64,7 +64,7 @@ _BOND_COLUMNS = [(get, _Places(choices).__getitem__) for get, choices in zip(_OF
 
 
 def molecules_of(texts: Sequence[str], respells: bool, names: bool) -> Iterator[Optional[Molecule]]:
-    """None stands for a bad SMILES. If it ``respells``, a molecule's features do not depend on how it is written."""
+    """Featurise each SMILES, or yield None for a bad one. With ``respells``, its spelling has no effect on that."""
     read = functools.partial(_molecule, respells=respells, names=names)
     workers = min(torch.get_num_threads(), len(texts) // _CHUNK)
     with rdBase.BlockLogs():
@@ -76,7 +76,7 @@ def molecules_of(texts: Sequence[str], respells: bool, names: bool) -> Iterator[
 
 
 def _in_processes(read: Reader, texts: Sequence[str], workers: int) -> Iterator[Optional[Molecule]]:
-    """The chunks are dealt out in turn. A pool would unpickle, which a dataset that a checkpoint names may not do."""
+    """Read ``texts`` in forked processes. A pool would unpickle, which a dataset named by a checkpoint may not do."""
     context, starts = multiprocessing.get_context("fork"), range(0, len(texts), _CHUNK)
 
     def send(number: int, pipe: Connection) -> None:

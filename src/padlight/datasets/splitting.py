@@ -1,12 +1,13 @@
 """What a file says about its own split: its masks, its classes, and the rows that are about the same thing."""
 
 import re
-from typing import Callable, Dict, List, Optional, Sequence
+from typing import Dict, List, Optional
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from padlight.batching.planning.split_rule import UNUSED, WORDS, SplitRule
+from padlight.batching.planning.sources import Source
+from padlight.batching.planning.split_rule import UNUSED, WORDS, SplitRule, random_parts, values_in
 from padlight.datasets.molecules import MoleculeCSV
 from padlight.datasets.reading import Sheet
 from padlight.datasets.table import TableDataset, tables_in
@@ -16,23 +17,20 @@ _FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "t", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "f", "no", "n", ""), False),
 }
-Values = Callable[[str], Sequence[object]]  # Those of a column or a field, by its name.
 
 
-def deal_graphs(
-    dataset: object, count: int, rule: SplitRule, values: Values, seed: int, kept: Sequence[int]
-) -> Optional[np.ndarray]:
-    """The part of each of the ``count`` graphs of any dataset, or None if plain chance will do."""
-    if any(table.version == 1 for table in tables_in(dataset)):
-        return None if rule.is_random else rule.deal(count, values, seed, kept)
-    identities, strata = identities_of(dataset), None
-    if isinstance(dataset, MoleculeCSV):
+def deal_graphs(source: Source, rule: SplitRule, seed: int, kept: np.ndarray) -> np.ndarray:
+    """Return the part of each graph of any dataset. The first ones stay as they are in ``kept``."""
+    dataset, count = source.dataset, len(source.table)
+    looks_at_rows = all(table.version > 1 for table in tables_in(dataset))
+    identities, strata = identities_of(dataset) if looks_at_rows else None, None
+    if looks_at_rows and isinstance(dataset, MoleculeCSV):
         if follows_masks(dataset, rule):
             return masked_parts(dataset.sheet)[dataset.rows]
         strata = dataset.strata(dataset.rows) if any(dataset.classes.values()) else None
     if rule.is_random and strata is None and (identities is None or len(np.unique(identities)) == count):
-        return None
-    return rule.deal(count, values, seed, kept, identities, strata)
+        return random_parts(count, rule.shares, seed, kept)
+    return rule.deal(count, lambda name: values_in(source, name), seed, kept, identities, strata)
 
 
 def deal_nodes(dataset: TableDataset, rule: SplitRule, seed: int) -> np.ndarray:
@@ -49,7 +47,7 @@ def deal_nodes(dataset: TableDataset, rule: SplitRule, seed: int) -> np.ndarray:
 
 
 def masks_in(sheet: Sheet) -> Dict[str, int]:
-    """The part that each such column marks. A bare name such as ``valid`` needs a ``train`` beside it."""
+    """Return the part that each mask column marks. A bare name such as ``valid`` needs a ``train`` beside it."""
     masks = {match[0]: WORDS[match["part"].lower()] for match in map(_MASK.fullmatch, sheet.header) if match}
     bare = {name for name in masks if "mask" not in name.lower()}
     are_flags = all(cell.casefold() in _FLAGS for name in bare for cell in sheet.text(name))
@@ -57,7 +55,7 @@ def masks_in(sheet: Sheet) -> Dict[str, int]:
 
 
 def split_columns_in(sheet: Sheet) -> List[str]:
-    """Those that would do as ``split_column``."""
+    """Return the columns that would do as ``split_column``."""
     columns = zip(sheet.header, sheet.cells.T)
     return [name for name, cells in columns if all(cell.strip().lower() in WORDS for cell in cells)]
 
@@ -78,7 +76,7 @@ def identities_of(dataset: object) -> Optional[np.ndarray]:
 
 
 def masked_parts(sheet: Sheet) -> np.ndarray:
-    """Without a ``train_mask``, the rows that no mask has are trained on."""
+    """Return the part that the masks give each row. Without a ``train_mask``, unmasked rows are trained on."""
     parts, masks = np.full(len(sheet.cells), UNUSED), masks_in(sheet)
     for name, part in masks.items():
         cells = sheet.text(name)

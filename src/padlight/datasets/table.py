@@ -12,6 +12,8 @@ from padlight.datasets.reading import Problems, Sheet
 
 Classes = Dict[str, List[str]]  # By column. A column of numbers has none.
 VERSION = 2
+# The arguments of `PaddedDataModule` that take a dataset. The datamodules of one graph take theirs as `data`.
+DATASET_ARGUMENTS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset")
 
 
 class TableDataset(InMemoryDataset):
@@ -19,12 +21,12 @@ class TableDataset(InMemoryDataset):
 
     Attributes:
         version: How the file is read and split. A model must get its data as it did in training.
-        depends_on_version: Whether another version could give this file other features or masks.
+        depends_on_version: Whether another version could give this dataset other tensors, such as features or masks.
         sheet: The file's text.
         key: The column that identifies a row.
         classes: For each target, in the order of the columns of ``y``, its classes. Numbers have none.
         labels: ``[rows of the sheet, targets]``. A class is given by its place, and a missing label is NaN.
-        doubts: A message for each target whose numbers could also be classes.
+        ambiguities: A message for each target whose numbers could also be classes.
         features: The columns that make up ``x``.
         identities: A number for each row of the sheet, alike in any file for the same molecule or id.
     """
@@ -35,7 +37,7 @@ class TableDataset(InMemoryDataset):
     key: str
     classes: Classes
     labels: np.ndarray
-    doubts: List[str]
+    ambiguities: List[str]
     features: Sequence[str] = ()
     identities: np.ndarray
 
@@ -65,12 +67,12 @@ class TableDataset(InMemoryDataset):
         given = {name: listed(f"the classes of {name}", each) for name, each in (classes or {}).items()}
         if not set(given) <= set(names):
             raise ValueError(f"classes names the columns {list(given)}, but the targets are {names}.")
-        self.classes, self.labels, self.doubts = {}, np.empty((len(self.sheet.cells), len(names))), []
+        self.classes, self.labels, self.ambiguities = {}, np.empty((len(self.sheet.cells), len(names))), []
         problems: Problems = {}
         for place, name in enumerate(names):
             found = read_labels(self.sheet, name, given.get(name), self.version > 1)
             self.classes[name], self.labels[:, place] = found.classes, found.values
-            self.doubts += [found.doubt] if found.doubt else []
+            self.ambiguities += [found.ambiguity] if found.ambiguity else []
             problems = {**found.problems, **problems}
         return problems
 
@@ -82,10 +84,24 @@ def listed(argument: str, names: Optional[Sequence[object]]) -> List[str]:
 
 
 def hashes_of(texts: Iterable[str]) -> np.ndarray:
-    """An int64 for each, which checkpoints hold, so it must not change."""
+    """Hash each text to an int64. Checkpoints hold these, so the function must not change."""
     return np.frombuffer(b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts), "<i8")
 
 
 def tables_in(dataset: object) -> List[TableDataset]:
-    """Through torch's ``Subset`` and ``ConcatDataset`` too."""
+    """Return the CSV datasets that ``dataset`` is, or is made of by torch's ``Subset`` and ``ConcatDataset``."""
     return [stored for stored, _ in selections_of(dataset) if isinstance(stored, TableDataset)]
+
+
+def tables_of(datamodule: object) -> List[TableDataset]:
+    """Return the CSV datasets that a datamodule was given."""
+    return [table for name in (*DATASET_ARGUMENTS, "data") for table in tables_in(getattr(datamodule, name, None))]
+
+
+def require_classes(table: TableDataset, trained: Classes, advice: str = "") -> None:
+    """Refuse a file whose targets are in another order than the model's, or whose classes are numbered otherwise."""
+    if list(table.classes.items()) != list(trained.items()):
+        raise ValueError(
+            f"{table.sheet.path} has the targets and classes {table.classes}, but the model has been trained on "
+            f"{trained}. Give its dataset the model's, as targets and classes. {advice}".rstrip()
+        )

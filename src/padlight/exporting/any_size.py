@@ -4,7 +4,7 @@ import copy
 import re
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, Callable, Dict, List, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Sized, Tuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,18 @@ from padlight.batching.padding.metadata import set_padding
 from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
 from padlight.compat import patches
 from padlight.exporting.examples import Examples
-from padlight.exporting.refusals import brief, without_objects
-from padlight.exporting.signature import Flat, Tensors, input_names, keep_plain_fields, plain_name, symbolic_sizes
+from padlight.exporting.signature import (
+    Flat,
+    Tensors,
+    brief,
+    input_names,
+    keep_plain_fields,
+    plain_name,
+    symbolic_sizes,
+    without_objects,
+)
 from padlight.lowering.frames import is_library, on_each_call
+from padlight.lowering.shadows import Conversion
 from padlight.tracing.source_locations import Finding, finding_of
 from padlight.tracing.trees import TraceError, tensors_in
 
@@ -79,7 +88,7 @@ class AnySize:
         return found
 
     def _needed(self, given: Tensors, read: Set[str]) -> List[str]:
-        """A mask is all True, so in its place the file takes a field that tells its length."""
+        """Return the fields that the file takes: those ``read``, but for each mask one that tells its length."""
         needed = [key for key in given if key in read and key not in self.masks]
         for axis in (self.extents[mask].axis for mask in self.masks):
             if not any(self.extents[key].axis == axis for key in needed):
@@ -144,7 +153,9 @@ class _Reads(TorchFunctionMode):
     def __init__(self) -> None:
         self.ids: Set[int] = set()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: Optional[dict] = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         self.ids.update(map(id, tensors_in((args, kwargs))))
         return result
@@ -164,25 +175,19 @@ def _watched(run: Callable[[], Tensors], fields: Tensors) -> Tuple[Set[str], Lis
     return {key for key, value in fields.items() if id(value) in reads.ids}, shadowed
 
 
-class _KeepingSymbols(type):
-    """Passes for ``int``, but leaves a symbolic number as it is."""
+class _KeepingSymbols(Conversion):
+    """Passes for ``int``, but leaves one of torch's symbolic numbers as it is."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         value = args[0] if len(args) == 1 else None
         value = value.item() if isinstance(value, Tensor) else value
         return torch.sym_int(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else int(*args, **kwargs)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, (int, torch.SymInt))
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is int
 
-    def __hash__(cls) -> int:
-        return hash(int)
-
-
-def _len(value: Any) -> Any:
+def _len(value: Sized) -> int:
     return value.__len__() if isinstance(value, (Tensor, Batch)) else len(value)
 
 
@@ -190,8 +195,8 @@ def _len(value: Any) -> Any:
 _SHADOWS = {"int": _KeepingSymbols("int", (int,), {}), "len": _len}
 
 
-def _require_no_conditions(program: Any, axes: Dict[str, Dict[int, str]]) -> None:
-    """Torch refuses a condition on one size, but accepts one that relates two. An ONNX file would not test it."""
+def _require_no_conditions(program: "torch.export.ExportedProgram", axes: Dict[str, Dict[int, str]]) -> None:
+    """Refuse a condition that relates two sizes, which torch accepts, but an ONNX file would not test."""
     sizes = symbolic_sizes(program, axes)
     names = {str(size): name for name, size in sizes.items()}
     for condition in (each for size in list(sizes.values())[:1] for each in compat.conditions_on(size)):

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 from torch_geometric.data import Batch, Data, HeteroData
@@ -17,7 +17,9 @@ from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.missing_types import EmptyStores
 from padlight.batching.schema.tabulate import tabulate
+from padlight.tracing.check import Graphs
 
+Graph = Union[Data, HeteroData]
 _GRAPHS = 64  # How many graphs are read.
 _NAME = "the graphs to export with"
 
@@ -34,7 +36,7 @@ class Examples:
 
     def __init__(
         self,
-        graphs: Any,
+        graphs: Graphs,
         levels: Mapping[Any, str],
         follow_batch: Sequence[Any],
         exclude_keys: Sequence[Any],
@@ -86,7 +88,7 @@ class Examples:
         return kept
 
 
-def _items(graphs: Any) -> Iterator[Any]:
+def _items(graphs: Graphs) -> Iterator[Graph]:
     is_one = isinstance(graphs, (Data, HeteroData))
     if not (is_one or hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")) or isinstance(graphs, str):
         raise TypeError(f"export got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
@@ -100,18 +102,18 @@ def _first_of(items: Iterator[object]) -> Tuple[list, list]:
     return first, list(itertools.islice(graphs, _GRAPHS))
 
 
-def _graphs_of(item: Any) -> List[Any]:
+def _graphs_of(item: Graph) -> List[Graph]:
     if padding_of(item) is not None:
         return unpad(item)
     return item.to_data_list() if isinstance(item, Batch) else [item]
 
 
-def _has_seeds(item: Any) -> bool:
+def _has_seeds(item: Graph) -> bool:
     is_stock_sample = isinstance(item, (Data, HeteroData)) and not isinstance(item, Batch) and "batch_size" in item
     return is_stock_sample or getattr(padding_of(item), "seed_axis", None) is not None
 
 
-def _odd_graphs(graph: Any, layout: Layout) -> Iterator[Tuple[str, Any]]:
+def _odd_graphs(graph: Graph, layout: Layout) -> Iterator[Tuple[str, Graph]]:
     """The graphs on which a trace most often takes another way than the module."""
     yield "a graph without edges", _shrunk(graph, layout, dict.fromkeys(layout.axes_of("edge"), 0))
     for store in layout.stores:
@@ -131,7 +133,7 @@ def _ends(store: Store) -> Tuple[str, ...]:
     return () if isinstance(store, str) else store[::2]
 
 
-def _shrunk(graph: Any, layout: Layout, rows: Mapping[str, int]) -> Any:
+def _shrunk(graph: Graph, layout: Layout, rows: Mapping[str, int]) -> Graph:
     """A copy of ``graph`` that has at most so many ``rows`` on those axes."""
     graph = copy.copy(graph)
     fields = fields_of(graph)

@@ -75,7 +75,7 @@ def export(
         {'x': 'float32[num_nodes, 4]', 'edge_index': 'int64[2, num_edges]'}
     """
     path = Path(path).expanduser()
-    require_writable(path, overwrite)
+    _require_writable(path, overwrite)
     module = _copy_to_export(module)
     with _quiet(), keeping_generators(), torch.inference_mode(False), torch.no_grad():
         examples = Examples(graphs, levels or {}, follow_batch or (), exclude_keys or (), types_of(budget))
@@ -98,13 +98,13 @@ def export(
             draft = Path(folder, path.name)
             formats.write(traced.program, draft, traced.axes, outputs)
             _compare(formats.read(draft), run, traced)
-            require_writable(path, overwrite)
+            _require_writable(path, overwrite)
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(path)
     return Exported(*shapes_of(traced.program, traced.axes, outputs))
 
 
-def require_writable(path: Path, overwrite: bool) -> None:
+def _require_writable(path: Path, overwrite: bool) -> None:
     formats.require_format(path)
     if os.path.lexists(path) and not overwrite:
         raise FileExistsError(f"{path} exists. Name another file, or pass overwrite=True to replace it.")
@@ -112,7 +112,7 @@ def require_writable(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Torch's exporters print pages about themselves. What matters in them is raised too."""
+    """Hide the pages that torch's exporters log and print about themselves. What matters in them is raised too."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -122,7 +122,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _copy_to_export(module: Any) -> torch.nn.Module:
+def _copy_to_export(module: object) -> torch.nn.Module:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"export got a {type(module).__name__} as the module. Pass a torch.nn.Module, then the graphs.")
     lazy = [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if is_lazy(tensor)]
@@ -140,7 +140,7 @@ def _copy_to_export(module: Any) -> torch.nn.Module:
 
 
 def _require_no_seeds(run: Callable[[Batch], Tensors], examples: Examples) -> None:
-    """In a batch of several graphs, ``batch_size`` is their number, on which the file and the module would agree."""
+    """Refuse a module that reads a sample's seeds. In the trials, ``batch_size`` would be the number of graphs."""
     expected = run(examples.sample)
     try:
         found = run(examples.batch([0]))

@@ -1,6 +1,6 @@
 """A program for padded batches of one budget, from padlight's own trace."""
 
-from typing import Any, Callable, Dict, List, Mapping, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,7 @@ from torch_geometric.data import Batch
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import base_name, fields_of, suffixed
 from padlight.exporting.examples import Examples
-from padlight.exporting.refusals import brief, without_objects
-from padlight.exporting.signature import Flat, Tensors, input_names, keep_plain_fields
+from padlight.exporting.signature import Flat, Tensors, brief, input_names, keep_plain_fields, without_objects
 from padlight.lowering.state import Guard
 from padlight.tracing.fx_queries import inputs_of
 from padlight.tracing.inputs import inputs_from
@@ -49,7 +48,7 @@ class FixedSize:
         trace.graph.graph.eliminate_dead_code()
         trace.graph.recompile()
         places = inputs_of(trace.graph)[len(trace.slots) :]
-        counters = {name: self._counter(name, inputs.fields) for name in trace.record.numbers}
+        counters = {name: self._counter(name) for name in trace.record.numbers}
         used = {key for key, place in zip(keys, places) if place.users}
         used.update(key for fields in counters.values() for key in fields)
         self.keys = input_names(key for key in keys if key in used)
@@ -87,7 +86,7 @@ class FixedSize:
     def real_part(self, found: Tensor, expected: Tensor) -> Tensor:
         return found[tuple(map(slice, expected.shape))] if found.dim() == expected.dim() else found
 
-    def _counter(self, name: Any, fields: Mapping[str, Any]) -> List[str]:
+    def _counter(self, name: Any) -> List[str]:
         """The fields from which ``_counted`` finds the number that a replay gets from the host."""
         if name in self.sizes:
             return [suffixed(name, "mask")]
@@ -97,7 +96,7 @@ class FixedSize:
         raise TraceError(f"{_START}: it reads {name}, which changes from call to call. Keep that in a buffer, {_OR}")
 
 
-def _counted(mask: Tensor, owners: Any = None) -> Tensor:
+def _counted(mask: Tensor, owners: Optional[Tensor] = None) -> Tensor:
     """The number of real rows, or of the graphs up to the last that owns one."""
     if owners is None:
         return mask.long().sum()
@@ -105,7 +104,7 @@ def _counted(mask: Tensor, owners: Any = None) -> Tensor:
 
 
 def _holds_unless_empty(guard: Guard, capacities: Mapping[str, int]) -> bool:
-    """PyG often asks whether there are any rows. Whether the answer matters, the comparison on odd graphs shows."""
+    """Whether ``guard`` fails only on an axis without rows. If that matters, the comparison on odd graphs shows it."""
     expression = guard.number.expression
     axis, *others = (leaf.name for leaf in expression.leaves)
     if others or axis not in capacities:
@@ -114,7 +113,7 @@ def _holds_unless_empty(guard: Guard, capacities: Mapping[str, int]) -> bool:
 
 
 def _require_no_host(trace: Trace, capacities: Mapping[str, int]) -> None:
-    """Nobody would test a guard, or tell the caller how many rows of an output are real."""
+    """Refuse a trace that needs a host to test its guards, or to tell how many rows of an output are real."""
     for guard in (*trace.conditions, *trace.checks):
         if _holds_unless_empty(guard, capacities):
             continue

@@ -9,8 +9,7 @@ import torch
 
 from padlight.exporting.onnx.operators import in_known_operators
 from padlight.exporting.onnx.rewriting import refuse
-from padlight.exporting.refusals import brief
-from padlight.exporting.signature import Tensors
+from padlight.exporting.signature import Tensors, brief
 from padlight.tracing.trees import TraceError
 
 Runner = Callable[[Tensors], Tensors]
@@ -33,8 +32,10 @@ def require_format(path: Path) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read when onnxruntime is imported.
 
 
-def write(program: Any, path: Path, axes: Mapping[str, Dict[int, str]], outputs: Sequence[str]) -> None:
-    """``axes`` names the dimensions that vary in each input."""
+def write(
+    program: "torch.export.ExportedProgram", path: Path, axes: Mapping[str, Dict[int, str]], outputs: Sequence[str]
+) -> None:
+    """Write ``program`` in the format of the path's suffix. ``axes`` names the dimensions that vary in each input."""
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "higher_order"):
             raise TraceError(

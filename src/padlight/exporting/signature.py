@@ -1,4 +1,4 @@
-"""The names of a file's inputs and outputs."""
+"""What a file can take and return, under which names, and how other libraries' errors about that are reported."""
 
 import inspect
 import keyword
@@ -7,8 +7,10 @@ from typing import Any, Callable, Dict, Iterable, List, Mapping, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.tracing.source_locations import Finding, finding_of
 
 Tensors = Dict[str, Tensor]
 
@@ -38,7 +40,7 @@ def plain_name(key: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) or name == "self" else name
 
 
-def keep_plain_fields(batch: Any) -> Tensors:
+def keep_plain_fields(batch: Batch) -> Tensors:
     """Delete the fields that no file can take, such as text and sparse matrices. Return the tensors that remain."""
     fields = fields_of(batch)
     for key, value in list(fields.items()):
@@ -47,12 +49,25 @@ def keep_plain_fields(batch: Any) -> Tensors:
     return {key: value for key, value in fields.items() if isinstance(value, Tensor)}
 
 
+def without_objects(module: torch.nn.Module, error: BaseException) -> Finding:
+    """Describe an ``error`` that the module raises only once its batch has lost all fields but dense tensors."""
+    problem = f"The module cannot be exported: on a batch of tensors alone it raises {brief(error)},"
+    remedy = "A file takes no text, dicts or sparse matrices. Keep what the module needs in dense tensors."
+    return finding_of(module, error, problem, remedy)
+
+
+def brief(error: BaseException) -> str:
+    """The kind of an error and its first line. Those of torch's exporters run to pages."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__} ({line[:300]})"
+
+
 def input_names(keys: Iterable[str]) -> Dict[str, str]:
     """By the name of each input, its field."""
     return _distinct([(plain_name(key), key) for key in keys], "fields")
 
 
-def named_outputs(result: Any) -> Tensors:
+def named_outputs(result: object) -> Tensors:
     """Take what the module returns apart, and name each tensor as ``padlight predict`` names its columns."""
     outputs = _distinct(_flattened("output", result), "outputs")
     if not outputs:
@@ -60,21 +75,23 @@ def named_outputs(result: Any) -> Tensors:
     return outputs
 
 
-def symbolic_sizes(program: Any, axes: Mapping[str, Mapping[int, str]]) -> Dict[str, Any]:
+def symbolic_sizes(program: "torch.export.ExportedProgram", axes: Mapping[str, Mapping[int, str]]) -> Dict[str, Any]:
     """The symbols of a program by name. ``axes`` names the dimensions that vary in each of its inputs."""
     inputs = _stand_ins(program, program.graph_signature.user_inputs)
     sizes = {name: x.shape[dim] for x, each in zip(inputs, axes.values()) for dim, name in each.items()}
     return {**sizes, **({"num_graphs": sizes["num_graphs + 1"] - 1} if "num_graphs + 1" in sizes else {})}
 
 
-def shapes_of(program: Any, axes: Mapping[str, Mapping[int, str]], outputs: Sequence[str]) -> List[Dict[str, str]]:
+def shapes_of(
+    program: "torch.export.ExportedProgram", axes: Mapping[str, Mapping[int, str]], outputs: Sequence[str]
+) -> List[Dict[str, str]]:
     """Describe the inputs and the ``outputs`` of a program."""
     names = {str(size): name for name, size in symbolic_sizes(program, axes).items()}
     sides = (axes, program.graph_signature.user_inputs), (outputs, program.graph_signature.user_outputs)
     return [{name: describe(x, names) for name, x in zip(side, _stand_ins(program, nodes))} for side, nodes in sides]
 
 
-def _stand_ins(program: Any, nodes: Sequence[str]) -> List[Tensor]:
+def _stand_ins(program: "torch.export.ExportedProgram", nodes: Sequence[str]) -> List[Tensor]:
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     return [values[node] for node in nodes]
 
@@ -85,7 +102,7 @@ def describe(tensor: Tensor, names: Mapping[str, str]) -> str:
     return f"{str(tensor.dtype).rpartition('.')[2]}[{', '.join(shape)}]"
 
 
-def _flattened(name: str, value: Any) -> List[Tuple[str, Tensor]]:
+def _flattened(name: str, value: object) -> List[Tuple[str, Tensor]]:
     if isinstance(value, Tensor) or value is None:
         return [] if value is None else [(name, value)]
     if not isinstance(value, (Mapping, tuple, list)):

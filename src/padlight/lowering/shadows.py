@@ -43,7 +43,7 @@ def _print(*values: Any, **options: Any) -> None:
     print(*values, **options) if state is None or state.defer is None else state.defer(print, *values, **options)
 
 
-class _Conversion(type):
+class Conversion(type):
     """Passes for ``int`` or ``float`` in ``isinstance`` and ``==``, and as a NumPy dtype."""
 
     def __call__(cls, *args: Any, **kwargs: object) -> object:
@@ -84,8 +84,8 @@ IMPORTABLE[id(math)] = _MATH
 # Those of "len" change nothing for other values. `type(x) is int` tells the others apart, so they come on demand.
 SHADOWS: Dict[str, Dict[str, Any]] = {
     "len": {"len": _len, "max": _extreme(max), "min": _extreme(min), "print": _print},
-    "int": {"int": _Conversion("int", (int,), {"dtype": np.dtype(int)})},
-    "float": {"float": _Conversion("float", (float,), {"dtype": np.dtype(float)})},
+    "int": {"int": Conversion("int", (int,), {"dtype": np.dtype(int)})},
+    "float": {"float": Conversion("float", (float,), {"dtype": np.dtype(float)})},
 }
 
 

@@ -50,7 +50,7 @@ def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
 
 
 def import_pytorch_lightning() -> Any:
-    """Its import redirects ``lightning``'s messages to its own logger and warning class, past users' filters."""
+    """Import ``pytorch_lightning``, and undo its redirection of ``lightning``'s messages past users' filters."""
     kept = {name: getattr(rank_zero_module, name) for name in ("log", "rank_zero_deprecation_category")}
     import pytorch_lightning
 
@@ -75,7 +75,7 @@ class _Unsearchable(str):
 
 
 def loggable(name: str) -> str:
-    """Lightning 2.3 refuses a name that has its loader's index, which is the only way to log one at an epoch's end."""
+    """Return ``name`` in a form that ``log`` accepts. Lightning 2.3 refuses one that has its loader's index."""
     return _Unsearchable(name) if "/dataloader_idx_" in name and _REFUSES_LOADER_INDEX else name
 
 
@@ -102,7 +102,7 @@ class _UncopiedResult(ClosureResult):
 
 
 def take_loss_as_it_is(trainer: Trainer, is_wanted: bool) -> None:
-    """Lightning divides each loss, if only by 1, and copies it against later scaling: two launches on a GPU."""
+    """Stop Lightning from dividing each loss by 1 and copying it, which takes two launches on a GPU."""
     loop: Any = trainer.fit_loop.epoch_loop.automatic_optimization
     loop.output_result_cls = _UncopiedResult if is_wanted else ClosureResult
 
@@ -206,9 +206,10 @@ def on_entering_epoch(trainer: Trainer, enter: Callable[[], None]) -> None:
         tracker.ready = tracker.started = tracker.processed = tracker.completed = counters.total.started
     for each in (fit, loop, loop.val_loop):
         each._restarting = each._loaded_from_state_dict = False
-        getattr(each, "reset_restart_stage", bool)()
+        if hasattr(each, "reset_restart_stage"):  # Lightning 2.3 lacks it.
+            each.reset_restart_stage()
 
-    def on_run_start(fetcher: Any) -> None:
+    def on_run_start(fetcher: object) -> None:
         del loop.on_run_start
         with replaced(loop, "_restarting", True):  # So that it leaves the loader alone.
             loop.on_run_start(fetcher)
@@ -236,7 +237,7 @@ def finish_batch(trainer: Trainer, validate: bool) -> None:
 
 
 def step_plateau_schedulers(trainer: Trainer, epoch: int) -> None:
-    """Lightning does this after it has saved the checkpoint of ``epoch``."""
+    """Step the plateau schedulers for ``epoch``, which Lightning does only after it has saved its checkpoint."""
     counters = trainer.fit_loop.epoch_progress.current
     with replaced(counters, "processed", epoch), replaced(counters, "completed", epoch):
         trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
@@ -246,7 +247,7 @@ class IgnoringStoredHyperparameters:
     """For a ``LightningCLI``, which would import and build whatever classes a checkpoint's hyperparameters name."""
 
     def _parse_ckpt_path(self) -> None:
-        """The command compares them with its own config instead."""
+        """Leave the checkpoint's hyperparameters unread. The command compares them with its own config instead."""
 
 
 def return_from_spawned_processes(names: Sequence[str]) -> None:

@@ -11,7 +11,8 @@ from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import DEFAULT_BATCH_SIZE, Budget
 from padlight.batching.loading.options import LOADER_OPTIONS
-from padlight.batching.schema.digest import same_digest
+from padlight.batching.schema.digest import digest_of, same_digest
+from padlight.checkpoints import Record, TrainedSplit
 from padlight.datasets.graph import GraphCSV
 from padlight.datasets.table import TableDataset
 from padlight.masking.maskers import Masker
@@ -28,8 +29,6 @@ from padlight.sampling.steps import SeedPacker, derive_seed
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line
 from padlight.training.datamodules.overlap import NO_ROWS
-from padlight.training.datamodules.split_record import Record, are_seeds_untrained, record_seeds
-from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
 from padlight.utils.randomness import (
     generator_states,
@@ -126,7 +125,7 @@ class SampledDataModule(PaddedDataBase):
         self.fill: Dict[str, float] = {}
         self.split_seed: int = self.seed or 0
         self.split_is_drawn = False
-        self._drawn_from: Optional[Dict[str, Any]] = None  # Instead of the seed, for a run that began in format 1.
+        self._drawn_from: Optional[Record] = None  # Generator states that a recorded split has in place of a seed.
         self._check_options()
         self._prepared_for: Dict[str, Any] = {}
         self._chosen: Optional[Budget] = None
@@ -143,8 +142,15 @@ class SampledDataModule(PaddedDataBase):
             return only_graph(self.data)
 
     def _split_state(self) -> Record:
-        drawing = {"seed": self.split_seed, "generators": self._drawn_from, "is_drawn": self.split_is_drawn}
-        return {**drawing, **record_seeds(self._graph, self._seeds)}
+        train = self._seeds["train"]
+        return {
+            "seed": self.split_seed,
+            "generators": self._drawn_from,
+            "is_drawn": self.split_is_drawn,
+            "graph": digest_of(self._graph.edge_index.values()),
+            "seeds": {split: _digest_of_seeds(seeds) for split, seeds in self._seeds.items()},
+            "trained": (train.kind, train.ids) if isinstance(train, NodeSeeds) else None,
+        }
 
     def _tables(self, split: str) -> List[TableDataset]:
         return [self.data] if isinstance(self.data, GraphCSV) else []
@@ -159,7 +165,7 @@ class SampledDataModule(PaddedDataBase):
         return self._hashes(seeds)
 
     def _hashes(self, seeds: Seeds) -> np.ndarray:
-        """A node that a transform has added has no id, and counts as the last that has one."""
+        """Hash each seed's ids in the file. A node that a transform has added counts as the last that has an id."""
         table = cast(GraphCSV, self.data)
         if isinstance(seeds, NodeSeeds):
             return table.identities.take(seeds.ids.numpy(), mode="clip")
@@ -172,47 +178,42 @@ class SampledDataModule(PaddedDataBase):
         self._prepare()
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:
-        state = trained.state
-        if "digest" in state:
-            is_same = not self.split_is_drawn or self._find_split_of_format_1(state["digest"])
-        elif "seeds" in state:
-            if self.split_is_drawn or self._drawn_from is not None:
-                self._redraw(state["seed"], state["generators"])
-            is_same = split not in self._seeds or self._cannot_leak(state, split, trained.is_from_checkpoint)
-        else:
-            is_same = True
-        if not is_same and not is_fitting and split in ("val", "test"):
+        record = trained.record(self._train_digests(), self._split_state)
+        if "seed" in record and (self.split_is_drawn or self._drawn_from is not None):
+            self._redraw(record["seed"], record["generators"])
+        is_scored = not is_fitting and split in SCORED_SPLITS and split in self._seeds
+        if is_scored and not self._cannot_leak(record, split, trained.is_from_checkpoint):
             raise ValueError(
                 f"The graph or its split is not the one that the model was trained on, so {self._argument_of(split)} "
                 "could hold what was trained on. Use the fit's data and split, or pass others that it has not seen."
             )
 
     def _cannot_leak(self, record: Record, split: str, is_from_checkpoint: bool) -> bool:
-        are_untrained = are_seeds_untrained(record, self._graph, split, self._seeds[split])
-        if are_untrained is not None:
-            return are_untrained
-        # Other data is the user's own choice, unless it comes from a random split that has turned out differently.
-        return not (record["is_drawn"] and self.split_is_drawn and is_from_checkpoint)
-
-    def _find_split_of_format_1(self, digest: str) -> bool:
-        """Try to draw a split whose training loader has this ``digest``, and return whether that succeeded.
-
-        In checkpoints of format 1, a transform drew from the global generators as set-up found them.
-        """
-        for generators in (self._drawn_from, self._found_generators):
-            self._redraw(self.split_seed, generators)
-            if self._has("train") and same_digest(self._make_loader("train", 0).digest(), digest):
+        """Whether the seeds of ``split`` are the recorded ones, or else share no node with the training seeds."""
+        seeds = self._seeds[split]
+        if "graph" in record and same_digest(record["graph"], digest_of(self._graph.edge_index.values())):
+            if split in record["seeds"] and same_digest(record["seeds"][split], _digest_of_seeds(seeds)):
                 return True
-        self._redraw(self.split_seed, None)
-        return False
+            if isinstance(seeds, NodeSeeds) and record["trained"] is not None:
+                kind, ids = record["trained"]
+                return kind != seeds.kind or not torch.isin(seeds.ids, ids.cpu()).any()
+        # Other data is the user's own choice, unless it comes from a random split that has turned out differently.
+        return not (record.get("is_drawn") and self.split_is_drawn and is_from_checkpoint)
 
-    def _redraw(self, split_seed: int, generators: Optional[Dict[str, Any]]) -> None:
+    def _train_digests(self) -> Iterator[str]:
+        """Yield the training loader's digest as the split is drawn now, and from the generators that set-up found."""
+        for generators in (self._drawn_from, self._found_generators) if self.split_is_drawn else ():
+            self._redraw(self.split_seed, generators)
+            if self._has("train"):
+                yield self._make_loader("train", 0).digest()
+        self._redraw(self.split_seed, None)
+
+    def _redraw(self, split_seed: int, generators: Optional[Record]) -> None:
         """Read and split the data again, with another random seed or else with these generator states."""
         if split_seed != self.split_seed or generators is not self._drawn_from:
             self.split_seed = split_seed
             self._drawn_from = generators
-            self._prepared_for = {}
-            self._prepare()
+            self._split_again()
 
     @property
     def _graph(self) -> LargeGraph:
@@ -224,7 +225,7 @@ class SampledDataModule(PaddedDataBase):
         """Draws inside depend on ``split_seed`` alone, leave no trace outside, and set ``split_is_drawn``."""
         gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
 
-        def states() -> Any:
+        def states() -> object:
             of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
             return host_generator_states(), [state.tolist() for state in of_torch]
 
@@ -375,3 +376,7 @@ class SampledDataModule(PaddedDataBase):
         pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)
         loader.pin_memory = pinned and torch.cuda.is_available()
         return loader
+
+
+def _digest_of_seeds(seeds: Seeds) -> str:
+    return digest_of([seeds.kind, seeds.ids if isinstance(seeds, NodeSeeds) else seeds.pairs])

@@ -1,4 +1,4 @@
-"""Splits other than by plain chance: by a column, by group, by class, and into folds."""
+"""Dealing rows to training, validation and test: by chance, by a column, by group, by class, and into folds."""
 
 from dataclasses import dataclass
 from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional, Sequence
@@ -11,6 +11,7 @@ from padlight.batching.planning.sources import Source
 PARTS, SHARES = ("train", "val", "test"), (0.8, 0.1, 0.1)
 UNUSED = len(PARTS)  # The part of a row that a given split leaves out.
 WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+NONE_KEPT = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -46,9 +47,9 @@ class SplitRule:
     def deal(
         self,
         count: int,
-        values: Callable[[str], Sequence[Any]],
+        values: Callable[[str], Sequence[Hashable]],
         seed: int,
-        kept: Any = (),
+        kept: np.ndarray = NONE_KEPT,
         identities: Optional[np.ndarray] = None,
         strata: Optional[np.ndarray] = None,
     ) -> np.ndarray:
@@ -107,6 +108,15 @@ class SplitRule:
         return np.select([parts == self.fold, parts == (self.fold + 1) % self.folds], [2, 1], 0)
 
 
+def random_parts(count: int, shares: Sequence[float], random_seed: int, kept: np.ndarray) -> np.ndarray:
+    """Return the part of each of ``count`` graphs. The first stay as in ``kept``, and the others fill up the shares."""
+    wanted = np.diff([0, *np.rint(np.cumsum(shares[:-1]) * count).astype(int), count])
+    lacking = np.maximum(wanted - np.bincount(kept, minlength=len(shares)), 0)
+    order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(random_seed)).numpy()
+    dealt = np.arange(len(shares)).repeat(lacking)[order.argsort()]
+    return np.concatenate([kept, dealt])[:count]
+
+
 def _numbered(names: Iterable[Hashable]) -> np.ndarray:
     numbers: Dict[Hashable, int] = {}
     return np.array([numbers.setdefault(name, len(numbers)) for name in names], dtype=int)
@@ -126,7 +136,7 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return _numbered(map(leader, first.tolist()))
 
 
-def _named_parts(column: str, values: Sequence[Any]) -> np.ndarray:
+def _named_parts(column: str, values: Sequence[Hashable]) -> np.ndarray:
     unknown = [value for value in dict.fromkeys(values) if str(value).lower() not in WORDS]
     if unknown:
         raise ValueError(

@@ -17,9 +17,8 @@ _LENGTH = 16
 def digest_of(parts: Iterable[Any], is_short: bool = False) -> str:
     """Hash a sequence of tensors, arrays, other things with a ``shape`` and rows, and plain values.
 
-    The first 16 characters cover only evenly spaced rows of an array with over 16 million entries, and are all that
-    the checkpoints of 0.1 and 0.2 hold. A second 16 then cover all rows, unless ``is_short``. Compare two digests
-    with ``same_digest``.
+    The first 16 characters cover only evenly spaced rows of an array with over 16 million entries. A second 16 then
+    cover all its rows, unless ``is_short``. A stored digest may lack those, so compare two with ``same_digest``.
     """
     found, rest, has_rest = hashlib.sha256(), hashlib.sha256(), False
     for part in parts:
@@ -70,9 +69,9 @@ def bytes_of(values: Array) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
-def hash_each(values: Any, rows: np.ndarray, label: str) -> np.ndarray:
+def hash_each(values: Union[Tensor, Iterable[object]], rows: np.ndarray, label: str) -> np.ndarray:
     """A number for each graph, from all of its ``rows`` of a tensor, or from its item of a list."""
-    parts: Iterable[Any]
+    parts: Iterable[Union[bytes, memoryview]]
     if isinstance(values, Tensor):
         data = bytes_of(values)
         ends = (rows.cumsum() * (len(data) // max(len(values), 1))).tolist()
@@ -83,8 +82,8 @@ def hash_each(values: Any, rows: np.ndarray, label: str) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(part, digest_size=8, salt=salt).digest() for part in parts), "<u8")
 
 
-def _plain(value: Any) -> Any:
-    """With a ``repr`` that is whole, and the same in every process. That of an unknown object may hold its address."""
+def _plain(value: object) -> object:
+    """Convert ``value`` so that its ``repr`` is whole, and holds no address that would differ between processes."""
     if isinstance(value, (np.ndarray, np.generic, Tensor)):
         value = value.tolist()
     if isinstance(value, (list, tuple, Mapping)):

@@ -1,18 +1,19 @@
 """What all padded datamodules share."""
 
-from typing import Any, Dict, List, Optional
+from typing import Any, List, Optional
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from padlight.batching.loading.planned_loader import PlannedLoader, Ranks, shared_random_seed
-from padlight.datasets.table import TableDataset
+from padlight.checkpoints import Record, TrainedSplit
+from padlight.datasets.table import TableDataset, require_classes
 from padlight.masking.maskers import Masker, PaddingMasker
+from padlight.sampling.splits import SCORED_SPLITS
 from padlight.training.datamodules.overlap import NO_ROWS, Overlap
 from padlight.training.lightning_private import tell_writers_the_indices
 from padlight.training.modules.mixin import MaskedStepMixin
-from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
 
 SPLITS = ("train", "val", "test", "pred")
@@ -85,18 +86,20 @@ class PaddedDataBase(LightningDataModule):
         is_fitting = module is not None and self.trainer.state.fn == "fit"  # type: ignore[union-attr]
         trained = getattr(module, "_trained_split", None)
         if trained is not None and (trained.is_from_checkpoint or not is_fitting):
-            if self._overlap.take(trained.state.get("pretrained")):
+            if self._overlap.set_pretrained(trained.state.get("pretrained")):
                 self._split_again()
             self._keep_to(trained, split, is_fitting)
-            self._require_classes(trained.state.get("classes", {}), split)
+            classes = trained.state.get("classes", {})
+            for table in self._tables(split) if split in SCORED_SPLITS else ():
+                require_classes(table, {name: classes.get(name, own) for name, own in table.classes.items()})
         if not self._has(split):
             raise ValueError(f"This stage needs {self._argument_of(split)}, which {type(self).__name__} was not given.")
-        if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
-            module._trained_split = TrainedSplit({**self._split_state(), **self._table_record()})
-        for scored in {"train": ("val", "test"), "pred": ()}.get(split, (split,)):
-            rows, record = self._rows(scored), trained.state if trained and split != "train" else {}
-            if len(rows) and (trained or self._has("train")):
-                self._overlap.state(scored, rows, record if "rows" in record else self._table_record(), self._ROW)
+        if split == "train" or (split in SCORED_SPLITS and (trained or self._has("train"))):
+            record = trained.state if trained and split != "train" and "rows" in trained.state else self._table_record()
+            if is_fitting and split == "train" and isinstance(module, MaskedStepMixin):
+                module._trained_split = TrainedSplit({**self._split_state(), **record})
+            for scored in SCORED_SPLITS if split == "train" else [split]:
+                self._overlap.report(scored, self._rows(scored), record, self._ROW)
         return self._attach(self._loader(split, shared_random_seed() if self.seed is None else self.seed))
 
     def _rows(self, split: str) -> np.ndarray:
@@ -117,27 +120,18 @@ class PaddedDataBase(LightningDataModule):
         # What was known of other targets is no leak.
         if not tables or (state.get("classes") and state["classes"].keys().isdisjoint(tables[0].classes)):
             earlier, state = None, {}
-        goes_on = "rows" in state and np.array_equal(state["rows"].cpu(), self._table_record().get("rows"))
-        if self._overlap.take(state.get("pretrained" if goes_on else "rows")):
+        goes_on = "rows" in state and np.array_equal(state["rows"].cpu(), self._table_record().get("rows", ()))
+        if self._overlap.set_pretrained(state.get("pretrained" if goes_on else "rows")):
             self._split_again()
         if earlier and "rows" not in state:
             self._overlap.say("Nothing records what the first weights were trained on, so such rows may be scored.")
 
-    def _table_record(self) -> Dict[str, Any]:
+    def _table_record(self) -> Record:
         tables = self._tables("train")
         return {**self._overlap.record(self._rows("train")), "classes": tables[0].classes} if tables else {}
 
-    def _require_classes(self, classes: Dict[str, List[str]], split: str) -> None:
-        """A file that lacks a class numbers the others differently."""
-        for table in self._tables(split) if split in ("val", "test") else ():
-            if any(classes.get(name, own) != own for name, own in table.classes.items()):
-                raise ValueError(
-                    f"{table.sheet.path} has the classes {table.classes}, but the model was trained on {classes}. "
-                    "Give its dataset those, as classes."
-                )
-
-    def _split_state(self) -> Dict[str, Any]:
-        """Record the present split for ``_keep_to``, in plain values and tensors that a checkpoint can hold."""
+    def _split_state(self) -> Record:
+        """Record the present split for ``_keep_to``. Checkpoints store this, so its keys must stay as they are."""
         raise NotImplementedError
 
     def _keep_to(self, trained: TrainedSplit, split: str, is_fitting: bool) -> None:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from dataclasses import replace
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Type, Union
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple, Type, Union
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
@@ -15,33 +15,25 @@ from padlight.batching.loading.dataset_cache import DatasetCache, ServedGraphs
 from padlight.batching.loading.options import check_loader_options
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.pad import axis_sizes
+from padlight.batching.planning.dataset_split import DatasetSplit, kept_parts, recorded_parts
 from padlight.batching.planning.drawing import Drawing
 from padlight.batching.planning.oversized import Oversized, exceeding
-from padlight.batching.planning.random_split import DatasetSplit, random_split
 from padlight.batching.planning.sizing import GraphSubset, check_batches_fit, check_every_graph_fits
 from padlight.batching.planning.sources import ReadOptions, Source
-from padlight.batching.planning.split_rule import PARTS, SplitRule, values_in
-from padlight.batching.schema.digest import same_digest
+from padlight.batching.planning.split_rule import NONE_KEPT, PARTS, SplitRule
+from padlight.checkpoints import Record, TrainedSplit
 from padlight.datasets.splitting import deal_graphs, follows_masks, identities_of, split_columns_in
-from padlight.datasets.table import TableDataset, tables_in
+from padlight.datasets.table import DATASET_ARGUMENTS, TableDataset, tables_in
 from padlight.masking.maskers import Masker
 from padlight.training.accelerator import IPUAccelerator
-from padlight.training.datamodules.base import PaddedDataBase
+from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line, fill_of, is_estimated, shows_progress
 from padlight.training.datamodules.overlap import NO_ROWS
-from padlight.training.datamodules.split_record import Record, record_dataset_split, recorded_parts
-from padlight.training.run.trained_split import TrainedSplit
 from padlight.utils.arguments import positive_int
 
 Graphs = Union[Dataset, Sequence[Data], Sequence[HeteroData], None]
-_DATASET_ARGUMENTS = ("train_dataset", "val_dataset", "test_dataset", "pred_dataset")
-_USED_BY = {
-    "fit": ("train_dataset", "val_dataset"),
-    "validate": ("val_dataset",),
-    "test": ("test_dataset",),
-    "predict": ("pred_dataset",),
-}
-# For each of those names, a dataset and the indices of its graphs that are meant. None stands for all.
+_USED_BY = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("pred",)}
+# By an argument such as `val_dataset`, a dataset and the indices of its graphs that are meant. None stands for all.
 _GraphsByArgument = Dict[str, Tuple[Source, Optional[np.ndarray]]]
 
 
@@ -164,7 +156,7 @@ class PaddedDataModule(PaddedDataBase):
 
     def setup(self, stage: Optional[str] = None) -> None:
         """Read and check the data, and choose the budget. Done again for what is lazy or has changed."""
-        used = _USED_BY.get(stage or "", _DATASET_ARGUMENTS)
+        used = map(self._argument_of, _USED_BY.get(stage or "", SPLITS))
         self._cache = self._cache.without_lazy(["dataset", *used])
         super().setup(stage)
         self._fit_budget = self.budget if stage == "fit" else None
@@ -180,11 +172,9 @@ class PaddedDataModule(PaddedDataBase):
         return f"{split}_dataset"
 
     def _prepare(self) -> None:
-        datasets = {
-            name: getattr(self, name) for name in ("dataset", *_DATASET_ARGUMENTS) if getattr(self, name) is not None
-        }
+        datasets = {name: getattr(self, name) for name in DATASET_ARGUMENTS if getattr(self, name) is not None}
         if not datasets:
-            raise ValueError(f"PaddedDataModule has no data. Pass dataset, or any of {', '.join(_DATASET_ARGUMENTS)}.")
+            raise ValueError(f"PaddedDataModule has no data. Pass any of {', '.join(DATASET_ARGUMENTS)}.")
         self._read(datasets)
         subsets = self._subsets()
         without_outliers = self._oversized.allowed and self._has("train")
@@ -229,15 +219,12 @@ class PaddedDataModule(PaddedDataBase):
 
     def _deal(self, source: Source) -> DatasetSplit:
         """Split ``dataset``. Graphs that have been split before stay where they are."""
-        rule, seed = replace(self._rule, shares=self.split), self.seed or 0
-        values = functools.partial(values_in, source)
-        deal = functools.partial(deal_graphs, source.dataset, len(source.table), rule, values, seed)
-        kept = random_split(source, self.split, seed, self._split, deal)
-        # Without its split, the dataset can still be predicted. A new one then serves to choose the budget.
-        split = kept or random_split(source, self.split, seed, None, deal)
-        assert split is not None
+        rule, kept = replace(self._rule, shares=self.split), kept_parts(source, self._split)
+        # If graphs have moved, the dataset can still be predicted. A new split then serves to choose the budget.
+        first = NONE_KEPT if kept is None else kept
+        split = DatasetSplit(source, deal_graphs(source, rule, self.seed or 0, first))
         is_masked = isinstance(source.dataset, TableDataset) and follows_masks(source.dataset, rule)
-        for number, (name, share) in enumerate(zip(_DATASET_ARGUMENTS, self.split)):
+        for number, (name, share) in enumerate(zip(map(self._argument_of, PARTS), self.split)):
             if rule.is_random and not is_masked and share > 0 and number not in split.parts:
                 raise ValueError(
                     f"split={self.split} of {len(split.parts)} graphs leaves {name} empty. Raise its share, or set 0."
@@ -249,11 +236,11 @@ class PaddedDataModule(PaddedDataBase):
         for table in tables_in(source.dataset) if rule.is_default and not is_masked else ():
             for name in split_columns_in(table.sheet):
                 self._overlap.say(f"The split is drawn at random. To follow the column {name!r}, pass split_column.")
-        self._split = kept or self._split
+        self._split = self._split if kept is None else split
         return split
 
     def _split_state(self) -> Record:
-        return {} if self.dataset is None or self._split is None else record_dataset_split(self._split)
+        return {} if self.dataset is None or self._split is None else self._split.record()
 
     def _rows(self, split: str) -> np.ndarray:
         source, ids = self._splits.get(self._argument_of(split), (None, None))
@@ -275,15 +262,11 @@ class PaddedDataModule(PaddedDataBase):
         is_at_risk = reloads if is_fitting else split in ("val", "test")
         if not is_at_risk or self.dataset is None:
             return
-        state = trained.state
-        if "parts" in state:
-            parts = recorded_parts(state, self._cache.sources["dataset"])
-            is_same = parts is not None
-            if parts is not None:
-                self._take_over(parts, is_fitting)
-        else:
-            is_same = "digest" in state and self._has("train") and same_digest(self._train_digest(), state["digest"])
-        if not is_same and trained.is_from_checkpoint and self._has("train") and self.split[0] < 1:
+        record = trained.record(self._train_digests(), self._split_state)
+        parts = recorded_parts(record, self._cache.sources["dataset"]) if "parts" in record else None
+        if parts is not None:
+            self._take_over(parts, is_fitting)
+        elif trained.is_from_checkpoint and self._has("train") and self.split[0] < 1:
             raise ValueError(
                 "dataset is not the dataset that the checkpoint was trained on, or is split otherwise, so graphs that "
                 "were trained on could be scored. Use the fit's data and split, or pass train_dataset, val_dataset or "
@@ -302,9 +285,10 @@ class PaddedDataModule(PaddedDataBase):
         self._cache = replace(self._cache, is_choice_current=False)
         self._prepare()
 
-    def _train_digest(self) -> str:
-        serve = functools.partial(self._served_graphs, "train")
-        return PaddedLoader(serve, False, 0, copy.copy(self._oversized), is_scored=False).digest()
+    def _train_digests(self) -> Iterator[str]:
+        if self._has("train"):
+            serve = functools.partial(self._served_graphs, "train")
+            yield PaddedLoader(serve, False, 0, copy.copy(self._oversized), is_scored=False).digest()
 
     def _served_graphs(self, split: str, earlier: Optional[Budget]) -> ServedGraphs:
         if earlier is not None:  # A loader has found its data changed.
@@ -327,15 +311,11 @@ class PaddedDataModule(PaddedDataBase):
                 "batch_size)."
             )
         served = self._cache.serve(source, ids, budget)
-        if (
-            served.is_budget_chosen
-            and split == "pred"
-            and exceeding(source.counts, axis_sizes(budget, source.layout)).any()
-        ):
-            # The budget may have been chosen without the outliers among the training graphs.
-            return served._replace(
-                budget=choose_budget([GraphSubset(source, source.table.ids, False)], self.batch_size)
-            )
+        # A budget that was chosen may leave out the outliers among the training graphs, which are predicted too.
+        may_be_too_small = served.is_budget_chosen and split == "pred"
+        if may_be_too_small and exceeding(source.counts, axis_sizes(budget, source.layout)).any():
+            larger = choose_budget([GraphSubset(source, source.table.ids, False)], self.batch_size)
+            return served._replace(budget=larger)
         return served._replace(drawing=self._made[1]) if split == "train" else served
 
     def _loader(self, split: str, random_seed: int) -> PaddedLoader:
@@ -349,5 +329,5 @@ class PaddedDataModule(PaddedDataBase):
 
 
 def _graphs_by_argument(split: DatasetSplit) -> _GraphsByArgument:
-    ids = {name: np.flatnonzero(split.parts == number) for number, name in enumerate(_DATASET_ARGUMENTS[:3])}
+    ids = {f"{part}_dataset": np.flatnonzero(split.parts == number) for number, part in enumerate(PARTS)}
     return {name: (split.source, part) for name, part in ids.items() if len(part)}

@@ -12,9 +12,9 @@ from torch_geometric.data import Batch, HeteroData
 from torch_geometric.nn import Aggregation
 from torch_geometric.nn.resolver import aggregation_resolver
 
-from padlight.checkpoints import add_to_entry, entry_of, read_checkpoint, table_version_of
+from padlight.checkpoints import CheckpointFile, MapLocation, add_to_entry, entry_of, read_checkpoint
 from padlight.configs.conflicts import require_same_model
-from padlight.datasets.table import TableDataset, tables_in
+from padlight.datasets.table import TableDataset, tables_of
 from padlight.masking.target import Target
 from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.lightning_private import attached_trainer
@@ -25,7 +25,6 @@ from padlight.training.sampled import SampledDataModule
 
 OptimizerFactory = Callable[[Iterable], Optimizer]
 SchedulerFactory = Callable[[Optimizer], Union[LRScheduler, ReduceLROnPlateau]]
-_DATASETS = ("dataset", "train_dataset", "val_dataset", "test_dataset", "pred_dataset", "data")
 _PAIRINGS: Dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dot": lambda source, target: (source * target).sum(-1, keepdim=True),
     "product": torch.mul,
@@ -109,7 +108,12 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: Any, map_location: Any = None, hparams_file: Any = None, strict: Any = None, **kwargs: Any
+        cls,
+        checkpoint_path: CheckpointFile,
+        map_location: MapLocation = None,
+        hparams_file: Optional[str] = None,
+        strict: Optional[bool] = None,
+        **kwargs: Any,
     ) -> "GraphTask":
         """Build the task and load its weights, with the arguments of ``LightningModule.load_from_checkpoint``.
 
@@ -139,7 +143,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         task.load_state_dict(checkpoint["state_dict"], strict is not False)
         return task.to(next(iter(checkpoint["state_dict"].values()), task).device)
 
-    def adapt_to(self, datamodule: Any, anew: bool = False) -> None:
+    def adapt_to(self, datamodule: PaddedDataBase, anew: bool = False) -> None:
         """Take the statistics of the features from ``datamodule``, unless they are set. A fit does this when it starts.
 
         Args:
@@ -173,7 +177,7 @@ class GraphTask(MaskedStepMixin, LightningModule):
         self._require_its_data()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """The weights bring their scaling."""
+        """Load the weights, and the scaling of the features if they have one and the task has none yet."""
         if self.scaling is None:
             self._scale_by(stored_scalings(state_dict))
         return super().load_state_dict(state_dict, *args, **kwargs)
@@ -182,13 +186,14 @@ class GraphTask(MaskedStepMixin, LightningModule):
         add_to_entry(checkpoint, task=self._settings(), features=self.features, table_version=self._table_version)
 
     def on_load_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
-        require_same_model(entry_of(checkpoint).get("task", {}), self._settings())
-        self._table_version, self.features = table_version_of(checkpoint), entry_of(checkpoint).get("features")
+        entry = entry_of(checkpoint)
+        require_same_model(entry.get("task", {}), self._settings())
+        self._table_version, self.features = entry.get("table_version"), entry.get("features")
         self._scale_by(stored_scalings(checkpoint["state_dict"]))
         self._require_its_data()
 
     def _scale_by(self, scalings: Dict[str, Scaling]) -> None:
-        """Buffers that exist stay, since a traced step or another process may hold them."""
+        """Set ``scaling``, unless it has these shapes: a traced step or another process may hold its buffers."""
         if _shapes(self.scaling or {}) != _shapes(scalings):
             scaling = torch.nn.ModuleDict(scalings).to(self.device, self.dtype)  # type: ignore[arg-type]
             self.scaling = scaling.train(self.training) if scalings else None
@@ -266,11 +271,6 @@ class GraphTask(MaskedStepMixin, LightningModule):
 
         by_type = batch.collect(key, allow_empty=True) if isinstance(batch, HeteroData) else {}
         return {kind: converted(value) for kind, value in by_type.items()} or converted(batch[key])
-
-
-def tables_of(datamodule: object) -> List[TableDataset]:
-    """The CSV datasets of a datamodule."""
-    return [table for name in _DATASETS for table in tables_in(getattr(datamodule, name, None))]
 
 
 def _shapes(scalings: Any) -> Dict[str, torch.Size]:

@@ -17,6 +17,7 @@ from padlight.batching.padding.deferred import planned_padding
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import Store, base_name, fields_of, store_of
+from padlight.checkpoints import TrainedSplit
 from padlight.masking.losses import target_mean
 from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled, feed
@@ -37,7 +38,6 @@ from padlight.training.modules.wrappers import (
 from padlight.training.run.distributed import allow_for_empty_processes
 from padlight.training.run.run import Run
 from padlight.training.run.steps import STEP_NAMES, step_spec, training_indices
-from padlight.training.run.trained_split import TrainedSplit
 
 if TYPE_CHECKING:
     _Base = LightningModule

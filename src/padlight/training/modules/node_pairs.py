@@ -22,7 +22,7 @@ _Note = Tuple[List[int], bool, bool, bool]
 
 
 def may_hold_node_pairs(output: object) -> bool:
-    """It asks for no size, which in a trace would make a guard."""
+    """Whether ``output`` has an integer matrix. No size is read, since in a trace that would make a guard."""
     return any(map(_is_integer_matrix, tensors_in(output)))
 
 
@@ -79,7 +79,7 @@ def _edge_types(batch: object) -> Iterator[Tuple[str, BaseStorage, BaseStorage, 
 
 
 def _note(pairs: Tensor, store: BaseStorage, source: BaseStorage, target: BaseStorage) -> Optional[_Note]:
-    """None unless each pair joins two nodes of one graph."""
+    """Describe ``pairs`` as edges of ``store``. Returns None unless each pair joins two nodes of one graph."""
     if "batch" not in source or "batch" not in target:
         return None
     graphs = [source.batch.cpu(), target.batch.cpu()]
@@ -88,7 +88,7 @@ def _note(pairs: Tensor, store: BaseStorage, source: BaseStorage, target: BaseSt
         return None
 
     def codes(edges: Tensor) -> Tensor:
-        """Without loops, which layers add and remove."""
+        """A number for each edge other than a self-loop, which layers add and remove."""
         first, second = edges.cpu().long()
         return (first * counts[1] + second)[(first != second) | (source is not target)]
 

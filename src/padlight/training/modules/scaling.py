@@ -27,7 +27,7 @@ class Scaling(nn.Module):
 
 
 def scalings_for(datamodule: SampledDataModule) -> Dict[str, Scaling]:
-    """By field. The statistics are those of the training nodes, or for links of all, and of the edges for messages."""
+    """Fit a scaling of ``x`` to the training nodes, or for links to all, and of ``edge_attr`` to the message edges."""
     datamodule._prepare()
     graph, seeds, found = datamodule._graph, datamodule._seeds.get("train"), {}
     if _is_matrix(graph.data.x):
@@ -38,7 +38,7 @@ def scalings_for(datamodule: SampledDataModule) -> Dict[str, Scaling]:
 
 
 def stored_scalings(state_dict: Mapping[str, Tensor]) -> Dict[str, Scaling]:
-    """Those of a checkpoint. One from before format 3 has none."""
+    """Return the scalings whose statistics a ``state_dict`` holds, by field."""
     keys = [key for key in ("x", "edge_attr") if f"scaling.{key}.mean" in state_dict]
     return {key: Scaling(*(state_dict[f"scaling.{key}.{name}"].clone() for name in ("mean", "std"))) for key in keys}
 
@@ -48,7 +48,7 @@ def _is_matrix(value: object) -> bool:
 
 
 def _fitted(rows: Tensor, shifts: bool) -> Scaling:
-    """A sparse column keeps its zeros and is divided by the size of its entries, since a rare word would be huge."""
+    """Standardise each column. A sparse one is only divided by the size of its entries, or rare ones would be huge."""
     wide, filled = rows.double(), (rows != 0).sum(0)
     size = (wide.square().sum(0) / filled.clamp(min=1)).sqrt()
     size = torch.where(size > 0, size, 1.0)

@@ -13,11 +13,12 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 from torchmetrics.utilities import dim_zero_cat
 
 from padlight.checkpoints import add_to_entry, entry_of
-from padlight.datasets.table import TableDataset, tables_in
+from padlight.datasets.table import TableDataset, require_classes, tables_in, tables_of
 from padlight.masking.metrics import Undefined
 from padlight.masking.target import Target
+from padlight.training.datamodules.base import PaddedDataBase
 from padlight.training.lightning_private import attached_trainer
-from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory, tables_of
+from padlight.training.modules.graph_task import GraphTask, OptimizerFactory, SchedulerFactory
 
 _NEW_TARGETS = (
     "To fine-tune these weights on other targets, pass --init_from to `padlight fit`, or in Python call "
@@ -52,7 +53,6 @@ class TableTask(GraphTask):
 
     Examples:
         >>> import padlight
-        >>> from pathlib import Path
         >>> from torch_geometric.nn import GCN
         >>> task = padlight.TableTask(GCN(-1, 16, 2))
         >>> task.columns
@@ -73,7 +73,7 @@ class TableTask(GraphTask):
         super().__init__(model, {}, inputs, pool, None, optimizer, lr_scheduler, standardize=standardize)
         self.columns: Dict[str, Column] = {}
 
-    def adapt_to(self, datamodule: Any, anew: bool = False) -> None:
+    def adapt_to(self, datamodule: PaddedDataBase, anew: bool = False) -> None:
         """Make the head for the targets of ``datamodule``, unless there is one. A fit does this when it starts.
 
         Args:
@@ -85,13 +85,11 @@ class TableTask(GraphTask):
         if anew or not self.columns:
             self._take_targets(datamodule)
 
-    def _take_targets(self, datamodule: Any) -> None:
+    def _take_targets(self, datamodule: PaddedDataBase) -> None:
         dataset, ids = _training_rows(datamodule)
-        if dataset.doubts:
-            raise ValueError(
-                "\n".join(dataset.doubts) + "\nOn the command line, that is --data.dataset.classes '{...}', or for a "
-                "graph --data.data.classes '{...}'."
-            )
+        if dataset.ambiguities:
+            options = "--data.dataset.classes '{...}', or for a graph --data.data.classes '{...}'"
+            raise ValueError("\n".join([*dataset.ambiguities, f"On the command line, that is {options}."]))
         columns = {}
         for (name, classes), labels in zip(dataset.classes.items(), dataset.labels[dataset.rows[ids]].T):
             known = labels[~np.isnan(labels)]
@@ -103,7 +101,7 @@ class TableTask(GraphTask):
                 columns[name] = Column([], float(known.mean()), float(known.std()) if np.ptp(known) else 1.0)
             kind = f"the classes {classes}" if classes else f"numbers around {known.mean():.4g} ± {known.std():.4g}"
             rank_zero_info(f"{name} has {kind}, in {len(known):,} training rows.")
-        self._take(columns)
+        self._set_columns(columns)
 
     def on_save_checkpoint(self, checkpoint: Dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -114,7 +112,7 @@ class TableTask(GraphTask):
         entry = entry_of(checkpoint)
         if not entry.get("columns"):
             raise ValueError("The checkpoint names no columns, so it is not of a TableTask. Use its own class.")
-        self._take({name: Column(**column) for name, column in entry["columns"].items()})
+        self._set_columns({name: Column(**column) for name, column in entry["columns"].items()})
         super().on_load_checkpoint(checkpoint)
 
     def forward(self, batch: Batch) -> Dict[str, Tensor]:
@@ -128,10 +126,11 @@ class TableTask(GraphTask):
             start += len(classes) or 1
         return found
 
-    def _take(self, columns: Dict[str, Column]) -> None:
+    def _set_columns(self, columns: Dict[str, Column]) -> None:
         if _classes(columns) != _classes(self.columns):  # Otherwise an optimizer may hold the head already.
             width: Any = self.model.out_channels
-            head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _outputs(columns)))
+            outputs = sum(len(column.classes) or 1 for column in columns.values())
+            head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs))
             self.head = head.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]
         self.columns = columns
         level = "node" if self.pool is None else "graph"
@@ -139,24 +138,18 @@ class TableTask(GraphTask):
         self._forget_targets()
 
     def _require_its_data(self) -> None:
-        """Another file may number its classes otherwise, or have its columns in another order."""
         super()._require_its_data()
         trainer = attached_trainer(self)
-        stage, own = trainer and trainer.state.fn, {name: column.classes for name, column in self.columns.items()}
-        datamodule = getattr(trainer, "datamodule", None)
+        stage, datamodule = trainer and trainer.state.fn, getattr(trainer, "datamodule", None)
         unscored = next(iter(tables_in(getattr(datamodule, "pred_dataset", None))), None)
-        for dataset in tables_of(datamodule) if own else ():
-            is_scored = stage != "predict" and dataset is not unscored
-            if (is_scored or dataset.classes) and list(dataset.classes.items()) != list(own.items()):
-                raise ValueError(
-                    f"{dataset.sheet.path} has the targets and classes {dataset.classes}, but the model has {own}. "
-                    "Give its dataset the model's, as targets and classes. "
-                    + (_NEW_TARGETS if stage == "fit" else "The command does that for a file that --input names.")
-                )
+        advice = _NEW_TARGETS if stage == "fit" else "The command does that for a file that --input names."
+        for dataset in tables_of(datamodule) if self.columns else ():
+            if dataset.classes or (stage != "predict" and dataset is not unscored):
+                require_classes(dataset, dict(_classes(self.columns)), advice)
 
 
 class _AUROC(MulticlassAUROC):
-    """torchmetrics would give 0 for labels of one class."""
+    """An AUROC that has no value for labels of one class, where torchmetrics would give 0."""
 
     def compute(self) -> Any:
         if len(dim_zero_cat(self.target).unique()) < 2:
@@ -180,7 +173,7 @@ class _ColumnTarget(Target):
         super().__init__("y", level, loss, metrics, 1 / (std**2 * len(columns)), output=name, activation=activation)
         self.place = list(columns).index(name)
 
-    def _rows(self, batch: Any, preds: Tensor) -> Tuple[Tensor, Tensor]:
+    def _rows(self, batch: Batch, preds: Tensor) -> Tuple[Tensor, Tensor]:
         preds, labels = super()._rows(batch, preds)
         return preds, labels[:, self.place]
 
@@ -189,11 +182,7 @@ def _classes(columns: Dict[str, Column]) -> List[Tuple[str, List[str]]]:
     return [(name, column.classes) for name, column in columns.items()]
 
 
-def _outputs(columns: Dict[str, Column]) -> int:
-    return sum(len(column.classes) or 1 for column in columns.values())
-
-
-def _training_rows(datamodule: Any) -> Tuple[TableDataset, np.ndarray]:
+def _training_rows(datamodule: PaddedDataBase) -> Tuple[TableDataset, np.ndarray]:
     """The dataset, and its graphs or nodes that are trained on."""
     given = (getattr(datamodule, argument, None) for argument in ("dataset", "train_dataset", "data"))
     dataset = next((each for each in given if each is not None), None)

@@ -7,7 +7,7 @@ from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import is_padded, real_rows
-from padlight.checkpoints import add_to_entry, entry_of
+from padlight.checkpoints import TrainedSplit, add_to_entry
 from padlight.masking.running import current_stage, in_stage
 from padlight.tracing.effects import is_recording, on_host
 from padlight.tracing.padded import on_real_rows
@@ -18,7 +18,6 @@ from padlight.training.modules.predictions import with_rows_known
 from padlight.training.run.batch_weights import run_weighted
 from padlight.training.run.empty_step import is_all_padding, run_empty_step
 from padlight.training.run.steps import STEP_NAMES
-from padlight.training.run.trained_split import TrainedSplit
 
 
 def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
@@ -90,7 +89,7 @@ def save_split(module: Any, checkpoint: Dict[str, Any]) -> None:
 
 
 def load_split(module: Any, checkpoint: Dict[str, Any]) -> None:
-    module._trained_split = TrainedSplit.of_entry(entry_of(checkpoint))
+    module._trained_split = TrainedSplit.of(checkpoint)
 
 
 def provided_step(stage: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -46,7 +46,7 @@ class EpochScores:
         self._waiting = self._for_the_bar = None
 
     def start_training_batch(self) -> None:
-        """Its scores count only once it is over, since a batch that fails is repeated on resuming."""
+        """Hold back the scores of a training batch until it is over, since one that fails is repeated on resuming."""
         self._waiting = []
         self._unmatched = []
 
@@ -65,7 +65,7 @@ class EpochScores:
         self.add("train", 0, {_EXTRA: Score(extra * samples, torch.tensor(samples), None)})  # type: ignore[arg-type]
         self._unmatched = []
 
-    def end_training_batch(self, outputs: Any) -> None:
+    def end_training_batch(self, outputs: Optional[Mapping[str, Tensor]]) -> None:
         for scores in self._waiting or ():
             self._of(*_TRAIN).add(scores)
         self._waiting = None
@@ -77,17 +77,13 @@ class EpochScores:
             self.module.log("train_loss_step", loss, on_step=True, on_epoch=False)
             if self.trainer.progress_bar_callback is not None:
                 copy = loss.to("cpu", non_blocking=loss.is_cuda)
-                self._for_the_bar = (
-                    copy,
-                    torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None,
-                )
+                arrival = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
+                self._for_the_bar = copy, arrival
         if self._for_the_bar is not None and (self._for_the_bar[1] is None or self._for_the_bar[1].query()):
-            self.trainer.progress_bar_metrics["train_loss_step"], self._for_the_bar = (
-                float(self._for_the_bar[0].double().numpy()),
-                None,
-            )
+            self.trainer.progress_bar_metrics["train_loss_step"] = float(self._for_the_bar[0].double().numpy())
+            self._for_the_bar = None
 
-    def end_epoch(self, stage: str, loaders: Any = None) -> None:
+    def end_epoch(self, stage: str, loaders: object = None) -> None:
         """Log the values of ``stage``, which ran on these ``loaders``, and start anew."""
         device = self.trainer.strategy.root_device if self.trainer.world_size > 1 else "cpu"  # NCCL takes no other.
         several = isinstance(loaders, (list, tuple, dict)) and len(loaders) > 1
@@ -159,7 +155,7 @@ class LoaderScores:
             self._share()
 
     def state(self) -> Dict[str, Any]:
-        """Of the epoch so far, over all processes."""
+        """Return the sums and the metrics' states of the epoch so far, over all processes."""
         self._share()
         self._sum_up()
         state = {name: {"sums": self.sums[name], **self.metrics[name].state()} for name in self.targets}
@@ -173,7 +169,7 @@ class LoaderScores:
             self.metrics[name].load(map_leaves(lambda v: v.to(device) if isinstance(v, Tensor) else v, state[name]))
 
     def results(self, stage: str) -> Dict[str, Any]:
-        """A target without any label in the epoch has no values: a loss of zero would pass for the best."""
+        """Return the epoch's values by name. A target without labels has none, as a loss of 0 would look best."""
         self._share()
         self._sum_up()
         results: Dict[str, Any] = {}
@@ -213,20 +209,18 @@ class LoaderScores:
     def _share(self) -> None:
         """Every process counts the entries of all, which suits any metric, and a process that has none."""
         if self.ranks.size > 1:
-            own = [
-                {
-                    name: score._replace(entries=score.entries and score.entries.compact())
-                    for name, score in scores.items()
-                }
-                for scores in self.waiting
-            ]
+            own = [{name: _compact(score) for name, score in scores.items()} for scores in self.waiting]
             self.waiting, self.waiting_entries = [], 0
             gathered = self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
             for scores in itertools.chain(*itertools.zip_longest(*gathered, fillvalue={})):
                 self._count(scores)
 
 
-def _scalars(name: str, value: Any) -> Iterator[Tuple[str, Tensor]]:
+def _compact(score: Score) -> Score:
+    return score._replace(entries=score.entries and score.entries.compact())
+
+
+def _scalars(name: str, value: object) -> Iterator[Tuple[str, Tensor]]:
     """What a logger can take of a metric's value: a dict by key and a small tensor by entry, but no curve."""
     if isinstance(value, Mapping):
         for key, part in value.items():

@@ -1,7 +1,7 @@
 """The part of a fit's state that each process has for itself, and that Lightning does not save."""
 
 import copy
-from typing import Any, Callable, Dict, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterator, Tuple, Union
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,21 +15,22 @@ from padlight.training.lightning_private import epoch_logs, load_epoch_logs
 from padlight.utils.randomness import generator_states, set_generator_states
 
 
-def generators(trainer: Any) -> Dict[str, Any]:
-    device = trainer.strategy.root_device
+def generators(trainer: Trainer) -> Dict[str, Any]:
+    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "_runtime", None)
     return {
         "generators": generator_states(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "ipu": trainer.strategy._runtime.generators() if _has_runtime(trainer) else {},
+        "ipu": {} if runtime is None else runtime.generators(),
     }
 
 
-def load_generators(trainer: Any, own: Dict[str, Any]) -> None:
+def load_generators(trainer: Trainer, own: Dict[str, Any]) -> None:
+    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "_runtime", None)
     set_generator_states(own["generators"])
-    if own["cuda"] is not None and trainer.strategy.root_device.type == "cuda":
-        torch.cuda.set_rng_state(own["cuda"], trainer.strategy.root_device)
-    if _has_runtime(trainer):
-        trainer.strategy._runtime.load_generators(own.get("ipu", {}))  # Older checkpoints have none.
+    if own["cuda"] is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(own["cuda"], device)
+    if runtime is not None:
+        runtime.load_generators(own["ipu"])
 
 
 def gradients(trainer: Trainer) -> Dict[str, Tensor]:
@@ -83,9 +84,5 @@ def _metrics(trainer: Trainer) -> Iterator[Tuple[str, Metric]]:
     return ((name, part) for name, part in trainer.lightning_module.named_modules() if isinstance(part, Metric))
 
 
-def _moved(tree: Any, device: Any) -> Any:
+def _moved(tree: Dict[str, Any], device: Union[torch.device, str]) -> Dict[str, Any]:
     return map_leaves(lambda leaf: leaf.detach().to(device, copy=True) if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def _has_runtime(trainer: Trainer) -> bool:
-    return getattr(trainer.strategy, "_runtime", None) is not None

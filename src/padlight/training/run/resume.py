@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
@@ -11,7 +11,8 @@ from torch import Tensor
 from padlight.batching.loading.micro_batches import CallLoader, planned
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.schema.digest import same_contents, same_digest
-from padlight.checkpoints import NEW_FIT, add_to_entry, entry_of, require_known_format
+from padlight.checkpoints import Record, add_to_entry, entry_of
+from padlight.datasets.table import tables_of
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
 from padlight.tracing.trees import named_leaves
 from padlight.training import lightning_private as loops
@@ -23,6 +24,10 @@ from padlight.training.run.epoch_metrics import EpochScores
 
 # What Lightning has still to do for the batches that are finished.
 NOTHING, VALIDATION, STEP_PLATEAU, EPOCH_PLATEAU = "nothing", "validation", "step plateau", "epoch plateau"
+_NEW_FIT = (
+    "To fine-tune these weights, pass --init_from to `padlight fit` in place of --ckpt_path, or in Python load them "
+    "with load_from_checkpoint and fit without ckpt_path."
+)
 
 
 @dataclass
@@ -35,7 +40,7 @@ class Place:
         total: The finished batches of the whole fit.
         pending: What Lightning has still to do for the last of them.
         is_last: Whether that was the last batch of the epoch.
-        is_torn: Whether a step has begun to change the module, and is not over.
+        is_mid_step: Whether a step has begun to change the module, and is not over.
         entropy: Seeds the dataset's transforms in this epoch.
         opening: For a stream, a digest of the graphs that this epoch began with.
     """
@@ -45,7 +50,7 @@ class Place:
     total: int
     pending: str
     is_last: bool = False
-    is_torn: bool = False
+    is_mid_step: bool = False
     entropy: Optional[int] = None
     opening: Optional[str] = None
 
@@ -68,12 +73,12 @@ class FitPosition:
         self.may_resume = True  # Until the fit starts. Later, the Tuner loads checkpoints too.
         self.has_failed = False
         self.place: Optional[Place] = None
-        self.loaded: Optional[Dict[str, Any]] = None
-        self.original: Optional[Dict[str, Any]] = None
-        self.at_end: Optional[Dict[str, Any]] = None
-        self.tallies: Optional[Dict[str, Any]] = None
-        self.plateau_steps: List[Any] = []
-        self.before_step: Optional[Tuple[Dict[str, Any], Dict[str, Any]]] = None
+        self.loaded: Optional[Record] = None
+        self.original: Optional[Record] = None
+        self.at_end: Optional[Record] = None
+        self.tallies: Optional[Record] = None
+        self.plateau_steps: List[int] = []
+        self.before_step: Optional[Tuple[Record, Record]] = None
 
     def start_epoch(self) -> None:
         self._move(self.trainer.current_epoch, 0, NOTHING)
@@ -85,7 +90,7 @@ class FitPosition:
             self.place = replace(self.place, entropy=loader.current.entropy, opening=loader.opening)
 
     def start_step(self) -> None:
-        if self.place is None or self.place.is_torn:
+        if self.place is None or self.place.is_mid_step:
             return
         self.before_step = None
         if (
@@ -94,9 +99,9 @@ class FitPosition:
             and not isinstance(self.trainer.accelerator, IPUAccelerator)
         ):
             self.before_step = copy.deepcopy(_changed_by_a_step(self.trainer)), copy.deepcopy(self._own(self.place))
-        self.place.is_torn = True
+        self.place.is_mid_step = True
 
-    def save(self, checkpoint: Dict[str, Any], weigher: BatchWeigher, scores: EpochScores) -> None:
+    def save(self, checkpoint: Record, weigher: BatchWeigher, scores: EpochScores) -> None:
         """Add the position to ``checkpoint``, with the update and the epoch that are in progress."""
         if self.has_failed and self.original is not None:
             # The fit never got back to its place, and may be about to overwrite the file that it came from.
@@ -107,25 +112,25 @@ class FitPosition:
         if state is not None:
             add_to_entry(checkpoint, **state, scores=(None if alone else scores.training_state()) or scores.unfinished)
             self._undo_step(checkpoint, alone)
-        elif self.place is not None and (self.place.batches or self.place.is_torn) and not self.place.is_last:
+        elif self.place is not None and (self.place.batches or self.place.is_mid_step) and not self.place.is_last:
             loaders = [planned(leaf) for _, leaf in named_leaves(self.trainer.train_dataloader, "")]
             if any(loader is not None for loader in loaders):
                 add_to_entry(checkpoint, inside_combined_epoch=True)
 
-    def _undo_step(self, checkpoint: Dict[str, Any], alone: bool) -> None:
+    def _undo_step(self, checkpoint: Record, alone: bool) -> None:
         """Make a ``checkpoint`` from inside a step the one from before it, if that has been kept."""
         state = entry_of(checkpoint)
-        if state["place"]["is_torn"] and self.before_step is not None and not alone:
+        if state["place"]["is_mid_step"] and self.before_step is not None and not alone:
             stock, own = self.before_step
             checkpoint.update({key: value for key, value in stock.items() if key in checkpoint})
             processes = [{**state["processes"][0], **own}]
-            add_to_entry(checkpoint, place={**state["place"], "is_torn": False}, processes=processes)
+            add_to_entry(checkpoint, place={**state["place"], "is_mid_step": False}, processes=processes)
 
     def end_batch(self, batch_idx: int) -> None:
         if self.place is not None:
             total, is_last = self.place.total + 1, self.trainer.is_last_batch
             self.place = replace(
-                self.place, batches=batch_idx + 1, total=total, is_last=is_last, pending=VALIDATION, is_torn=False
+                self.place, batches=batch_idx + 1, total=total, is_last=is_last, pending=VALIDATION, is_mid_step=False
             )
             self.plateau_steps = _plateau_steps(self.trainer)
 
@@ -153,7 +158,7 @@ class FitPosition:
         if self.place is not None:
             self.place.pending, self.at_end = NOTHING, self._own(self.place)
 
-    def _state(self, weights: Any, alone: bool) -> Optional[Dict[str, Any]]:
+    def _state(self, weights: object, alone: bool) -> Optional[Record]:
         """Return the position as plain values and tensors, or None if the fit has none.
 
         ``weights`` is this process's plan for the update in progress. A process is ``alone`` after an exception,
@@ -163,7 +168,7 @@ class FitPosition:
         if self.place is None or loader is None:
             return None
         own = {**(self.at_end or self._own(self.place)), "weights": weights}
-        place = replace(self.place, is_torn=self.place.is_torn or alone)
+        place = replace(self.place, is_mid_step=self.place.is_mid_step or alone)
         if _plateau_steps(self.trainer) != self.plateau_steps:  # No hook follows their step.
             place.pending = NOTHING
         logged = {
@@ -179,29 +184,28 @@ class FitPosition:
             "processes": [] if alone else ranks_of(self.trainer).gather(own),
         }
 
-    def load(self, checkpoint: Dict[str, Any]) -> None:
+    def load(self, checkpoint: Record) -> None:
         is_off_the_ipu = not isinstance(self.trainer.accelerator, IPUAccelerator)
         if is_off_the_ipu and any(map(has_device_state, checkpoint.get("optimizer_states", ()))):
             refuse_lost_state("PopTorch", "torch")
         if not self.may_resume:
             return
-        require_known_format(checkpoint)
         state = entry_of(checkpoint)
         if state.get("inside_combined_epoch"):
             raise ValueError(
                 "The checkpoint was taken inside an epoch over several training loaders, whose places are not kept, so "
-                f"some graphs would come twice and others not at all. Resume from the end of an epoch. {NEW_FIT}"
+                f"some graphs would come twice and others not at all. Resume from the end of an epoch. {_NEW_FIT}"
             )
-        if "place" in state and state["place"]["is_torn"]:
+        if "place" in state and state["place"]["is_mid_step"]:
             raise ValueError(
                 "The checkpoint was taken inside a step, or by one of several processes, so a fit that went on from it "
-                f"would count part of a step twice. Resume from an earlier checkpoint. {NEW_FIT}"
+                f"would count part of a step twice. Resume from an earlier checkpoint. {_NEW_FIT}"
             )
         if "place" in state:
             self.loaded, self.original = state, {**checkpoint, "loops": copy.deepcopy(checkpoint["loops"])}
             loops.rewind_to_epoch(checkpoint, state["place"]["epoch"])
 
-    def resume(self) -> Optional[Dict[str, Any]]:
+    def resume(self) -> Optional[Record]:
         """Call at the start of training. Returns this process's part of the state, if the epoch is under way."""
         state, self.loaded, self.place, self.at_end = self.loaded, None, None, None
         if state is None:
@@ -216,9 +220,8 @@ class FitPosition:
         self.trainer.callback_metrics.update(state["logged"])
         if place.pending == EPOCH_PLATEAU:
             loops.step_plateau_schedulers(self.trainer, place.epoch - 1)
-        own = (
-            state["processes"][self.trainer.global_rank] if len(state["processes"]) == self.trainer.world_size else None
-        )
+        processes = state["processes"]
+        own = processes[self.trainer.global_rank] if len(processes) == self.trainer.world_size else None
         if not is_under_way and own is not None:
             process_state.load_generators(self.trainer, own)
         # Lightning's hooks for the start of the epoch run again, which must not make their changes twice.
@@ -226,15 +229,14 @@ class FitPosition:
 
         def enter() -> None:
             if place.entropy is not None:
-                entropy = (own or {}).get("entropy", place.entropy)
+                entropy = place.entropy if own is None else own["entropy"]
                 self.trainer.train_dataloader.resume(place.epoch, place.batches, entropy)
             loops.restart_loader(self.trainer, place.total, place.batches, place.is_last)
             if loader is not None and place.opening and not place.is_last and loader.opening != place.opening:
                 raise ValueError(
                     "The training data has changed since the checkpoint: the stream now begins with other graphs, or "
                     "the sampler draws others, so the rest of its epoch cannot be found. Resume from the end of an "
-                    "epoch, or make their "
-                    "order depend on the global random generators only."
+                    "epoch, or make their order depend on the global random generators only."
                 )
             self.original = None
             if own is not None and place.entropy is not None:
@@ -252,7 +254,7 @@ class FitPosition:
         return {**own, "scores": state["scores"]} if is_under_way and own is not None else None
 
     def require_same_data(self) -> None:
-        """Call at the end of a fit. One that had no epoch left would pass the old weights off as those of new data."""
+        """Refuse other data at the end of a resumed fit that had no epoch left, and so has kept the old weights."""
         state = self.loaded
         if state is not None and not self.trainer.reload_dataloaders_every_n_epochs:
             self._require_same_run(planned(self.trainer.train_dataloader), state)
@@ -261,7 +263,7 @@ class FitPosition:
         self.place = Place(epoch, batches, loops.finished_batches(self.trainer), pending)
         self.tallies, self.plateau_steps = None, _plateau_steps(self.trainer)
 
-    def _own(self, place: Place) -> Dict[str, Any]:
+    def _own(self, place: Place) -> Record:
         is_accumulating = place.batches % self.trainer.accumulate_grad_batches and not place.is_last
         return {
             **process_state.generators(self.trainer),
@@ -270,15 +272,18 @@ class FitPosition:
             "tallies": (self.tallies or process_state.tallies(self.trainer)) if place.batches else None,
         }
 
-    def _require_same_run(self, loader: Optional[PlannedLoader], state: Dict[str, Any]) -> None:
+    def _require_same_run(self, loader: Optional[PlannedLoader], state: Record) -> None:
         if (
             loader is None
             or not same_digest(loader.digest(), state["data"])
-            or not same_contents(state.get("contents", {}), loader.contents())
+            or not same_contents(state["contents"], loader.contents())
         ):
+            version, remedy = state.get("table_version"), "Resume with the same data."
+            if version and any(table.version != version for table in tables_of(self.trainer.datamodule)):
+                remedy = f"Its fit read and split CSV files with version={version}, so give the dataset that argument."
             raise ValueError(
                 "The training data has changed since the checkpoint: it has other samples, values, fields or another "
-                f"split. Resume with the same data. {NEW_FIT}"
+                f"split. {remedy} {_NEW_FIT}"
             )
         plan = _plan(self.trainer, loader)
         changes = [f"{name} from {was} to {plan[name]}" for name, was in state["plan"].items() if was != plan[name]]
@@ -289,7 +294,7 @@ class FitPosition:
             )
 
 
-def _plan(trainer: Trainer, loader: PlannedLoader) -> Dict[str, Any]:
+def _plan(trainer: Trainer, loader: PlannedLoader) -> Record:
     """What decides which samples the batches of an epoch have."""
     served = trainer.train_dataloader
     return {
@@ -300,7 +305,7 @@ def _plan(trainer: Trainer, loader: PlannedLoader) -> Dict[str, Any]:
     }
 
 
-def _plateau_steps(trainer: Trainer) -> List[Any]:
+def _plateau_steps(trainer: Trainer) -> List[int]:
     return [getattr(each.scheduler, "last_epoch", 0) for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
 
 
@@ -309,8 +314,8 @@ def _saves_on_exception(trainer: Trainer) -> bool:
     return any(isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False) for each in savers)
 
 
-def _changed_by_a_step(trainer: Trainer) -> Dict[str, Any]:
-    """By the keys of Lightning's checkpoint."""
+def _changed_by_a_step(trainer: Trainer) -> Record:
+    """Return the parts of Lightning's checkpoint that a training step changes, under their keys there."""
     return {
         "global_step": trainer.global_step,
         "state_dict": trainer.strategy.lightning_module_state_dict(),

@@ -81,7 +81,7 @@ class Run(Callback):
         if trainer.state.fn == "fit":
             self.position = FitPosition(trainer)
             self.scores.unfinished = None
-            earlier, self.module._trained_split = self.module._trained_split, None
+            earlier, self.module._trained_split = self.module._trained_split, None  # type: ignore[assignment]
             if hasattr(trainer.datamodule, "_start_fit"):
                 trainer.datamodule._start_fit(earlier)
         check_mode(pl_module)

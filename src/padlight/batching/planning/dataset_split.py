@@ -1,11 +1,13 @@
-"""Dealing one dataset's graphs to training, validation and test, for good."""
+"""The split of one dataset, and whether it still holds for that dataset once it has changed or been read again."""
 
-from typing import Callable, Dict, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Mapping, NamedTuple, Optional
 
 import numpy as np
 import torch
 
 from padlight.batching.planning.sources import Source
+from padlight.batching.planning.split_rule import NONE_KEPT
+from padlight.batching.schema.digest import same_contents
 
 
 class DatasetSplit(NamedTuple):
@@ -14,35 +16,26 @@ class DatasetSplit(NamedTuple):
     source: Source
     parts: np.ndarray
 
+    def record(self) -> Dict[str, object]:
+        """Return the parts, and digests of the graphs. Checkpoints store this, so its keys must stay as they are."""
+        return {"parts": torch.tensor(self.parts, dtype=torch.uint8), "contents": self.source.contents()}
 
-def random_split(
-    source: Source,
-    shares: Sequence[float],
-    random_seed: int,
-    earlier: Optional[DatasetSplit],
-    deal: Optional[Callable[[np.ndarray], Optional[np.ndarray]]] = None,
-) -> Optional[DatasetSplit]:
-    """Split the graphs at random into parts with these ``shares``.
 
-    Graphs keep the part that they had ``earlier``, and only appended ones are dealt out. Returns None if some have been
-    removed or have changed places. ``deal`` takes the place of chance: it gets the kept parts, and returns all,
-    or None to leave them to chance.
-    """
-    count, kept = len(source.table), np.zeros(0, np.int64)
+def recorded_parts(record: Mapping[str, Any], source: Source) -> Optional[np.ndarray]:
+    """Return the part of each recorded graph, or None unless ``source`` begins with the very same graphs."""
+    parts = record["parts"].cpu().long().numpy()
+    is_same = len(parts) <= len(source.table) and same_contents(record["contents"], source.contents(len(parts)))
+    return parts if is_same else None
+
+
+def kept_parts(source: Source, earlier: Optional[DatasetSplit]) -> Optional[np.ndarray]:
+    """Return the parts that the first graphs had ``earlier``, or None if some have been removed or have moved."""
     if earlier is not None:
         old, new = _identities(earlier.source, source), _identities(source, earlier.source)
         if source.dataset is earlier.source.dataset or any(np.isin(new[key], old[key]).any() for key in new):
-            if count < len(earlier.parts) or any(_has_moved(old[key], new[key]) for key in new):
-                return None
-            kept = earlier.parts
-    parts = None if deal is None else deal(kept)
-    if parts is not None:
-        return DatasetSplit(source, parts)
-    wanted = np.diff([0, *np.rint(np.cumsum(shares[:-1]) * count).astype(int), count])
-    lacking = np.maximum(wanted - np.bincount(kept, minlength=len(shares)), 0)
-    order = torch.randperm(int(lacking.sum()), generator=torch.Generator().manual_seed(random_seed)).numpy()
-    dealt = np.arange(len(shares)).repeat(lacking)[order.argsort()]
-    return DatasetSplit(source, np.concatenate([kept, dealt])[:count])
+            has_moved = len(source.table) < len(earlier.parts) or any(_has_moved(old[key], new[key]) for key in new)
+            return None if has_moved else earlier.parts
+    return NONE_KEPT
 
 
 def _identities(source: Source, other: Source) -> Dict[Optional[str], np.ndarray]:
