@@ -18,7 +18,7 @@ HAS_FUSION_FIX = torch.__version__ >= "2.14"
 
 
 def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str, Any]:
-    """With ``draws``, the code takes its random numbers from torch's own kernels, in the order of the graph.
+    """Return Inductor's options for a graph. If it ``draws``, it does so with torch's kernels, in the graph's order.
 
     If it ``is_serial``, its loops run on one thread of the CPU, and scatter by themselves. Otherwise a CPU's scatters
     are torch's own, even in a process with one thread. If it ``is_narrow``, it takes vectors of 256 bits instead of
@@ -78,8 +78,8 @@ def compiler_settings() -> List[Any]:
 
 
 def processor() -> Dict[str, Any]:
-    """Its name and its instruction sets, as far as torch tells them."""
-    return dict(getattr(torch.cpu, "get_capabilities", dict)())
+    """Return the processor's name and instruction sets, as far as torch tells them."""
+    return dict(getattr(torch.cpu, "get_capabilities", lambda: {})())
 
 
 def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def radius_operator(
 
 
 class _PartOfTorchCluster:
-    """Has the neighbour searches, and leaves PyG's placeholder to say that the rest is not installed."""
+    """Stands in for a missing torch-cluster. For all but the searches, PyG's placeholder raises as before."""
 
     def __init__(self, placeholder: object) -> None:
         self.placeholder = placeholder

@@ -208,7 +208,7 @@ def key_of(size: Numeric) -> Hashable:
 
 
 def capacity(size: Size) -> int:
-    """The slots of a dimension. It follows from the size alone, so equal sizes have equal capacities."""
+    """Return the number of slots for a size. It follows from the size alone, so equal sizes have equal capacities."""
     if not isinstance(size, Number):
         return size
     high = lowering().memo(("capacity", size.key), lambda: span(size)[1])
@@ -261,7 +261,7 @@ def _exceeds_on_host(first: Numeric, second: Numeric) -> bool:
 
 
 def decide(name: str, first: Numeric, second: Numeric) -> bool:
-    """A comparison as it comes out in this batch, with a guard if it may not in another."""
+    """Return a comparison's outcome in this batch, with a guard if it may be another in another batch."""
     outcome = _settled(name, first, second)
     if outcome is not None:
         return outcome
@@ -323,7 +323,7 @@ def outline(number: Number) -> str:
 
 
 def as_index(number: Number) -> int:
-    """Torch 2.0 asks for the value of a size only to test its type. So the pin waits, and ``settle`` may waive it."""
+    """Answer ``__index__``, and leave the pin to ``settle``: torch 2.0 asks for a size only to test its type."""
     state, caller = lowering(), _caller()
     state.unsettled.append(((caller, caller.f_lasti), number, current_frames()))
     is_known = all(leaf.name in state.hints.values for leaf in number.expression.leaves)
@@ -351,6 +351,7 @@ def shadow_in_caller(builtin: str) -> None:
 
 
 def converted(number: Numeric, builtin: str) -> Any:
+    """Return the plain value that ``builtin`` asks for, once a stand-in for it has failed to take the call."""
     if isinstance(number, Number):
         shadow_in_caller(builtin)
     return pin(number)
@@ -416,7 +417,7 @@ def product(sizes: Sequence[Size]) -> Size:
 
 
 def _check_divisor(divisor: object, caller: FrameType) -> None:
-    """Python raises for a count of zero, where the device would go on. A rule allows for that itself."""
+    """Raise for a count of zero as Python does, where the device would go on. A rule allows for zero itself."""
     is_a_rule = caller.f_globals.get("__name__", "").startswith("padlight.lowering.")
     if isinstance(divisor, Count) and span(divisor)[0] == 0 and not is_a_rule and not assume("lt", 0, divisor):
         raise ZeroDivisionError("division by zero")

@@ -18,11 +18,11 @@ from padlight.lowering.counts import Number, key_of, settle
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.frames import on_each_call, origin_of
 from padlight.lowering.masks import agreed, filled, fitted
-from padlight.lowering.rehearsal import Rehearsal
 from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only, takes_indices
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
 from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, current_frames, lowering, refuse
+from padlight.lowering.stock_call import StockCall
 from padlight.lowering.tensor import Padded, Stock, flat_arguments, map_arguments, same_dims, slots_of, wrapped
 from padlight.lowering.writes import Rule, write
 from padlight.utils.patching import assigned
@@ -108,7 +108,7 @@ class Lowerer(TorchFunctionMode):
 
 
 def _refuse_what_updates_change(name: str) -> None:
-    """``Module.to`` looks at the gradients only to move them along, and a mode for its own records."""
+    """Refuse the step's use of a weight's ``grad`` or ``_version``. ``Module.to`` and function modes may look."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     caller = next(frame for frame in frames if frame.f_code.co_name not in _HANDING_OVER)
     if caller.f_code.co_name != "_apply" and origin_of(caller) != "tracer":
@@ -136,7 +136,7 @@ def _lowered(
     draws = state.draws
     kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     stock, stock_arguments = func, map_arguments(wrapped, (tuple(args), kwargs))
-    rehearsal = Rehearsal(name, stock, *stock_arguments) if Rehearsal.suits(name, stock) else None
+    stock_call = StockCall(name, stock, *stock_arguments) if StockCall.is_possible(name, stock) else None
     target = kwargs.pop("out", None)
     if isinstance(target, (list, tuple)):
         refuse(f"it gives {name} several tensors as out", "Use its results instead")
@@ -158,16 +158,15 @@ def _lowered(
     result = rule(func, *inputs, **options)
     if target is not None and not changes_first_argument(name) and not same_dims(wrapped(target).dims, result.dims):
         refuse(f"it gives {name} a tensor of another size as out", "Use its result instead")
-    if rehearsal is not None:
+    if stock_call is not None:
 
         def again(old: Padded, new: Padded) -> object:
             given, named = map_arguments(lambda x: new if x is old else x, (inputs, options))
             return rule(func, *given, **named)
 
-        found = rehearsal.judge(result, rule is not _without_padding)
-        result = (
-            result if target is not None or changes_first_argument(name) else rehearsal.laid_out(result, found, again)
-        )
+        found = stock_call.check(result, rule is not _without_padding)
+        if target is None and not changes_first_argument(name):
+            result = stock_call.with_stock_layout(result, found, again)
 
     sources = [] if reads_shape_only(name) else given
     is_learned = state.draws != draws or any(map(_is_learned, sources))
@@ -187,7 +186,7 @@ def _lowered(
 
 @functools.lru_cache(maxsize=None)
 def _takes(rule: Rule, positional: int, keywords: Tuple[str, ...]) -> bool:
-    """Whether a rule knows this form of its function. Any other is as a function without a rule."""
+    """Whether a rule accepts these arguments. If not, the call is treated as one of a function without a rule."""
     try:
         inspect.signature(rule).bind(None, *[None] * positional, **dict.fromkeys(keywords))
     except TypeError:
@@ -200,7 +199,7 @@ def _has_symbols(value: object) -> bool:
 
 
 def _on_device(written: object, value: object) -> object:
-    """Counts and masks are on the device, so a tensor of the host goes there to meet them, as in ``HGTConv``."""
+    """Move a CPU tensor to the device of the counts and masks, as ``HGTConv`` needs, unless it is ``written`` to."""
     if not isinstance(value, Padded) or not value.is_cpu or value is written:
         return value
     if written is not None and value.origin is written:
@@ -230,10 +229,10 @@ def _call_key(name: str, func: Stock, args: Sequence[Any], kwargs: Dict[str, Any
 
 
 def _without_padding(func: Stock, *args: object, **kwargs: object) -> Any:
-    """A function that has no rule runs as it is, provided that it meets no padding."""
+    """Run a function that has no rule as it is, or refuse it if it would meet padding."""
     name = name_of_function(func)
     for value in flat_arguments((args, kwargs)):
-        if isinstance(value, Number) or (isinstance(value, Padded) and value.padded_axes):
+        if _has_symbols(value):
             size = value if isinstance(value, Number) else value.dims[value.padded_axes[0]]
             form = "This form of " * (name in RULES)
             refuse(f"{form}{name} has no rule for the size {size}, which changes from batch to batch", _REWRITE)
@@ -250,7 +249,7 @@ def _is_strided(value: object) -> bool:
 
 
 def _is_composite(func: Stock) -> bool:
-    """Torch's Python functions may share a name with the builtin that they call, but not its arguments."""
+    """Whether ``func`` is torch's Python wrapper, which may have a builtin's name but other arguments."""
     return inspect.isfunction(func) and func.__module__ in ("torch.nn.functional", "torch.functional")
 
 

@@ -124,7 +124,7 @@ class Expression:
 
 
 def span_of(name: str, first: Span, second: Span = ANY) -> Span:
-    """Bounds on an operator's result, given those on its operands."""
+    """Return bounds on the result of the operator ``name``, given those on its operands."""
     (a, b), (c, d) = first, second
     if name in ("add", "sub"):
         return (a + c, b + d) if name == "add" else (a - d, b - c)

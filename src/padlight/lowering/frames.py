@@ -153,7 +153,7 @@ def is_part_of_step(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _builtin_settrace() -> Callable[..., None]:
-    """VS Code's debugger wraps ``sys.settrace``, to complain of each call."""
+    """Find the real ``sys.settrace``. VS Code's debugger wraps it, to complain of each call."""
     candidates = [sys.settrace] if type(sys.settrace) is BuiltinFunctionType else gc.get_objects()
     builtins = (each for each in candidates if type(each) is BuiltinFunctionType and each.__self__ is sys)
     return next((each for each in builtins if each.__name__ == "settrace"), sys.settrace)

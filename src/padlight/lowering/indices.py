@@ -6,7 +6,7 @@ from typing import ContextManager, Optional, Sequence
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, apply, capacity, key_of, span, tensor_of
+from padlight.lowering.counts import Number, Size, apply, assume, capacity, key_of, span, tensor_of
 from padlight.lowering.masks import masked
 from padlight.lowering.requirements import require
 from padlight.lowering.state import lowering
@@ -55,6 +55,11 @@ def in_range(index: Padded, size: Size, counts_back: bool = False, ignored: Opti
         return result
 
     return lowering().memo(("in range", index.token, key_of(size), counts_back, ignored, bool(is_checked)), make)
+
+
+def is_sorted(index: Padded) -> bool:
+    """Return whether a vector ascends. Unless that is known, it is assumed, and checked after each replay."""
+    return index.facts.is_sorted or assume("eq", (index[1:] < index[:-1]).sum().item(), 0)
 
 
 def note_rows(x: Padded, sizes: Sequence[Optional[Size]]) -> None:

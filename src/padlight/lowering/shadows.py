@@ -40,7 +40,10 @@ def _extreme(stock: Stock) -> Callable[..., Any]:
 
 def _print(*values: Any, **options: Any) -> None:
     state = LOWERING.get()
-    print(*values, **options) if state is None or state.defer is None else state.defer(print, *values, **options)
+    if state is None or state.defer is None:
+        print(*values, **options)
+    else:
+        state.defer(print, *values, **options)
 
 
 class Conversion(type):

@@ -13,7 +13,7 @@ from padlight.lowering.tensor import Stock, shape_of
 
 
 class SparseMatrix(Tensor):
-    """Its methods are written as for real rows, since the rules lower them.
+    """A torch.sparse matrix in a traced step, kept as its entries. Calls on those are lowered as any others.
 
     Attributes:
         index: ``[2, entries]``, the rows and columns in the order in which the layout stores them.
@@ -36,7 +36,7 @@ class SparseMatrix(Tensor):
         return self
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        """Torch's takes no arguments."""
+        """Do nothing: ``Tensor.__init__`` would reject the arguments of ``__new__``."""
 
     layout = property(lambda self: self.kind)  # type: ignore[assignment]
     shape = property(lambda self: shape_of((*self.sizes, *self.value.shape[1:])))  # type: ignore[assignment]
@@ -125,7 +125,7 @@ def _counts(index: Tensor, size: Size) -> Tensor:
 
 
 def _starts(matrix: SparseMatrix, dim: int) -> Tensor:
-    """The compressed indices. ``ptr2index`` finds what they were made from in the lowering's memos."""
+    """Return the compressed indices along ``dim``, and note what they were made from for ``ptr2index``."""
     counts = _counts(matrix.index[dim], matrix.sizes[dim])
     starts: Any = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     for form in (starts, starts.detach()):

@@ -9,7 +9,7 @@ Equality = Callable[[Size, Size], bool]
 
 
 def in_this_batch(first: Size, second: Size) -> bool:
-    """An equality that adds a guard, where ``identical`` asks for one that holds in every batch."""
+    """Return whether two sizes are equal in this batch, with a guard. ``identical`` asks for every batch."""
     return decide("eq", first, second)
 
 

@@ -28,11 +28,11 @@ class Facts(NamedTuple):
     below: Dims = ()  # Real sizes into which the entries are valid indices, so that they need no check.
 
     def of_a_part(self) -> "Facts":
-        """What holds of some of the rows, or of some entries of each row."""
+        """Return the facts that hold of some of the rows, or of some entries of each row."""
         return Facts(self.span, self.repeats, below=self.below)
 
     def of_entries(self, repeats: float = math.inf) -> "Facts":
-        """What holds of any tensor that is made of these entries."""
+        """Return the facts that hold of any tensor that is made of these entries."""
         return Facts(self.span, repeats, below=self.below)
 
     def in_dtype(self, dtype: torch.dtype) -> "Facts":
@@ -124,7 +124,7 @@ class Padded(Tensor):
         return self
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        """Torch's takes no arguments."""
+        """Do nothing: ``Tensor.__init__`` would reject the arguments of ``__new__``."""
 
     def bind(self, slots: Tensor, facts: Facts, zeroed: bool) -> None:
         """Give this tensor new slots, as a write in place does."""
@@ -227,7 +227,7 @@ class Padded(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Stock, types: object, args: Any = (), kwargs: Any = None) -> object:
-        """Only reached outside the lowering."""
+        """Run a torch call that comes after the lowering on plain tensors. Inside one, the mode takes all calls."""
         if LOWERING.get() is not None:
             refuse(f"{func.__name__} is called out of the trace's sight", "Call it from the step's own code")
 
@@ -237,7 +237,7 @@ class Padded(Tensor):
         return func(*map_arguments(plain, args), **map_arguments(plain, kwargs or {}))
 
     def outside(self) -> Tensor:
-        """What ``padlight.padded`` leaves behind inside someone else's trace: the slots, with zeros for padding."""
+        """Return the slots with zeros as padding, for a result of ``padlight.padded`` in someone else's trace."""
         if self.owner.is_guarded:
             lowering()
         return self.owner.mode.finished(self)

@@ -11,7 +11,7 @@ from padlight.masking.losses import dividing, mean_of
 
 
 class BatchWeights:
-    """With these, the gradients of an update's batches add up to that of one batch with all their graphs.
+    """The factors with which the gradients of an update's batches add up to that of one batch of all graphs.
 
     Every runtime applies them alike: it runs the step under ``dividing()``, and differentiates ``objective(loss)``.
 

@@ -39,7 +39,7 @@ def target_mean(total: Tensor, divisor: Tensor) -> Tensor:
 
 
 def dividing(divide: Divide) -> ContextManager[None]:
-    """Take over ``target_mean``, as the divisor of an update is not that of one of its micro-batches."""
+    """Have ``target_mean`` call ``divide`` in a block, as an update's divisor is not that of one micro-batch."""
     return assigned(_DIVIDE, divide)
 
 
@@ -69,10 +69,10 @@ def masked_loss_terms(loss: Loss, preds: Tensor, labels: Tensor, real: Tensor) -
     if labels.is_floating_point():
         labelled = labelled & ~labels.isnan()
     takes_classes = isinstance(loss, _CLASS_MODULES) or getattr(loss, "func", loss) in _CLASS_FUNCTIONS
-    same_shape = _trimmed(preds) == _trimmed(labels)
+    same_shape = _squeezed_shape(preds) == _squeezed_shape(labels)
     class_shape = preds.shape[:1] + preds.shape[2:]
     if not same_shape and (takes_classes or not labels.is_floating_point()) and preds.dim() > 1:
-        if _trimmed(labels) != _trimmed(preds[:, 0]):
+        if _squeezed_shape(labels) != _squeezed_shape(preds[:, 0]):
             raise _shape_error(preds, labels)
         terms = _class_terms(loss, takes_classes, preds, labels.reshape(class_shape), labelled.reshape(class_shape))
     elif same_shape:
@@ -103,14 +103,14 @@ def _class_terms(loss: Loss, is_stock: bool, preds: Tensor, labels: Tensor, labe
 def _weighted_class_loss(
     loss: Loss, scores: Tensor, classes: Tensor, weight: Optional[Tensor], smoothing: Optional[float]
 ) -> Tensor:
-    """As torch's, which an IPU runs with neither class weights nor smoothing."""
-    surprise = -(scores if _stock_kind(loss) in (F.nll_loss, torch.nn.NLLLoss) else scores.log_softmax(1))
+    """Compute a class loss with weights or smoothing as torch does. An IPU's own has neither."""
+    neg_log_probs = -(scores if _stock_kind(loss) in (F.nll_loss, torch.nn.NLLLoss) else scores.log_softmax(1))
     if weight is not None:
         if weight.shape != scores.shape[1:2]:
             raise ValueError(f"The loss has {list(weight.shape)} class weights for {scores.size(1)} classes.")
-        surprise = surprise * weight.view(-1, *[1] * (scores.dim() - 2))
-    values = surprise.gather(1, classes.unsqueeze(1)).squeeze(1)
-    return (1 - smoothing) * values + smoothing * surprise.mean(1) if smoothing else values
+        neg_log_probs = neg_log_probs * weight.view(-1, *[1] * (scores.dim() - 2))
+    values = neg_log_probs.gather(1, classes.unsqueeze(1)).squeeze(1)
+    return (1 - smoothing) * values + smoothing * neg_log_probs.mean(1) if smoothing else values
 
 
 def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor, labelled: Tensor) -> LossTerms:
@@ -122,13 +122,13 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
     dtype = torch.promote_types(labels.dtype, preds.dtype)
     labels = torch.where(labelled, labels, labels.new_zeros(())).to(dtype)
     values = _elementwise(loss)(torch.where(labelled, preds, 0).to(dtype), labels)
-    if _trimmed(values) == _trimmed(labels):
+    if _squeezed_shape(values) == _squeezed_shape(labels):
         shares = torch.ones_like(values)
         if _setting(loss, "reduction") == "batchmean":
             shares = shares / values.shape[1:].numel()
         return _sum_up(values, labelled.reshape(values.shape), shares, labelled)
     # One value for a whole row, as from class probabilities or a distance, needs all of the row's labels.
-    if preds.dim() < 2 or _trimmed(values) != _trimmed(preds[:, 0]):
+    if preds.dim() < 2 or _squeezed_shape(values) != _squeezed_shape(preds[:, 0]):
         raise _reduced_error(values, labels)
     whole = labelled.all(1, keepdim=True)
     return _sum_up(values, whole.reshape(values.shape), torch.ones_like(values), whole.expand(labels.shape))
@@ -169,7 +169,7 @@ def _elementwise(loss: Loss) -> Loss:
     return unreduced
 
 
-def _trimmed(tensor: Tensor) -> torch.Size:
+def _squeezed_shape(tensor: Tensor) -> torch.Size:
     return tensor.shape[:-1] if tensor.dim() > 1 and tensor.size(-1) == 1 else tensor.shape
 
 

@@ -27,7 +27,7 @@ class Labelled(NamedTuple):
     mask: Tensor  # In the shape of `labels`: True where the row is real and the label is there.
 
     def compact(self) -> "Labelled":
-        """Only the rows that have a label."""
+        """Return only the rows that have a label."""
         keep = self.mask.flatten(1).any(1) if self.mask.dim() > 1 else self.mask
         return Labelled(*(tensor[keep] for tensor in self))
 
@@ -66,7 +66,7 @@ def feed(metric: Any, entries: Labelled, on_step: bool = False) -> None:
 
 
 def _feed_outputs(wrapper: MultioutputWrapper, entries: Labelled) -> None:
-    """Its own ``update`` would pass on float classes, and the empty columns that turn a correlation into NaN."""
+    """Feed each column's metric. The wrapper would pass on float classes, and empty columns that give NaN."""
     if not entries.has_columns and len(wrapper.metrics) == 1:
         feed(wrapper.metrics[0], entries)
         return
@@ -108,7 +108,7 @@ def _row_error(metric: Metric) -> ValueError:
 
 
 def widen_integers(value: object) -> Any:
-    """An IPU returns int32, and many metrics index with their inputs."""
+    """Turn an int32 tensor into int64. An IPU returns int32, and many metrics index with their inputs."""
     return value.long() if isinstance(value, Tensor) and value.dtype == torch.int32 else value
 
 
@@ -136,7 +136,7 @@ class EpochMetrics:
         for metric in self.metrics.values():
             metric.reset()
         for part in self._parts().values():
-            part.distributed_available_fn = bool  # Says no: these are fed the entries of all processes.
+            part.distributed_available_fn = _never  # These are fed the entries of all processes.
         self.activation = activation
         self.waiting: List[Labelled] = []
         self.bundles: List[Labelled] = []  # Each joins the entries of several steps that have waited.
@@ -211,6 +211,10 @@ class EpochMetrics:
                 metric.set_dtype(torch.float64)
             if not (hold and name in self.late):
                 feed(metric, entries)
+
+
+def _never() -> bool:
+    return False
 
 
 def _join(parts: List[Labelled]) -> Labelled:

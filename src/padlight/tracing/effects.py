@@ -90,8 +90,10 @@ class Pending:
         refuse(*_TOO_EARLY, lowering().deferrals[self._index])
 
     def __len__(self) -> int:
-        """A list that is only extended by it needs no values, which the next run will know."""
-        doubt(*_TOO_EARLY) if LOWERING.get() is not None else self.refuse()
+        """Return 1, and refuse at the end of the run, unless the result only extended a list, which needs no length."""
+        if LOWERING.get() is None:
+            self.refuse()
+        doubt(*_TOO_EARLY)
         return 1
 
     def __iter__(self) -> Iterator[Any]:
@@ -109,7 +111,7 @@ def _deferring(call: Callable[..., Any], reflected: bool = False) -> Callable[..
 
 
 def _derived(call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """What is computed from the results of other calls."""
+    """Record a ``call`` whose arguments include the ``Pending`` results of other calls."""
     is_in_trace_only = all(each._is_in_trace_only for each in args if isinstance(each, Pending))
     return on_host(InTraceOnly(call) if is_in_trace_only else call, *args, **kwargs)
 
@@ -172,9 +174,8 @@ def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
         if name in _METRIC_SUMMARIES or name in compat.state_names(stock(metric, "__dict__")):
             called = (effect.args[0] for effect in _EFFECTS.get() or () if effect.call is call_metric)
             callers = (origin_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            is_by_user = (
-                next((each for each in callers if each != "tracer"), None) == "user"
-            )  # Its hash reads them too.
+            # The metric's own `__hash__` reads its states too.
+            is_by_user = next((each for each in callers if each != "tracer"), None) == "user"
             if is_by_user and any(metric is part for each in called for part in each.modules()):
                 return on_host(getattr, metric, name)  # The call that changes it has not been made yet.
         return value

@@ -19,7 +19,7 @@ from padlight.tracing.trees import HostValue, map_leaves, named_leaves
 
 
 class Output:
-    """The real entries of one of the graph's outputs."""
+    """The place in a template for the real entries of one of the graph's outputs."""
 
     def __init__(self, index: int, sizes: Sequence[Tuple[int, Number]], on_cpu: bool) -> None:
         self.index = index
@@ -51,7 +51,7 @@ class _Object:
 
 
 class Collector:
-    """Makes templates. Objects whose id is in ``older`` were there before the step, and stay themselves.
+    """Turns what a step hands to the host into templates. Objects whose id is in ``older`` stay themselves.
 
     Attributes:
         outputs: The tensors that the graph has to return.
@@ -178,7 +178,7 @@ def filling(template: Any) -> Callable[[Filler], Any]:
 
 
 def is_known_ahead(template: object) -> bool:
-    """Whether it consists of numbers that the host has before a replay."""
+    """Whether ``template`` consists of numbers that the host has before a replay."""
     return all(
         leaf.expression.on_host if isinstance(leaf, Number) else isinstance(leaf, (int, float))
         for _, leaf in named_leaves(template, "")
@@ -186,7 +186,7 @@ def is_known_ahead(template: object) -> bool:
 
 
 def refers_to_batch(template: object) -> bool:
-    """Whether it holds a PyG object, or a value of the batch that is no tensor."""
+    """Whether ``template`` holds a PyG object, or a value of the batch that is no tensor."""
     found = []
 
     def look(leaf: object) -> None:

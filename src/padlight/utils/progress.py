@@ -24,7 +24,7 @@ class _OneLine:
 
 def progress_bar(label: str, total: Optional[int], shown: bool, **options: object) -> tqdm:
     """Make a bar that appears after ``DELAY`` seconds. Outside a terminal it writes a single line."""
-    file = sys.stderr if getattr(sys.stderr, "isatty", bool)() else _OneLine(label)
+    file = sys.stderr if getattr(sys.stderr, "isatty", lambda: False)() else _OneLine(label)
     return tqdm(desc=label, total=total, disable=not shown, delay=DELAY, leave=False, file=file, **options)
 
 

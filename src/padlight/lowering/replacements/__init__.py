@@ -5,9 +5,7 @@ from padlight.lowering.replacements import (  # noqa: F401
     batch_norm,
     dense,
     extensions,
-    message_passing,
-    neighbors,
-    relations,
+    layers,
     sparse,
     torch_calls,
 )

@@ -8,8 +8,7 @@ from torch_geometric.nn import aggr
 
 from padlight.compat import patches
 from padlight.lowering.counts import apply, assume, capacity
-from padlight.lowering.indices import own_indices
-from padlight.lowering.replacements.dense import is_sorted
+from padlight.lowering.indices import is_sorted, own_indices
 from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.tensor import Padded, Stock
 

@@ -20,7 +20,7 @@ def _values_per_channel(x: Tensor) -> Size:
 
 
 def _counting_if(is_counted: Tensor, layer: Any, x: Tensor) -> Tensor:
-    """Without a branch on the number of rows. The rule of ``batch_norm`` leaves the statistics as they are."""
+    """Run a BatchNorm ``layer`` in training, and count the batch only if ``is_counted``, without a branch."""
     layer.num_batches_tracked.add_(is_counted.long())
     momentum = 1 / layer.num_batches_tracked.clamp(min=1).double().item() if layer.momentum is None else layer.momentum
     return F.batch_norm(x, layer.running_mean, layer.running_var, layer.weight, layer.bias, True, momentum, layer.eps)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch_geometric import utils
 
 from padlight.compat import patches
-from padlight.lowering.counts import Size, assume, capacity
-from padlight.lowering.indices import in_range, own_indices
+from padlight.lowering.counts import Size, capacity
+from padlight.lowering.indices import in_range, is_sorted, own_indices
 from padlight.lowering.masks import agreed
 from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.state import lowering
@@ -46,11 +46,6 @@ def _to_dense_batch(
         facts = Facts((0, mask.slots.numel() - 1), 1)
         lowering().memos["true entries", mask.token] = like(places, places.slots, facts=facts)
     return torch.where(mask.view(*mask.shape, *[1] * (x.dim() - 1)), rows, fill), mask
-
-
-def is_sorted(index: Padded) -> bool:
-    """Taken to be so, and checked in each replay."""
-    return index.facts.is_sorted or assume("eq", (index[1:] < index[:-1]).sum().item(), 0)
 
 
 @replacing(patches.DENSE_ADJACENCY, utils, "to_dense_adj")

@@ -61,31 +61,20 @@ def _numpy_for_shapes(numpy: types.ModuleType) -> types.SimpleNamespace:
 REPLACEMENTS.append((patches.REVERSIBLE, import_module("torch_geometric.nn.models.rev_gnn"), "np", _numpy_for_shapes))
 
 
-def _past_the_parser(stock: Stock, *args: object, **kwargs: object) -> object:
+def _straight_to_modes(stock: Stock, *args: object, **kwargs: object) -> object:
     if any(isinstance(value, Number) for value in flat_arguments((args, kwargs))):
         # Each mode on the way calls what it is given.
-        again = functools.wraps(stock)(functools.partial(_past_the_parser, stock))
+        again = functools.wraps(stock)(functools.partial(_straight_to_modes, stock))
         return handle_torch_function(again, (), *args, **kwargs)
     return stock(*args, **kwargs)
 
 
-if compat.HAS_EARLY_SYMBOLS:
-    for _name in ("randint", "randperm", "eye", "linspace", "triu_indices", "tril_indices", "topk", "bincount", "roll"):
-        replacing(patches.EARLY_SYMBOLS, torch, _name)(_past_the_parser)
-    for _name in (
-        "topk",
-        "kthvalue",
-        "bincount",
-        "roll",
-        "multinomial",
-        "repeat_interleave",
-        "__setitem__",
-    ):
-        replacing(patches.EARLY_SYMBOLS, Tensor, _name)(_past_the_parser)
-    for _owner, _name in (
-        (torch.nn.functional, "one_hot"),
-        (torch, "_convert_indices_from_coo_to_csr"),
-        (torch, "multinomial"),
-        (torch, "repeat_interleave"),
-    ):
-        replacing(patches.EARLY_SYMBOLS, _owner, _name)(_past_the_parser)
+_REJECTING_SYMBOLS = (
+    (torch, "randint randperm eye linspace triu_indices tril_indices topk bincount roll"),
+    (torch, "multinomial repeat_interleave _convert_indices_from_coo_to_csr"),
+    (Tensor, "topk kthvalue bincount roll multinomial repeat_interleave __setitem__"),
+    (torch.nn.functional, "one_hot"),
+)
+for _owner, _names in _REJECTING_SYMBOLS if compat.HAS_EARLY_SYMBOLS else ():
+    for _name in _names.split():
+        replacing(patches.EARLY_SYMBOLS, _owner, _name)(_straight_to_modes)

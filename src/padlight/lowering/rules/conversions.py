@@ -20,7 +20,7 @@ from padlight.lowering.writes import as_view, viewing, write
     "is_floating_point is_complex is_signed is_sparse is_sparse_csr is_quantized is_meta is_nested is_mkldnn is_mps "
     "is_xpu is_ipu is_inference is_conj is_neg is_pinned get_device element_size itemsize result_type has_names"
 )
-def _question(func: Stock, *args: object) -> object:
+def _ask_slots(func: Stock, *args: object) -> object:
     return func(*map_arguments(slots_of, args))
 
 
@@ -139,7 +139,7 @@ def _contains(func: Stock, input: Padded, element: Operand) -> bool:
 
 @rule("untyped_storage")
 def _storage(func: Stock, input: Padded) -> types.SimpleNamespace:
-    """Reversible layers free it, and later set the tensor anew."""
+    """Return a storage whose ``resize_`` does nothing. Reversible layers free it, and later set the tensor anew."""
     return types.SimpleNamespace(resize_=lambda size: None)
 
 

@@ -118,7 +118,7 @@ def arange(func: Stock, *given: Operand, **options: Any) -> Padded:
 @rule("linspace")
 @composite
 def _linspace(func: Stock, start: Operand, end: Operand, steps: Size, dtype: Dtype = None, **options: object) -> Tensor:
-    """Torch counts from the nearer end, so that both ends are exact."""
+    """Count each entry from the nearer end, as torch does, so that both ends are exact."""
     start, end = (scalar(each) for each in (start, end))
     if dtype is not None and not dtype.is_floating_point:
         start, end = apply("trunc", start), apply("trunc", end)

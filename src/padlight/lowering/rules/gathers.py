@@ -18,12 +18,12 @@ from padlight.lowering.tensor import Facts, Padded, Stock, capacities, like, map
 
 
 def size_along(x: Padded, axis: int) -> Size:
-    """A tensor without dimensions can be indexed as if it had one entry."""
+    """Return the real size of ``axis``. A tensor without dimensions is indexed as if it had one entry."""
     return x.dims[axis] if x.ndim else 1
 
 
 def rows_at(x: Padded, axis: int, index: torch.Tensor, dims: Sequence[Size], repeats: float = math.inf) -> Padded:
-    """``x`` with the dimensions of a clean ``index`` in place of ``axis``."""
+    """Select along ``axis`` by an ``index`` that is in range. The result has ``dims`` in place of that axis."""
     dims = with_size(x, axis, *dims)
     shape = capacities(dims)
     facts = x.facts.of_entries(x.facts.repeats * repeats if axis == x.ndim - 1 else math.inf)
@@ -39,7 +39,7 @@ def index_select(func: Stock, input: Padded, dim: int, index: Padded) -> Padded:
 
 
 def flat_index(indices: Sequence[Padded], sizes: Sequence[Size]) -> Padded:
-    """Indices of one shape into several dimensions, each within its own, as one into their flattened slots."""
+    """Combine valid indices into several dimensions of these ``sizes`` into one index into their flattened slots."""
     if len(indices) == 1:
         return indices[0]
     steps = [product(capacities(sizes[number + 1 :])) for number in range(len(sizes))]
@@ -108,7 +108,7 @@ def _embedding_bag(func: Stock, *args: object, **kwargs: object) -> Padded:
 
 
 def _refuse_effects_of_padding(index: Padded, weight: Padded, settings: Mapping[str, object]) -> None:
-    """Padding looks entry 0 up, which these settings would renormalise or count."""
+    """Refuse the settings of an embedding that would renormalise or count entry 0, which padding looks up."""
     ignored = settings.get("padding_idx")
     if isinstance(ignored, int) and 0 in weight.padded_axes and ignored < 0:
         no_rule("An embedding with a negative padding_idx, in a table whose rows change,")

@@ -149,7 +149,7 @@ def _put(x: Padded, key: _Key, value: Operand, accumulate: bool = False) -> Padd
 
 
 def _spread(value: Padded, dims: Sequence[Size]) -> Padded:
-    """An assignment drops leading dimensions of size 1."""
+    """Broadcast an assigned ``value`` to ``dims``. As in torch, it may have further leading dimensions of size 1."""
     return expanded(reshaped(value, value.dims[max(value.ndim - len(dims), 0) :]), dims)
 
 

@@ -29,7 +29,7 @@ LOSSES = (*_BY_ENTRY, *_BY_ROW, *_BY_CLASS)
 
 
 def arguments_of(func: Stock, *args: object, **kwargs: object) -> Dict[str, Any]:
-    """By name, with the older ways to choose a reduction turned into ``reduction``."""
+    """Return a loss function's arguments by name, with ``size_average`` and ``reduce`` turned into ``reduction``."""
     bound = inspect.signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
     named = dict(bound.arguments)
@@ -120,13 +120,15 @@ def _among_rows(
     label_smoothing: float = 0,
     **_: object,
 ) -> Tensor:
-    """The classes are rows of the batch, as in a contrastive loss."""
-    surprise = -(x.log_softmax(axis) if func is F.cross_entropy else x)
-    surprise = surprise if weight is None else surprise * weight.view(-1, *[1] * (x.ndim - axis - 1))
+    """Lower a class loss whose classes are rows of the batch, as in a contrastive loss."""
+    neg_log_probs = -(x.log_softmax(axis) if func is F.cross_entropy else x)
+    neg_log_probs = neg_log_probs if weight is None else neg_log_probs * weight.view(-1, *[1] * (x.ndim - axis - 1))
     if target.dtype.is_floating_point:
-        return (surprise * (target * (1 - label_smoothing) + label_smoothing / apply("max", x.dims[axis], 1))).sum(axis)
+        return (neg_log_probs * (target * (1 - label_smoothing) + label_smoothing / apply("max", x.dims[axis], 1))).sum(
+            axis
+        )
     counted = target != ignore_index
     with own_indices():
-        values = surprise.gather(axis, torch.where(counted, target, 0).unsqueeze(axis)).squeeze(axis)
-    values = values * (1 - label_smoothing) + surprise.mean(axis) * label_smoothing if label_smoothing else values
+        values = neg_log_probs.gather(axis, torch.where(counted, target, 0).unsqueeze(axis)).squeeze(axis)
+    values = values * (1 - label_smoothing) + neg_log_probs.mean(axis) * label_smoothing if label_smoothing else values
     return torch.where(counted, values, 0)

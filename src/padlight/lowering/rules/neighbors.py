@@ -11,7 +11,8 @@ from torch import Tensor
 from padlight.geometry import extras
 from padlight.geometry.neighbor_lists import UNSORTED, sorted_batch
 from padlight.geometry.search import neighbor_pairs, neighbor_table
-from padlight.lowering.counts import assume, capacity, decide, hint, new_leaf, tensor_of
+from padlight.lowering.counts import capacity, decide, hint, new_leaf, tensor_of
+from padlight.lowering.indices import is_sorted
 from padlight.lowering.masks import agreed, filled, fitted, positions, resized, static, true_entries
 from padlight.lowering.rules.registry import MAKES_SIZES, composite, constant, rule
 from padlight.lowering.rules.selections import coordinates
@@ -31,16 +32,9 @@ LIBRARY.define(
 
 
 def _stock_pairs(
-    x: Tensor,
-    y: Tensor,
-    ptr_x: Tensor,
-    ptr_y: Tensor,
-    most: int,
-    r: Optional[Tensor],
-    cosine: bool,
-    skips_own: bool,
-    slots: int,
+    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, most: int, r: Optional[Tensor], *rest: Any
 ) -> Tuple[Tensor, Tensor]:
+    cosine, skips_own, slots = rest
     x, y, ptr_x, ptr_y = (each.contiguous() for each in (x, y, ptr_x, ptr_y))
     pairs = extras.installed_pairs(x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
     return resized(pairs, 1, slots).contiguous(), torch.tensor(min(pairs.size(1), slots))
@@ -66,7 +60,7 @@ MAKES_SIZES.update(dict.fromkeys((neighbor_pairs.__name__, sorted_batch.__name__
 @rule(sorted_batch)
 @composite
 def _sorted_batch(func: Stock, batch: Padded) -> Padded:
-    if not batch.facts.is_sorted and not assume("eq", (batch[1:] < batch[:-1]).sum().item(), 0):
+    if not is_sorted(batch):
         raise ValueError(UNSORTED)
     return batch
 

@@ -64,17 +64,17 @@ def pointwise(func: Stock, *args: Any, **kwargs: Any) -> Padded:
 
     def operand(value: Operand) -> object:
         if isinstance(value, Number):
-            return harmless(value, _scalar_tensor(value, floats))
+            return one_if_no_entries(value, _scalar_tensor(value, floats))
         if not isinstance(value, Padded):
             return value
         x = aligned(value, dims)
         if x.requires_grad and torch.is_grad_enabled() and spreads_over_padding(x, dims):
             # A tensor without dimensions yields to the dtype of one that has some.
             return masked(x.slots.to(floats[0]) if not x.ndim else x.slots, dims)
-        return harmless(x, filled(x, 1)) if is_strict else x.slots
+        return one_if_no_entries(x, filled(x, 1)) if is_strict else x.slots
 
-    def harmless(value: Operand, slots: Tensor) -> Tensor:
-        """A zero that meets nothing but padding is no error."""
+    def one_if_no_entries(value: Operand, slots: Tensor) -> Tensor:
+        """Replace a divisor by one in a batch without real entries, where a zero must not raise."""
         if not is_strict or (isinstance(value, Padded) and not spreads_over_padding(value, dims)):
             return slots
         entries, (low, high) = product(dims), facts_of(value).span
@@ -92,7 +92,7 @@ def pointwise(func: Stock, *args: Any, **kwargs: Any) -> Padded:
 
 
 def _scalar_tensor(number: Number, floats: Sequence[torch.dtype]) -> Tensor:
-    """In a dtype that leaves the result's as a Python number would. Half precision cannot hold a count."""
+    """Return ``number`` as a tensor that promotes as a Python number does. Half precision cannot hold a count."""
     if floats:
         return tensor_of(number).to(torch.promote_types(floats[0], torch.float32))
     return tensor_of(number) if isinstance(number, int) else tensor_of(number).to(torch.get_default_dtype())
@@ -170,7 +170,7 @@ def _where(func: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def as_tensor(value: Operand, x: Padded) -> Padded:
-    """A number or a tensor, as a tensor of the dtype of ``x``."""
+    """Return a number or a tensor as a ``Padded`` of the dtype of ``x``."""
     if isinstance(value, Padded):
         return Padded(value.slots.to(x.device, x.dtype), value.dims, value.facts, value.zeroed)
     if isinstance(value, Number):
@@ -200,7 +200,7 @@ def _fill(
 
 
 def in_place_of(old: Padded, new: Padded) -> Padded:
-    """``new``, through which ``old`` gets a gradient of zero. An optimizer tells that from none."""
+    """Return ``new``, through which ``old`` gets a gradient of zero. An optimizer tells that from no gradient."""
     if not (old.requires_grad and torch.is_grad_enabled()):
         return new
     always = old.slots.new_ones((), dtype=torch.bool)

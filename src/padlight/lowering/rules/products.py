@@ -17,7 +17,7 @@ _BY_SIZE, _MOST_WITHOUT_PRODUCT = "use_mm_for_euclid_dist_if_necessary", 25
 
 
 def _factors(summed: Sequence[Size], *tensors: Optional[Padded]) -> List[Tensor]:
-    """Unless a padded size is summed over, only the backward pass would read padding."""
+    """Return the slots of ``tensors``, with zeros as padding if a sum or the backward pass would read it."""
     is_read = any(type(size) is not int for size in summed) or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     )

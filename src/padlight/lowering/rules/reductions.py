@@ -32,7 +32,7 @@ def _without_padding(x: Padded, axes: Sequence[int], neutral: Union[Tensor, floa
 
 
 def _as_float(x: Padded, dtype: Dtype = None) -> Padded:
-    """Integers and flags cannot be filled with an infinity."""
+    """Convert integers and flags to floats, so that their padding can be filled with an infinity."""
     return x if x.dtype.is_floating_point else like(x, x.slots.to(dtype or torch.get_default_dtype()))
 
 
@@ -53,7 +53,7 @@ def _total(func: Stock, input: Padded, dim: Axes = None, keepdim: bool = False, 
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half precision cannot hold a long sum."""
+    """Return ``x`` in float32 at least, as half precision cannot hold a long sum."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -103,8 +103,8 @@ def _real_spread(name: str, input: Padded, axes: List[int], keepdim: bool, corre
     return (spread.to(input.dtype), input.mean(axes, keepdim)) if name.endswith("mean") else spread.to(input.dtype)
 
 
-def losing(x: Padded, to_largest: bool) -> Union[Tensor, float]:
-    """A value that no entry is beyond. An integer's is read from the slots, as an IPU has no 64-bit limits."""
+def neutral_bound(x: Padded, to_largest: bool) -> Union[Tensor, float]:
+    """Return a fill that cannot win a max, or else a min. It is no 64-bit limit, which an IPU lacks."""
     if x.dtype.is_floating_point or x.dtype == torch.bool:
         return not to_largest if x.dtype == torch.bool else -math.inf if to_largest else math.inf
     bound = x.facts.span[0 if to_largest else 1]
@@ -120,7 +120,7 @@ def _extreme(
     other: Optional[Padded] = None,
     empty: Optional[int] = None,
 ) -> Results:
-    """``empty`` is for other rules: the maximum of no entries, which torch refuses."""
+    """Lower a maximum or a minimum. Other rules pass ``empty`` as the maximum of no entries, which torch refuses."""
     name = func.__name__
     if isinstance(dim, Padded) or other is not None:
         return pointwise(getattr(torch, f"{name}imum"), input, dim if other is None else other)
@@ -129,7 +129,7 @@ def _extreme(
     for axis in axes if empty is None else ():
         if not assume("le", 1, x.dims[axis]):
             raise IndexError(f"{name}(): Expected reduction dim {axis} to have non-zero size.")
-    slots = _without_padding(x, axes, losing(x, "max" in name) if empty is None else empty)
+    slots = _without_padding(x, axes, neutral_bound(x, "max" in name) if empty is None else empty)
     result = func(slots) if dim is None else func(slots, dim, keepdim)
     dims = _reduced(input, axes_of(dim, input.ndim), keepdim)
     places = Facts((0, product([capacity(x.dims[axis]) for axis in axes]) - 1))
@@ -139,7 +139,7 @@ def _extreme(
     if isinstance(result, Tensor) and result.requires_grad and _mixes_padding(x, axes):
         # If all entries are the infinity that fills the padding, that would get a share of the gradient.
         alike = filled(x, 0, axes).sum(axes, keepdim) / tensor_of(product([x.dims[axis] for axis in axes]))
-        result = torch.where(result == losing(x, "max" in name), alike.view(result.shape), result)
+        result = torch.where(result == neutral_bound(x, "max" in name), alike.view(result.shape), result)
     if isinstance(result, Tensor):
         return Padded(result.reshape(list(map(capacity, dims))), dims, places if name.startswith("arg") else values)
     return type(result)([Padded(result[0], dims, values), Padded(result[1], dims, places)])
@@ -205,7 +205,7 @@ def _softmax(func: Stock, input: Padded, dim: int, dtype: Dtype = None) -> Padde
 
 @rule("cumsum cumprod logcumsumexp cummax cummin")
 def _scan(func: Stock, input: Padded, dim: int, **options: object) -> Results:
-    """Real entries come first, so only the backward pass could take padding in."""
+    """Lower a running reduction. Real entries come first, so only the backward pass could take padding in."""
     axis, name = axis_of(dim, input.ndim), func.__name__
     slots = _without_padding(input, [axis], _NEUTRAL.get(name, 0)) if input.requires_grad else input.slots
     most = capacity(input.dims[axis]) if input.ndim else 1

@@ -99,7 +99,7 @@ def _convolution(
     dilation: Union[int, Sequence[int]] = 1,
     groups: int = 1,
 ) -> Padded:
-    """Zeros in the padding are what torch pads the real entries with."""
+    """Convolve the slots with zeros as padding, which is what torch pads the real entries with."""
     require_fixed(func.__name__, (weight, bias))
     count = weight.ndim - 2
     x = fitted(
@@ -149,7 +149,7 @@ def _cross(func: Stock, input: Padded, other: Padded, dim: Optional[int] = None)
     return Padded(torch.linalg.cross(expanded(input, dims).slots, expanded(other, dims).slots, dim=dim), dims)
 
 
-def _regular(x: Padded, what: str) -> Padded:
+def _with_invertible_padding(x: Padded, what: str) -> Padded:
     shape = [static(size, what) for size in x.dims[-2:]]
     # Distinct eigenvalues keep the gradient finite.
     blank = torch.eye(*shape, dtype=x.dtype, device=x.device) * (positions(shape[1]) + 1)
@@ -158,12 +158,12 @@ def _regular(x: Padded, what: str) -> Padded:
 
 @rule(_OF_MATRICES)
 def _of_matrices(func: Stock, input: Padded, *args: object, **kwargs: object) -> Results:
-    return over_last(2, func, _regular(input, func.__name__), *args, **kwargs)
+    return over_last(2, func, _with_invertible_padding(input, func.__name__), *args, **kwargs)
 
 
 @rule("linalg_solve")
 def _solve(func: Stock, A: Padded, B: Padded, left: bool = True) -> Padded:
-    """Torch takes ``B`` for vectors if its shape allows that. The slots must leave it no such choice."""
+    """Solve with ``B`` as matrices. Torch takes it for vectors if its shape allows that, as the slots might."""
     is_vector = B.ndim == 1 or (B.ndim == A.ndim - 1 and all(map(in_this_batch, A.dims[::-1][1:], B.dims[::-1])))
     columns = reshaped(B, [*B.dims, 1]) if is_vector else B
     lead = broadcast_dims(A.dims[:-2], columns.dims[:-2])
@@ -171,6 +171,7 @@ def _solve(func: Stock, A: Padded, B: Padded, left: bool = True) -> Padded:
     shape[not left] = agreed(shape[not left], static(A.dims[-1], func.__name__))
     given = filled(expanded(columns, (*lead, *shape)))
     solved = sealed(
-        func(_regular(expanded(A, (*lead, *A.dims[-2:])), func.__name__).slots, given, left=left), (*lead, *shape)
+        func(_with_invertible_padding(expanded(A, (*lead, *A.dims[-2:])), func.__name__).slots, given, left=left),
+        (*lead, *shape),
     )
     return reshaped(solved, solved.dims[:-1]) if is_vector else solved

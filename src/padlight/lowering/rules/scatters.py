@@ -19,7 +19,7 @@ from padlight.lowering.rules.views import reshaped
 from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, like
 
 
-def _room_for(x: Padded, index: Padded, axis: int) -> torch.Tensor:
+def _slots_that_fit(x: Padded, index: Padded, axis: int) -> torch.Tensor:
     within(x, index, axis)
     slots = x.slots if x.slots.size(axis) else resized(x.slots, axis, 1)
     for other, size in enumerate(index.slots.shape):
@@ -27,7 +27,7 @@ def _room_for(x: Padded, index: Padded, axis: int) -> torch.Tensor:
     return slots
 
 
-def _back_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
+def _cut_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
     for axis, size in enumerate(x.slots.shape):
         slots = resized(slots, axis, size)
     return slots
@@ -37,7 +37,7 @@ def _back_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
 def scatter_add(func: Stock, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, places = within(src, index, -1), in_range(index, size_along(input, axis))
-    slots = _back_to(input, _room_for(input, index, axis).scatter_add(axis, places.slots, filled(src)))
+    slots = _cut_to(input, _slots_that_fit(input, index, axis).scatter_add(axis, places.slots, filled(src)))
     most = min(index.facts.repeats if axis == input.ndim - 1 else math.inf, capacity(index.dims[axis]))
     bounds = span_of("add", input.facts.span, span_of("mul", src.facts.span, (0, most)))
     return like(input, slots, input.zeroed, Facts(bounds))
@@ -49,7 +49,7 @@ def _scatter_reduce(
 ) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, spare = within(src, index, -1), input.slots.size(axis)
-    wide, index = _room_for(input, index, axis), in_range(index, size_along(input, axis))
+    wide, index = _slots_that_fit(input, index, axis), in_range(index, size_along(input, axis))
     wide, places = resized(wide, axis, spare + 1) if index.padded_axes else wide, filled(index, spare)
     if reduce is None:
         slots = wide.scatter(axis, places, src.slots)
@@ -57,7 +57,7 @@ def _scatter_reduce(
         slots = wide.scatter_reduce(axis, places, src.slots, reduce, include_self=include_self)
     lows, highs = zip(input.facts.span, src.facts.span)
     is_a_choice = reduce in (None, "amax", "amin", "max", "min")
-    return like(input, _back_to(input, slots), input.zeroed, Facts((min(lows), max(highs))) if is_a_choice else Facts())
+    return like(input, _cut_to(input, slots), input.zeroed, Facts((min(lows), max(highs))) if is_a_choice else Facts())
 
 
 @rule("scatter")
@@ -108,7 +108,7 @@ def _index_copy(func: Stock, input: Padded, dim: int, index: Padded, source: Any
 
 @rule("index_fill")
 def _index_fill(func: Stock, input: Padded, dim: int, index: Padded, value: Operand) -> Padded:
-    """Through a mask, so that an index that is repeated hands ``value`` its gradient only once."""
+    """Fill through a mask, so that an index that is repeated hands ``value`` its gradient only once."""
     axis = axis_of(dim, input.ndim)
     arguments = _for_each_entry(full([size_along(input, axis)], 0, device=input.device), 0, index, 1, counts_back=True)
     with own_indices():

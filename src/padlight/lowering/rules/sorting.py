@@ -10,7 +10,7 @@ from padlight.lowering.counts import Number, Size, apply, assume, capacity, tens
 from padlight.lowering.masks import filled, resized
 from padlight.lowering.requirements import require
 from padlight.lowering.rules.gathers import gather
-from padlight.lowering.rules.reductions import losing
+from padlight.lowering.rules.reductions import neutral_bound
 from padlight.lowering.rules.registry import Results, Tensors, axis_of, bounded, composite, no_rule, rule, scalar
 from padlight.lowering.rules.slices import part, with_size
 from padlight.lowering.rules.views import reshaped
@@ -49,21 +49,19 @@ LIBRARY.impl("stock_rank", lambda x, *_: x.new_empty(*x.shape[:-1], 1, dtype=tor
 def _order(
     x: Padded, axis: int, descending: bool, stable: bool, k: Optional[Size] = None, sorted: bool = True
 ) -> Tuple[Padded, Padded]:
-    """The values and the indices of the first ``k`` entries in order."""
+    """Return the first ``k`` values along ``axis`` in sorted order, or all of them, and their indices."""
     size, state = x.dims[axis], lowering()
     with torch.no_grad():
-        if not isinstance(size, Number) and not isinstance(k, Number):
-            order = (
-                x.slots.topk(k, axis, descending, sorted)[1]
-                if k is not None
-                else x.slots.sort(dim=axis, descending=descending, stable=stable)[1]
-            )
+        if not isinstance(size, Number) and k is None:
+            order = x.slots.sort(dim=axis, descending=descending, stable=stable)[1]
+        elif not isinstance(size, Number) and not isinstance(k, Number):
+            order = x.slots.topk(k, axis, descending, sorted)[1]
         elif not stable and state.stock_ties and x.is_cpu:
             count, most = (n if n is None else torch.as_tensor(tensor_of(n)) for n in (size, k))
             order = torch.ops.padlight.stock_order(x.slots.detach().movedim(axis, -1), count, most, descending, sorted)
             order = order.movedim(-1, axis)
         else:
-            last = math.nan if x.dtype.is_floating_point and not descending else losing(x, descending)
+            last = math.nan if x.dtype.is_floating_point and not descending else neutral_bound(x, descending)
             order = filled(x, last, [axis]).sort(dim=axis, descending=descending, stable=True)[1]
     dims = with_size(x, axis, size if k is None else k)
     facts = Facts((0, capacity(size) - 1), 1 if axis == x.ndim - 1 else math.inf)
@@ -171,7 +169,7 @@ def _search(func: Stock, first: Padded, second: Padded, **options: object) -> Pa
     values, bounds = (first, second) if is_bucketize else (second, first)
     if bounds.ndim != 1 or not isinstance(values, Padded) or options.get("sorter") is not None:
         no_rule(f"This form of {func.__name__}")
-    given = values.slots.contiguous(), filled(bounds, losing(bounds, False))
+    given = values.slots.contiguous(), filled(bounds, neutral_bound(bounds, False))
     places = func(*(given if is_bucketize else given[::-1]), **options)
     places = places.clamp(max=tensor_of(bounds.dims[0])).to(places.dtype)
     return like(values, places, facts=Facts((0, capacity(bounds.dims[0]))))

@@ -88,13 +88,16 @@ def _is_prefix(dims: Sequence[Size]) -> bool:
 
 
 def _inferred(x: Padded, sizes: List[Size]) -> List[Size]:
-    """With the -1 worked out."""
+    """Return the ``sizes`` of a reshape of ``x``, with a -1 among them worked out."""
     if not any(identical(size, -1) for size in sizes):
         return sizes
     own, others = list(x.dims), []
     for size in (size for size in sizes if not identical(size, -1)):
-        twin = next((axis for axis, mine in enumerate(own) if isinstance(mine, Number) and identical(mine, size)), None)
-        others.append(size) if twin is None else own.pop(twin)
+        same = next((axis for axis, mine in enumerate(own) if isinstance(mine, Number) and identical(mine, size)), None)
+        if same is None:
+            others.append(size)
+        else:
+            del own[same]
     rest = apply("floordiv", product(own), product(others))
     if any(isinstance(size, Number) for size in others) and not identical(rest * product(others), product(own)):
         # As in `view(num_graphs, -1)`, which makes sense if each graph has as many rows. `reshaped` guards that.
@@ -294,7 +297,7 @@ def _triangle(func: Stock, input: Padded, diagonal: int = 0) -> Padded:
 
 @rule("squeeze_ unsqueeze_ t_ transpose_")
 def _reshape_in_place(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
-    """The tensor becomes a view of what it was."""
+    """Lower ``squeeze_`` and the like: the tensor becomes a view of what it was before."""
     before = like(input, input.slots, input.zeroed, input.facts)
     vars(before).update(vars(input))
     view = RULES[func.__name__[:-1]](func, before, *args, **kwargs)

@@ -79,8 +79,8 @@ class Guards:
         self.strides = self._strides()
         # The graph has one input for a tensor that several slots hold.
         first = {id(self.values[index]): index for index in reversed(self.tensors)}
-        self.twins = [(index, first[id(self.values[index])]) for index in self.tensors]
-        self.twins = [pair for pair in self.twins if pair[0] != pair[1]]
+        self.aliases = [(index, first[id(self.values[index])]) for index in self.tensors]
+        self.aliases = [pair for pair in self.aliases if pair[0] != pair[1]]
         self.settings = list(map(_call, compat.SETTINGS.values()))
 
         tried = watcher.sought()
@@ -132,7 +132,7 @@ class Guards:
         for index, name in {**self.attributes, **attributes}:
             if not is_unchanged(*(each.get((index, name), ABSENT) for each in (self.attributes, attributes))):
                 yield Change(f"{self.reads[index].label}.{name} changed")
-        for index, first in self.twins:
+        for index, first in self.aliases:
             if values[index] is not values[first]:
                 yield Change(f"{self.reads[index].label} is no longer the same tensor as {self.reads[first].label}")
         entries = self._entries()

@@ -18,7 +18,7 @@ _FIELD = re.compile(r"{\w*((?:\.\w+)+)")  # As in "{0.beta}".format(self).
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
-    """With those of the functions that it defines, which may be handed to a library."""
+    """Return the names that ``code`` can look up, with those of the functions that it defines and may hand on."""
     inner = (names_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
     texts = [const for const in code.co_consts if isinstance(const, str)]
     paths = [*filter(_PATH.fullmatch, texts), *(path for text in texts for path in _FIELD.findall(text))]
@@ -27,7 +27,7 @@ def names_in(code: types.CodeType) -> Names:
 
 
 def names_in_getter(getter: object) -> Names:
-    """Those that an ``attrgetter`` or a ``methodcaller`` was made with."""
+    """Return the names that an ``attrgetter`` or a ``methodcaller`` was made with."""
     return frozenset(re.findall(r"\w+", repr(getter)))
 
 

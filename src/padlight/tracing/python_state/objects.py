@@ -85,7 +85,7 @@ def module_of(value: object) -> str:
 
 
 def is_scope(value: object) -> bool:
-    """Whether it is the globals of a file."""
+    """Whether ``value`` is the globals of a file."""
     return type(value) is dict and "__name__" in value and ("__builtins__" in value or "__spec__" in value)
 
 
@@ -138,7 +138,7 @@ def is_keyed_by_tensor(container: object, ids: Container[int]) -> bool:
 
 
 def is_param_groups(value: object) -> bool:
-    """Whether it is an optimizer's ``param_groups``, or one of them."""
+    """Whether ``value`` is an optimizer's ``param_groups``, or one of them."""
     first = value[0] if type(value) is list and value else value
     return type(first) is dict and "params" in first and "lr" in first
 

@@ -50,18 +50,19 @@ class Habits:
 
     def lift(self, slot: Slot) -> bool:
         """Make the number in ``slot`` an input of the graph, unless it cannot be. Returns whether that is a change."""
-        is_news = slot.identity not in self.lifted and slot.identity not in self.needed
-        self.lifted.update({slot.identity: slot} if is_news else {})
-        return is_news
+        if slot.identity in self.lifted or slot.identity in self.needed:
+            return False
+        self.lifted[slot.identity] = slot
+        return True
 
     def relax(self) -> bool:
         """After a run that failed, give up what was only a convenience. True if there was any."""
         optional = [identity for identity in self.lifted if identity not in self.written]
         self.needed.update(optional)
         self.lifted = {identity: slot for identity, slot in self.lifted.items() if identity in self.written}
-        is_news = bool(optional) or (self.has_deferred and self.defers_metrics)
+        has_changed = bool(optional) or (self.has_deferred and self.defers_metrics)
         self.defers_metrics = self.defers_metrics and not self.has_deferred
-        return is_news
+        return has_changed
 
     def learn(
         self, reads: Mapping[Identity, Read], older: Container[int], reached: Container[int], writes: List[Write]
@@ -74,23 +75,23 @@ class Habits:
         grown = {id(write.whole if write.slot is None else write.slot.holder) for write in writes}
         written = {slot.identity for slot in slots}
         self.written.update(written)
-        is_news = False
+        has_changed = False
         for identity, (slot, value, _) in reads.items():
             if identity in self.unread and id(value) in reached:  # By another name, which may read it or compare it.
                 self.needed.add(identity)
                 del self.unread[identity]
-                is_news = True
+                has_changed = True
             if identity in self.needed or identity in self.unread or is_param_groups(value):
                 continue
             if identity in written and is_liftable(value):
-                is_news |= self.lift(slot)
+                has_changed |= self.lift(slot)
             elif id(value) in grown or (identity in written and id(value) in older and not is_a(value, type)):
-                self.unread[identity], is_news = slot, True
-        return is_news
+                self.unread[identity], has_changed = slot, True
+        return has_changed
 
 
 class Unread:
-    """Has appends and assignments by key made on the host. Any other use shows that the contents do matter."""
+    """Stands in for a container, and defers additions to the host. Any other use restarts the step without it."""
 
     def __init__(self, read: Read, habits: Habits) -> None:
         vars(self).update(_read=read, _habits=habits)
@@ -171,7 +172,7 @@ class StandIns:
         self.copies = copies
 
     def choose(self, read: Read, owner: object, is_shared: bool) -> object:
-        """``owner`` has the slot as an attribute. One that ``is_shared`` with all the process keeps its data."""
+        """Return what a slot of ``owner`` is to hold. One that ``is_shared`` with the whole process keeps its data."""
         value, identity = read.value, read.slot.identity
         if is_a(value, Tensor):
             return value if is_shared else self.copies(value)
@@ -205,7 +206,7 @@ class StandIns:
         self.refuse(Problem(problem, "Remove the cache"), label)
 
     def _run_eagerly_first(self, cause: object) -> None:
-        """What is made once and kept for good must be made from real tensors."""
+        """Restart with an eager run first: a cache or a module that is kept must be made from real tensors."""
         if self.number is not None and cause not in lowering().hints.made_eagerly:
             lowering().hints.made_eagerly.add(cause)
             lowering().hints.needs_eager_run = True

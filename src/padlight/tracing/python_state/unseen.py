@@ -96,7 +96,7 @@ def problem_of(value: object) -> Optional[Problem]:
 
 
 def is_stream(value: object) -> bool:
-    """Whether it is the standard output or error, where text decides nothing."""
+    """Whether ``value`` is the standard output or error, where text decides nothing."""
     return any(value is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
 
 
@@ -168,14 +168,14 @@ def _forwarding(name: str, is_harmless: bool) -> Callable[..., object]:
 
 @functools.lru_cache(maxsize=None)
 def _refusing_class(kind: type, harmless: Tuple[str, ...]) -> type:
-    """Python looks special methods up on the class, so it gets those that ``kind`` has."""
+    """Make a ``Refusing`` with the special methods of ``kind``, which Python looks up on the class."""
     names = {name for base in kind.__mro__ for name, member in vars(base).items() if callable(member)}
     special = (name for name in names if name.startswith("__") and name not in _NOT_FORWARDED)
     return type(kind.__name__, (Refusing,), {name: _forwarding(name, name in harmless) for name in special})
 
 
 def refusing(value: object, label: str, problem: Problem, is_shared: bool) -> Refusing:
-    """``is_shared`` says that the tracer may come across it too, as it does a function of ``time``."""
+    """Make a stand-in that refuses the step's use of ``value``. If it ``is_shared``, the tracer may still use it."""
     kind: type = type(value)
     stand_in: Refusing = object.__new__(_refusing_class(kind, _HARMLESS + ("__len__",) * (problem is GRAPHS)))
     for name, given in (("_value", value), ("_is_shared", is_shared), ("_problem", problem.of(label))):

@@ -166,7 +166,7 @@ class Watcher:
                 yield Write(read.slot, read.slot.get(), read.label)
 
     def changed_tensor_attributes(self) -> Iterator[str]:
-        """The labels of those that the step has set."""
+        """Yield the label of each Python attribute that the step has set on a tensor."""
         for tensor, label, before in self.tensors.values():
             for name in self.names.intersection(vars(tensor)):
                 if self._has_changed(Slot(vars(tensor), name), before.get(name, ABSENT)):
@@ -186,7 +186,7 @@ class Watcher:
         return {*self.known, *(id(read.value) for key, read in self.reads.items() if key not in self.given)}
 
     def held(self, slot: Slot) -> Any:
-        """What the step found in a slot."""
+        """Return what the step found in ``slot``: its stand-in if it got one, and otherwise its earlier value."""
         return self.given.get(slot.identity, self._before(slot))
 
     def restore(self, spared: Collection[int] = ()) -> None:
@@ -216,12 +216,12 @@ class Watcher:
         }
 
     def _written_keys(self, container: Dict[Any, Any], before: Dict[Any, Any], tried: Optional[Set[str]]) -> List[Any]:
-        """An attribute that no code of the step names can only have been changed by another thread."""
+        """Return the keys that the step may have set. Only another thread can change one that it does not name."""
         keys = list({**before, **container})
         return keys if tried is None or ALL in tried else [key for key in keys if key in self.named]
 
     def _loose_reads(self) -> Iterator[Read]:
-        """Those outside any container, with the attributes that a class of the user's has gained."""
+        """Yield the reads outside any container, and the attributes that a class of the user's has gained."""
         for key, read in self.reads.items():
             if id(read.slot.holder) not in self.containers and key not in self.guarded_only and not is_patched(*key):
                 yield read
@@ -260,7 +260,7 @@ class Watcher:
             self._spread()
 
     def _find_closure(self, code: types.CodeType) -> None:
-        """Of a function that the step has neither made nor reached, such as a backward formula that torch holds."""
+        """Search for the closure of a function that the step neither made nor reached, such as a backward hook."""
         if code.co_freevars == ("__class__",) or any(code in outer.co_consts for outer in self.started):
             return
         functions = [each for each in gc.get_referrers(code) if is_a(each, types.FunctionType)]
@@ -336,7 +336,7 @@ class Watcher:
             self.containers[id(container)] = container, contents_of(container), label
 
     def _register(self, function: types.FunctionType) -> None:
-        """A function's closure is opened when its code starts, as a frame does not show its cells."""
+        """Note a function, whose closure is opened when its code starts, as a frame does not show its cells."""
         same_code = self.functions.setdefault(function.__code__, [])
         if function not in same_code:
             same_code.append(function)
@@ -426,7 +426,7 @@ class Watcher:
             self._try_classes(known, name, inherited, by_user)
 
     def _try_classes(self, known: _Known, name: str, names: Names, by_user: bool) -> None:
-        """All of them, as ``super()`` passes the first by."""
+        """Look ``name`` up in every class of an object, since ``super()`` passes the first by."""
         value, label = known.value, known.label
         for kind in classes_of(value):
             self.classes[kind][1].add(name)
@@ -445,7 +445,7 @@ class Watcher:
 
 
 def _may_be_read_whole(value: object, by_user: bool) -> bool:
-    """By code that uses ``vars`` or the like. Torch and Lightning do that to their own objects for single names."""
+    """Whether ``vars`` or the like may read all of ``value``. Torch and Lightning use it for single names."""
     if is_a(value, torch.nn.Module):
         return by_user
     if is_a(value, (type, types.ModuleType)):
@@ -467,7 +467,7 @@ _WATCHER: ContextVar[Optional[Watcher]] = ContextVar("padlight_watcher", default
 
 @contextmanager
 def watching(model: torch.nn.Module, stand_ins: StandIns, spared: Collection[int] = ()) -> Iterator[Watcher]:
-    """Afterwards all is as before, except in the containers whose ids are ``spared``."""
+    """Watch Python state in a block, and then restore it, except in the containers whose ids are ``spared``."""
     watcher = Watcher(model, stand_ins)
     try:
         with assigned(_WATCHER, watcher):

@@ -24,37 +24,10 @@ REMEDY = (
     "micro-batch's loss by its real graphs or seeds."
 )
 
-_COPIES = [
-    "clone",
-    "detach",
-    "to",
-    "float",
-    "double",
-    "half",
-    "type",
-    "type_as",
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "contiguous",
-]
-_ADDITIONS = ["add", "sub", "rsub", "radd", "iadd", "isub", "neg", "stack", "cat"]
-_OTHER_REDUCTIONS = [
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "std",
-    "var",
-    "logsumexp",
-    "norm",
-    "linalg_norm",
-    "linalg_vector_norm",
-    "prod",
-    "median",
-]
+_COPIES = "clone detach to float double half type type_as view reshape flatten squeeze unsqueeze contiguous"
+_ADDITIONS = ("add", "sub", "rsub", "radd", "iadd", "isub")
+_OTHER_LINEAR = ("neg", "stack", "cat", "sum", "mean", "getitem")
+_OTHER_REDUCTIONS = "max min amax amin std var logsumexp norm linalg_norm linalg_vector_norm prod median"
 _DRAWS = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "exponential", "gumbel", "poisson")
 _EPSILON = 1e-5
 
@@ -84,11 +57,11 @@ class Means(TorchFunctionMode):
     def __init__(self, fields: Sequence[Tensor]) -> None:
         super().__init__()
         self.terms: Dict[int, Tuple[Tensor, _Term]] = {id(x): (x, _Term("rows")) for x in fields}
-        self.unknowable: Dict[int, Tensor] = {}  # What follows from weights or chance.
+        self.learned: Dict[int, Tensor] = {}  # What follows from weights or chance.
 
     def divide(self, total: Tensor, divisor: Tensor) -> Tensor:
-        """A target's term, whose divisor is dealt with apart."""
-        if id(divisor) in self.unknowable:
+        """Return a target's term in the loss, and note it as a mean whose divisor is dealt with apart."""
+        if id(divisor) in self.learned:
             raise UnshareableError(f"The step picks its labels by learned or random values. {REMEDY}")
         result = total / divisor
         self.terms[id(result)] = result, _Term("mean")
@@ -120,8 +93,8 @@ class Means(TorchFunctionMode):
             elif made and any(map(self._has_rows, [*given, *made])):
                 self.terms.update({id(x): (x, _Term("rows")) for x in made if x.dim()})
             is_drawn = name.startswith(_DRAWS) and kwargs.get("training", True) and kwargs.get("p", 1)
-            if is_drawn or any(x.requires_grad or id(x) in self.unknowable for x in sources):
-                self.unknowable.update({id(x): x for x in made})
+            if is_drawn or any(x.requires_grad or id(x) in self.learned for x in sources):
+                self.learned.update({id(x): x for x in made})
         return result
 
     def _term(self, value: object) -> Optional[_Term]:
@@ -142,13 +115,13 @@ class Means(TorchFunctionMode):
             return _Term("sum" if named["reduction"] == "sum" else "rows")
         x = args[0] if args else None
         dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 and "norm" not in name else None))
-        if name not in ("sum", "nansum", "count_nonzero", "dot", "mean", "nanmean", *_OTHER_REDUCTIONS):
+        if name not in ("sum", "nansum", "count_nonzero", "dot", "mean", "nanmean", *_OTHER_REDUCTIONS.split()):
             return _Term("rows")
         axes = [0] if name == "dot" else [] if isinstance(dim, Tensor) else axes_of(dim, x.dim())  # type: ignore[union-attr]
         rows = x.padded_axes if isinstance(x, Padded) and x.padded_axes else (0,)
         if not set(rows) <= set(axes):
             return _Term("rows")
-        if name in _OTHER_REDUCTIONS or (name == "nanmean" and (dim is not None or id(x) in self.unknowable)):
+        if name in _OTHER_REDUCTIONS.split() or (name == "nanmean" and (dim is not None or id(x) in self.learned)):
             return _other(name)
         if name == "nanmean":
             return self._mean(name, (~x.isnan()).sum())  # type: ignore[union-attr]
@@ -156,18 +129,18 @@ class Means(TorchFunctionMode):
 
     def _divisor_of(self, func: Stock, named: Dict[str, Any]) -> Union[Tensor, Size]:
         divisor = terms_of(func, named)[1]
-        if isinstance(divisor, Tensor) and any(id(named.get(key)) in self.unknowable for key in ("target", "weight")):
-            self.unknowable[id(divisor)] = divisor
+        if isinstance(divisor, Tensor) and any(id(named.get(key)) in self.learned for key in ("target", "weight")):
+            self.learned[id(divisor)] = divisor
         return divisor
 
     def _mean(self, name: str, count: Any) -> _Term:
         is_single = not isinstance(count, Tensor) or (not getattr(count, "padded_axes", ()) and count.numel() == 1)
-        return _Term("mean", (count,)) if is_single and id(count) not in self.unknowable else _other(name)
+        return _Term("mean", (count,)) if is_single and id(count) not in self.learned else _other(name)
 
     def _of_reductions(self, name: str, args: Sequence[Any], kwargs: Dict[str, Any], terms: List[_Term]) -> _Term:
         other = next((term for term in terms if term.kind == "other"), None)
         first, second = (*args, kwargs.get("other"), None)[:2]
-        if other is not None or name in _COPIES:
+        if other is not None or name in _COPIES.split():
             return other or terms[0]
         if name in ("div", "truediv", "itruediv", "true_divide"):
             top, bottom = self._term(first), self._term(second)
@@ -177,21 +150,21 @@ class Means(TorchFunctionMode):
                 return _Term("mean", (second,), exact=int) if is_count else _scaled(terms[0], second)
             if top is not None and top.kind == "sum" and (bottom is None or bottom.kind == "sum"):
                 count = second if bottom is None or bottom.exact is None else bottom.exact
-                return _other(name) if id(second) in self.unknowable else self._mean(name, count)
+                return _other(name) if id(second) in self.learned else self._mean(name, count)
         elif name in ("mul", "rmul", "imul") and len(terms) == 1 and not any(map(_varies, args)):
             return terms[0]._replace(exact=None) if terms[0].kind == "sum" else terms[0]
         elif name in ("clamp", "clamp_min") and terms[0].kind == "sum" and "max" not in kwargs and len(args) < 3:
             return _Term("sum", exact=first)  # A floor only keeps a micro-batch without labels from dividing by zero.
-        elif name in (*_ADDITIONS, "sum", "mean", "getitem") and len({term.kind for term in terms}) == 1:
+        elif name in (*_ADDITIONS, *_OTHER_LINEAR) and len({term.kind for term in terms}) == 1:
             # A constant in a sum would count once for each micro-batch. One that only guards a division is harmless.
-            is_shifted = name in _ADDITIONS[:6] and any(_is_shift(x, self._term(x)) for x in (first, second))
+            is_shifted = name in _ADDITIONS and any(_is_shift(x, self._term(x)) for x in (first, second))
             if not any(map(_varies, args)) and not (terms[0].kind == "sum" and is_shifted):
                 return _Term(terms[0].kind, tuple(count for term in terms for count in term.counts))
         return _other(name)
 
 
 def _scaled(term: _Term, divisor: object) -> _Term:
-    """In ``total / 2 / len(y)`` either integer may be the count."""
+    """Return ``term`` after a division by a constant. In ``total / 2 / len(y)`` either integer may be the count."""
     if term.exact is int and type(divisor) is int:
         return term._replace(counts=(term.counts[0] * divisor,))
     return term._replace(exact=None) if term.kind == "sum" else term
@@ -202,7 +175,7 @@ def _is_shift(value: Any, term: Optional[_Term]) -> bool:
 
 
 def _varies(value: object) -> bool:
-    """Whether it is a number that follows from the batch. One of Python's own, such as a weight, has no bound."""
+    """Whether ``value`` is a number that follows from the batch. One of Python's, such as a weight, has no bound."""
     leaves = value.expression.leaves if isinstance(value, Number) else ()
     return any(not leaf.on_host or leaf.span[0] >= 0 for leaf in leaves)
 

@@ -40,8 +40,8 @@ _DIVISIONS = ("div", "mod", "remainder")
 Values = Mapping[Hashable, float]
 
 
-class _Blank(NamedTuple):
-    """What a stand-in needs of an argument, as it was before the rule ran."""
+class _TensorSpec(NamedTuple):
+    """What is needed to make a blank tensor like an argument, as that was before the rule ran."""
 
     dims: Dims
     strides: Dims
@@ -50,7 +50,7 @@ class _Blank(NamedTuple):
 
 
 class _Result(NamedTuple):
-    """``base`` is the position of the tensor among the arguments whose memory it shares."""
+    """One result of stock torch. ``base`` is the position of the tensor argument whose memory it shares."""
 
     shape: Tuple[int, ...]
     strides: Tuple[int, ...]
@@ -65,16 +65,16 @@ def _value(size: Union[Number, int], values: Values) -> int:
     return size.expression.value(values) if isinstance(size, Number) else size
 
 
-class Rehearsal:
-    """One call of the step. Make it before the rule runs, which may change the arguments."""
+class StockCall:
+    """One call of the step, repeated on blank tensors. Make it before the rule runs, which may change arguments."""
 
     def __init__(self, name: str, func: Callable[..., object], args: Sequence[object], kwargs: Dict[str, object]):
         self.name, self.func, self.draws = name, func, lowering().draws
         self.arguments = tuple(args), {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         given = flat_arguments(self.arguments)
         self.tensors = [x for x in given if isinstance(x, Padded)]
-        self.blanks = [_Blank(x.dims, x.strides, x.dtype, x.requires_grad) for x in self.tensors]
-        sizes = [*given, *(size for blank in self.blanks for size in (*blank.dims, *blank.strides))]
+        self.specs = [_TensorSpec(x.dims, x.strides, x.dtype, x.requires_grad) for x in self.tensors]
+        sizes = [*given, *(size for spec in self.specs for size in (*spec.dims, *spec.strides))]
         leaves = {leaf for size in sizes if isinstance(size, Number) for leaf in size.expression.leaves}
         self.leaves = sorted(leaves, key=lambda leaf: leaf.serial)
         self.counts = [leaf for leaf in self.leaves if leaf.is_integer and 0 <= leaf.span[0] <= leaf.span[1] < math.inf]
@@ -89,22 +89,22 @@ class Rehearsal:
             name in _BY_VALUES
             or (name in MAKES_SIZES and MAKES_SIZES[name](given[1:], kwargs))
             or is_division
-            or any(x.dtype in _INTEGERS and all(identical(n, 1) for n in x.dims) for x in self.blanks)  # A size?
+            or any(x.dtype in _INTEGERS and all(identical(n, 1) for n in x.dims) for x in self.specs)  # A size?
             or (name in ("view", "view_as") and lowering().device.type != "cpu")  # Its kernels lay results out anew.
         )
 
     @staticmethod
-    def suits(name: str, func: Callable[..., object]) -> bool:
+    def is_possible(name: str, func: Callable[..., object]) -> bool:
         """Whether a call is the step's own, to one of torch's functions, and can be made on stand-ins."""
         is_torchs = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch" and "::" not in name
         return is_torchs and name not in _NEVER.split() and not is_composing()
 
-    def judge(self, result: object, has_rule: bool) -> Optional[List[_Result]]:
+    def check(self, result: object, has_rule: bool) -> Optional[List[_Result]]:
         """Raise what torch raises, or guard against the counts on which it would. Returns its results, if known."""
         parts = [x for x in flat_arguments(result) if isinstance(x, Tensor)]
         known = lowering().hints.values
         usual = {leaf.name: _ROWS if leaf in self.counts else known.get(leaf.name, 1) for leaf in self.leaves}
-        outcome = self._attempt(usual)
+        outcome = self._outcome_at(usual)
         if self.needs_values or not has_rule or not lowering().is_guarded:
             return None if isinstance(outcome, Exception) else outcome
         if isinstance(outcome, Exception):
@@ -115,10 +115,10 @@ class Rehearsal:
             return outcome
         # Indices have a check of their own, and BatchNorm is to take a single row.
         is_probed = self.counts and not self.has_indices and self.name != "batch_norm"
-        meets = [self._meets_exception(count, usual, outcome, parts) for count in (0, 1) if is_probed]
+        meets = [self._guard_special_count(count, usual, outcome, parts) for count in (0, 1) if is_probed]
         return self._on_this_batch(parts) if any(meets) else outcome
 
-    def _meets_exception(self, count: int, usual: Values, expected: List[_Result], parts: List[Tensor]) -> bool:
+    def _guard_special_count(self, count: int, usual: Values, expected: List[_Result], parts: List[Tensor]) -> bool:
         """Guard each size with which torch does something else at ``count``. Returns whether this batch has one."""
         leaves = [leaf for leaf in self.counts if leaf.span[0] <= count]
         values = {**usual, **{leaf.name: count for leaf in leaves}}
@@ -133,10 +133,10 @@ class Rehearsal:
                 for x, own, other in zip(parts, outcome, expected)
             )
 
-        outcome, is_met = self._attempt(values), False
+        outcome, is_met = self._outcome_at(values), False
         for leaf in leaves if differs(outcome, values) else ():
             alone = {**usual, leaf.name: count}
-            if len(leaves) > 1 and not differs(self._attempt(alone), alone):
+            if len(leaves) > 1 and not differs(self._outcome_at(alone), alone):
                 continue
             if isinstance(outcome, Exception) and not leaf.on_host:
                 message = f"{self.name} cannot take a size of {count}"
@@ -147,30 +147,30 @@ class Rehearsal:
 
     def _on_this_batch(self, parts: List[Tensor]) -> List[_Result]:
         values = {leaf.name: hint(_number(leaf)) for leaf in self.leaves}
-        outcome = self._attempt(values)
+        outcome = self._outcome_at(values)
         if isinstance(outcome, Exception):
             raise outcome
         has_other_dtype = any(_widened(x.dtype) != _widened(stock.dtype) for x, stock in zip(parts, outcome))
         if has_other_dtype or not _has_shapes(parts, outcome, values):
-            no_rule(f"{self.name} at the sizes {[[_value(n, values) for n in each.dims] for each in self.blanks]}")
+            no_rule(f"{self.name} at the sizes {[[_value(n, values) for n in each.dims] for each in self.specs]}")
         return outcome
 
-    def _attempt(self, values: Values) -> Outcome:
-        """The layers of a model make the same calls over and over."""
+    def _outcome_at(self, values: Values) -> Outcome:
+        """Return torch's results or error at these sizes. They are cached, as a model's layers repeat their calls."""
         try:
-            blanks = [_sized(blank, values) for blank in self.blanks]
-            key = self.func, self.outline, *blanks, *(repr(_value(number, values)) for number in self.numbers)
+            specs = [_sized(spec, values) for spec in self.specs]
+            key = self.func, self.outline, *specs, *(repr(_value(number, values)) for number in self.numbers)
         except (ArithmeticError, ValueError) as error:
             return error.with_traceback(None)
-        call = functools.partial(self._call, blanks, values)
+        call = functools.partial(self._call, specs, values)
         return call() if self.outline is None else lowering().memo(key, call)
 
-    def _call(self, sized: List[_Blank], values: Values) -> Outcome:
-        blanks, made = iter(sized), []
+    def _call(self, sized: List[_TensorSpec], values: Values) -> Outcome:
+        specs, made = iter(sized), []
 
         def stand_in(value: object) -> object:
             if isinstance(value, Padded):
-                made.append(_tensor(next(blanks)))
+                made.append(_blank_tensor(next(specs)))
                 if self.name.replace("linalg_", "") in _INVERSIONS and made[-1].dim() > 1:
                     made[-1].diagonal(0, -2, -1).fill_(1)
                 return made[-1]
@@ -195,10 +195,10 @@ class Rehearsal:
                 if generator is not None:
                     torch.set_rng_state(generator)
 
-    def laid_out(
+    def with_stock_layout(
         self, result: object, stock: Optional[List[_Result]], again: Callable[[Padded, Padded], object]
     ) -> object:
-        """``result`` with the strides of the ``stock`` results, and as views exactly where those are.
+        """Return ``result`` with the strides of the ``stock`` results, and as views exactly where those are.
 
         ``again(old, new)`` applies the rule with another tensor in the place of one of its arguments.
         """
@@ -239,20 +239,20 @@ def _outline(value: object) -> object:
     return type(value) if isinstance(value, (Padded, Number)) else value
 
 
-def _sized(blank: _Blank, values: Values) -> _Blank:
-    dims, strides = (tuple(_value(size, values) for size in each) for each in blank[:2])
-    return blank._replace(dims=dims, strides=strides)
+def _sized(spec: _TensorSpec, values: Values) -> _TensorSpec:
+    dims, strides = (tuple(_value(size, values) for size in each) for each in spec[:2])
+    return spec._replace(dims=dims, strides=strides)
 
 
-def _tensor(blank: _Blank) -> Tensor:
-    """Zeros, or flags that are set. NumPy's zeros take no memory until they are read, which suits a large table."""
-    sizes, strides = ([int(size) for size in each] for each in blank[:2])
+def _blank_tensor(spec: _TensorSpec) -> Tensor:
+    """Make a tensor of zeros, or of True. NumPy's zeros take no memory until read, which suits a large table."""
+    sizes, strides = ([int(size) for size in each] for each in spec[:2])
     extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides))
-    if blank.dtype == torch.bool:
+    if spec.dtype == torch.bool:
         return torch.ones(extent, dtype=torch.bool).as_strided(sizes, strides)
-    dtype = torch.float32 if blank.dtype in _NARROW_FLOATS else blank.dtype
+    dtype = torch.float32 if spec.dtype in _NARROW_FLOATS else spec.dtype
     memory = np.zeros(extent * torch.empty(0, dtype=dtype).element_size(), np.uint8)
-    return torch.from_numpy(memory).view(dtype).as_strided(sizes, strides).requires_grad_(blank.requires_grad)
+    return torch.from_numpy(memory).view(dtype).as_strided(sizes, strides).requires_grad_(spec.requires_grad)
 
 
 def _breaks_a_guard(values: Values) -> bool:

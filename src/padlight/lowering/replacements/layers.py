@@ -1,10 +1,11 @@
-"""Layers that split rows by type in a Python loop. Here each row picks its own weights."""
+"""PyG's layers that split rows by type in a Python loop, and layers that are made inside the step."""
 
 from typing import Any, Optional
 
 import torch
 import torch_geometric.nn as gnn
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 
 from padlight.compat import patches
 from padlight.lowering.indices import in_range
@@ -16,7 +17,7 @@ _PLAIN = ("add", "sum", "mean", "min", "max")
 
 @replacing(patches.RGCN, gnn.RGCNConv, "forward")
 def _rgcn(stock: Stock, conv: gnn.RGCNConv, x: Any, edge_index: object, edge_type: Optional[Tensor] = None) -> Tensor:
-    """Stock lowers too, but then each relation has the capacity of all edges."""
+    """Let each edge pick its relation's weights. PyG's loop would give each relation the capacity of all edges."""
     is_stock = all(getattr(type(conv), m) is getattr(gnn.RGCNConv, m) for m in ("message", "aggregate", "update"))
     is_plain = is_stock and conv.aggr in _PLAIN and conv.flow == "source_to_target"
     if not is_plain or not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or edge_type is None:
@@ -59,3 +60,8 @@ def _hetero_linear(stock: Stock, layer: gnn.HeteroLinear, x: Tensor, type_vec: T
     else:
         out = torch.bmm(x.unsqueeze(1), layer.weight.index_select(0, type_vec)).squeeze(1)
     return out if layer.bias is None else out + layer.bias.index_select(0, type_vec).to(out.dtype)
+
+
+@replacing(patches.PROPAGATE_TEMPLATES, MessagePassing, "_set_jittable_templates")
+def _without_templates(stock: Stock, layer: MessagePassing, raise_on_error: bool = False) -> None:
+    """Keep the generic ``propagate`` in a layer that the step makes, as in ``SimpleConv()(x, edge_index)``."""
