@@ -11,6 +11,7 @@ from padlight.lowering.counts import Number, Size, apply, assume, identical, spa
 from padlight.lowering.masks import expanded, positions
 from padlight.lowering.rules.conversions import cast, clone
 from padlight.lowering.rules.joins import stack
+from padlight.lowering.rules.pointwise import typed_full
 from padlight.lowering.rules.registry import Dtype, Sizes, bounded, composite, rule, scalar, sizes_in
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, capacities
@@ -32,9 +33,7 @@ def full(dims: Sequence[Size], value: Operand, **options: Any) -> Padded:
         made = expanded(_tensor(torch.tensor, value, **options), dims)
         slots = made.slots.clone(memory_format=torch.contiguous_format)
     else:
-        if not options.get("dtype") and type(value) in (bool, int):  # Torch 2.0 makes floats of them on some devices.
-            options["dtype"] = torch.bool if type(value) is bool else torch.int64
-        slots = torch.full(capacities(dims), value, **options)
+        slots = typed_full(capacities(dims), value, **options)
     is_zero = identical(value, 0)
     facts = Facts(span(value), largest=value if all(span(size)[0] > 0 for size in dims) else None)
     return Padded(slots.requires_grad_() if requires_grad else slots, dims, facts, is_zero)
@@ -80,7 +79,7 @@ def _tensor(
     if isinstance(data, (list, tuple)):
         return stack(func, [_tensor(torch.tensor, item, dtype, device) for item in data])
     dtype = dtype or (torch.get_default_dtype() if isinstance(data, float) else None)
-    made = tensor_of(data) if isinstance(data, Number) else torch.full((), data, dtype=dtype, device=lowering().device)
+    made = tensor_of(data) if isinstance(data, Number) else typed_full((), data, dtype=dtype, device=lowering().device)
     slots = made.to(dtype or made.dtype)
     return Padded(slots, (), Facts(span(data), largest=data))
 

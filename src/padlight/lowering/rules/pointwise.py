@@ -98,11 +98,18 @@ def _scalar_tensor(number: Number, floats: Sequence[torch.dtype]) -> Tensor:
     return tensor_of(number) if isinstance(number, int) else tensor_of(number).to(torch.get_default_dtype())
 
 
+def typed_full(shape: Sequence[int], value: float, beside: Optional[Tensor] = None, **options: Any) -> Tensor:
+    """Call ``torch.full`` with a dtype, without which PopTorch makes floats of integers and flags.
+
+    Unless ``options`` has one, it is the dtype of ``value`` itself, or of a result of it and the tensor ``beside``.
+    """
+    own = {bool: torch.bool, int: torch.int64}.get(type(value)) if beside is None else torch.result_type(beside, value)
+    return torch.full(shape, value, **{**options, "dtype": options.get("dtype") or own})
+
+
 def _bounds_as_tensors(inputs: Sequence[Any], options: Dict[str, Any]) -> Tuple[List[Any], Dict[str, Any]]:
     def bound(value: Any) -> object:
-        if not is_number(value):
-            return value
-        return torch.full((), value, dtype=torch.result_type(inputs[0], value), device=inputs[0].device)
+        return typed_full((), value, beside=inputs[0], device=inputs[0].device) if is_number(value) else value
 
     return [inputs[0], *map(bound, inputs[1:])], {key: bound(value) for key, value in options.items()}
 
