@@ -270,6 +270,19 @@ def test_a_rule_gives_what_stock_gives(name):
     assert assert_lowers_exactly(CASES[name])[1] >= 2
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda h: torch.randint(2, high=3, size=h.shape),
+        lambda h: torch.randint(low=2, high=3, size=h.shape),
+        lambda h: torch.randint(high=1, size=h.shape),
+        lambda h: torch.randint_like(h, 2, high=3),
+    ],
+)
+def test_random_integers_keep_to_bounds_that_are_given_by_name(draw):
+    assert assert_lowers_exactly(lambda h, b, w: h * draw(h))[1] >= 2
+
+
 def test_a_custom_function_under_another_name_is_lowered_or_refused():
     refusal = pytest.raises(TraceError, match=r"Reversed\.apply by another name")
     with nullcontext() if compat.APPLIES_IN_PYTHON else refusal:

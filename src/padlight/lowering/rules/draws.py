@@ -33,10 +33,9 @@ def _rand_like(func: Stock, input: Padded, **options: object) -> Padded:
 @rule("randint")
 def _randint(func: Stock, *given: Any, **options: Any) -> Padded:
     dims = sizes_in([options.pop("size")] if "size" in options else given[-1:])
-    bounds = [
-        *(each for each in given if not isinstance(each, (list, tuple))),
-        *[options.pop("high", None)] * ("high" in options),
-    ]
+    bounds = [each for each in given if not isinstance(each, (list, tuple))]
+    if "high" in options:
+        bounds.append(options.pop("high"))
     low, high = (scalar(bound) for bound in [options.pop("low", 0), *bounds][-2:])
     if not assume("lt", low, high):
         raise RuntimeError(f"randint expects low to be less than high, but got {low} and {high}")
