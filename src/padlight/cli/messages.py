@@ -27,7 +27,7 @@ _NOISE = re.compile(
 
 @contextmanager
 def short_help() -> Iterator[None]:
-    """Leaves out the lists of known subclasses, which run to pages. A class's own help takes no formatter of ours."""
+    """Print help without the long lists of known subclasses. No formatter of ours reaches a class's own help."""
     printed = io.StringIO()
     try:
         with redirect_stdout(printed):
@@ -75,7 +75,7 @@ def fail(error: Exception) -> NoReturn:
 
 
 def raise_what_an_import_raises(error: ArgumentError, words: Sequence[str]) -> None:
-    """The parser reports an error in a module that it imports as a value of the wrong type, so import that again.
+    """Import a user's module again to raise its own error, which the parser reports as a value of the wrong type.
 
     Only classes count that the user has named, in the command's ``words`` or in a YAML file among them.
     """

@@ -29,7 +29,7 @@ _UNSPLIT = {"split": list(SHARES), "split_column": None, "split_group": None, "f
 
 @contextmanager
 def without_training_file(options: Namespace, subcommand: Optional[str], entry: Dict[str, Any]) -> Iterator[None]:
-    """Around building the data: ``--input``, or for an export some molecules, take the place of the fit's files.
+    """While the data is built, put ``--input``, or for an export some molecules, in the place of the fit's files.
 
     ``entry`` is padlight's in the checkpoint.
     """

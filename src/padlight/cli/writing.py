@@ -74,7 +74,7 @@ def write_predictions(
 
 
 def write_beside_input(path: Path, found: Predictions, dataset: TableDataset, targets: Mapping[str, Column]) -> None:
-    """Each row of the input with its predictions, which are empty if the row was skipped."""
+    """Write each row of the input file with its predictions, which are empty if the row was skipped."""
     sheet, columns = dataset.sheet, {}  # type: Any, Columns
     for name, cells in zip(sheet.header, sheet.cells.T.tolist()):
         while name in columns:

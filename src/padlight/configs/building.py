@@ -33,7 +33,7 @@ class _Escaping(BaseException):
 def building(
     parser: ArgumentParser, remedy_if_stored: Callable[[type, Dict[str, Any]], Optional[str]]
 ) -> Iterator[None]:
-    """Around ``parser.instantiate_classes``. Errors stay as raised, and what a checkpoint chose is built read-only."""
+    """While ``parser`` builds objects, let their errors through as raised, and build a checkpoint's own read-only."""
     is_over = False  # An optimizer is built later.
 
     def instantiate(kind: type, /, *args: object, **kwargs: object) -> object:

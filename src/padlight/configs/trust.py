@@ -65,7 +65,7 @@ _PATH = re.compile(r"(?:[A-Za-z]:\\)?[\w ,.+=@~()/\\-]*")  # Nothing that a pars
 
 
 class UntrustedError(ValueError):
-    """Only the user's own config may ask for this."""
+    """A checkpoint's config asks for something that only the user's own config may ask for."""
 
 
 def require_trusted(section: str, config: object, remedy: str) -> None:

@@ -26,7 +26,7 @@ _ROWS_THAT_REPEAT = 20  # With fewer, a true class may well have one row.
 
 
 class Labels(NamedTuple):
-    """``values`` has a number or a class's place for each row, or NaN.
+    """A column to predict. ``values`` has a number or a class's place for each row, or NaN.
 
     Attributes:
         ambiguity: Why these numbers could also be classes, and how to choose, or else empty.
@@ -135,5 +135,5 @@ def _ambiguity(sheet: Sheet, name: str, known: np.ndarray) -> str:
 
 
 def _argument(name: str, classes: Sequence[str]) -> str:
-    """JSON suits a config, Python and, in single quotes, a shell."""
+    """Spell the argument ``classes`` as JSON, which suits a config, Python and, in single quotes, a shell."""
     return f"classes={json.dumps({name: classes}, ensure_ascii=False)}"

@@ -20,7 +20,7 @@ Problems = Dict[int, str]  # What is wrong, by row.
 
 
 class Sheet(NamedTuple):
-    """``cells`` has the text of each row that is not empty, unchanged, and ``lines`` the line where that row starts."""
+    """A CSV file: the unchanged text of each row that is not empty, and the line where that row starts."""
 
     path: str
     header: List[str]

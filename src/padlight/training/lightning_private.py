@@ -244,7 +244,7 @@ def step_plateau_schedulers(trainer: Trainer, epoch: int) -> None:
 
 
 class IgnoringStoredHyperparameters:
-    """For a ``LightningCLI``, which would import and build whatever classes a checkpoint's hyperparameters name."""
+    """Keeps a ``LightningCLI`` from importing and building the classes that a checkpoint's hyperparameters name."""
 
     def _parse_ckpt_path(self) -> None:
         """Leave the checkpoint's hyperparameters unread. The command compares them with its own config instead."""

@@ -16,7 +16,7 @@ _OUT_OF_RANGE = 2**62
 
 
 def _strict(index: Tensor) -> Tensor:
-    """ONNX counts a negative index from the end where torch raises, so it becomes one that both refuse."""
+    """Turn a negative index, which ONNX would count from the end, into one that it refuses as torch does."""
     distinct = index
     for dim, stride in enumerate(index.stride()):
         if isinstance(stride, int) and stride == 0:  # PyG expands its index over the features.
@@ -46,7 +46,7 @@ def _bincount(operator: Operator, x: Tensor, weights: Optional[Tensor] = None, m
 
 @rewrite("repeat_interleave.Tensor")
 def _repeat_interleave(operator: Operator, repeats: Tensor, output_size: Optional[int] = None) -> Tensor:
-    """The exporter reads the last entry, so there must be one."""
+    """Append a count of 0, since the exporter reads the last entry, and there may be none."""
     extended = torch.cat([_counts(repeats.long()), torch.zeros(1, dtype=torch.int64)])
     return cast(operator(extended, output_size=output_size), repeats.dtype)
 
@@ -58,14 +58,14 @@ def _nonzero(operator: Operator, x: Tensor) -> Tensor:
 
 @rewrite("diagonal")
 def _diagonal(operator: Operator, x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
-    """The exporter sums over a mask, through which a NaN or an infinity beside the diagonal gets in."""
+    """Gather the diagonal. The exporter would sum over a mask, and let in a NaN or an infinity from beside it."""
     steps = torch.arange(operator(x, offset, first, second).size(-1))
     places = (steps + max(-offset, 0)) * x.size(second) + steps + max(offset, 0)
     return x.movedim((first, second), (-2, -1)).flatten(-2).index_select(-1, places)
 
 
 def _shaped_as(index: Tensor, source: Operand, dtype: torch.dtype) -> Tensor:
-    """torch ignores what a source has beyond its index."""
+    """Cut or expand a scatter's ``source`` to the shape of ``index``, as torch ignores the rest."""
     source = cast(source, dtype)
     for dim in range(source.dim()):
         source = source.narrow(dim, 0, index.size(dim))

@@ -47,7 +47,7 @@ DECOMPOSED = _names("""
 
 
 def name_of(operator: object) -> str:
-    """As in ``"add.Tensor"`` or ``"exp"``. Python's operators, which compute sizes, have their own names."""
+    """Name an operator, as in ``"add.Tensor"`` or ``"exp"``. Python's operators, which compute sizes, keep theirs."""
     name = str(getattr(operator, "__name__", operator))
     return name[: -len(".default")] if name.endswith(".default") else name
 
@@ -77,7 +77,7 @@ def in_known_operators(program: "ExportedProgram") -> "ExportedProgram":
 def _unless_active(
     active: Set[object], rewrite: Callable[..., Result], operator: object, *args: object, **options: object
 ) -> Result:
-    """Inside its own rewrite, an operator stays as it is."""
+    """Apply ``rewrite``, unless it is the caller: inside its own rewrite, an operator stays as it is."""
     if operator in active:
         return NotImplemented
     active.add(operator)

@@ -202,20 +202,20 @@ def _rsqrt(x: Tensor) -> Tensor:
 
 @_promoted("log1p")
 def _log1p(x: Tensor) -> Tensor:
-    """The quotient undoes the rounding of ``1 + x``."""
+    """Compute ``log(1 + x)``, times a quotient that undoes the rounding of ``1 + x``."""
     rounded = 1 + x
     return where((rounded == 1) | (x == INF), x, rounded.log() * (x / (rounded - 1)))
 
 
 @_promoted("expm1")
 def _expm1(x: Tensor) -> Tensor:
-    """The quotient undoes the rounding of ``exp(x)``."""
+    """Compute ``exp(x) - 1``, times a quotient that undoes the rounding of ``exp(x)``."""
     rounded = x.exp()
     return where(rounded == 1, x, (rounded - 1) * where(x.abs() < 1, x / rounded.log(), 1))
 
 
 def _logarithm(x: Tensor, base: int) -> Tensor:
-    """It is whole for a power of the base, as rounding it down would show."""
+    """Compute a logarithm that is exactly whole for a power of the base, since it may be rounded down."""
     found = x.log() / math.log(base)
     return where(base ** found.round() == x, found.round(), found)
 

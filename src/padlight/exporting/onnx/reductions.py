@@ -13,7 +13,7 @@ Pair = Tuple[Tensor, Tensor]
 
 
 def _listed(x: Tensor, dims: Dims) -> List[int]:
-    """onnxruntime ignores a negative dimension of an empty tensor."""
+    """List ``dims`` as counted from 0, since onnxruntime ignores a negative dimension of an empty tensor."""
     given = [dims] if isinstance(dims, int) else dims or range(x.dim())
     return [dim % x.dim() for dim in given if x.dim()]
 

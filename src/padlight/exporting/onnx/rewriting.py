@@ -39,7 +39,7 @@ def cast(value: Operand, dtype: torch.dtype) -> Tensor:
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """As float32, float64 or int64. onnxruntime lacks many operators for the narrower dtypes."""
+    """Cast to float32, float64 or int64, since onnxruntime lacks many operators for the narrower dtypes."""
     if tensor.is_floating_point():
         return cast(tensor, torch.float64 if tensor.dtype == torch.float64 else torch.float32)
     return cast(tensor, torch.int64)

@@ -21,7 +21,7 @@ def translations() -> Dict[Callable[..., object], Callable[..., ir.Value]]:
 
 
 def name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
-    """Each gets a value of its own. The exporter would rename an input that is returned as it is."""
+    """Name each output on a value of its own. The exporter would rename an input that is returned as it is."""
     for position, (name, value) in enumerate(zip(names, graph.outputs)):
         named = ir.Value(name=name, type=value.type, shape=value.shape)
         graph.append(ir.node("Identity", [value], outputs=[named]))
@@ -29,7 +29,7 @@ def name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
 
 
 def _as(number: Number, dtype: int) -> ir.Value:
-    """The exporter would round each of Python's floats to float32."""
+    """Make a value of ``dtype`` from a number. The exporter would round each of Python's floats to float32."""
     if isinstance(number, ir.Value):
         return op.Cast(number, to=dtype)
     return op.Constant(value=ir.tensor(np.array(number).astype(ir.DataType(dtype).numpy())))
@@ -42,12 +42,12 @@ def _scalar_tensor(
 
 
 def _truncated_quotient(x: ir.Value, y: ir.Value, rounding_mode: str = "trunc") -> ir.Value:
-    """The rewrites leave this operator to integers alone, which must not pass through a float."""
+    """Divide integers without passing through a float. The rewrites leave this operator to integers alone."""
     return op.Div(x, y)
 
 
 def _floordiv(x: Number, y: Number) -> ir.Value:
-    """ONNX rounds towards zero."""
+    """Divide and round down, where ONNX would round towards zero."""
     return op.Div(op.Sub(x, op.Mod(x, y)), y)
 
 
@@ -62,7 +62,7 @@ def _may_be_negative_zero(value: ir.Value) -> bool:
 
 
 def _where(condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-    """onnxruntime turns a -0 of its first choice into 0, which would change the sign of ``atan2`` or a quotient."""
+    """Select as torch does. onnxruntime turns a -0 of its first choice into 0, which could flip a result's sign."""
     if not x.dtype.is_floating_point() or not _may_be_negative_zero(x):
         return op.Where(condition, x, y)
     opposite = op.Xor(condition, _as(True, ir.DataType.BOOL))  # It would undo a Not by swapping the choices.

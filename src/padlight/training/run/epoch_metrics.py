@@ -207,7 +207,7 @@ class LoaderScores:
                 bundles.clear()
 
     def _share(self) -> None:
-        """Every process counts the entries of all, which suits any metric, and a process that has none."""
+        """Have every process count the waiting scores of all, which suits any metric, and a process without any."""
         if self.ranks.size > 1:
             own = [{name: _compact(score) for name, score in scores.items()} for scores in self.waiting]
             self.waiting, self.waiting_entries = [], 0
