@@ -657,15 +657,7 @@ CASES = {
     for case in cases
     if IS_NEWEST_PYG or not case.name.startswith(NEWEST_ONLY)
 }
-NOT_ON_IPU = {
-    "EquilibriumAggregation",
-    "GCN, jk=lstm",
-    "GroupAddRev",
-    "HeteroJumpingKnowledge",
-    "LSTMAggregation, bidirectional",
-    "MemPooling, kl_loss",
-    "SetTransformerAggregation",
-}
+NOT_ON_IPU = {"GroupAddRev"}
 
 NOT_RUN = {
     "need a compiled extra": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DimeNet DimeNetPlusPlus "
@@ -711,7 +703,7 @@ run [`padlight.check`](running.md#checking-a-model). `tests/layer_table.py` hold
 | Exact and static | It gives the numbers of unpadded PyG eagerly and under `strategy="static"`. |
 | Exact, eager only | It gives them eagerly. The static strategy and the IPU refuse to train it, and name the line. |
 
-† marks a static case that the IPU emulator refuses, for an operator or a use of autograd that PopTorch lacks. The
+† marks a static case that the IPU emulator refuses, for a backward pass of its own. The
 others match stock PyG on the emulator too. Layers for typed graphs are tested on a second node set, sized by
 `Budget.extra`. On torch 2.0, `MulAggregation` and `GroupAddRev` are not static.
 """

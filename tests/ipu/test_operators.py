@@ -1,67 +1,105 @@
 """Operators mean on an IPU what they do in torch, and padlight's own are among those that PopTorch 3.4 handles."""
 
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
 
-from padlight import PaddedDataModule, Target
-from padlight.runtimes.ipu.screen import OperatorScreen
+from padlight import PaddedDataModule
+from padlight.passes.writes import remove_writes
+from padlight.runtimes.ipu.decompositions import DECOMPOSITIONS, KEEP_GRADIENTS
+from padlight.runtimes.ipu.handlers import ALLOWED, HANDLED, use_handled_operators
 from padlight.tracing.fx_queries import name_of
 
-from ipu_support import Plain, slow_on
-from support import Module, Net, graphs, trainer
+from ipu_support import Ipu, Plain, slow_on
+from pass_support import Computing, assert_equals_eager, traced
+from support import Module, trainer
 
-# Checked against the `registerHandler` calls in PopTorch's popart_canonicalization, under the names it gives them.
-HANDLED = """
-    __and__ abs add addmm all amax any arange binary_cross_entropy_with_logits bitwise_and bitwise_not cat clamp clone
-    copy cumsum detach div eq exp expand gather ge gt index index_put index_select isnan le leaky_relu log_softmax lt
-    masked_fill max mean mm mse_loss mul ne neg new_ones new_zeros nll_loss_forward ones ones_like permute pow
-    reciprocal repeat rsqrt rsub scatter scatter_add scatter_reduce select slice smooth_l1_loss squeeze sub sum t tanh
-    unbind unsqueeze view where zeros
-"""
-# The dispatcher turns these into constants, copies and casts before any handler is needed.
-BUILT_IN = "alias empty fill full lift_fresh lift_fresh_copy new_empty new_full scalar_tensor to_copy unsafe_view"
-# Of types, and of the number of graphs. Neither involves a tensor on the device.
-ON_THE_HOST = "promote_types local_scalar_dense"
+IPU = Ipu("double")
 
 
-class Attending(Net):
-    def __init__(self):
-        super().__init__()
-        self.gat, self.weighted = GATConv(4, 4, edge_dim=3), GCNConv(4, 4)
-        self.cumulative, self.labels = nn.BatchNorm1d(4, momentum=None), nn.Linear(4, 2)
-
-    def forward(self, batch):
-        h = self.gat(batch.x, batch.edge_index, batch.edge_attr)
-        h = self.cumulative(self.weighted(h, batch.edge_index, batch.edge_value.abs()))
-        return {**super().forward(batch), "tasks": self.labels(global_mean_pool(h, batch.batch))}
+@pytest.mark.skipif("POPTORCH_SOURCE" not in os.environ, reason="POPTORCH_SOURCE names no clone of PopTorch")
+def test_each_listed_operator_has_a_handler_in_poptorchs_source():
+    files = Path(os.environ["POPTORCH_SOURCE"], "poptorch/source/popart_canonicalization").glob("*.cpp")
+    found = re.findall(r"registerHandler\(c10::aten::(\w+)", "".join(file.read_text() for file in files))
+    assert HANDLED - {*found, *(name.rstrip("_") for name in found)} == set()
 
 
-def test_our_step_uses_handled_operators_only(monkeypatch):
-    seen, dispatch = set(), OperatorScreen.__torch_dispatch__
+def slope(function):
+    """The inner gradient of ``function``, as for forces."""
+    return lambda x: torch.autograd.grad((function(x) * x.detach().cos()).sum(), x, create_graph=True)[0]
 
-    def noting(self, func, *args, **kwargs):
-        if func.namespace == "aten":
-            seen.add(name_of(func) if name_of(func).endswith("__") else name_of(func).lstrip("_"))
-        return dispatch(self, func, *args, **kwargs)
 
-    monkeypatch.setattr(OperatorScreen, "__torch_dispatch__", noting)
-    train = graphs(12)
-    for part in train:
-        part.tasks, part.train_mask = torch.tensor([[1, float("nan")]], dtype=torch.float64), torch.tensor([0] * 3)
-    weights = torch.tensor([1.0, 2.0, 3.0])
-    targets = {
-        "mse": Target("y", "graph", nn.MSELoss()),
-        "huber": Target("edge_value", "edge", nn.HuberLoss()),
-        "tasks": Target("tasks", "graph", nn.BCEWithLogitsLoss()),
-        "plain": Target("node_class", "node", F.cross_entropy, mask="train_mask"),
-        "weighted": Target("node_class", "node", nn.CrossEntropyLoss(weights, label_smoothing=0.1)),
-    }
-    data = PaddedDataModule(train, batch_size=4, levels={"train_mask": "node_index"})
-    trainer("emulator", max_steps=1, accumulate_grad_batches=2).fit(Module(Attending(), targets), data)
-    assert {"where", "rsqrt", "smooth_l1_loss", "scatter_reduce"} < seen
-    assert seen - {*HANDLED.split(), *BUILT_IN.split(), *ON_THE_HOST.split()} == set()
+def with_gaps(x):
+    return x + torch.tensor([math.nan, math.inf, -math.inf, 0], dtype=x.dtype)
+
+
+INDEX, LABELS = torch.tensor([2, 0, 2]), torch.tensor([1, -100, 3])
+WEIGHTS = torch.arange(1.0, 5.0, dtype=torch.float64)
+# Of a matrix of three rows and four columns, which has zeros, ties and large entries.
+DECOMPOSED = {
+    "nan_to_num": lambda x: with_gaps(x).nan_to_num(1, 2, 3),
+    "xlogy": lambda x: torch.xlogy(x, x.flip(0).abs() + 1) + torch.xlogy(x * 0, x.detach()) + torch.xlogy(2, x * x + 1),
+    "lerp": lambda x: torch.lerp(x, x.flip(0), 0.3) + torch.lerp(x, x.flip(1), x.sigmoid()),
+    "pairs": lambda x: sum(f(x, x.flip(1)) for f in (torch.fmax, torch.fmin, torch.logaddexp)) + x.hypot(x + 1),
+    "activations": lambda x: F.celu(x, 2) + F.logsigmoid(x) + (x / 1000).exp2() + (x.tanh() / 4 + 0.5).logit(),
+    "flags": lambda x: x * torch.logical_xor(x > 0, x > 1) + with_gaps(x).isinf() + x.detach().sinc(),
+    "sums": lambda x: x.tanh().repeat(30, 1).cumsum(0)[::29] + (x > 0).cumsum(1)[:1],
+    "diagonals": lambda x: x.diagonal() + x.diagonal(1, 0, 1) + x.diagonal(-1).sum() + x[:, :3].trace(),
+    "searchsorted": lambda x: x * torch.searchsorted(WEIGHTS, x.detach(), side="right"),
+    "index_add": lambda x: x.index_add(1, INDEX, x[:, :3], alpha=2) + x.index_copy(0, INDEX[:2], x[1:]),
+    "index_put": lambda x: x.index_put((x > 0,), x[0, 1], True) + x.index_put((INDEX, INDEX - 3), x[:, 0], True),
+    "scatters": lambda x: x.slice_scatter(x[:, :2], 1, 1, None, 2) + x.select_scatter(x[0], 0, -1),
+    "bilinear": lambda x: F.bilinear(x[:, :2], x[:, 1:], x.view(2, 2, 3)),
+    "distances": lambda x: torch.cdist(x, x + 1, compute_mode="use_mm_for_euclid_dist"),
+    "pooling": lambda x: F.adaptive_avg_pool2d(x[None], (3, 2)),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x.tanh()[None, None]] * 3, is_causal=True),
+    "errors": lambda x: sum(f(x, x.flip(0)) for f in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)),
+    "margins": lambda x: F.soft_margin_loss(x.tanh(), x.detach().sign()),
+    "classes": lambda x: F.cross_entropy(x, LABELS, WEIGHTS) + F.nll_loss(x, LABELS, reduction="none"),
+    "logits": lambda x: F.binary_cross_entropy_with_logits(x, x.flip(0).sigmoid(), WEIGHTS, pos_weight=WEIGHTS),
+    "probabilities": lambda x: F.binary_cross_entropy(x.sigmoid(), x.detach().cos().abs(), WEIGHTS),
+    "equal entries": lambda x: x[:, :1].expand(3, 4).std(1) + x.std(1),
+    **{
+        f"slope of {function.__name__}": slope(function)
+        for function in (torch.tanh, torch.sigmoid, torch.abs, F.relu, F.leaky_relu, F.silu, F.gelu, F.softplus, F.elu)
+    },
+    "slope of hardtanh": slope(F.hardtanh),
+    "slope of logsigmoid": slope(F.logsigmoid),
+    "slope of glu": slope(lambda x: F.glu(x).sum()),
+    "a quotient that is rounded": lambda x: x.div(0.3, rounding_mode="floor"),
+    "slope of softmax": slope(lambda x: x.softmax(0) * x.log_softmax(1) + F.mse_loss(x, x.flip(0))),
+    "slope of parts": slope(lambda x: x[INDEX].sin() * x.index_select(0, INDEX) * x[1] * x[:, 1:2]),
+    "slope of embedding": slope(lambda x: F.embedding(INDEX, x).sin()),
+    "slope of a norm": slope(lambda x: (x + 1).norm(dim=1, keepdim=True)),
+    "slope of layer_norm": slope(lambda x: F.layer_norm(x, [4], x[0], x[1]).sin()),
+    "slope of a frozen batch_norm": slope(lambda x: F.batch_norm(x, WEIGHTS, WEIGHTS, x[0], x[1]).sin()),
+}
+
+
+@pytest.mark.parametrize("function", DECOMPOSED.values(), ids=list(DECOMPOSED))
+def test_a_decomposed_operator_keeps_its_values_and_gradients(function):
+    model = Computing(function, [[0.0, 0.7, -1.3, 0.0], [800.0, 0.2, 0.2, -800.0], [0.0, -0.4, 2.5, 1.0]])
+    trace = traced(model, remove_writes, use_handled_operators)
+    assert_equals_eager(trace, model)
+    names = {name_of(node.target) for node in trace.forward.graph.nodes if node.op == "call_function"}
+    assert names - {"getitem"} <= ALLOWED - {*DECOMPOSITIONS, *KEEP_GRADIENTS} | {"cumsum", "native_batch_norm"}
+
+
+def test_a_selection_has_no_cumsum(double):
+    class Selecting(Module):
+        def predict_step(self, batch):
+            return batch.x[batch.x[:, 0] > 0]
+
+    module, data = Selecting(nn.Identity(), dtype=torch.float32), PaddedDataModule(pred_dataset=IPU.graphs(20))
+    IPU.close(IPU.trainer().predict(module, data), trainer().predict(module, data))
+    names = {name_of(step[0]) for step in double.executors[0].tape.steps}
+    assert "scatter" in names and "cumsum" not in names
 
 
 def in_place(whole):
@@ -97,7 +135,7 @@ MEANINGS = {
 
 @slow_on("emulator")
 def test_operators_keep_the_meaning_that_they_have_in_torch(ipu):
-    class Computing(Module):
+    class Meaning(Module):
         def predict_step(self, batch):
             given = {"padded": batch.x * 3, "fixed": self.net.hidden.weight[:, :4] * 9}
             return {
@@ -107,7 +145,7 @@ def test_operators_keep_the_meaning_that_they_have_in_torch(ipu):
                 if (name, kind) != ("counts", "fixed")
             }
 
-    module, data = ipu.module(Plain(), kind=Computing), PaddedDataModule(pred_dataset=ipu.graphs(3), batch_size=3)
+    module, data = ipu.module(Plain(), kind=Meaning), PaddedDataModule(pred_dataset=ipu.graphs(3), batch_size=3)
     ipu.close(ipu.trainer().predict(module, data), trainer().predict(module, data))
 
 

@@ -61,29 +61,22 @@ ONES, FIRST = torch.ones(3), torch.tensor([0])
 # Rules rewrite some of these on a batch's tensors. Here `w` is computed from a weight alone, so none applies.
 ON_BOTH = {
     "only after the step": lambda h, w: torch.tensor(h.tolist()),
-    r"calls grad\(\)": lambda h, w: torch.autograd.grad(h.sum(), h, create_graph=True)[0],
     "register_hook": lambda h, w: h.register_hook(torch.neg) and h,
-    "accumulate=True": lambda h, w: w.index_put((ONES > 0,), w[0], accumulate=True),
     "order 0": lambda h, w: w.norm(0),
     "divisor_override": lambda h, w: F.avg_pool2d(w.view(1, 1, 3), 1, divisor_override=2),
     "mul gives a 64-bit value.*int32": lambda h, w: (w.abs() + 3).long() * 2**30,
-    "changes a tensor in place": lambda h, w: (w.view(1, 3).mul_(2), w)[1],
-    "tensor in place": lambda h, w: (w[:2], w.add_(1))[0],
-    "a tensor in place": lambda h, w: (lambda x: (x[:2], torch.neg(ONES, out=x))[0])(w.detach() + 1),
+    "linalg_": lambda h, w: torch.linalg.eigh(h.T @ h)[0],
+    "operator lgamma": lambda h, w: h.lgamma(),
+    "operator sinc": lambda h, w: h.sinc(),  # Torch decomposes it, but with a gradient of NaN at 0.
+    "scale_grad_by_freq": lambda h, w: F.embedding(FIRST, w[:, None], scale_grad_by_freq=True),
+    "option sparse": lambda h, w: F.embedding(FIRST, w[:, None], sparse=True),
+    "constant size": lambda h, w: F.embedding_bag(FIRST, w[:, None], FIRST),
+    "through detach": lambda h, w: (w.detach().mul_(2), w)[1],
     "tensor under no_grad": lambda h, w: torch.no_grad()(lambda: torch.neg(w.detach(), out=w))(),
     "a tensor under no_grad": lambda h, w: torch.no_grad()(lambda: F.relu(w, inplace=True))(),
     "under no_grad": lambda h, w: torch.no_grad()(lambda: w.clamp_(0, 1))(),
 }
 ON_THE_EMULATOR = {
-    "index_add": lambda h, b: torch.ones(3).index_add(0, FIRST[0], ONES[:1]),
-    "nan_to_num": lambda h, b: h.nan_to_num(),
-    "huber_loss": lambda h, b: F.huber_loss(h, h.detach()),
-    "logical_xor": lambda h, b: torch.logical_xor(h > 0, h > 1),
-    "scale_grad_by_freq": lambda h, b: F.embedding(FIRST, ONES[:, None], scale_grad_by_freq=True),
-    "constant size": lambda h, b: F.embedding_bag(FIRST, ONES[:, None], FIRST),
-    "linalg_": lambda h, b: torch.linalg.eigh(h.T @ h)[0],
-    "class weights": lambda h, b: F.cross_entropy(h, b.node_class, torch.ones(3)),
-    "label smoothing": lambda h, b: F.cross_entropy(h, b.node_class, label_smoothing=0.1),
     "mul gives a 64-bit value.*int32": lambda h, b: b.edge_index[0] * 2**30,
     "pow gives a 64-bit value.*float32": lambda h, b: (b.x.double() * 1e20) ** 2,
 }
@@ -118,6 +111,7 @@ REWRITTEN = [
     lambda h, b: (h.view(-1).mul_(2), h)[1],
     lambda h, b: (h[:2], h.add_(1))[0],
     lambda h, b: torch.no_grad()(lambda: h.clamp_(0, 1))() * 2,
+    lambda h, b: F.cross_entropy(h, b.node_class, torch.arange(1, 4).to(h.dtype), label_smoothing=0.1),
     lambda h, b: h.norm(dim=1) + (h * F.one_hot(b.node_class, 3)).sum(1),
 ]
 
@@ -134,13 +128,14 @@ def test_what_a_rule_rewrites_equals_stock(ipu):
     ipu.assert_stock_agrees(calls, module, stock, train, loss)
 
 
-def test_dropout_outside_training_is_refused(ipu):
+def test_dropout_outside_training_stays_on(ipu):
     class Sampling(Module):
         def predict_step(self, batch):
-            return F.dropout(batch.x)
+            return F.dropout(torch.ones_like(batch.x))
 
-    with pytest.raises(TraceError, match=r"(?s)dropout outside training.*F\.dropout\(batch\.x\)"):
-        ipu.trainer().predict(ipu.module(kind=Sampling), PaddedDataModule(pred_dataset=ipu.graphs(5)))
+    data = PaddedDataModule(pred_dataset=ipu.graphs(5))
+    (result,) = ipu.trainer().predict(ipu.module(kind=Sampling), data)
+    assert set(result.unique().tolist()) == {0, 2}
 
 
 @pytest.mark.poptorch
@@ -166,11 +161,14 @@ def test_a_layer_that_an_ipu_cannot_run_is_refused_with_its_line(emulator, name)
         emulator.trainer().fit(module, data())
 
 
-@pytest.mark.parametrize("options", [{"num_layers": 2}, {"bidirectional": True}, {"bias": False}])
-def test_a_recurrent_layer_that_poptorch_lacks_is_refused(emulator, options):
-    module = WithTerm(lambda h, batch: module.layer(batch.x[None])[0][0])
-    module.layer = torch.nn.LSTM(4, 4, **options)
-    with pytest.raises(TraceError, match="recurrent layer"):
+def test_a_hook_on_a_node_of_autograd_is_refused(emulator):
+    def term(h, batch):
+        scale = module.net.node_head.bias.exp()
+        scale.grad_fn.register_prehook(lambda gradients: (-gradients[0],))
+        return scale
+
+    module = WithTerm(term)
+    with pytest.raises(TraceError, match="hook on autograd's ExpBackward"):
         emulator.trainer().fit(module, data())
 
 
@@ -243,12 +241,12 @@ class Dense(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def test_stock_batch_norm_is_followed_unless_fillers_would_count(ipu):
-    module, rows = Dense(), torch.randn(6, 4)
-    ipu.trainer(max_epochs=1).fit(module, DataLoader(rows, batch_size=6))
-    torch.testing.assert_close(module.norm.running_mean, 0.1 * rows.mean(0))
-    with pytest.raises(TraceError, match="would count the micro-batches that fill up a call"):
-        ipu.trainer(accumulate_grad_batches=2).fit(Dense(), DataLoader(rows, batch_size=2))
+def test_stock_batch_norm_does_not_count_the_fillers_of_a_call(ipu):
+    module, stock, loader = Dense(), nn.BatchNorm1d(4), DataLoader(torch.randn(9, 4), batch_size=3)
+    ipu.trainer(max_epochs=1, accumulate_grad_batches=2).fit(module, loader)
+    for rows in loader:
+        stock(rows)
+    torch.testing.assert_close(dict(module.norm.named_buffers()), dict(stock.named_buffers()))
 
 
 def with_method(name, body=lambda *args, **kwargs: None):

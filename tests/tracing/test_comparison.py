@@ -51,7 +51,8 @@ def test_a_difference_stops_the_run_before_any_update(what, runtime):
 def test_the_graph_itself_is_compared(runtime, monkeypatch):
     def miswritten(*args):
         graph = trace_with_fake_tensors(*args)
-        next(node for node in graph.graph.nodes if node.target is aten.tanh.default).target = aten.sigmoid.default
+        for node in graph.graph.nodes:
+            node.target = aten.sigmoid.default if node.target is aten.tanh.default else node.target
         graph.recompile()
         return graph
 

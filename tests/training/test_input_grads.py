@@ -15,6 +15,7 @@ from torch_geometric.nn import global_add_pool
 import padlight
 from padlight import Budget, GraphTask, PaddedDataModule, Target, collect
 
+from ipu_support import Calls, Ipu
 from support import Module, Steps, assert_stock_agrees, close, graphs, trainer
 
 COMPILED = pytest.param(
@@ -67,7 +68,7 @@ class Forces(Module):
         super().__init__(net or Potential(), {"energy": Target("y", "graph", nn.MSELoss()), "force": force})
 
 
-@pytest.mark.parametrize("runtime", ["eager", "static", COMPILED])
+@pytest.mark.parametrize("runtime", ["eager", "static", COMPILED, pytest.param("emulator", marks=pytest.mark.slow)])
 def test_energies_and_forces_equal_stock_in_every_stage(runtime):
     data, module, steps = molecules(14), Forces(), Steps()
     stock = stock_copy(module.net)
@@ -185,6 +186,8 @@ def test_a_bare_string_is_refused_when_the_class_is_defined():
         type("Bare", (padlight.MaskedStepMixin, L.LightningModule), {"input_grads": "pos"})
 
 
-def test_the_ipu_strategy_refuses_input_grads_before_any_step():
-    with pytest.raises(padlight.TraceError, match=r"calls grad\(\)"):
-        trainer("emulator").fit(Forces(), PaddedDataModule(molecules(6), batch_size=3))
+def test_forces_train_on_the_emulator_with_accumulation():
+    data, module, calls = molecules(12), Forces(Potential(nn.LayerNorm(5))), Calls()
+    stock = stock_copy(module.net)
+    trainer("emulator", accumulate_grad_batches=2, callbacks=[calls]).fit(module, PaddedDataModule(data, batch_size=3))
+    Ipu("emulator").assert_stock_agrees(calls, module, stock, data, stock_loss)

@@ -5,7 +5,7 @@ import torch
 
 import padlight
 
-from example_table import CASES, Unpadded, assert_trains_as_stock, build, fit, with_mixin
+from example_table import CASES, Unpadded, assert_trains_as_stock, build, fit, graph_value, small_graphs, with_mixin
 from support import RUNTIMES
 
 QUICK_ON_THE_EMULATOR = {"sage", "gin", "adversarial"}
@@ -23,10 +23,7 @@ def runs():
 @pytest.mark.parametrize("name, runtime", list(runs()))
 def test_an_example_trains_as_in_stock_or_is_refused(name, runtime):
     case = CASES[name]
-    if (name, runtime) == ("mem_pool", "emulator"):  # Its `kl_div` needs an operator that PopTorch lacks.
-        with pytest.raises(padlight.TraceError, match="xlogy, which PopTorch does not support"):
-            fit(with_mixin(case.module), case.data(), runtime)
-    elif case.static or runtime == "eager":
+    if case.static or runtime == "eager":
         run = assert_trains_as_stock(case.module, case.data, runtime)
         # Agreeing with a run that does not learn would show nothing.
         before, after = (torch.cat([p.flatten() for p in m.parameters()]) for m in (build(case.module), run.module))
@@ -34,6 +31,18 @@ def test_an_example_trains_as_in_stock_or_is_refused(name, runtime):
     else:
         with pytest.raises((padlight.TraceError, NotImplementedError)):
             fit(with_mixin(case.module), case.data(), runtime)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pna", "gps"])
+def test_an_example_trains_on_the_emulator_although_its_last_batches_have_one_graph(name):
+    def data():
+        graphs = small_graphs(graph_value)
+        budget = padlight.Budget(200, 400, 5)
+        return padlight.PaddedDataModule(graphs[:9], graphs[9:14], budget=budget, batch_size=4, shuffle=False)
+
+    assert [len(batch) for batch in Unpadded(data()).train_dataloader()] == [4, 4, 1]
+    assert_trains_as_stock(CASES[name].module, data, "emulator")
 
 
 @pytest.mark.parametrize("name", CASES)

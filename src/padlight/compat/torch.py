@@ -3,13 +3,16 @@
 import functools
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
+from types import FrameType
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Type
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -27,6 +30,8 @@ HAS_EARLY_SYMBOLS = torch.__version__ < "2.1"
 HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
+Operator = OpOverload
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 # Each `apply` of a custom autograd.Function ends in that of the base class, however early it was looked up. From torch
 # 2.14 on it is a builtin, so only the look-up can be met.
@@ -76,6 +81,27 @@ def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[
         return make_fx(fn, _CORRECTIONS, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
+def graph_being_traced() -> Graph:
+    """Return the graph that the running ``trace_with_fake_tensors`` adds its nodes to."""
+    name = "get_proxy_mode" if hasattr(proxy_tensor, "get_proxy_mode") else "get_innermost_proxy_mode"
+    return getattr(proxy_tensor, name)().tracer.graph
+
+
+def without_values() -> ContextManager[object]:
+    """Make a block whose new tensors have shapes and no values."""
+    return fake_tensor.FakeTensorMode()
+
+
+def decomposition_of(operator: object) -> Optional[Callable[..., object]]:
+    """Return torch's function that computes an operator by others. It need not have the same gradient."""
+    return decomposition_table.get(operator)  # type: ignore[call-overload]
+
+
+def module_called_in(frame: FrameType) -> Optional[torch.nn.Module]:
+    """Return the module whose call ``frame`` is, if it is one."""
+    return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
+
+
 def _with_positive_dims(
     norm: OpOverload, x: Tensor, ord: float = 2, dim: Optional[List[int]] = None, *args: object, **kwargs: object
 ) -> Tensor:
@@ -109,7 +135,7 @@ def outside_of_traces() -> Iterator[None]:
         yield
 
 
-def conditions_on(size: Any) -> List[str]:
+def conditions_on(size: torch.SymInt) -> List[str]:
     """What the trace that made a symbolic ``size`` has assumed of its sizes, beyond the range of each."""
     return [str(condition) for condition in size.node.shape_env.get_nontrivial_guards()]
 
@@ -162,24 +188,24 @@ def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def writes_in_place(operator: Any) -> bool:
+def writes_in_place(operator: object) -> bool:
     """Return whether an operator declares that it changes an argument."""
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
-def written_arguments(operator: Any) -> List[str]:
+def written_arguments(operator: object) -> List[str]:
     """Return the names of the arguments that an operator declares that it changes."""
     declared = operator._schema.arguments if hasattr(operator, "_schema") else []
     return [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
 
 
-def results_written(operator: Any) -> List[bool]:
+def results_written(operator: object) -> List[bool]:
     """For each result of an operator, whether it is an argument that was changed in place."""
     declared = operator._schema.returns if hasattr(operator, "_schema") else []
     return [bool(result.alias_info and result.alias_info.is_write) for result in declared]
 
 
-def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dict[str, Any]:
+def named_arguments(operator: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Dict[str, Any]:
     """All arguments of an operator's call, defaults included. Empty for anything but an operator."""
     declared = operator._schema.arguments if hasattr(operator, "_schema") else []
     defaults = {argument.name: argument.default_value for argument in declared}
@@ -253,6 +279,10 @@ def children_of(module: torch.nn.Module) -> Dict[str, Any]:
     return module._modules
 
 
+def forward_pre_hooks(module: torch.nn.Module) -> List[Callable[..., object]]:
+    return list(module._forward_pre_hooks.values())
+
+
 def hooks_registered() -> int:
     """Return how many hooks of any kind this process has given to tensors, modules and optimizers so far."""
     return RemovableHandle.next_id
@@ -263,10 +293,14 @@ def has_gradient_hook(weight: Tensor) -> bool:
 
 
 def has_accumulator_hook(weight: Tensor) -> bool:
-    """Whether the node that adds to ``weight.grad`` has a hook. Only another hook's handle leads to those."""
+    """Whether the node that adds to ``weight.grad`` has a hook."""
     with torch.inference_mode(False), torch.enable_grad():
-        node = weight.view_as(weight).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
-    with node.register_hook(print) as after, node.register_prehook(print) as before:  # type: ignore[union-attr]
+        return has_node_hook(weight.view_as(weight).grad_fn.next_functions[0][0])  # type: ignore[union-attr, arg-type]
+
+
+def has_node_hook(node: torch.autograd.graph.Node) -> bool:
+    """Whether a node of the autograd graph has a hook. Only another hook's handle leads to those."""
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
@@ -280,7 +314,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
-def version_of(value: Any) -> Optional[int]:
+def version_of(value: object) -> Optional[int]:
     """Return a number that changes with each write to a tensor, or None if ``value`` does not count its writes."""
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
@@ -294,12 +328,12 @@ def check_input_of_batch_norm(layer: torch.nn.Module, x: Tensor) -> None:
     layer._check_input_dim(x)  # type: ignore[operator]
 
 
-def stock_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+def stock_apply(kind: Type[torch.autograd.Function], *args: object, **kwargs: object) -> Any:
     """Call ``apply`` of the ``autograd.Function`` ``kind``, past padlight's stand-in."""
     return super(_FUNCTION_BASE, kind).apply(*args, **kwargs)
 
 
-def has_setup_context(kind: Any) -> bool:
+def has_setup_context(kind: Type[torch.autograd.Function]) -> bool:
     return kind.setup_context is not _FUNCTION_BASE.setup_context
 
 

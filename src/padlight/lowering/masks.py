@@ -1,6 +1,6 @@
 """What rules are made of: masks of real entries, filling and sealing, and making sizes agree."""
 
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -36,7 +36,9 @@ def real_entries(dims: Sequence[Size], axes: Optional[Sequence[int]] = None) -> 
     return lowering().memo(key, make) if padded else None
 
 
-def masked(slots: Tensor, dims: Sequence[Size], value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
+def masked(
+    slots: Tensor, dims: Sequence[Size], value: Union[Tensor, float] = 0, axes: Optional[Sequence[int]] = None
+) -> Tensor:
     """Return ``slots`` with ``value`` in place of the padding along ``axes``, or along all padded dimensions."""
     mask = real_entries(dims, axes)
     if mask is None:
@@ -46,7 +48,7 @@ def masked(slots: Tensor, dims: Sequence[Size], value: Any = 0, axes: Optional[S
     return torch.where(mask if mask.device == slots.device else mask.to(slots.device), slots, value)
 
 
-def filled(x: Padded, value: Any = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
+def filled(x: Padded, value: Union[Tensor, float] = 0, axes: Optional[Sequence[int]] = None) -> Tensor:
     """Return the slots of ``x`` with ``value`` as the padding along ``axes``.
 
     A rule calls this before it reads padding.
@@ -180,7 +182,7 @@ def true_entries(mask: Padded) -> Padded:
     return lowering().memo(("true entries", mask.token), make)
 
 
-def static(size: Any, what: str) -> int:
+def static(size: Size, what: str) -> int:
     """Return ``size`` if it is fixed, and otherwise refuse ``what``, which has no rule along a padded dimension."""
     if isinstance(size, Number):
         remedy = f"Apply it along a dimension of fixed size, or {ADD_A_RULE}"

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from padlight.lowering.dispatch import changes_first_argument, name_of_function
+
+Operand = Union[Tensor, float]
 
 # Each is given the operator's name and arguments, and returns None where PopTorch's own handler is right.
 _SPELLINGS: Dict[str, Callable[..., Any]] = {}
@@ -28,28 +29,31 @@ _UNSIGNED_DIM = {"cross": 2, "index_fill": 1, "take_along_dim": 2}
 
 
 class Spelled(TorchFunctionMode):
+    """Spells out the calls of a block that runs under PopTorch without having been traced."""
+
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
-    ) -> Any:
-        return spelled(func, args, kwargs or {})
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> object:
+        result = spelled(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
 
-def operator_of(name: str) -> Tuple[str, bool]:
+def _operator_of(name: str) -> Tuple[str, bool]:
     """The one name of all an operator's forms, and whether this form swaps its operands."""
     name, is_special = name.strip("_"), name.startswith("__")
-    is_prefixed = is_special and name[1:] in (*_OPERATORS, "add", "sub", "mul", "pow")
+    is_prefixed = is_special and name[1:] in _OPERATORS
     plain = name[1:] if is_prefixed else name
     return _SYNONYMS.get(plain, plain), is_prefixed and name[0] == "r"
 
 
-def spelled(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
-    """What ``func(*args, **kwargs)`` is in torch."""
-    called = name_of_function(func)
-    name, is_reflected = operator_of(called)
+def spelled(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    """What a torch function or an ATen operator gives in torch, or ``NotImplemented`` if PopTorch gives the same."""
+    called = name_of_function(func).partition(".")[0]
+    name, is_reflected = _operator_of(called)
     if name in _RANGES and kwargs.get("device") is not None:
         return func(*args, **{**kwargs, "device": "cpu"}).to(kwargs["device"])
     if not args and "input" in kwargs:
-        args, kwargs = [kwargs["input"]], {key: value for key, value in kwargs.items() if key != "input"}
+        args = (kwargs.pop("input"),)
     options = {key: value for key, value in kwargs.items() if key != "out"}
     if name in _SPELLINGS:
         result = _SPELLINGS[name](name, *(args[::-1] if is_reflected else args), **options)
@@ -57,30 +61,36 @@ def spelled(func: Callable[..., Any], args: Sequence[Any], kwargs: Dict[str, Any
         if result is not None:
             return result if target is None else target.copy_(result)
     if name in _FRACTIONAL.split() and not any(_is_float(value) for value in (*args, *options.values())):
-        args = [value.to(torch.get_default_dtype()) if isinstance(value, Tensor) else value for value in args]
-    elif name in _ACCUMULATING and kwargs.get("dtype") is not None:
-        args = [args[0].to(kwargs["dtype"]), *args[1:]]
-    elif name in _UNSIGNED_DIM:
+        return func(*(x.to(torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in args), **kwargs)
+    if name in _ACCUMULATING and kwargs.get("dtype") is not None:
+        return func(args[0].to(kwargs["dtype"]), *args[1:], **kwargs)
+    if name in _UNSIGNED_DIM:
         at = _UNSIGNED_DIM[name]
         dim = args[at] if len(args) > at else kwargs.get("dim", -1 if called == "linalg_cross" else None)
         if dim is not None and dim < 0:
             dim += args[0].dim()
-            args, kwargs = ([*args[:at], dim, *args[at + 1 :]], kwargs) if args[at:] else (args, {**kwargs, "dim": dim})
-    elif name in ("getitem", "setitem") or (name == "index_put" and len(args) > 1):
-        args = [args[0], _from_the_front(args[0], tuple(args[1]) if name == "index_put" else args[1]), *args[2:]]
-    return func(*args, **kwargs)
+            return (
+                func(*args[:at], dim, *args[at + 1 :], **kwargs) if args[at:] else func(*args, **{**kwargs, "dim": dim})
+            )
+    if name in ("getitem", "setitem") or (name == "index_put" and len(args) > 1):
+        index = _from_the_front(args[0], tuple(args[1]) if name == "index_put" else args[1])
+        return func(args[0], index, *args[2:], **kwargs)
+    if name == "index":  # To ATen, None is a whole dimension.
+        return func(args[0], [i if i is None else torch.where(i < 0, i + n, i) for i, n in zip(args[1], args[0].shape)])
+    return NotImplemented
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _from_the_front(x: Tensor, index: Any) -> Any:
+def _from_the_front(x: Tensor, index: object) -> object:
     """PopTorch adds indices up to one offset, which a negative one would move into the row before."""
 
-    def width(part: Any) -> int:
-        is_mask = isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)
-        return part.dim() if is_mask else int(part is not None and part is not ... and not isinstance(part, bool))
+    def width(part: object) -> int:
+        if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
+            return part.dim()
+        return int(part is not None and part is not ... and not isinstance(part, bool))
 
     parts, axis = list(index) if isinstance(index, tuple) else [index], 0
     for place, part in enumerate(parts):
@@ -101,13 +111,16 @@ def _spelling(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 @_spelling("div floor_divide remainder")
-def _division(name: str, input: Any, other: Any, rounding_mode: Optional[str] = None) -> Optional[Tensor]:
+def _division(name: str, input: Operand, other: Operand, rounding_mode: Optional[str] = None) -> Optional[Tensor]:
     """Its division ignores the mode, and takes integers towards zero. Only `fmod` is relied on here."""
     dtype = torch.result_type(input, other)
     if (name == "div" and rounding_mode is None) or (name == "remainder" and dtype.is_floating_point):
         return None
-    device = (input if isinstance(input, Tensor) else other).device
-    a, b = (torch.as_tensor(value).detach().to(dtype).to(device) for value in (input, other))
+    device = next(x.device for x in (input, other) if isinstance(x, Tensor))
+    a, b = (
+        x.detach().to(dtype).to(device) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device)
+        for x in (input, other)
+    )
     divide = functools.partial(torch.div, rounding_mode=None if dtype.is_floating_point else "trunc")
     if rounding_mode == "trunc":
         return _whole("trunc", a / b) if dtype.is_floating_point else divide(a - a.fmod(b), b)
@@ -137,8 +150,9 @@ def _round(name: str, input: Tensor, decimals: int = 0) -> Optional[Tensor]:
 @_spelling("triu tril")
 def _triangle(name: str, input: Tensor, diagonal: int = 0) -> Tensor:
     """It has these for constants only."""
-    kept = getattr(torch, name)(torch.ones(input.shape[-2:], dtype=torch.bool, device="cpu"), diagonal)
-    return torch.where(kept.to(input.device), input, torch.zeros_like(input))
+    rows, columns = (torch.arange(size, device="cpu").to(input.device) for size in input.shape[-2:])
+    offsets = columns - rows.unsqueeze(1)
+    return torch.where(offsets >= diagonal if name == "triu" else offsets <= diagonal, input, torch.zeros_like(input))
 
 
 @_spelling("gelu")
@@ -147,14 +161,16 @@ def _gelu(name: str, input: Tensor, approximate: str = "none") -> Optional[Tenso
     return input * 0.5 * (1 + (input * math.sqrt(0.5)).erf()) if approximate == "none" else None
 
 
-@_spelling("log_sigmoid")
-def _log_sigmoid(name: str, input: Tensor) -> Tensor:
+def log_sigmoid(input: Tensor) -> Tensor:
     """It takes the logarithm of a sigmoid that may have become zero."""
-    return -F.softplus(-input)
+    return torch.where(input < 0, input, 0) - torch.where(input < 0, input, -input).exp().log1p()
+
+
+_SPELLINGS["log_sigmoid"] = lambda name, input: log_sigmoid(input)
 
 
 @_spelling("rsub")
-def _rsub(name: str, input: Tensor, other: Any, alpha: Any = 1) -> Optional[Tensor]:
+def _rsub(name: str, input: Tensor, other: Operand, alpha: float = 1) -> Optional[Tensor]:
     """It ignores alpha."""
     return None if alpha == 1 else other - alpha * input
 
@@ -167,8 +183,13 @@ def _argsort(name: str, input: Tensor, dim: int = -1, descending: bool = False, 
 
 @_spelling("var std var_mean std_mean")
 def _spread(
-    name: str, input: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
-) -> Any:
+    name: str,
+    input: Tensor,
+    dim: Union[int, List[int], None] = None,
+    unbiased: Optional[bool] = None,
+    keepdim: bool = False,
+    correction: Optional[float] = None,
+) -> Union[Tensor, Tuple[Tensor, Tensor]]:
     """It reads the correction as a flag, and never keeps the dimensions of the mean."""
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     dim = list(range(input.dim())) if dim is None else dim
@@ -176,5 +197,10 @@ def _spread(
     count = input.numel() // max(mean.numel(), 1)
     free = count - (int(unbiased is not False) if correction is None else correction)
     spread = input.var(dim, False, keepdim) * (count / free if free > 0 else math.inf)
-    spread = spread.sqrt() if name.startswith("std") else spread
+    if name.startswith("std"):  # Torch gives equal entries no gradient, where that of the root is infinite.
+        spread = torch.where(spread == 0, 0, torch.where(spread == 0, 1, spread).sqrt())
     return (spread, mean) if name.endswith("mean") else spread
+
+
+# The ATen operators that `spelled` may change, other than the ranges.
+SPELLED = frozenset([*_SPELLINGS, *_FRACTIONAL.split(), *_ACCUMULATING, *_UNSIGNED_DIM, "linalg_cross", "index"])

@@ -142,7 +142,7 @@ def compare(
             return own[0]
         habits = copy.copy(spec.habits)
         vars(habits).update({name: copy.copy(value) for name, value in vars(habits).items()})
-        wide_spec = dataclasses.replace(spec, step=wide_step, screen=None, habits=habits)
+        wide_spec = dataclasses.replace(spec, step=wide_step, habits=habits)
         wide_inputs = inputs.with_tensors(list(map(widen, inputs.tensors)))._replace(
             batch=map_leaves(widen, inputs.batch)
         )

@@ -25,7 +25,7 @@ def widened(model: torch.nn.Module, copy: Callable[[Tensor], Tensor]) -> Iterato
         yield
 
 
-def widen(value: Any) -> Any:
+def widen(value: object) -> Any:
     if isinstance(value, Tensor):
         dtype = torch.float64 if value.dtype.is_floating_point else value.dtype
         return value if value.is_cpu and value.dtype == dtype else value.to("cpu", dtype)
@@ -38,7 +38,7 @@ class Float64OnCpu(TorchFunctionMode):
     """Overrules the model's own casts and devices, such as ``batch.x.float()``."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
         if getattr(func, "__name__", "") in ("__get__", "__set__"):
             return func(*args)

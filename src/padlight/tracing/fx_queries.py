@@ -1,7 +1,7 @@
 """Questions about torch's operators, and about a traced graph of them."""
 
 import operator
-from typing import Any, List, Optional, Set
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Set
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,7 +12,7 @@ from padlight import compat
 _COPIES = ("alias", "detach", "clone")
 
 
-def name_of(target: Any) -> str:
+def name_of(target: object) -> str:
     """``add`` for ``aten.add_.Tensor``, and for every other form of it."""
     if compat.foreign_name(target):
         return str(target)  # In full, so that an operator of the user's does not pass for one of torch's.
@@ -24,7 +24,7 @@ def reads_shape_only(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 
 
-def is_random(operator: Any, args: Any, kwargs: Any) -> bool:
+def is_random(operator: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Attention is tagged as random whether or not it has dropout, and so is its gradient."""
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()) or "backward" in name_of(operator):
         return False
@@ -37,6 +37,13 @@ def inputs_of(module: GraphModule) -> List[Node]:
 
 def outputs_of(module: GraphModule) -> List[Node]:
     return list(next(iter(reversed(module.graph.nodes))).args[0])
+
+
+def evaluate(module: GraphModule, node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """Compute a node that is neither an input nor the output, given the values of earlier ones."""
+    if isinstance(node.target, str):
+        return getattr(module, node.target)
+    return node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
 
 
 def is_view(node: Node) -> bool:
@@ -87,13 +94,8 @@ def written_in(module: GraphModule) -> Set[Node]:
     return {target for node in module.graph.nodes for target in written_by(node)}
 
 
-def copied_input(node: Any, changed: Set[Node]) -> Optional[Node]:
+def copied_input(node: Node, changed: Set[Node]) -> Optional[Node]:
     """The input that ``node`` is an unchanged copy of."""
     while node not in changed and name_of(node.target) in _COPIES:
-        node = node.args[0]
+        node = node.all_input_nodes[0]
     return node if node.op == "placeholder" and node not in changed else None
-
-
-def is_read(node: Node) -> bool:
-    """Whether anything is done with ``node`` other than copying and returning it."""
-    return any(is_read(user) if name_of(user.target) in _COPIES else user.op != "output" for user in node.users)

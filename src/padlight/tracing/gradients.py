@@ -29,7 +29,7 @@ class _RefusingDraws(compat.OperatorMode):
     """Checkpointing rewinds the generator to get the same dropout mask again, and a trace does not record that."""
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+        self, func: compat.Operator, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> Any:
         if is_random(func, args, kwargs or {}):
             raise TraceError(

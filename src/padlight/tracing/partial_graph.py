@@ -58,12 +58,12 @@ class PartialGraph:
     def __call__(self, given: Sequence[Tensor], on_host: bool = False) -> Dict[int, Tensor]:
         """``given`` are the graph's inputs, on any device. It computes where it was traced, unless ``on_host``."""
 
-        def placed(device: Any) -> Any:
+        def placed(device: object) -> Any:
             return torch.device("cpu") if on_host and isinstance(device, torch.device) else device
 
         values = {n: given[i].to(placed(n.meta.get("val", given[i]).device), copy=True) for i, n in self.inputs}
 
-        def value_of(argument: Any) -> Any:
+        def value_of(argument: object) -> Any:
             if not isinstance(argument, Node):
                 return placed(argument)
             if argument in values:

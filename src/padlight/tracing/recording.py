@@ -5,7 +5,19 @@ import gc
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Callable, Collection, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import (
+    Any,
+    Callable,
+    Collection,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    Optional,
+    Sequence,
+    SupportsFloat,
+    Tuple,
+)
 
 import torch
 from torch import Tensor
@@ -17,13 +29,14 @@ from padlight import compat
 from padlight.compat import patches
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
-from padlight.lowering.expressions import ANY
+from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.requirements import report
 from padlight.lowering.state import LOWERING, Lowering, Requirement, doubt, refuse, resumed
 from padlight.lowering.tensor import map_arguments, slots_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, InTraceOnly, Pending, on_host, recording
+from padlight.tracing.forward import ForwardRecorder
 from padlight.tracing.gradients import gradients_of
 from padlight.tracing.host_templates import Collector
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
@@ -47,7 +60,6 @@ class StepSpec:
         step: Takes the batch, then ``arguments``.
         arguments: Numbers by name that change from call to call, such as ``batch_idx``.
         roots: What the step may read that the module does not lead to.
-        screen: A wrapper of the step that is lowered in its place, to refuse what a device cannot run.
         returns_parts: As in ``BatchWeights.dividing``.
     """
 
@@ -55,15 +67,14 @@ class StepSpec:
     step: Callable[..., Any]
     arguments: Dict[str, Any] = field(default_factory=dict)
     roots: Tuple[Any, ...] = ()
-    screen: Optional[StepFunction] = None
     habits: Habits = field(default_factory=Habits)
     returns_parts: bool = False
 
-    def eagerly(self, batch: Any) -> Any:
+    def eagerly(self, batch: object) -> Any:
         return self.step(batch, *self.arguments.values())
 
 
-def loss_of(result: Any) -> Optional[Tensor]:
+def loss_of(result: object) -> Optional[Tensor]:
     loss = result.get("loss") if isinstance(result, dict) else result
     return loss if isinstance(loss, Tensor) else None
 
@@ -96,7 +107,6 @@ class Record:
     assignments: List[Tuple[str, Callable[[Any], None], Any]] = field(default_factory=list)
     edits: List[Any] = field(default_factory=list)
     result: Any = None
-    objective: Optional[Tensor] = None
     gradients: Dict[int, Tensor] = field(default_factory=dict)
     numbers: List[Any] = field(default_factory=list)
     lifted: Dict[str, Slot] = field(default_factory=dict)
@@ -111,7 +121,7 @@ class Record:
                 tensor.copy_(value)
 
 
-def plain_number(value: Any) -> Any:
+def plain_number(value: SupportsFloat) -> float:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
@@ -124,7 +134,7 @@ class _Numbers:
         self.sent: List[Any] = []
         self.lifted: Dict[str, Slot] = {}
 
-    def symbol(self, name: Any, value: Any, span: Any = ANY) -> Any:
+    def symbol(self, name: str, value: float, span: Span = ANY) -> Any:
         self.state.hints.values[name] = value
         return host_number(name, span, isinstance(value, int), functools.partial(self._tensor, name, value))
 
@@ -138,7 +148,7 @@ class _Numbers:
         self.lifted[name] = read.slot
         return self.symbol(name, plain_number(read.value))
 
-    def _tensor(self, name: Any, value: Any) -> Tensor:
+    def _tensor(self, name: str, value: float) -> Tensor:
         if self.vector is None:
             return torch.tensor(value, dtype=torch.long if isinstance(value, int) else torch.float64).to(
                 self.state.device
@@ -158,8 +168,9 @@ def record_step(
     batch_weights: Optional[BatchWeights] = None,
     wanted: Sequence[Tensor] = (),
     copies: Optional[Copies] = None,
+    forward: Optional[ForwardRecorder] = None,
 ) -> Record:
-    """Lower the step on ``inputs``, and differentiate its loss by ``wanted``.
+    """Lower the step on ``inputs``, and differentiate its loss by ``wanted``, unless ``forward`` defers that.
 
     ``vector`` holds the host's numbers, if those are not to be constants. ``copies`` gives what stands in for a
     tensor that the step finds in Python.
@@ -176,15 +187,16 @@ def record_step(
         without_new_metrics = patches.NEW_METRICS.attribute(Metric, "__init__", _refusing_new_metrics)
         state.watch_object = record.watcher.reach
         with _indexing_seen(spec.model, state), without_new_metrics, resumed(state), dividing:
-            result = (spec.screen or spec.step)(batch, *arguments)
+            result = spec.step(batch, *arguments)
         loss = result.get("loss") if isinstance(result, dict) else result
         if isinstance(loss, Pending) and wanted:
             loss.refuse_as_loss()
         record.stores = [(tensor, value.detach()) for tensor, value in state.rebound.values()]
         if isinstance(loss, Tensor):
-            record.objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
-            with state.watching():  # Hooks and custom functions run Python there too.
-                record.gradients = gradients_of([(record.objective, None)], wanted)
+            objective = slots_of(loss) if batch_weights is None else batch_weights.objective(slots_of(loss))
+            if wanted and not (forward and forward.defers(objective)):
+                with state.watching():  # Hooks and custom functions run Python there too.
+                    record.gradients = gradients_of([(objective, None)], wanted)
         for generator, frames in state.generators:
             if id(generator) not in record.watcher.known:
                 refuse(*SEEDING, frames)
@@ -207,7 +219,7 @@ def _indexing_seen(model: torch.nn.Module, state: Lowering) -> ContextManager[No
 
 
 def record_eagerly(
-    spec: StepSpec, batch: Any, batch_weights: Optional[BatchWeights], wanted: Sequence[Tensor], copies: Copies
+    spec: StepSpec, batch: object, batch_weights: Optional[BatchWeights], wanted: Sequence[Tensor], copies: Copies
 ) -> Record:
     """Run the stock step on real rows, and record it as ``record_step`` records a lowered one."""
     with _watched(spec.model, StandIns(spec.habits, None, copies)) as (record, effects):
@@ -273,7 +285,7 @@ def _without_collecting() -> ContextManager[None]:
 
 
 def _refusing_new_metrics(stock: Callable[..., None]) -> Callable[..., None]:
-    def build(metric: Metric, **options: Any) -> None:
+    def build(metric: Metric, **options: object) -> None:
         if LOWERING.get() is not None:
             problem = f"it builds a {type(metric).__name__}, but Python runs only once in a traced step"
             refuse(problem, "Build it in __init__")
@@ -282,7 +294,7 @@ def _refusing_new_metrics(stock: Callable[..., None]) -> Callable[..., None]:
     return build
 
 
-def _finish(record: Record, collect: Collector, result: Any, effects: List[Effect], edits: List[Any]) -> None:
+def _finish(record: Record, collect: Collector, result: object, effects: List[Effect], edits: List[Any]) -> None:
     record.writes = list(filter(_is_meant, record.watcher.writes()))
     record.edits = collect(edits)
     record.effects = [Effect(effect.call, *collect(effect[1:])) for effect in effects]
@@ -311,9 +323,9 @@ def _finish(record: Record, collect: Collector, result: Any, effects: List[Effec
             doubt(problem, "Such a string can only be printed, logged, returned or kept. Use it in a hook", text.frames)
 
 
-def _shape_and_dtype(value: Any) -> Any:
-    is_fixed = isinstance(value, Tensor) and not getattr(value, "padded_axes", ())
-    return (tuple(value.shape), value.dtype) if is_fixed else None
+def _shape_and_dtype(value: object) -> Optional[Tuple[Tuple[int, ...], torch.dtype]]:
+    is_padded = getattr(value, "padded_axes", ())
+    return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) and not is_padded else None
 
 
 def _is_meant(write: Write) -> bool:

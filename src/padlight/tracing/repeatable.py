@@ -35,7 +35,7 @@ class Repeatable(compat.OperatorMode):
     """Replaces each random draw by a function of the entries' positions, and makes sorting stable."""
 
     def __torch_dispatch__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
+        self, func: compat.Operator, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> object:
         name, kwargs = name_of(func), kwargs or {}
         if name == "stock_order":
@@ -57,7 +57,7 @@ def _ranked(name: str, given: Dict[str, Any]) -> object:
     return order if name == "argsort" else (x.gather(dim, order), order)
 
 
-def _drawn(func: Any, name: str, given: Dict[str, Any]) -> object:
+def _drawn(func: compat.Operator, name: str, given: Dict[str, Any]) -> object:
     if name == "native_dropout" and given["train"] is not False:
         x, p = given["input"], given["p"]
         kept = uniform_by_position(x.shape, x.device) >= p

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
@@ -17,7 +17,8 @@ from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.running import running
-from padlight.tracing.fx_queries import inputs_of, written_in
+from padlight.tracing.forward import ForwardRecorder, Pass, differentiate
+from padlight.tracing.fx_queries import inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, filling, refers_to_batch
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.python_state.guards import Guards
@@ -59,6 +60,10 @@ class TraceSettings:
         dtype: The dtype of the vector in which the graph gets counts and Python's numbers.
         guards_strides: Whether the graph will run on Python's own tensors, not on copies, and so needs their layout.
         reports: Whether someone reads a report on the requirements. If not, a bad index makes a kernel raise.
+        passes: What rewrites the forward graph, in order, before it is differentiated. They are skipped if the
+            backward pass runs the user's Python, as for a hook, a custom ``autograd.Function`` or a checkpoint.
+        needs_forward: Whether the device takes the forward graph. Then a checkpoint saves no memory, and other Python
+            in the backward pass is refused.
     """
 
     differentiate: bool = False
@@ -67,6 +72,8 @@ class TraceSettings:
     dtype: torch.dtype = torch.float64
     guards_strides: bool = False
     reports: bool = True
+    passes: Sequence[Pass] = ()
+    needs_forward: bool = False
 
 
 @dataclass(eq=False)
@@ -83,6 +90,7 @@ class Trace:
         checks: What must hold of the numbers that the step computes, which is tested after a replay.
         leaf_specs: The names, shapes and dtypes of the inputs that it was traced on.
         bounds: The capacities of those inputs, and the bounds on their indices.
+        forward: What the passes have made of the forward graph, if any ran. It takes the inputs of ``graph``.
     """
 
     model: torch.nn.Module
@@ -97,6 +105,7 @@ class Trace:
     settings: TraceSettings
     leaf_specs: List[LeafSpec]
     bounds: List[Any]
+    forward: Optional[GraphModule]
 
     def state(self) -> List[Tensor]:
         """Return the tensors that the graph takes first, as Python holds them now."""
@@ -142,7 +151,7 @@ class Trace:
             requirement, text = failure
             raise requirement.error(f"{text}, at\n{user_location(requirement.stack)}")
 
-    def finish(self, batch: Any, outputs: Sequence[Tensor], values: Values) -> Any:
+    def finish(self, batch: object, outputs: Sequence[Tensor], values: Values) -> Any:
         """Do on the host what the step did besides computing, and return its result."""
         fill, (effects, result) = Filler(outputs, values), self._fillings
         with running(self.model, batch):
@@ -224,6 +233,22 @@ def trace_step(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
 ) -> Trace:
     """Trace ``spec`` on ``inputs``. Any ``batch_weights`` become the graph's last input."""
+    trace = _lowered(spec, inputs, settings, batch_weights)
+    if trace.forward is not None:
+        has_objective = len(outputs_of(trace.forward)) > len(trace.record.outputs)
+        for node, tensor in zip(inputs_of(trace.forward), trace.state()):
+            node.meta["is_trained"] = has_objective and tensor.requires_grad
+        with torch.inference_mode(False), torch.no_grad():
+            for rewrite in settings.passes:
+                rewrite(trace.forward)
+            trace.forward.recompile()
+            if has_objective:
+                trace.graph, places = differentiate(trace.forward)
+                trace.trained = [trace.slots[place] for place in places]
+    return trace
+
+
+def _lowered(spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights]) -> Trace:
     hints = hints_for(inputs)
     while True:
         try:
@@ -300,15 +325,21 @@ def _traced(
     vector = torch.zeros(number_slots(inputs), dtype=settings.dtype, device=lowering.device)
     trainable = [index for index, tensor in enumerate(originals) if tensor.requires_grad and settings.differentiate]
     records: List[Record] = []
+    recorders: List[Optional[ForwardRecorder]] = []
 
     def flat_step(*tensors: Tensor) -> List[Tensor]:
         state, fields = tensors[: len(slots)], tensors[len(slots) :]
         given, (numbers, *scales) = inputs.with_tensors(fields[: len(inputs.tensors)]), fields[len(inputs.tensors) :]
         wanted, copies = [state[index] for index in trainable], Copies(known=zip(originals, state))
-        with standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
-            records.append(
-                record_step(spec, given, lowering, numbers, next(map(BatchWeights, scales), None), wanted, copies)
-            )
+        weights = next(map(BatchWeights, scales), None)
+        # Without passes, autograd's own record of the step gives the same backward pass, and saves a second trace.
+        recorder = ForwardRecorder(spec.model, wanted, settings.needs_forward) if settings.passes else None
+        recorders.append(recorder)
+        has_grad = settings.differentiate or settings.grad_enabled
+        with standing_in(slots, state), torch.set_grad_enabled(
+            has_grad
+        ), recorder.recording() if recorder else nullcontext():
+            records.append(record_step(spec, given, lowering, numbers, weights, wanted, copies, recorder))
         if any(map(compat.has_gradient_hook, state)):
             raise TraceError(GRADIENT_HOOK)
         watcher = records[0].watcher
@@ -316,8 +347,11 @@ def _traced(
             raise Restart
         if lowering.doubts:
             raise lowering.doubts[0]
-        records[0].store()
-        return records[0].outputs + list(records[0].gradients.values())
+        with recorder or nullcontext():
+            records[0].store()
+        if recorder and recorder.objective is not None:
+            return [*records[0].outputs, recorder.objective]
+        return [*records[0].outputs, *records[0].gradients.values()]
 
     examples = [
         *originals,
@@ -326,7 +360,7 @@ def _traced(
         *([batch_weights.vector] if batch_weights else []),
     ]
     graph = compat.trace_with_fake_tensors(flat_step, examples)  # type: ignore[arg-type]
-    (record,) = records
+    (record,), (recorder,) = records, recorders
     reads = record.watcher.reads
     found = {id(read.value): read.slot for read in reversed(reads.values()) if isinstance(read.value, Tensor)}
     kept = _tidy(graph, [group[0] for group in slots], found)
@@ -349,10 +383,11 @@ def _traced(
         settings,
         inputs.leaf_specs,
         inputs.bounds,
+        graph if recorder and not recorder.has_gradients else None,
     )
 
 
-def materialize(spec: StepSpec, batch: Any) -> None:
+def materialize(spec: StepSpec, batch: object) -> None:
     """Give lazy parameters their shapes, by one step in evaluation mode whose results are dropped."""
     modules = list(spec.model.modules())
     lazy = list(filter(_awaits_first_call, modules))

@@ -1,6 +1,7 @@
 """Autograd inside a step. It works on the slots, and whatever Python it calls back sees padded tensors again."""
 
-from typing import Any, Callable, Dict, List, Sequence
+from contextvars import ContextVar
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -13,21 +14,34 @@ from padlight.lowering.state import lowering, resumed
 from padlight.lowering.tensor import Padded, flat_arguments, like, map_arguments, slots_of
 
 
+class SecondRun(NamedTuple):
+    """A checkpoint's function, which a backward pass through any of autograd's ``nodes`` would call again."""
+
+    nodes: List[object]
+    call: Callable[[], object]
+
+
+# Where this holds a list, a checkpoint is a plain call, and leaves its second run to the owner of that list.
+SECOND_RUNS: ContextVar[Optional[List[SecondRun]]] = ContextVar("padlight_second_runs", default=None)
+
+
 def _learned(x: Padded) -> Padded:
     x.is_learned = True
     return x
 
 
-def _gradient_of(x: Any, gradient: Any) -> Any:
+def _gradient_of(x: object, gradient: Optional[Tensor]) -> Optional[Tensor]:
     return _learned(like(x, gradient)) if gradient is not None and isinstance(x, Padded) else gradient
 
 
-def _listed(value: Any) -> List[Any]:
+def _listed(value: object) -> List[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 @rule(torch.autograd.grad)
-def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _grad(
+    func: Callable[..., Any], outputs: Any, inputs: Any, grad_outputs: Any = None, *args: object, **kwargs: object
+) -> Any:
     outputs, inputs = _listed(outputs), _listed(inputs)
     given = _listed(grad_outputs) if grad_outputs is not None else [None] * len(outputs)
     if kwargs.get("is_grads_batched"):
@@ -38,28 +52,28 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args:
 
 
 @rule("backward", torch.autograd.backward)
-def _backward(func: Any, *args: Any, **kwargs: Any) -> None:
+def _backward(func: Callable[..., Any], *args: object, **kwargs: object) -> None:
     no_rule("backward() inside a step")
 
 
 @rule("requires_grad_")
-def _requires_grad(func: Any, input: Padded, requires_grad: bool = True) -> Padded:
+def _requires_grad(func: Callable[..., Any], input: Padded, requires_grad: bool = True) -> Padded:
     input.requires_grad = requires_grad
     return input
 
 
 @rule("grad")
-def _kept_gradient(func: Any, input: Padded, *value: Any) -> None:
+def _kept_gradient(func: Callable[..., Any], input: Padded, *value: object) -> None:
     """No backward pass has run."""
 
 
 @rule("retain_grad")
-def _retain_grad(func: Any, input: Padded) -> None:
+def _retain_grad(func: Callable[..., Any], input: Padded) -> None:
     no_rule("retain_grad, whose gradient a replay does not keep,")
 
 
 @rule("register_hook")
-def _register_hook(func: Any, input: Padded, hook: Callable[[Any], Any]) -> Any:
+def _register_hook(func: Callable[..., Any], input: Padded, hook: Callable[[Any], Any]) -> Any:
     state = lowering()
 
     def on_slots(gradient: Tensor) -> Any:
@@ -77,13 +91,13 @@ class _Context:
     undifferentiated: Sequence[Any] = ()
     materializes = True
 
-    def save_for_backward(self, *tensors: Any) -> None:
+    def save_for_backward(self, *tensors: Tensor) -> None:
         self.saved_tensors = tensors
 
-    def mark_non_differentiable(self, *tensors: Any) -> None:
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
         self.undifferentiated = tensors
 
-    def mark_dirty(self, *tensors: Any) -> None:
+    def mark_dirty(self, *tensors: Tensor) -> None:
         no_rule("An autograd.Function that changes its input in place")
 
     def set_materialize_grads(self, value: bool) -> None:
@@ -97,7 +111,7 @@ def apply_function(kind: Any, *args: Any) -> Any:
     state, ours = lowering(), _Context()
     made: List[Any] = []
 
-    def forward(ctx: Any, *slots: Any) -> Any:
+    def forward(ctx: Any, *slots: object) -> Any:
         ours.needs_input_grad = ctx.needs_input_grad  # type: ignore[attr-defined]
         with resumed(state):
             if compat.has_setup_context(kind):
@@ -112,7 +126,7 @@ def apply_function(kind: Any, *args: Any) -> Any:
         ctx.mark_non_differentiable(*(y for x, y in zip(made[1:], found) if any(x is z for z in ours.undifferentiated)))
         return tuple(found)
 
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: Optional[Tensor]) -> Any:
         if torch.is_grad_enabled() and ours.saved_tensors:
             no_rule("A second derivative of an autograd.Function")
         with resumed(state):
@@ -128,7 +142,7 @@ def apply_function(kind: Any, *args: Any) -> Any:
 
 @rule("sum_to_size")
 @composite
-def _sum_to_size(func: Any, input: Padded, *sizes: Any, **options: Any) -> Any:
+def _sum_to_size(func: Callable[..., Any], input: Padded, *sizes: Any, **options: Any) -> Any:
     size = sizes_in(sizes, options)
     lead = input.ndim - len(size)
     pairs = enumerate(zip(input.dims[lead:], size), lead)
@@ -140,7 +154,9 @@ class Recomputed(torch.autograd.Function):
     """Gives results that were computed before their gradient, by a function that computes them again."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: Any, results: Sequence[Tensor], *sources: Tensor) -> Any:
+    def forward(
+        ctx: Any, gradients: Callable[[Sequence[Tensor]], Sequence[Tensor]], results: Sequence[Tensor], *sources: Tensor
+    ) -> Any:
         ctx.gradients = gradients
         return tuple(result.clone() for result in results)
 
@@ -152,7 +168,7 @@ class Recomputed(torch.autograd.Function):
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
-def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
+def checkpoint(function: Callable[..., object], *args: object, **kwargs: object) -> Any:
     """As torch's, whose second run would be out of the trace's sight. Both kinds repeat the whole function."""
     state, kwargs = lowering(), {key: value for key, value in kwargs.items() if key not in _CHECKPOINT_OPTIONS}
     inputs = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
@@ -163,18 +179,27 @@ def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = [y for y in flat_arguments(result) if isinstance(y, Tensor) and y.requires_grad]
         return result, outputs, [fresh[id(x)] for x in inputs]
 
+    def run_again() -> Any:
+        with resumed(state), torch.enable_grad():
+            return run()
+
     def gradients(grad_outputs: Sequence[Tensor]) -> Any:
         if torch.is_grad_enabled():
             no_rule("A second derivative through a checkpoint")
-        with resumed(state), torch.enable_grad():
-            _, again, fresh = run()
+        _, again, fresh = run_again()
         wanted = [*map(slots_of, fresh), *weights]
         return torch.autograd.grad(
             list(map(slots_of, again)), wanted, grad_outputs, retain_graph=True, allow_unused=True
         )
 
+    second_runs = SECOND_RUNS.get()
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if second_runs is not None:
+        result = function(*args, **kwargs)
+        made = (slots_of(y).grad_fn for y in flat_arguments(result) if isinstance(y, Tensor))
+        second_runs.append(SecondRun(list(made), run_again))
+        return result
     result, outputs, own = run()
     nodes = (node for y in outputs for node in autograd_nodes(y) if hasattr(node, "variable"))
     weights = list(
@@ -185,7 +210,7 @@ def checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
     return map_arguments(lambda y: new.get(id(y), y), result)
 
 
-def autograd_nodes(loss: Any) -> List[Any]:
+def autograd_nodes(loss: object) -> List[Any]:
     """All that a backward pass from ``loss`` would visit."""
     waiting: List[Any] = [getattr(loss, "grad_fn", None)]
     seen: Dict[Any, None] = {}

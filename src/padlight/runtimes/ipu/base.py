@@ -3,7 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections import deque
-from typing import Any, Deque, Dict, Hashable, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Deque, Dict, Hashable, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch import Tensor
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Runtime, StepOutput
 from padlight.runtimes.ipu.narrowing import NARROW
-from padlight.runtimes.ipu.optimizers import Update
-from padlight.runtimes.ipu.program import Fitted, Program, Rehearsals
+from padlight.runtimes.ipu.optimizers import IPUUpdate
+from padlight.runtimes.ipu.program import Branch, Fitted, Program, Stage
 from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weights, same_values
 from padlight.tracing.recording import StepSpec
@@ -21,13 +21,13 @@ from padlight.tracing.recording import StepSpec
 class MicroBatch(NamedTuple):
     """One slot of a call. A filler repeats a real micro-batch, so stays finite, and changes nothing."""
 
+    branch: Branch
     tensors: List[Tensor]
     batch_weights: BatchWeights
     is_real: bool
 
 
 class IPURuntime(Runtime):
-    emulated: bool
     narrowed: Mapping[torch.dtype, torch.dtype] = NARROW
 
     def __init__(self, model: torch.nn.Module, settings: IPUSettings) -> None:
@@ -35,10 +35,10 @@ class IPURuntime(Runtime):
         self.model = model
         self.settings = settings
         self.weights = Weights(self.for_device)
-        self.stages: Dict[Hashable, Rehearsals] = {}
-        self.update: Optional[Update] = None
+        self.stages: Dict[Hashable, Stage] = {}
+        self.update: Optional[IPUUpdate] = None
         self.last: Optional[Program] = None
-        self.ahead: Deque[Tuple[List[Tensor], Sequence[Tensor]]] = deque()  # Inputs and results, of the last stage.
+        self.ahead: Deque[Tuple[MicroBatch, Sequence[Tensor]]] = deque()  # With their results, of the last stage.
 
     @abstractmethod
     def for_device(self, tensor: Tensor, name: str) -> Tensor:
@@ -46,7 +46,7 @@ class IPURuntime(Runtime):
 
     @abstractmethod
     def execute(self, program: Program, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
-        """Make one call. Returns the ``program.returned`` outputs of each real slot."""
+        """Make one call. Returns for each real slot the ``returned`` outputs of its branch."""
 
     @abstractmethod
     def fetch_optimizer_state(self) -> None:
@@ -60,70 +60,68 @@ class IPURuntime(Runtime):
     def drop(self, program: Program) -> None:
         """Free a program that another has replaced."""
 
-    def take_over_update(self, update: Update) -> None:
+    def take_over_update(self, update: IPUUpdate) -> None:
         """Have ``train`` make this update, which cannot be exchanged for another later."""
         if self.update is None:
             self.update = update
         self.update.check_unchanged(update)
 
     def train(
-        self, key: Hashable, spec: StepSpec, batches: Sequence[Any], batch_weights: Sequence[Optional[BatchWeights]]
+        self, key: Hashable, spec: StepSpec, batches: Sequence[object], batch_weights: Sequence[Optional[BatchWeights]]
     ) -> List[StepOutput]:
         call_shape = self.settings.training
         with self.default_dtype():
-            rehearsals = self._rehearsals("training", spec, training=True)
-            given = [(each or BatchWeights.of()).to(rehearsals.dtype) for each in batch_weights]
-            fitted = self._fitted(rehearsals, batches, BatchWeights(torch.ones_like(given[0].vector)))
-            program, slots = rehearsals.program, []
-            assert program is not None
-            for members in call_shape.updates(len(batches)):
-                real = [MicroBatch(fitted[index].tensors, given[index], True) for index in members]
-                slots += _filled(real, call_shape.per_update)
+            stage = self._stage("training", spec, training=True)
+            given = [(each or BatchWeights.of()).to(stage.dtype) for each in batch_weights]
+            program, fitted = self._fitted(stage, batches, BatchWeights(torch.ones_like(given[0].vector)))
+            real = [_micro_batch(program, *pair) for pair in zip(fitted, given)]
+            updates = (real[members.start : members.stop] for members in call_shape.updates(len(batches)))
+            slots = [slot for members in updates for slot in _filled(members, call_shape.per_update)]
             self.ahead.clear()
             with program.editing_optimizer(fitted[0]):
                 results = self._call(program, slots, self.weights.take_edits())
-        return [StepOutput(program.finish(each, returned), []) for each, returned in zip(fitted, results)]
+        return [StepOutput(slot.branch.finish(each, found), []) for slot, each, found in zip(real, fitted, results)]
 
-    def evaluate(self, key: Hashable, spec: StepSpec, batch: Any, following: Iterable[Any] = ()) -> Any:
+    def evaluate(self, key: Hashable, spec: StepSpec, batch: object, following: Iterable[object] = ()) -> object:
         """The rest of the call is filled with the ``following`` batches, whose results then wait for their turn.
 
         They are used only if batch and weights are still the same by then, so hooks may change either.
         """
         with self.default_dtype():
-            rehearsals = self._rehearsals(key, spec, training=False)
-            batch_weights = BatchWeights.of().to(rehearsals.dtype)
-            (fitted,), program = self._fitted(rehearsals, [batch], batch_weights), rehearsals.program
-            assert program is not None
-            edited, tensors = self.weights.take_edits(), fitted.tensors
-            if (
-                edited
-                or program is not self.last
-                or not self.ahead
-                or not all(map(same_values, tensors, self.ahead[0][0]))
-            ):
+            stage = self._stage(key, spec, training=False)
+            batch_weights = BatchWeights.of().to(stage.dtype)
+            program, (fitted,) = self._fitted(stage, [batch], batch_weights)
+            edited, slot = self.weights.take_edits(), _micro_batch(program, fitted, batch_weights)
+            ahead = self.ahead[0][0] if self.ahead and program is self.last and not edited else None
+            if not (ahead and ahead.branch is slot.branch and all(map(same_values, slot.tensors, ahead.tensors))):
                 # A step that writes to a buffer must not run on a batch that Lightning may never ask for.
                 others = [] if program.written else itertools.islice(following, program.call_shape.per_call - 1)
-                later = (rehearsals.fit(other, batch_weights, may_trace=False) for other in others)
-                given = [tensors, *([x.clone() for x in each.tensors] for each in later if each is not None)]
-                slots = _filled([MicroBatch(each, batch_weights, True) for each in given], program.call_shape.per_call)
-                self.ahead = deque(zip(given, self._call(program, slots, edited)))
-        return program.finish(fitted, self.ahead.popleft()[1])
+                later = filter(None, (stage.fit(other, batch_weights, may_trace=False) for other in others))
+                copies = (each._replace(tensors=[x.clone() for x in each.tensors]) for each in later)
+                real = [slot, *(_micro_batch(program, each, batch_weights) for each in copies)]
+                self.ahead = deque(zip(real, self._call(program, _filled(real, program.call_shape.per_call), edited)))
+        return slot.branch.finish(fitted, self.ahead.popleft()[1])
 
-    def _rehearsals(self, key: Hashable, spec: StepSpec, training: bool) -> Rehearsals:
+    def _stage(self, key: Hashable, spec: StepSpec, training: bool) -> Stage:
         if key not in self.stages:
             self.weights.fetch()
-            self.stages[key] = Rehearsals(spec, training, self.settings, self.weights, self.narrowed, self.emulated)
-        self.stages[key].spec.arguments.update(spec.arguments)
+            self.stages[key] = Stage(spec, training, self.settings, self.weights, self.narrowed)
+        self.stages[key].traces.spec.arguments.update(spec.arguments)
         return self.stages[key]
 
-    def _fitted(self, rehearsals: Rehearsals, batches: Sequence[Any], batch_weights: BatchWeights) -> List[Fitted]:
-        earlier = rehearsals.program
+    def _fitted(
+        self, stage: Stage, batches: Sequence[object], batch_weights: BatchWeights
+    ) -> Tuple[Program, List[Fitted]]:
+        """A program that takes all ``batches``. A later one may replace the program that an earlier one fitted."""
+        earlier = stage.program
         with torch.inference_mode(False):
-            fitted: List[Any] = [rehearsals.fit(batch, batch_weights) for batch in batches]
-        if earlier is not None and rehearsals.program is not earlier:
+            fitted = list(filter(None, (stage.fit(batch, batch_weights) for batch in batches)))
+        program = stage.program
+        assert program is not None
+        if earlier is not None and program is not earlier:
             self.drop(earlier)
-        is_one_program = len({each.trace.identity for each in fitted}) == 1
-        return fitted if is_one_program else self._fitted(rehearsals, batches, batch_weights)
+        takes_all = all(program.branch_of(each.trace) for each in fitted)
+        return (program, fitted) if takes_all else self._fitted(stage, batches, batch_weights)
 
     def _call(self, program: Program, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
         self.last = program
@@ -134,6 +132,12 @@ class IPURuntime(Runtime):
         return results
 
 
+def _micro_batch(program: Program, fitted: Fitted, batch_weights: BatchWeights) -> MicroBatch:
+    branch = program.branch_of(fitted.trace)
+    assert branch is not None
+    return MicroBatch(branch, fitted.tensors, batch_weights, True)
+
+
 def _filled(real: List[MicroBatch], size: int) -> List[MicroBatch]:
     batch_weights = BatchWeights(torch.ones_like(real[0].batch_weights.vector)).scaled(0)
-    return real + [MicroBatch(real[0].tensors, batch_weights, False)] * (size - len(real))
+    return real + [real[0]._replace(batch_weights=batch_weights, is_real=False)] * (size - len(real))

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from padlight import compat
-from padlight.runtimes.failures import all_or_nothing
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
-from padlight.runtimes.ipu.narrowing import check_fits
+from padlight.runtimes.ipu.narrowing import check_fits, check_result
 from padlight.runtimes.ipu.optimizers import (
-    Update,
+    IPUUpdate,
     forget_state,
     has_memory,
     is_poptorchs,
@@ -23,16 +22,15 @@ from padlight.runtimes.ipu.optimizers import (
 from padlight.runtimes.ipu.program import Program
 from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight
+from padlight.tracing.fx_queries import evaluate
 
 
 class Emulator(IPURuntime):
-    """Replays the rehearsal's graph for each micro-batch, on private weights."""
-
-    emulated = True
+    """Runs and differentiates the graph that PopTorch would get, for each micro-batch, on private weights."""
 
     def __init__(self, model: torch.nn.Module, settings: IPUSettings) -> None:
         super().__init__(model, settings)
-        self.twin: Optional[_Twin] = None
+        self.optimizer: Optional[_EmulatedOptimizer] = None
         if settings.dtype == torch.float16 and not compat.HAS_HALF_ON_CPU:
             raise NotImplementedError(
                 f"The emulator needs torch 2.2 or later for precision='16-true', but this is {torch.__version__}. Use "
@@ -51,66 +49,72 @@ class Emulator(IPURuntime):
 
     def execute(self, program: Program, slots: List[MicroBatch], upload: bool) -> List[Sequence[Tensor]]:
         results: List[Sequence[Tensor]] = []
-        scale = self.settings.loss_scaling or 1.0
-        gradients: Dict[int, Tensor] = {}
+        gradients: Dict[Weight, Tensor] = {}
         self.weights.outdate(program.written, download=lambda: None)
         for position, slot in enumerate(slots):
             if slot.is_real:
-                outputs = self._replay(program, slot, position % program.call_shape.replicas, scale)
-                results.append([self._narrow(outputs[index]).clone() for index in program.returned])
-                for trained, gradient in zip(program.trace.trained, outputs[len(program.outputs) :]):
-                    gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
-                    gradients[id(trained.get())] = gradients.get(id(trained.get()), 0) + gradient
+                results.append(self._run(program, slot, position % program.call_shape.replicas, gradients))
             if program.training and (position + 1) % program.call_shape.per_update == 0:
                 self._update(program, gradients)
                 gradients = {}
         return results
 
     def fetch_optimizer_state(self) -> None:
-        """The twin keeps it there."""
+        """The emulator keeps that state in the user's optimizer all along."""
 
     def drop(self, program: Program) -> None:
-        """It compiles nothing."""
+        """The emulator compiles nothing, so it has nothing to free."""
 
-    def _replay(self, program: Program, slot: MicroBatch, replica: int, scale: float) -> Sequence[Tensor]:
+    def _run(self, program: Program, slot: MicroBatch, replica: int, sums: Dict[Weight, Tensor]) -> Sequence[Tensor]:
+        """Return the results of one micro-batch, and add its gradients to ``sums``."""
+        graph, scale = program.graph, self.settings.loss_scaling or 1.0
+        values = {node: w.copy.detach().requires_grad_(w in program.trained) for w, node in graph.weights.items()}
+        values.update(zip(graph.fields, (self._narrow(x).to(x.dtype, copy=True).contiguous() for x in slot.tensors)))
+        values[graph.batch_weights] = slot.batch_weights.scaled(scale).vector
+        values[graph.branch] = torch.tensor(program.branches.index(slot.branch))
+        with torch.enable_grad():
+            for node in graph.nodes:
+                values[node] = evaluate(graph.module, node, values.__getitem__)
+                check_result(node, values[node], self.narrowed)
+        results = program.results_of(slot.branch, [self._narrow(values[node]).clone() for node in graph.results])
+        if program.changes_state:  # Otherwise the batch may be one that is computed ahead, and never asked for.
+            slot.branch.raise_failure(results)
+        if graph.objective is not None:
+            wanted = [values[graph.weights[weight]] for weight in program.trained]
+            for weight, gradient in zip(program.trained, torch.autograd.grad(values[graph.objective], wanted)):
+                sums[weight] = sums.get(weight, 0) + gradient.to(_wide(gradient)) / scale
         # Each replica has buffers of its own, and the first one's are those that come back.
-        state = [w.copy.clone() if replica and w in program.written else w.copy for w in program.weights]
-        inputs = [self._narrow(t).to(t.dtype, copy=True).contiguous() for t in slot.tensors]
-
-        def step(*tensors: Tensor) -> Sequence[Tensor]:
-            outputs = program.trace.graph.forward(*tensors)
-            if program.changes_state:  # Otherwise the batch may be one that is computed ahead, and never asked for.
-                program.raise_failure([outputs[index] for index in program.returned])
-            return outputs
-
-        written = [place for place, weight in enumerate(program.weights) if weight in program.written]
-        return all_or_nothing(step, written)(*state, *inputs, slot.batch_weights.scaled(scale).vector)
+        for weight in [] if replica else program.written:
+            weight.copy.copy_(values[graph.writes[graph.weights[weight]]])
+        return results
 
     def _narrow(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.narrowed.get(tensor.dtype, tensor.dtype))
 
-    def _update(self, program: Program, gradients: Dict[int, Tensor]) -> None:
+    def _update(self, program: Program, gradients: Dict[Weight, Tensor]) -> None:
         assert self.update is not None
-        if self.twin is None:
+        if self.optimizer is None:
             fault = self.update.clipping_fault(self.settings.loss_scaling)
             if fault:
                 warnings.warn(f"{fault}. The emulator clips as torch does, but an IPU run is refused.", stacklevel=2)
-            self.twin = _Twin(
-                self.update, [w for w in program.trained(self.update.optimizer) if id(w.host) in gradients]
-            )
+            self.optimizer = _EmulatedOptimizer(self.update, self.update.among(program.trained))
         if self.settings.dtype == torch.float16 and not all(g.isfinite().all() for g in gradients.values()):
             raise FloatingPointError(
                 f"A gradient is not finite in half precision with loss_scaling={self.settings.loss_scaling}, and an "
                 "IPU would apply it. Lower IPUStrategy(loss_scaling=...), or use precision='32-true'."
             )
-        self.weights.outdate(self.twin.weights, download=lambda: None)
-        self.twin.step([gradients[id(weight.host)] for weight in self.twin.weights])
+        self.weights.outdate(self.optimizer.weights, download=lambda: None)
+        self.optimizer.step([gradients[weight] for weight in self.optimizer.weights])
 
 
-class _Twin:
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+class _EmulatedOptimizer:
     """Steps the copies, and keeps its state in the user's optimizer, so that checkpoints are torch's own."""
 
-    def __init__(self, update: Update, weights: List[Weight]) -> None:
+    def __init__(self, update: IPUUpdate, weights: List[Weight]) -> None:
         if is_poptorchs(update.optimizer):
             update.refuse("The emulator takes the optimizers of torch.optim, not those of poptorch.optim")
         if saved_state(update.optimizer) and has_memory(update.optimizer.param_groups):
@@ -119,7 +123,7 @@ class _Twin:
         self.update = update
         self.weights = weights
         # An IPU keeps the state of a half-precision weight in float32 too.
-        self.wide = [w.copy.to(torch.promote_types(w.copy.dtype, torch.float32), copy=True) for w in weights]
+        self.wide = [w.copy.to(_wide(w.copy), copy=True) for w in weights]
         self.groups = update.groups_over(weights, self.wide)
         self.optimizer = copy.copy(update.optimizer)
 

@@ -1,17 +1,19 @@
 """Running stages through PopTorch's executors."""
 
+import itertools
 import os
 from contextlib import ExitStack
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
-from padlight.runtimes.ipu.narrowing import NARROW, Wraps, check_fits
-from padlight.runtimes.ipu.optimizers import PopTorchTwin
+from padlight.runtimes.ipu.narrowing import NARROW, check_fits, overflow_error
+from padlight.runtimes.ipu.optimizers import PopTorchOptimizer
 from padlight.runtimes.ipu.program import Program
-from padlight.runtimes.ipu.sdk import check_devices, is_simulated, load_poptorch
+from padlight.runtimes.ipu.sdk import Executor, Options, check_devices, is_simulated, load_poptorch
 from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight
 from padlight.runtimes.ipu.wrapper import Wrapper, stacked
@@ -20,9 +22,9 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 class _Compiled(NamedTuple):
-    executor: Any
+    executor: Executor
     changed: List[Weight]  # By each call.
-    wraps: Wraps
+    watched: List[Node]  # Those whose integers may wrap around, in the order of their flags.
     name: str  # Of its stage, the same in every run.
     layout: str  # Of its IPUs, on which the size of its random state depends.
 
@@ -30,15 +32,13 @@ class _Compiled(NamedTuple):
 class PopTorchRuntime(IPURuntime):
     """Has an executor for each stage. Only one is attached at a time, so that they share the IPUs."""
 
-    emulated = False
-
     def __init__(self, model: torch.nn.Module, settings: IPUSettings, training: bool) -> None:
         super().__init__(model, settings)
         self.poptorch = load_poptorch()
         self.executors: Dict[Program, _Compiled] = {}
-        self.attached: Any = None
+        self.attached: Optional[Executor] = None
         self.draws: Dict[str, Any] = {}  # By name, the random states that wait for an executor.
-        self.twin: Optional[PopTorchTwin] = None
+        self.on_device: Optional[PopTorchOptimizer] = None
         self._options(training)  # So that missing IPUs are noticed before anything runs.
         for name, parameter in model.named_parameters():
             if parameter.dtype not in (torch.float32, torch.float16):
@@ -77,38 +77,39 @@ class PopTorchRuntime(IPURuntime):
             state = saved["state"].tolist() if saved["layout"] == compiled.layout else []
             executor.rng_state = [saved["seed"], *state]
         if program.training:
-            assert self.twin is not None
-            self.twin.follow()
-            executor.setOptimizer(self.twin.optimizer)
-        *outputs, flags = executor(*inputs)[: len(program.returned) + 1]
-        compiled.wraps.check(flags)
+            assert self.on_device is not None
+            self.on_device.follow()
+            executor.setOptimizer(self.on_device.optimizer)
+        *outputs, flags = executor(*inputs)[: len(program.graph.results) + 1]
+        for node in itertools.compress(compiled.watched, flags.any(0).tolist()):
+            raise overflow_error(node, torch.int32)
         # An output that is a constant comes back once, not for each slot.
-        results: List[Sequence[Tensor]] = [
-            [output[position % len(output)] for output in outputs]
+        results = [
+            program.results_of(slot.branch, [output[position % len(output)] for output in outputs])
             for position, slot in enumerate(slots)
             if slot.is_real
         ]
         if program.changes_state:
-            self._discard_if_failed(program, results)
+            self._discard_if_failed([slot for slot in slots if slot.is_real], results)
         self.weights.outdate(compiled.changed, executor.copyWeightsToHost)
         return results
 
-    def _discard_if_failed(self, program: Program, results: List[Sequence[Tensor]]) -> None:
+    def _discard_if_failed(self, slots: List[MicroBatch], results: List[Sequence[Tensor]]) -> None:
         """The call has made its updates by now, so none of the device's state may come back."""
         try:
-            for returned in results:
-                program.raise_failure(returned)
+            for slot, returned in zip(slots, results):
+                slot.branch.raise_failure(returned)
         except Exception as error:
             self.weights.discard()
-            self.twin = None
+            self.on_device = None
             raise type(error)(
                 f"{error}\nThe IPU had used that value already, so its state is dropped. The module and the optimizer "
                 "are as they were when they were last read. Resume from a checkpoint."
             ) from None
 
     def fetch_optimizer_state(self) -> None:
-        if self.twin is not None:
-            self.twin.save_state()
+        if self.on_device is not None:
+            self.on_device.save_state()
 
     def generators(self) -> Dict[str, Any]:
         found = {}
@@ -143,22 +144,22 @@ class PopTorchRuntime(IPURuntime):
         if self.settings.report_dir:
             name = f"{'training' if program.training else 'inference'}_{len(self.executors)}"
             options.enableProfiling(os.path.join(self.settings.report_dir, name))
-        key = next(str(key) for key, rehearsals in self.stages.items() if rehearsals.program is program)
+        key = next(str(key) for key, stage in self.stages.items() if stage.program is program)
         layout = f"{self.settings.ipus(program.training)} {'simulated' if is_simulated(options) else 'real'}"
         if not program.training:
             wrapper = Wrapper(self.poptorch, program, [])
             return _Compiled(
-                self.poptorch.inferenceModel(wrapper, options), program.written, wrapper.wraps, key, layout
+                self.poptorch.inferenceModel(wrapper, options), program.written, wrapper.watched, key, layout
             )
         assert self.update is not None
-        trained = program.trained(self.update.optimizer)
+        trained = self.update.among(program.trained)
         wrapper = Wrapper(self.poptorch, program, trained)
         groups = self.update.groups_over(trained, [getattr(wrapper, wrapper.names[weight]) for weight in trained])
-        self.twin = PopTorchTwin(self.poptorch, self.update, groups, self.settings.loss_scaling)
-        executor = self.poptorch.trainingModel(wrapper, options, self.twin.optimizer)
-        return _Compiled(executor, trained + program.written, wrapper.wraps, key, layout)
+        self.on_device = PopTorchOptimizer(self.poptorch, self.update, groups, self.settings.loss_scaling)
+        executor = self.poptorch.trainingModel(wrapper, options, self.on_device.optimizer)
+        return _Compiled(executor, trained + program.written, wrapper.watched, key, layout)
 
-    def _attach(self, executor: Any, inputs: List[Tensor], training: bool) -> None:
+    def _attach(self, executor: Executor, inputs: List[Tensor], training: bool) -> None:
         """Compiling and attaching both upload the weights."""
         self.weights.fetch()
         if self.attached is not None:
@@ -172,12 +173,12 @@ class PopTorchRuntime(IPURuntime):
             executor.attachToDevice()
         self.attached = executor
         if training:
-            assert self.twin is not None
+            assert self.on_device is not None
             # Restored state brings its old learning rates along, and PopTorch sends settings only when they change.
-            self.twin.optimizer.param_groups[0]["lr"] += 1
-            executor.setOptimizer(self.twin.optimizer)
+            self.on_device.optimizer.param_groups[0]["lr"] += 1
+            executor.setOptimizer(self.on_device.optimizer)
 
-    def _options(self, training: bool) -> Any:
+    def _options(self, training: bool) -> Options:
         poptorch, settings = self.poptorch, self.settings
         given, call_shape = settings.options(training), settings.call_shape(training)
         options = poptorch.Options() if given is None else given.clone()

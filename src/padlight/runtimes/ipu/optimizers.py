@@ -1,7 +1,8 @@
-"""The user's optimizer stays on the host, for schedulers and checkpoints. A twin of it makes the updates."""
+"""The user's optimizer stays on the host, for schedulers and checkpoints. A copy of it makes the updates."""
 
 import inspect
-from typing import Any, Dict, List, Mapping, MutableMapping, NoReturn, Optional, Sequence
+from types import ModuleType
+from typing import Any, Dict, List, Mapping, MutableMapping, NoReturn, Optional, Sequence, SupportsFloat, Union
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +25,7 @@ _DEVICE_KEYS = ("ipu_state", "ipu_param")
 _device_states: MutableMapping[Optimizer, Dict[str, Any]] = WeakKeyDictionary()
 
 
-class Update:
+class IPUUpdate:
     """An optimizer and the clipping before it, checked. ``where`` is the line that made the optimizer."""
 
     def __init__(self, optimizer: Optimizer, max_grad_norm: Optional[float], where: str) -> None:
@@ -66,13 +67,18 @@ class Update:
             "other updates than in torch. It agrees for AdamW, for Adam without weight_decay and for plain SGD"
         )
 
-    def check_unchanged(self, now: "Update") -> None:
+    def check_unchanged(self, now: "IPUUpdate") -> None:
         changed = [name for name in self.fixed if self.fixed[name] != now.fixed[name]]
         if changed or now.optimizer is not self.optimizer:
             raise NotImplementedError(
                 f"{[*changed, 'The optimizer'][0]} changed during the fit, but an IPU compiles the update once. Start "
                 "another fit for the change."
             )
+
+    def among(self, weights: Sequence[Weight]) -> List[Weight]:
+        """Those of ``weights`` that the optimizer has."""
+        given = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        return [weight for weight in weights if id(weight.host) in given]
 
     def groups_over(self, weights: Sequence[Weight], stand_ins: Sequence[Tensor]) -> Dict[int, List[Tensor]]:
         """By the index of each parameter group, the stand-ins of its parameters. Empty groups are left out."""
@@ -85,16 +91,16 @@ def is_poptorchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__ == "poptorch.optim"
 
 
-class PopTorchTwin:
+class PopTorchOptimizer:
     """The ``poptorch.optim`` class of the same name. Only that can save its state."""
 
     def __init__(
-        self, poptorch: Any, update: Update, groups: Dict[int, List[Tensor]], loss_scaling: Optional[float]
+        self, poptorch: ModuleType, update: IPUUpdate, groups: Dict[int, List[Tensor]], loss_scaling: Optional[float]
     ) -> None:
         self.source = update.optimizer
         self.indices = list(groups)
-        twin_class = getattr(poptorch.optim, update.kind)
-        arguments = [name for name in inspect.signature(twin_class).parameters if name not in _TORCH_ONLY]
+        device_class = getattr(poptorch.optim, update.kind)
+        arguments = [name for name in inspect.signature(device_class).parameters if name not in _TORCH_ONLY]
         self.names = [name for name in arguments if name in self.source.defaults]
         extras = {name: getattr(self.source, name) for name in arguments if hasattr(self.source, name)}
         if update.max_grad_norm:
@@ -103,7 +109,7 @@ class PopTorchTwin:
             extras["loss_scaling"] = loss_scaling
         # PopTorch lets a setting change after compilation only if it was passed explicitly.
         settings = {**extras, **self._settings(self.source.param_groups[self.indices[0]])}
-        self.optimizer = twin_class([{"params": group} for group in groups.values()], **settings)
+        self.optimizer = device_class([{"params": group} for group in groups.values()], **settings)
         for name in set(_CONSTANT).intersection(self.names):
             self.optimizer.variable_attrs.markAsConstant(name)
 
@@ -122,8 +128,8 @@ class PopTorchTwin:
         _keep_device_state(self.source, self.optimizer.state_dict())
 
     def _settings(self, group: Mapping[str, Any]) -> Dict[str, Any]:
-        def plain(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
+        def plain(value: Union[SupportsFloat, Sequence[SupportsFloat]]) -> object:
+            if isinstance(value, Sequence):
                 return tuple(map(plain, value))
             return value if isinstance(value, bool) else float(value)
 

@@ -1,11 +1,12 @@
 """PyG objects as arguments and results of an executor, for people who call PopTorch themselves."""
 
 from collections import deque
-from typing import Any, Deque, Dict, Iterator
+from typing import Deque, Dict, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.runtimes.ipu.sdk import load_poptorch
@@ -38,12 +39,12 @@ class _GraphParser:
     """PopTorch rebuilds each argument on the host in every call, once on the IPU to trace, and then each result."""
 
     def __init__(self) -> None:
-        self.arguments: Deque[Any] = deque(maxlen=_MAX_ARGUMENTS)  # The latest first.
+        self.arguments: Deque[BaseData] = deque(maxlen=_MAX_ARGUMENTS)  # The latest first.
 
-    def yieldTensors(self, graphs: Any) -> Iterator[Tensor]:
+    def yieldTensors(self, graphs: BaseData) -> Iterator[Tensor]:
         yield from _tensors(graphs).values()
 
-    def reconstruct(self, graphs: Any, values: Iterator[Tensor]) -> Any:
+    def reconstruct(self, graphs: BaseData, values: Iterator[Tensor]) -> BaseData:
         tensors = _tensors(graphs)
         on_ipu = [name for name, tensor in tensors.items() if tensor.device.type != "cpu"]
         # Of a result, PopTorch hands over only what was on the IPU.
@@ -55,7 +56,7 @@ class _GraphParser:
         self.arguments.appendleft(_with(graphs, new))
         return self.arguments[0]
 
-    def _traced(self, graphs: Any, tensors: Dict[str, Tensor]) -> Any:
+    def _traced(self, graphs: BaseData, tensors: Dict[str, Tensor]) -> BaseData:
         """Names and numbers differ from call to call, so the trace gets none, other than sizes."""
         position = next((index for index, known in enumerate(self.arguments) if known is graphs), None)
         if position is None:
@@ -66,7 +67,7 @@ class _GraphParser:
         traced._argument = position
         return traced
 
-    def _result(self, traced: Any, tensors: Dict[str, Tensor]) -> Any:
+    def _result(self, traced: BaseData, tensors: Dict[str, Tensor]) -> BaseData:
         if not hasattr(traced, "_argument"):
             return _with(traced, tensors)
         argument = self.arguments[traced._argument]
@@ -82,12 +83,12 @@ class _GraphParser:
         return result
 
 
-def _tensors(graphs: Any) -> Dict[str, Tensor]:
+def _tensors(graphs: BaseData) -> Dict[str, Tensor]:
     """Return the tensors of a PyG object in the order of their names, since PopTorch matches them by position."""
     leaves = dict(named_leaves(graphs, "batch"))
     return {name: leaves[name] for name in sorted(leaves) if isinstance(leaves[name], Tensor)}
 
 
-def _with(graphs: Any, replacements: Dict[str, Any]) -> Any:
+def _with(graphs: BaseData, replacements: Mapping[str, object]) -> BaseData:
     leaves = iter([replacements.get(name, leaf) for name, leaf in named_leaves(graphs, "batch")])
     return map_leaves(lambda _: next(leaves), graphs)

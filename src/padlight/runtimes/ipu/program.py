@@ -1,30 +1,31 @@
-"""One stage's step, rehearsed on tensors without values, so that both IPU runtimes know what it reads and writes."""
+"""What an IPU compiles for one stage, and which of the step's traces each batch takes."""
 
-import dataclasses
+import functools
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Set
+from typing import Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule
 
-from padlight.lowering.tensor import slots_of
+from padlight import compat
 from padlight.masking.batch_weights import BatchWeights
-from padlight.runtimes.ipu.aliases import Aliases
+from padlight.passes.writes import remove_writes
+from padlight.runtimes.ipu.handlers import use_handled_operators
+from padlight.runtimes.ipu.merging import Part, merge
 from padlight.runtimes.ipu.narrowing import check_fits
-from padlight.runtimes.ipu.screen import FunctionScreen, OperatorScreen, refuse_custom_gradients
 from padlight.runtimes.ipu.settings import IPUSettings
-from padlight.runtimes.ipu.weights import Weight, Weights
-from padlight.tracing import trace as tracing
-from padlight.tracing.fx_queries import copied_input, inputs_of, is_read, outputs_of, statistics_tracked_by, written_in
+from padlight.runtimes.ipu.weights import Weights
+from padlight.tracing.forward import origin_of
+from padlight.tracing.fx_queries import copied_input, inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, is_known_ahead
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.partial_graph import PartialGraph
-from padlight.tracing.python_state.slots import find_slots, layers
-from padlight.tracing.recording import StepSpec, loss_of
-from padlight.tracing.trace import Trace, Values, broken
+from padlight.tracing.python_state.slots import layers
+from padlight.tracing.recording import StepSpec
+from padlight.tracing.trace import Trace, TraceSettings, Values, broken
 from padlight.tracing.trace_cache import TraceCache, describe
-from padlight.tracing.trees import TraceError, named_leaves, tensors_in
+from padlight.tracing.trees import TraceError
 
 
 class Fitted(NamedTuple):
@@ -36,164 +37,43 @@ class Fitted(NamedTuple):
     tensors: List[Tensor]
 
 
-class Rehearsals:
-    """The traces of one stage. They may differ in what the host does, but the device has one program."""
-
-    def __init__(
-        self,
-        spec: StepSpec,
-        training: bool,
-        settings: IPUSettings,
-        weights: Weights,
-        narrowed: Mapping[torch.dtype, torch.dtype],
-        emulated: bool,
-    ) -> None:
-        self.spec = spec
-        self.training = training
-        self.settings = settings
-        self.weights = weights
-        self.narrowed = narrowed
-        self.emulated = emulated
-        self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
-        self.first_uses: Dict[str, str] = {}
-        screened = dataclasses.replace(spec, screen=self._screened)
-        self.traces = TraceCache(screened, tracing.TraceSettings(training and emulated, training, emulated, self.dtype))
-        self.program: Optional[Program] = None
-        self.revisions = 0
-
-    def fit(self, batch: Any, batch_weights: BatchWeights, may_trace: bool = True) -> Optional[Fitted]:
-        """Raises if the batch needs another program, unless that is because something has turned out to vary."""
-        inputs, program = self.traces.inputs(batch), self.program
-        if (
-            program is not None
-            and inputs.leaf_specs != program.trace.leaf_specs
-            and self.traces.revisions == self.revisions
-        ):
-            changed = [leaf.name for leaf in program.trace.leaf_specs if leaf not in inputs.leaf_specs]
-            self.traces.first_use = self._first_use(next((name for name in changed if name in self.first_uses), ""))
-        for trace, values in self.traces.fitting(inputs, batch_weights, may_trace=may_trace):
-            if program is None or (not program.takes(trace) and self.traces.revisions > self.revisions):
-                self.weights.fetch()
-                self.program = program = Program(self, trace, inputs, batch_weights)
-            if not program.takes(trace):
-                break
-            self.revisions = self.traces.revisions
-            tensors = [x.detach() for x in trace.arguments(inputs, values)]
-            if program.passes(trace, tensors, values, batch_weights, raises=may_trace):
-                names = [*inputs.names, "A number of the step"]
-                for index in program.sent:
-                    check_fits(
-                        tensors[index],
-                        self.narrowed.get(tensors[index].dtype),
-                        names[index],
-                        self._first_use(names[index]),
-                    )
-                return Fitted(trace, inputs, values, tensors)
-        if not may_trace:
-            return None
-        raise TraceError(
-            f"{self.traces.miss}. That needs another graph, and an IPU compiles a step once. Compute with what changes "
-            "instead of branching on it, as with torch.where. To freeze or alter layers, start another fit."
-        )
-
-    def _first_use(self, name: str) -> str:
-        return f" The step first reads it at\n{self.first_uses[name]}" if name in self.first_uses else ""
-
-    def _screened(self, batch: Any, *arguments: Any) -> Any:
-        fields = {id(slots_of(leaf)): name for name, leaf in named_leaves(batch, "batch") if isinstance(leaf, Tensor)}
-        model, pipeline = self.spec.model, self.settings.pipeline
-        aliases = Aliases([group[0].get() for group in find_slots(model)])
-        functions = FunctionScreen(self.emulated, self.training)
-        operators = OperatorScreen(self.emulated, self.narrowed, fields, self.first_uses, aliases)
-        order = [0]
-        with stage_starts(model, pipeline, order.append), functions, operators:
-            result = self.spec.step(batch, *arguments)
-        buffers = [tensor for tensor in aliases.state if not tensor.requires_grad]
-        aliases.check([*buffers, *map(slots_of, tensors_in(result))])
-        if order != sorted(order) or set(order) != set(range(len(pipeline) + 1)):
-            called = [pipeline[number - 1] for number in order[1:]]
-            raise TraceError(
-                f"The pipeline is {list(pipeline)}, but the step calls {called}. "
-                "Name submodules that each step calls, in the order of their calls."
-            )
-        loss = loss_of(result)
-        if self.training and (loss is None or not loss.requires_grad):
-            raise TraceError(
-                "training_step returned no loss that has a gradient, but each call to an IPU makes an update. Return "
-                "the loss, or a dict with it under 'loss'."
-            )
-        refuse_custom_gradients(loss if self.training else None)
-        return result
-
-
-class Program:
-    """One program, with what the rehearsal has shown of it.
+class Branch:
+    """One way through the step, with what the host does before and after the device has computed it.
 
     Attributes:
-        sent: The positions of the batch's tensors that the device needs.
         returned: The positions of the step's outputs that the device computes.
         passed: For each output that is a tensor of the batch, that tensor's position. It stays on the host, intact.
-        written: The weights that the step changes in place.
         report: The position of the report on the requirements, if there are any. It is among ``returned`` only if one
             of them depends on weights or on chance, so that the host cannot test it before the call.
     """
 
-    def __init__(self, rehearsals: Rehearsals, trace: Trace, given: Inputs, batch_weights: BatchWeights) -> None:
-        self.spec = rehearsals.spec
-        self.training = rehearsals.training
-        self.settings = rehearsals.settings
-        self.model = trace.model
+    def __init__(self, trace: Trace, weights: Weights) -> None:
+        assert trace.forward is not None
         self.trace = trace
-        self.inputs = given
-        self.batch_weights = batch_weights
-        self.call_shape = self.settings.call_shape(self.training)
-        self.weights = rehearsals.weights.of(self.model, trace.slots)
+        self.weights = weights.of(trace.model, trace.slots)
+        self.forward = trace.forward
         self.report = len(trace.record.outputs) - 1 if trace.record.requirements else None
         ahead = list(trace.record.leaves.values()) if trace.checks else []
         ahead += [] if self.report is None else [self.report]
         self.partial_graph = PartialGraph(trace, ahead) if ahead else None
 
-        inputs, graph = inputs_of(trace.graph), trace.graph.graph
-        state, fields = inputs[: len(self.weights)], inputs[len(self.weights) : -1]
-        outputs = outputs_of(trace.graph)
-        self.outputs = [node.meta["val"] for node in outputs[: len(outputs) - len(trace.trained)]]
-        changed = written_in(trace.graph)
-        sources = enumerate(copied_input(node, changed) for node in outputs[: len(self.outputs)])
+        fields, changed = inputs_of(self.forward)[len(trace.slots) : -1], written_in(self.forward)
+        outputs = outputs_of(self.forward)[: len(trace.record.outputs)]
+        self.outputs = [node.meta["val"] for node in outputs]
+        sources = enumerate(copied_input(node, changed) for node in outputs)
         self.passed = {index: fields.index(source) for index, source in sources if source in fields}
         self.returned = [i for i, value in enumerate(self.outputs) if i not in self.passed and value.numel()]
         if self.report is not None and self.partial_graph is not None and self.partial_graph.reports_all:
             self.returned.remove(self.report)
-        self.sent = [index for index, node in enumerate(fields) if is_read(node) and node.meta["val"].numel()]
-        self.written = [weight for weight, node in zip(self.weights, state) if node in changed]
-        self._check_writes(state, {target for node in graph.nodes for target in statistics_tracked_by(node)})
 
-    @property
-    def changes_state(self) -> bool:
-        return self.training or bool(self.written)
-
-    @property
-    def has_fillers(self) -> bool:
-        """Whether some slots of a call may have no real micro-batch."""
-        return (self.call_shape.per_update if self.training else self.call_shape.per_call) > 1
-
-    def takes(self, trace: Trace) -> bool:
-        """Whether the program is that of ``trace``. A plain tensor that has moved to another slot is followed."""
-        pairs = [(w, slot) for w, slot in zip(self.weights, trace.slots) if w.slot.identity != slot.identity]
-        if trace.identity != self.trace.identity or any(w.host.requires_grad or w in self.written for w, _ in pairs):
-            return False
-        for weight, slot in pairs:
-            weight.slot = slot
-        return True
-
-    def passes(
-        self, trace: Trace, tensors: List[Tensor], values: Values, batch_weights: BatchWeights, raises: bool
-    ) -> bool:
+    def passes(self, fitted: Fitted, batch_weights: BatchWeights, raises: bool) -> bool:
         """Whether those checks and requirements hold that depend on the batch alone, and so can be tested ahead.
 
         With ``raises``, a requirement that fails is an error.
         """
         if self.partial_graph is None:
             return True
+        trace, _, values, tensors = fitted
         outputs = self.partial_graph([*trace.state(), *tensors, batch_weights.vector])
         if broken(self.partial_graph.read(trace, outputs, values), values):
             return False
@@ -207,24 +87,7 @@ class Program:
         if self.report in self.returned:
             self.trace.raise_failure(returned[-1])
 
-    @contextmanager
-    def editing_optimizer(self, fitted: Fitted) -> Iterator[None]:
-        """The call makes the update, so it needs beforehand a learning rate that ``finish`` would set too late."""
-        record, edited = fitted.trace.record, fitted.trace.optimizer_edits
-        slots = {write.label: write.slot for write in record.writes if write.slot is not None}
-        templates = {label: template for label, _, template in record.assignments}
-        with ExitStack() as stack:
-            for label in edited:
-                if self.call_shape.per_call > 1 or label not in slots or not is_known_ahead(templates[label]):
-                    raise TraceError(
-                        f"The step changes {label}, but the call to an IPU that runs it also makes the update. Set "
-                        "learning rates with a scheduler, or in on_train_batch_start."
-                    )
-                stack.callback(slots[label].set, slots[label].get())
-                slots[label].set(Filler([], fitted.values)(templates[label]))
-            yield
-
-    def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> Any:
+    def finish(self, fitted: Fitted, returned: Sequence[Tensor]) -> object:
         """Make the step's host calls with the ``returned`` outputs, and give its result."""
         # Metrics cannot sum in half precision.
         computed = {i: t.float() if t.dtype == torch.float16 else t for i, t in zip(self.returned, returned)}
@@ -244,45 +107,196 @@ class Program:
         self.raise_failure(returned)
         return trace.finish(fitted.inputs.batch, outputs, values)
 
-    def _check_writes(self, state: List[Node], tracked_by_stock: Set[Node]) -> None:
-        norms = [layer for layer in layers(self.model) if isinstance(layer, torch.nn.BatchNorm1d)]
+
+class Program:
+    """The graph that a device runs for the ``branches`` of a step.
+
+    Attributes:
+        sent: The positions of the batch's tensors that the device needs.
+        trained: The weights that get a gradient.
+        written: The weights that the step changes in place.
+    """
+
+    def __init__(self, branches: List[Branch], training: bool, settings: IPUSettings, weights: Weights) -> None:
+        self.branches = branches
+        self.training = training
+        self.settings = settings
+        self.trace = trace = branches[0].trace
+        self.call_shape = settings.call_shape(training)
+        if training and not trace.trained:
+            raise TraceError(
+                "training_step returned no loss that has a gradient, but each call to an IPU makes an update. Return "
+                "the loss, or a dict with it under 'loss'."
+            )
+        self.graph = merge([Part(each.forward, each.weights, each.returned) for each in branches], training)
+        self.trained = [weight for weight in weights.of(trace.model, trace.trained) if weight.copy.numel()]
+        self.written = [weight for weight, node in self.graph.weights.items() if node in self.graph.writes]
+        self.sent = [index for index, node in enumerate(self.graph.fields) if node.users and node.meta["val"].numel()]
+        self._check_writes()
+
+    @property
+    def changes_state(self) -> bool:
+        return self.training or bool(self.written)
+
+    @property
+    def has_fillers(self) -> bool:
+        """Whether some slots of a call may have no real micro-batch."""
+        return (self.call_shape.per_update if self.training else self.call_shape.per_call) > 1
+
+    def branch_of(self, trace: Trace) -> Optional[Branch]:
+        """The branch that computes ``trace``, if any. A plain tensor that has moved to another slot is followed."""
+        branch = next((each for each in self.branches if each.trace.identity == trace.identity), None)
+        if branch is None:
+            return None
+        pairs = [(w, slot) for w, slot in zip(branch.weights, trace.slots) if w.slot.identity != slot.identity]
+        if any(w.host.requires_grad or w in self.written for w, _ in pairs):
+            return None
+        for weight, slot in pairs:
+            weight.slot = slot
+        return branch
+
+    def results_of(self, branch: Branch, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of the graph's ``results`` that belong to ``branch``."""
+        start = sum(len(each.returned) for each in self.branches[: self.branches.index(branch)])
+        return results[start : start + len(branch.returned)]
+
+    def first_use(self, field: int) -> str:
+        """A sentence that names the first line to read one of the batch's tensors."""
+        users = self.graph.fields[field].users
+        first = next((node for node in self.graph.nodes if node in users), None)
+        return "" if first is None else f" The step first reads it at\n{origin_of(first).line}"
+
+    @contextmanager
+    def editing_optimizer(self, fitted: Fitted) -> Iterator[None]:
+        """The call makes the update, so it needs beforehand a learning rate that ``finish`` would set too late."""
+        record, edited = fitted.trace.record, fitted.trace.optimizer_edits
+        slots = {write.label: write.slot for write in record.writes if write.slot is not None}
+        templates = {label: template for label, _, template in record.assignments}
+        with ExitStack() as stack:
+            for label in edited:
+                if self.call_shape.per_call > 1 or label not in slots or not is_known_ahead(templates[label]):
+                    raise TraceError(
+                        f"The step changes {label}, but the call to an IPU that runs it also makes the update. Set "
+                        "learning rates with a scheduler, or in on_train_batch_start."
+                    )
+                stack.callback(slots[label].set, slots[label].get())
+                slots[label].set(Filler([], fitted.values)(templates[label]))
+            yield
+
+    def _check_writes(self) -> None:
+        norms = [layer for layer in layers(self.trace.model) if isinstance(layer, torch.nn.BatchNorm1d)]
         statistics = {id(buffer) for layer in norms for buffer in layer.buffers()}
-        for weight, node in zip(self.weights, state):
-            problem: Optional[str] = None
-            if node in tracked_by_stock and self.has_fillers:
-                problem = (
-                    "holds the statistics of a BatchNorm over rows that are not padded, and would count the "
-                    "micro-batches that fill up a call. Use one device and no accumulation, or another norm."
+        for weight in self.written:
+            if weight.host.requires_grad:
+                raise TraceError(
+                    f"{weight.name!r} is a parameter that the step changes in place. Change it in a hook instead."
                 )
-            elif weight in self.written and weight.host.requires_grad:
-                problem = "is a parameter that the step changes in place. Change it in a hook instead."
-            elif weight in self.written and self.call_shape.replicas > 1 and id(weight.host) not in statistics:
-                problem = (
-                    "is changed by the step, but each replica would change its own copy, and only the first one's "
-                    "comes back. Return the value and add it up in a hook, or pass devices=1."
+            if self.call_shape.replicas > 1 and id(weight.host) not in statistics:
+                raise TraceError(
+                    f"{weight.name!r} is changed by the step, but each replica would change its own copy, and only the "
+                    "first one's comes back. Return the value and add it up in a hook, or pass devices=1."
                 )
-            if problem:
-                raise TraceError(f"{weight.name!r} {problem}")
-        for label in self.trace.fed_back() if self.training and self.call_shape.per_call > 1 else ():
+        for label in self.branches[-1].trace.fed_back() if self.training and self.call_shape.per_call > 1 else ():
             raise TraceError(
                 f"The step changes {label} and also computes with it or branches on it, but all micro-batches of a "
                 "call start from the same Python state. Keep it in a buffer, or use one micro-batch for each call."
             )
 
-    def trained(self, optimizer: torch.optim.Optimizer) -> List[Weight]:
-        """Of the optimizer's parameters, those that the step uses and that are not frozen."""
-        given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return [w for w in self.weights if id(w.host) in given and w.host.requires_grad and w.copy.numel()]
+
+class Stage:
+    """The traces of one step, and the one program that the device has for them."""
+
+    def __init__(
+        self,
+        spec: StepSpec,
+        training: bool,
+        settings: IPUSettings,
+        weights: Weights,
+        narrowed: Mapping[torch.dtype, torch.dtype],
+    ) -> None:
+        _refuse_blocks(spec.model)
+        self.training = training
+        self.settings = settings
+        self.weights = weights
+        self.narrowed = narrowed
+        self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
+        passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, use_handled_operators
+        self.traces = TraceCache(
+            spec, TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
+        )
+        self.program: Optional[Program] = None
+        self.revisions = 0
+
+    def fit(self, batch: object, batch_weights: BatchWeights, may_trace: bool = True) -> Optional[Fitted]:
+        """Find the trace for ``batch``, and make a program that has it. Without ``may_trace``, None if none has."""
+        inputs, program = self.traces.inputs(batch), self.program
+        if program is not None and self.traces.revisions == self.revisions:
+            specs = [leaf for leaf in program.trace.leaf_specs if leaf.dtype is not None]
+            changed = (index for index in program.sent if index < len(specs) and specs[index] not in inputs.leaf_specs)
+            self.traces.first_use = next(map(program.first_use, changed), "")
+        for trace, values in self.traces.fitting(inputs, batch_weights, may_trace=may_trace):
+            program = self._program_for(trace, inputs) if may_trace else self.program
+            branch = None if program is None else program.branch_of(trace)
+            if program is None or branch is None:
+                break
+            self.program, self.revisions = program, self.traces.revisions
+            fitted = Fitted(trace, inputs, values, [x.detach() for x in trace.arguments(inputs, values)])
+            if branch.passes(fitted, batch_weights, raises=may_trace):
+                names = [*inputs.names, "A number of the step"]
+                for index in program.sent:
+                    tensor, where = fitted.tensors[index], functools.partial(program.first_use, index)
+                    check_fits(tensor, self.narrowed.get(tensor.dtype), names[index], where)
+                return fitted
+        if not may_trace:
+            return None
+        raise TraceError(
+            f"{self.traces.miss}. That needs another graph, and an IPU compiles a step once. Compute with what changes "
+            "instead of branching on it, as with torch.where. To freeze or alter layers, start another fit."
+        )
+
+    def _program_for(self, trace: Trace, inputs: Inputs) -> Optional[Program]:
+        program = self.program
+        if program is not None and program.branch_of(trace):
+            return program
+        self.weights.fetch()
+        if program is None or self.traces.revisions > self.revisions:  # Something has turned out to vary.
+            branches = [Branch(trace, self.weights)]
+        elif any(program.branch_of(known) and self._are_branches(known, trace, inputs) for known in self.traces.known):
+            branches = [*program.branches, Branch(trace, self.weights)]
+        else:
+            return None
+        return Program(branches, self.training, self.settings, self.weights)
+
+    def _are_branches(self, known: Trace, new: Trace, inputs: Inputs) -> bool:
+        """Whether the batch alone keeps ``known`` from serving, and both traces train the same weights."""
+        first, second = ((t.leaf_specs, t.bounds, {slot.identity for slot in t.trained}) for t in (known, new))
+        if first != second or not known.guards.hold():
+            return False
+        of_python = [
+            g for g in known.conditions if not any(x.name in inputs.counts for x in g.number.expression.leaves)
+        ]
+        return not broken(of_python, known.values(inputs, self.traces.spec.arguments))
 
 
-@contextmanager
-def stage_starts(model: torch.nn.Module, pipeline: Sequence[str], start: Callable[[int], Any]) -> Iterator[None]:
-    """Call ``start`` with the number of each further pipeline stage, before its submodule runs."""
-    with ExitStack() as stack:
-        for number, name in enumerate(pipeline, 1):
+def _assign_stages(pipeline: Sequence[str], module: GraphModule) -> None:
+    """A pass that gives each node the number of its stage in the pipeline."""
+    called: List[str] = []
+    running: Sequence[str] = ()
+    for node in module.graph.nodes:
+        before, running = running, origin_of(node).modules
+        called += [name for name in running if name in pipeline and name not in (*before, *called[-1:])]
+        node.meta["stage"] = len(called)
+    if called != list(pipeline):
+        raise TraceError(
+            f"The pipeline is {list(pipeline)}, but the step calls {called}. "
+            "Name submodules that compute something in each step, in the order of their calls."
+        )
 
-            def hook(module: torch.nn.Module, args: Any, number: int = number) -> None:
-                start(number)
 
-            stack.enter_context(model.get_submodule(name).register_forward_pre_hook(hook))
-        yield
+def _refuse_blocks(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if any(type(hook).__module__.startswith("poptorch.") for hook in compat.forward_pre_hooks(module)):
+            raise TraceError(
+                f"{name!r} starts a PopTorch block of its own. Call poptorch.removeBlocks(module), and name the stages "
+                "with IPUStrategy(pipeline=[...])."
+            )

@@ -4,17 +4,46 @@ import importlib
 import importlib.util
 import os
 import sys
-from typing import Any
+from types import ModuleType
+from typing import Callable, List, Protocol, Tuple
+
+from torch import Tensor
+from torch.optim import Optimizer
 
 _EMULATE = "To run on the CPU instead, pass strategy=padlight.IPUStrategy(runtime='emulator')."
 _SIMULATOR_VARIABLES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
+
+
+class Options(Protocol):
+    """What padlight reads of a ``poptorch.Options``."""
+
+    use_model: bool
+    exists: Callable[[str], bool]
+    enableProfiling: Callable[[str], object]
+
+
+class Executor(Protocol):
+    """What padlight uses of a ``poptorch.PoplarExecutor``."""
+
+    rng_state: List[int]
+    compile: Callable[..., None]
+    isCompiled: Callable[[], bool]
+    isAttachedToDevice: Callable[[], bool]
+    attachToDevice: Callable[[], None]
+    detachFromDevice: Callable[[], None]
+    copyWeightsToDevice: Callable[[], None]
+    copyWeightsToHost: Callable[[], None]
+    setOptimizer: Callable[[Optimizer], None]
+    destroy: Callable[[], None]
+
+    def __call__(self, *inputs: Tensor) -> Tuple[Tensor, ...]: ...
 
 
 def is_installed() -> bool:
     return sys.modules.get("poptorch") is not None or importlib.util.find_spec("poptorch") is not None
 
 
-def load_poptorch() -> Any:
+def load_poptorch() -> ModuleType:
     if not is_installed():
         raise ImportError(f"PopTorch is not installed. Install the wheel that comes with the Poplar SDK. {_EMULATE}")
     try:
@@ -26,12 +55,12 @@ def load_poptorch() -> Any:
         ) from error
 
 
-def is_simulated(options: Any) -> bool:
+def is_simulated(options: Options) -> bool:
     from_environment = any(os.environ.get(name) == "1" for name in _SIMULATOR_VARIABLES)
     return bool(options.use_model) if options.exists("use_model") else from_environment
 
 
-def check_devices(poptorch: Any, options: Any, ipus: int) -> None:
+def check_devices(poptorch: ModuleType, options: Options, ipus: int) -> None:
     if is_simulated(options) or poptorch.ipuHardwareIsAvailable(ipus):
         return
     if poptorch.ipuHardwareIsAvailable(1):

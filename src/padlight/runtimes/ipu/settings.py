@@ -6,6 +6,7 @@ from typing import Any, Optional, Sequence
 import torch
 
 from padlight.batching.loading.micro_batches import CallShape
+from padlight.runtimes.ipu.sdk import Options
 
 _MAX_IPUS = 64
 
@@ -55,7 +56,7 @@ class IPUSettings:
             )
 
 
-def agree(wanted: CallShape, options: Any, name: str) -> CallShape:
+def agree(wanted: CallShape, options: Optional[Options], name: str) -> CallShape:
     """Each count may be set on the Trainer and strategy, or in the ``poptorch.Options``, or the same in both."""
     if options is None:
         return wanted

@@ -1,7 +1,7 @@
 """The module's tensors and their copies for the device, kept in step without a download after each call."""
 
 import copy
-from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tuple
+from typing import Callable, Dict, Iterable, List, Optional, Sequence, SupportsIndex, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -106,26 +106,32 @@ class Weights:
             weight.take_edit()
         return bool(edited)
 
-    def _fetching(self, own_class: Any) -> type:
+    def _fetching(self, own_class: type) -> type:
         if own_class not in self.classes:
             self.classes[own_class] = _subclass_that_calls(self.fetch, own_class)
         return self.classes[own_class]
 
 
-def _subclass_that_calls(fetch: Callable[[], None], own_class: Any) -> type:
+def _subclass_that_calls(fetch: Callable[[], None], own_class: type) -> type:
     class OnDevice(own_class):
         @classmethod
-        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            cls,
+            func: Callable[..., object],
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: Optional[Dict[str, object]] = None,
+        ) -> object:
             if name_of_function(func) not in _METADATA:
                 fetch()
             return compat.call_as_plain_tensors(func, args, kwargs or {})
 
         # These two read the class before any value, and would pass it on.
-        def __deepcopy__(self, memo: Any) -> Any:
+        def __deepcopy__(self, memo: Dict[int, object]) -> object:
             fetch()
             return copy.deepcopy(self, memo)
 
-        def __reduce_ex__(self, protocol: Any) -> Any:
+        def __reduce_ex__(self, protocol: SupportsIndex) -> Union[str, Tuple[object, ...]]:
             fetch()
             return self.__reduce_ex__(protocol)
 

@@ -1,43 +1,47 @@
-"""The thin module that PopTorch traces. The user's module stays on the host, with its Trainer and its metrics."""
+"""The thin module that PopTorch traces. It runs a program's graph, and none of the user's Python."""
 
-import functools
+import itertools
 from contextlib import ExitStack
-from typing import Any, List, Sequence, Tuple
+from types import ModuleType
+from typing import Dict, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
 
 from padlight import compat
-from padlight.lowering.frames import on_each_call
-from padlight.lowering.state import Lowering
-from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.ipu.base import MicroBatch
-from padlight.runtimes.ipu.narrowing import Wraps
-from padlight.runtimes.ipu.placement import Placement
-from padlight.runtimes.ipu.program import Program, stage_starts
+from padlight.runtimes.ipu.handlers import CONSTANTS
+from padlight.runtimes.ipu.merging import stage_of
+from padlight.runtimes.ipu.narrowing import can_wrap, wraps
+from padlight.runtimes.ipu.program import Program
 from padlight.runtimes.ipu.weights import Weight
-from padlight.tracing.recording import number_slots, record_step
-from padlight.tracing.trees import TraceError
-from padlight.utils.patching import replaced
+from padlight.tracing.forward import origin_of
+from padlight.tracing.fx_queries import evaluate, name_of
 
 
 def stacked(program: Program, slots: Sequence[MicroBatch]) -> List[Tensor]:
     """The arguments of a call. PopTorch cuts each along dimension 0, so one is added for that."""
-    vectors = [slot.batch_weights.vector for slot in slots]
-    controls = [torch.cat([vector.new_tensor([slot.is_real]), vector]) for slot, vector in zip(slots, vectors)]
-    return [torch.stack(controls), *(torch.stack([slot.tensors[index] for slot in slots]) for index in program.sent)]
+    controls = [
+        [slot.is_real, program.branches.index(slot.branch), *slot.batch_weights.vector.tolist()] for slot in slots
+    ]
+    fields = (torch.stack([slot.tensors[index] for slot in slots]) for index in program.sent)
+    return [torch.tensor(controls, dtype=torch.float32), *fields]
 
 
 class Wrapper(torch.nn.Module):
-    """Holds aliases of the weights' copies. Only the ``trained`` are parameters, as PopTorch updates every one."""
+    """Holds aliases of the weights' copies. Only the ``trained`` are parameters, as PopTorch updates every one.
 
-    def __init__(self, poptorch: Any, program: Program, trained: Sequence[Weight]) -> None:
+    It returns the graph's results, then a flag for each of the ``watched`` nodes, and in training the loss.
+    """
+
+    def __init__(self, poptorch: ModuleType, program: Program, trained: Sequence[Weight]) -> None:
         super().__init__()
         self.poptorch = poptorch
         self.program = program
-        self.wraps = Wraps()
-        self.names = {weight: "model__" + weight.name.replace(".", "__") for weight in program.weights}
-        self.names = {weight: name for weight, name in self.names.items() if weight.copy.numel()}
+        self.watched = list(filter(can_wrap, program.graph.nodes))
+        self.names = {w: "model__" + w.name.replace(".", "__") for w in program.graph.weights if w.copy.numel()}
         for weight, name in self.names.items():
             if weight in trained:
                 self.register_parameter(name, torch.nn.Parameter(weight.copy))
@@ -45,66 +49,73 @@ class Wrapper(torch.nn.Module):
                 self.register_buffer(name, weight.copy.detach())
 
     def forward(self, controls: Tensor, *sent: Tensor) -> Tuple[Tensor, ...]:
-        program, pipeline = self.program, self.program.settings.pipeline
-        if pipeline:
+        program, graph, settings = self.program, self.program.graph, self.program.settings
+        if settings.pipeline:
             self.poptorch.Block.start("0", ipu_id=0)
-        is_real, batch_weights = controls[0, 0] > 0, BatchWeights(controls[0, 1:])
-        tensors = [torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in program.inputs.tensors]
-        tensors.append(torch.zeros(number_slots(program.inputs), device="cpu"))
-        for index, tensor in zip(program.sent, sent):
-            tensors[index] = tensor[0].clone()  # PopTorch would follow a write to it back into the stacked input.
-        held = {weight: getattr(self, name) for weight, name in self.names.items()}
-        placement = Placement(controls.device, held, program.written, is_real if program.has_fillers else None)
-
-        # The same hints lead the step along the same branches as in its rehearsal.
-        state = Lowering(program.trace.hints, controls.device)
-        state.stock_ties = False
-
-        def start(number: int) -> None:
-            placement.store()  # A buffer has to be written on the IPU that holds it.
-            with replaced(placement, "starts_block", True), on_each_call(None):
-                self.poptorch.Block.start(str(number), ipu_id=number)
-
+        held = {graph.weights[weight]: getattr(self, name) for weight, name in self.names.items()}
+        values = _Values(program, held, controls, sent)
+        watched, flags, stage = set(self.watched), [], 0
         with ExitStack() as stack:
-            stack.enter_context(compat.indexing_seen_by_modes([*tensors, *(weight.host for weight in held)]))
-            stack.enter_context(stage_starts(program.model, pipeline, start))
-            if program.settings.report_dir:
-                self._name_scopes(stack)
-            stack.enter_context(torch.set_grad_enabled(program.training))
-            with placement:
-                recorded = record_step(
-                    program.spec, program.inputs.with_tensors(tensors[:-1]), state, tensors[-1], batch_weights
-                )
-                recorded.store()
-                shapes = [[output.shape for output in outputs] for outputs in (recorded.outputs, program.outputs)]
-                if shapes[0] != shapes[1] or recorded.numbers != program.trace.record.numbers:
-                    raise TraceError(
-                        "The step logs or returns other tensors under PopTorch than in its rehearsal. Do not let "
-                        "those depend on poptorch.isRunningOnIpu()."
-                    )
-                outputs = [recorded.outputs[index].unsqueeze(0) for index in program.returned]
-            placement.store()
-            # Executors run a shallow copy of this module.
-            self.wraps.calls[:] = placement.wraps.calls
-            # The last flag is never set. It keeps this an output, which an executor needs one of.
-            outputs.append(torch.stack([*placement.wraps.flags, controls[0, 0] < 0]).unsqueeze(0))
-            if not program.training:
-                return tuple(outputs)
-            objective: Any = recorded.objective
-            # Each of torch's losses marks itself as the one to train on, unless it feeds a later mark.
-            for mark in placement.losses:
-                objective = torch.where(batch_weights.loss_share < 0, mark.detach().float().sum(), objective)
-            return (*outputs, self.poptorch.identity_loss(objective, reduction="sum"))
+            scopes: List[str] = []
+            stack.callback(self._enter_scopes, scopes, ())
+            for node in graph.nodes:
+                if stage_of(node) > stage:
+                    stage = stage_of(node)
+                    self.poptorch.Block.start(str(stage), ipu_id=stage)
+                self._enter_scopes(scopes, origin_of(node).modules if settings.report_dir else ())
+                values.compute(node)
+                if node in watched:
+                    flags.append(wraps(node, values.__getitem__))
+        # The last flag is never set. It keeps this an output, which an executor needs one of.
+        outputs = [*map(values.__getitem__, graph.results), torch.stack([*flags, controls[0, 0] < 0])]
+        loss = (
+            [] if graph.objective is None else [self.poptorch.identity_loss(values[graph.objective], reduction="sum")]
+        )
+        return (*(output.unsqueeze(0) for output in outputs), *loss)
 
-    def _name_scopes(self, stack: ExitStack) -> None:
-        """PopVision groups operators by these. PopTorch sets them for its own submodules only."""
-        for name, module in list(self.program.model.named_modules())[1:]:
-            scope = self.poptorch.NameScope(name.rpartition(".")[2])
-            stack.enter_context(module.register_forward_pre_hook(functools.partial(_unwatched, scope.__enter__, ())))
-            stack.enter_context(module.register_forward_hook(functools.partial(_unwatched, scope.__exit__, [None] * 3)))
+    def _enter_scopes(self, scopes: List[str], modules: Sequence[str]) -> None:
+        """Leave and enter name scopes until they are ``modules``. PopVision groups operators by them."""
+        while scopes != list(modules[: len(scopes)]):
+            self.poptorch.NameScope(scopes.pop().rpartition(".")[2]).__exit__(None, None, None)
+        for name in itertools.islice(modules, len(scopes), None):
+            scopes.append(name)
+            self.poptorch.NameScope(name.rpartition(".")[2]).__enter__()
 
 
-def _unwatched(call: Any, args: Sequence[Any], *_: Any) -> None:
-    """What PopTorch changes in Python is no part of the step, and must not be undone."""
-    with on_each_call(None):
-        call(*args)
+class _Values(Dict[Node, Tensor]):
+    """The device's tensor for each node. A weight is taken at its first use, so in the stage that needs it."""
+
+    def __init__(self, program: Program, held: Dict[Node, Tensor], controls: Tensor, sent: Sequence[Tensor]) -> None:
+        graph = program.graph
+        super().__init__({graph.fields[index]: tensor[0] for index, tensor in zip(program.sent, sent)})
+        self.update({graph.batch_weights: controls[0, 2:], graph.branch: controls[0, 1]})
+        self.graph = graph
+        self.held = held
+        self.device = controls.device
+        self.is_real = controls[0, 0] > 0 if program.has_fillers else None
+        self.writes = {target: value for target, value in graph.writes.items() if target in held}
+
+    def __missing__(self, node: Node) -> Tensor:
+        example = node.meta["val"]
+        if node not in self.held:  # PopTorch takes no input without entries.
+            self[node] = torch.zeros(example.shape, dtype=example.dtype, device="cpu").to(self.device)
+        elif not example.is_floating_point():
+            self[node] = self.held[node].to(example.dtype)
+        else:
+            self[node] = self.held[node].clone() if node in self.writes else self.held[node]
+        return self[node]
+
+    def compute(self, node: Node) -> None:
+        if name_of(node.target) == "lift_fresh_copy":
+            self[node] = self[node.all_input_nodes[0]]
+        elif isinstance(node.target, str) or name_of(node.target) in CONSTANTS:
+            self[node] = evaluate(self.graph.module, node, self.__getitem__).to(self.device)
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), self.__getitem__)
+            if "device" in compat.named_arguments(node.target, (), {}):
+                kwargs = {**kwargs, "device": self.device}
+            self[node] = node.target(*args, **kwargs)
+        # A buffer has to be written on the IPU that holds it, and so cannot wait for the last stage.
+        for target in (target for target, value in self.writes.items() if value is node):
+            held, old, new = self.held[target], self[target], self[node].detach()
+            held.copy_((new if self.is_real is None else torch.where(self.is_real, new, old)).to(held.dtype))

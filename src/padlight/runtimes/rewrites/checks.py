@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, Hashable, List, Sequence, Tuple
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 from padlight.runtimes.rewrites.segments import viewed
 from padlight.tracing.fx_queries import name_of, outputs_of, written_in
@@ -83,7 +83,7 @@ class _Checks:
             counted = self._index(counted, 0, _size(args[scores], -1))
             node.update_arg(place, self.call(aten.where.self, is_ignored, args[place], counted))
 
-    def call(self, target: Any, *args: Any) -> Node:
+    def call(self, target: Callable[..., object], *args: Argument) -> Node:
         node = self.graph.call_function(target, args)
         node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]))
         return node

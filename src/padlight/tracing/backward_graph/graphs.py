@@ -252,7 +252,7 @@ def _trace_both(call: _Call, provided: Optional[Iterable[Choice]], required: Lis
         )
         gradients = {required[index]: gradient for index, gradient in found.items()}
         for name in [name for name in gradients if isinstance(wanted[name], Padded)]:
-            gradients[name] = _at_capacity(like(wanted[name], gradients[name]))  # type: ignore[arg-type]
+            gradients[name] = _at_capacity(like(wanted[name], gradients[name]))  # type: ignore[arg-type, assignment]
         return result, outputs, gradients, boundary
 
     try:
@@ -314,11 +314,11 @@ def _refuse_writes_outside(trace: Trace) -> None:
             )
 
 
-def _contiguous(leaf: Any) -> Any:
+def _contiguous(leaf: object) -> object:
     return leaf.detach().contiguous() if isinstance(leaf, Tensor) else leaf
 
 
-def _at_capacity(leaf: Any) -> Any:
+def _at_capacity(leaf: object) -> object:
     """The graphs have fixed sizes, so a padded batch gives padded results, with zeros as their padding."""
     if not isinstance(leaf, Padded):
         return leaf

@@ -71,7 +71,7 @@ class _InputSpec:
         self.dtype = example.dtype
         self.is_contiguous = example.is_contiguous()
 
-    def conformed(self, given: Any) -> Tensor:
+    def conformed(self, given: object) -> Tensor:
         if not isinstance(given, Tensor) or (given.shape, given.dtype) != (self.shape, self.dtype):
             shown = f"{list(given.shape)} {given.dtype}" if isinstance(given, Tensor) else repr(given)
             raise ValueError(

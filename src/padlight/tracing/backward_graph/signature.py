@@ -1,6 +1,6 @@
 """What the inputs and outputs of a backward graph stand for, and how a caller names them."""
 
-from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Union
+from typing import Dict, Iterable, List, Mapping, NamedTuple, Union
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Connection(NamedTuple):
     name: str
 
 
-def named_tensors(tree: Any, root: str) -> Dict[str, Tensor]:
+def named_tensors(tree: object, root: str) -> Dict[str, Tensor]:
     return {name: leaf for name, leaf in named_leaves(tree, root) if isinstance(leaf, Tensor)}
 
 
@@ -72,7 +72,7 @@ def unobtainable(names: Iterable[str], reason: str, remedy: str) -> ValueError:
     )
 
 
-def listed(argument: str, choices: Any) -> List[Choice]:
+def listed(argument: str, choices: Iterable[Choice]) -> List[Choice]:
     if isinstance(choices, (str, Tensor)) or not isinstance(choices, Iterable):
         raise TypeError(f"{argument} is a single {type(choices).__name__}. Put it in a list.")
     items = list(choices)

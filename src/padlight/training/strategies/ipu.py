@@ -27,7 +27,7 @@ from padlight.runtimes.ipu.base import IPURuntime
 from padlight.runtimes.ipu.emulator import Emulator
 from padlight.runtimes.ipu.executors import PopTorchRuntime
 from padlight.runtimes.ipu.narrowing import batch_to_half
-from padlight.runtimes.ipu.optimizers import Update, load_state, saved_state
+from padlight.runtimes.ipu.optimizers import IPUUpdate, load_state, saved_state
 from padlight.runtimes.ipu.settings import IPUSettings, agree
 from padlight.sampling.loader import TrainingLoader
 from padlight.tracing.recording import StepSpec, loss_of
@@ -265,11 +265,11 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
         """Lightning leaves a PyG batch in float32."""
         return converted(batch, batch_to_half) if self.precision_plugin.precision == "16-true" else batch
 
-    def _update(self, optimizer: Optimizer) -> Update:
+    def _update(self, optimizer: Optimizer) -> IPUUpdate:
         trainer = self._module.trainer
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
             raise NotImplementedError("An IPU clips by norm only. Pass gradient_clip_algorithm='norm'.")
-        return Update(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
+        return IPUUpdate(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
 
     def _inspect_training(self) -> None:
         super()._inspect_training()
