@@ -122,8 +122,10 @@ def replay_one_batch(module, data, args, pass_turn):
     """The compiled step and its update, with no loader, Trainer or metric."""
     # Here, as a baseline may not have them.
     from padlight.batching.padding.real_rows import real_rows
+    from padlight.runtimes.base import Update
     from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
-    from padlight.runtimes.replay import ReplayRuntime
+    from padlight.runtimes.replay import Call, ReplayRuntime
+    from padlight.runtimes.step_inputs import Stacked
     from padlight.tracing.recording import StepSpec
 
     class KeptGraph(CudaGraphs):
@@ -137,17 +139,18 @@ def replay_one_batch(module, data, args, pass_turn):
     loader, optimizer = data.train_dataloader(), module.to(device).configure_optimizers()
     batch = real_rows(next(iter(loader)).to(device))
     module._targets()
-    runtime.take_over_update(optimizer)
+    runtime.take_over_update(Update(optimizer))
     for _ in range(2):
         runtime.run("train", StepSpec(module, module.training_step), batch, True)
     stage = runtime.stages["train"]
-    (trace,), ((execute, _),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
+    (trace,), ((execute, read, _),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
     state, tensors = trace.state(), trace.arguments(inputs, trace.values(inputs, {}))
+    call = Call(Stacked([tensors[place][None] for place in (*read, -1)]), None, [])
     parameters = [slot.get() for slot in trace.trained]
 
     @torch.no_grad()
     def on_cpu():
-        for parameter, gradient in zip(parameters, execute(state, tensors)[-len(parameters) :]):
+        for parameter, gradient in zip(parameters, execute(state, call)[1]):
             parameter.grad = gradient
         optimizer.step()
 

@@ -84,7 +84,7 @@ def table(results, batch_size):
 
 
 def brief_table(rows):
-    """The first table of docs/benchmarks.md, from the model, the batch size and the results of each race."""
+    """A table of training speeds, from the model, the batch size and the results of each race."""
     settings = {
         EAGER: "Eager padlight",
         UNCOMPILED: "Static, `compile=False`",

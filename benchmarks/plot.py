@@ -1,6 +1,6 @@
 """Draws the results of epochs.py.
 
-python benchmarks/plot.py runs/epochs.jsonl docs/speed.png
+python benchmarks/plot.py runs/epochs.jsonl runs/speed.png
 """
 
 import argparse

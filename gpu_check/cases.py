@@ -21,8 +21,8 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.utils import to_dense_adj, to_dense_batch
 
 import padlight
-from padlight.batching.padding import deferred
 from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.steps import step_of
 from padlight.lowering.tensor import Padded
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
 
@@ -118,7 +118,7 @@ class Steps(L.Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         batches = batch if isinstance(batch, list) else [batch]
-        self.built += sum(deferred.planned_step(each) is None for each in batches)
+        self.built += sum(step_of(each) is None for each in batches)
         self.ids += [padding_of(each).ids.tolist() for each in batches]
         self.losses += [
             each["loss"] if isinstance(each, dict) else each for each in outputs.get("micro_batches", [outputs])
@@ -220,7 +220,7 @@ class Steady(L.Callback):
 
 @pytest.mark.parametrize(("path", "iterations"), [("planned", 1), ("planned", 4), ("built", 1)])
 def test_steps_50_to_60_do_not_wait_with_a_progress_bar(path, iterations, tmp_path, monkeypatch):
-    monkeypatch.setattr(deferred, "_MOST_STEPS", 8)  # So that some of them gather.
+    monkeypatch.setattr("padlight.batching.padding.steps._MOST_STEPS", 8)  # So that some of them gather.
     steady, options = Steady(), {"enable_progress_bar": True, "logger": CSVLogger(tmp_path), "limit_val_batches": 0}
     trainer, _ = fit(Module(gcn(), adam), graphs(252 * iterations), path, iterations, callbacks=[steady], **options)
     assert steady.has_watched and trainer.progress_bar_metrics["train_loss_step"] > 0

@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from padlight.batching.padding import fixed_size
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
@@ -76,6 +78,19 @@ def pytest_runtest_setup(item):
 def _seeded_and_quiet():
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _hostile_padding(monkeypatch):
+    """Real rows are padded with NaN, with indices far out of range, and with flags that are set."""
+
+    def filled_up(value, dim, slots, stock=fixed_size.filled_up):
+        padded = stock(value, dim, slots)
+        wild = float("nan") if value.is_floating_point() else 9999 if value.element_size() > 1 else 1
+        padded.narrow(dim, value.size(dim), slots - value.size(dim)).fill_(wild)
+        return padded
+
+    monkeypatch.setattr(fixed_size, "filled_up", filled_up)
 
 
 @pytest.fixture(scope="session")

@@ -121,7 +121,10 @@ class Traffic(TorchDispatchMode):
         if func.namespace == "aten" and self.touches_device((args, kwargs)):
             self.graphs.on_device |= memory_of(result)
             is_gather = func is aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-            if not is_gather and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            has_known_size = is_gather or (kwargs or {}).get("output_size") is not None
+            if not has_known_size and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+                func.tags
+            ):
                 self.reads.append(func.__name__)
             elif not func.is_view and "empty" not in func.__name__ and func is not aten._unsafe_view.default:
                 self.launches.append(func.__name__)

@@ -7,9 +7,7 @@ from torch import nn
 from torch_geometric.data import Batch
 
 import padlight
-from padlight.batching.padding.metadata import known_padding
 from padlight.batching.padding.real_rows import real_rows
-from padlight.batching.schema.field_names import fields_of
 from padlight.lowering.masks import masked
 from padlight.lowering.tensor import Padded, like
 from padlight.runtimes.replay import ReplayRuntime
@@ -30,16 +28,9 @@ def graphs_of(sizes):
     return data
 
 
-def hostile(data):
-    """Padded with NaN, with indices far out of range, and with flags that are set."""
-    batch = padlight.pad(data, BUDGET, levels=LEVELS)
-    padding, fields = known_padding(batch), fields_of(batch)
-    counts = {axis: padding.real(axis) for axis in padding.sizes}
-    for key, extent in padding.layout.extents.items():
-        if key in fields and extent.dim is not None:
-            rows = fields[key].movedim(extent.dim, 0)[extent.rows(counts) :]
-            rows.fill_(float("nan") if rows.is_floating_point() else 1 if rows.dtype == torch.bool else 9999)
-    return batch
+def batch_of(data):
+    """Real rows, whose padding the fixture `_hostile_padding` makes."""
+    return real_rows(padlight.pad(data, BUDGET, levels=LEVELS))
 
 
 def poisoned(x):
@@ -84,7 +75,7 @@ def assert_lowers_exactly(function, sizes=SIZES):
         expected = stock_result(program, data)
         if expected is None:
             continue
-        result, pairs = runtime.run("step", StepSpec(program, program), real_rows(hostile(data)), True)
+        result, pairs = runtime.run("step", StepSpec(program, program), batch_of(data), True)
         assert not runtime.stages["step"].has_warned, "it ran eagerly"
         found = {id(weight): gradient for weight, gradient in pairs}
         for weight, gradient in zip(program.parameters(), expected[1]):

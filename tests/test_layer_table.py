@@ -1,5 +1,7 @@
 """Each case of the layer table, trained by a real Trainer and compared with stock PyG in float64, step by step."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -120,6 +122,10 @@ def test_layers_with_many_rules_are_exact_on_the_emulator(name):
     assert_trains_as_stock(CASES[name], "emulator")
 
 
+def test_rounding_in_a_gradient_that_is_zero_is_no_fault():
+    assert report_on(CASES["XConv, one neighbour"])
+
+
 def stock_results(net, data):
     batch = Batch.from_data_list(data)
     loss = loss_of(net(batch), batch)
@@ -154,7 +160,9 @@ def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(na
     except (ValueError, RuntimeError, IndexError):
         return
     if is_finite(expected):
-        found = static_results(build(case), lone, padlight.Budget(14, 23, 3))
+        # The trace of this layer takes it that some graph has two nodes.
+        with pytest.warns(UserWarning, match="run eagerly") if name == "LCMAggregation" else nullcontext():
+            found = static_results(build(case), lone, padlight.Budget(14, 23, 3))
         assert is_finite(found)
         close(found[0], expected[0])
 

@@ -10,7 +10,6 @@ from torch_geometric.data import Data
 
 from padlight import Budget, PaddedDataModule, collect, create_dataloader, unpad
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.padding.spare_rows import SpareRows
 
 import hetero_support
 from support import Lazy, Module, Steps, Stream, assert_stock_agrees, close, graph, graphs, trainer
@@ -70,7 +69,7 @@ def test_only_oversized_graphs_change_and_each_is_counted_once(mode, done, wrap,
     for batch in loader:
         padding = padding_of(batch)
         assert padding.rows_per_graph("node").max() <= padding.bounds.widths["node"] < batch.num_nodes
-        assert budget or padding.spare_rows is SpareRows.EVERY_GRAPH
+        assert budget or batch.ptr.diff()[~batch.graph_mask].min() >= 2
     assert all(map(torch.equal, (g.edge_index for g in data), (g.edge_index for g in with_outliers())))
 
 

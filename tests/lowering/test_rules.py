@@ -13,11 +13,10 @@ from torch_geometric import utils
 from torch_geometric.utils import segment, softmax
 
 from padlight import TraceError, compat
-from padlight.batching.padding.real_rows import real_rows
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec
 
-from lowering_support import SIZES, Program, assert_lowers_exactly, graphs_of, hostile
+from lowering_support import SIZES, Program, assert_lowers_exactly, batch_of, graphs_of
 
 
 def changed(x, change):
@@ -310,7 +309,7 @@ def test_a_branch_that_the_counts_settle_needs_no_value_from_the_device():
 
     assert assert_lowers_exactly(step)[1] == len(SIZES)
     program, runtime = Program(step), ReplayRuntime(compile=False)
-    runtime.run("step", StepSpec(program, program), real_rows(hostile(graphs_of(SIZES[0]))), True)
+    runtime.run("step", StepSpec(program, program), batch_of(graphs_of(SIZES[0])), True)
     assert not runtime.stages["step"].traces.known[0].checks
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import PaddedDataModule
+from padlight.compat import inductor
 from padlight.runtimes import compile
 from padlight.runtimes.agreement import agrees
 
@@ -25,6 +26,15 @@ def with_dropout():
     net = Net()
     net.graph_head = nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 6), nn.Dropout(0.3), nn.Linear(6, 1))
     return net
+
+
+def test_a_fault_of_a_rewrite_is_not_blamed_on_the_compiler(monkeypatch):
+    from torch._inductor import exc
+
+    monkeypatch.setattr(compile, "share_indices", lambda graph: {}["missing"])
+    with pytest.warns(UserWarning, match=r"KeyError: 'missing'.*test_compile.py:\d+. That is a fault of padlight"):
+        trainer("compiled", max_steps=1).fit(Module(), PaddedDataModule(graphs(10), batch_size=5))
+    assert torch.__version__ < "2.11" or all(hasattr(exc, name) for name in inductor.TOOLCHAIN_ERRORS)
 
 
 def test_code_that_gives_other_numbers_is_not_used(monkeypatch):

@@ -106,7 +106,7 @@ def test_a_bad_index_is_named_and_changes_nothing(runtime, kind, field):
 @pytest.mark.parametrize("iterations", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_planned_replay_stops_before_its_update(iterations, monkeypatch):
     built = []
-    monkeypatch.setattr(ReplayRuntime, "_replay", counting(built))
+    monkeypatch.setattr(ReplayRuntime, "_on_real_rows", counting(built))
     module = Scoring(counts_in_python=False)
     run = trainer(strategy=padlight.StaticStrategy(compile=False, device_iterations=iterations))
     with pytest.raises(IndexError, match=FAULTS["root"][1]):
@@ -115,7 +115,7 @@ def test_a_planned_replay_stops_before_its_update(iterations, monkeypatch):
     close(state_of(module, run)[:3], after_good_updates(Scoring())[:3])
 
 
-def counting(calls, replay=ReplayRuntime._replay):
+def counting(calls, replay=ReplayRuntime._on_real_rows):
     return lambda *args: calls.append(None) or replay(*args)
 
 

@@ -88,7 +88,7 @@ class Mutating(L.Callback):
     def on_train_batch_start(self, run, module, batch, batch_idx):
         if run.global_step == 2:
             self.module, self.step = module, (batch, batch_idx)
-            self.runtime, self.state = run.strategy._runtime, copy.deepcopy(module.state_dict())
+            self.runtime, self.state = run.strategy.runtime_in_use, copy.deepcopy(module.state_dict())
             self.tensors, self.weights = module.state_dict(keep_vars=True), list(module.parameters())
             roots = {"module": module, "optimizers": run.optimizers, "trainer": run}
             seen = set()

@@ -21,7 +21,7 @@ from padlight.batching.schema.field_names import (
     typed_name,
 )
 from padlight.batching.schema.missing_types import EmptyStores
-from padlight.batching.schema.nesting import entries_of, members_of
+from padlight.batching.schema.trees import entries_of, members_of
 from padlight.utils.arguments import positive_int
 
 DEFAULT_BATCH_SIZE = 32

@@ -7,18 +7,20 @@ import numpy as np
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
+from padlight import compat
 from padlight.batching.budget import Budget, PartBudgets, as_budget, types_of
-from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.metadata import Padding, known_padding, padding_of
-from padlight.batching.padding.parts import gatherer_of
-from padlight.batching.padding.real_rows import joined_matrix, with_entries
+from padlight.batching.padding.real_rows import with_entries
+from padlight.batching.padding.steps import padded_batch
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import BESIDE, LEVELS, base_name, fields_of, in_parts, store_of, typed_name
 from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
-from padlight.batching.schema.nesting import assign, entries_of, field_name, flat_fields, flattened, members_of, rebuilt
+from padlight.batching.schema.nesting import assign, field_name, flat_fields, flattened
 from padlight.batching.schema.table import NUMBER, TENSOR, Table
 from padlight.batching.schema.tabulate import tabulate
+from padlight.batching.schema.trees import entries_of, members_of, rebuilt
 
 
 def pad(
@@ -70,7 +72,7 @@ def pad(
                 f"The field {key!r} could be {'-level or '.join([field.level, *field.also_fits])}-level, as there is "
                 f"only one graph, and that decides its padded size. Say which, as in levels={{{key!r}: 'node'}}."
             )
-    return gatherer_of(table, layout)(np.arange(len(table)), axis_sizes(budget, layout))
+    return padded_batch(CheckedTable(table, layout), np.arange(len(table)), axis_sizes(budget, layout))
 
 
 def axis_sizes(budget: Budget, layout: Layout) -> Dict[str, int]:
@@ -138,9 +140,7 @@ def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
         raise ValueError(f"unpad got a {type(batch).__name__} that padlight did not pad. Use its to_data_list().")
     if entries_of(batch) is not None:
         return _items_of(batch, padding.real("graph"))
-    if padding.seed_axis is not None and not isinstance(batch, Batch):
-        return unpad(padding.source)
-    batch = with_entries(batch)
+    batch = with_entries(batch if isinstance(batch, Batch) else compat.as_batch(batch))
     graphs = [batch.get_example(position) for position in range(padding.real("graph"))]
     fields, parts = flat_fields(batch), list(map(fields_of, graphs))
     for key, field in padding.layout.fields.items():
@@ -155,8 +155,8 @@ def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
                 graph[key] = num_nodes
     for key in padding.layout.matrices:
         for position, graph in enumerate(parts):
-            sizes = {axis: int(padding.rows_per_graph(axis)[position]) for axis in padding.sizes}
-            graph[key] = joined_matrix(padding, key, graph[key], sizes)
+            sizes = {axis: int(padding.rows_per_graph(axis)[position]) for axis in padding.capacities}
+            graph[key] = padding.matrix(key, graph[key], sizes)
     for key, axis in _added_levels(batch, padding).items():
         for graph, part in zip(parts, fields[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
@@ -171,13 +171,13 @@ def _items_of(batch: Any, count: int) -> List[Any]:
     return [rebuilt(batch, list(items)) for items in zip(*(_items_of(item, count) for _, item in entries))]
 
 
-def regather(batch: Batch) -> Tuple[Gatherer, Dict[str, int], Bounds]:
-    """Make a gatherer over the real graphs of a padded batch, and return it with the batch's sizes and bounds."""
+def regather(batch: Batch) -> Tuple[CheckedTable, Dict[str, int], Bounds]:
+    """Return the real graphs of a padded batch, with the batch's sizes and bounds."""
     padding = known_padding(batch)
     assert padding.ids is not None
     table = tabulate(unpad(batch), "the batch", padding.ids.tolist())
     if not table.parts:
-        return Gatherer(table, _layout_again(batch, table)), padding.sizes, padding.bounds
+        return CheckedTable(table, _layout_again(batch, table)), padding.sizes, padding.bounds
     parts = {path: part for path, part in members_of(batch) if path in table.parts}
     layouts = {
         path: _layout_again(parts[path], part) if path in parts else settle_layout([part], {}, ())
@@ -186,7 +186,7 @@ def regather(batch: Batch) -> Tuple[Gatherer, Dict[str, int], Bounds]:
     paddings = {path: known_padding(part) for path, part in parts.items()}
     bounds = Bounds(in_parts({path: own.bounds.widths for path, own in paddings.items()}), padding.bounds.max_degree)
     sizes = in_parts({path: own.sizes for path, own in paddings.items()})
-    return gatherer_of(table, Layout.of_parts(layouts)), sizes, bounds
+    return CheckedTable(table, Layout.of_parts(layouts)), sizes, bounds
 
 
 def _layout_again(batch: Batch, table: Table) -> Layout:

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from padlight.batching.loading.micro_batches import planned
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.schema.field_names import fields_of
+from padlight.batching.schema.trees import column_name, keyed_leaves
 from padlight.datasets.table import TableDataset
 from padlight.sampling.loader import SampledLoader
 from padlight.sampling.seeds import LinkSeeds
@@ -113,14 +114,16 @@ def _without_numbers(values: object, rows: Optional[Tensor]) -> object:
     return values.index_fill_(0, rows.nonzero()[:, 0], torch.nan)
 
 
-def _flattened(name: str, output: object, index: Any) -> List[Tuple[str, Any, Optional[Tensor]]]:
-    if not isinstance(output, (dict, tuple)):
-        return [] if output is None else [(name, output.cpu() if isinstance(output, Tensor) else output, index)]
-    found = []
-    for key in output if isinstance(output, dict) else range(len(output)):
-        label = "__".join(key) if isinstance(key, tuple) else key
-        found += _flattened(f"{name}_{label}", output[key], None if index is None else index[key])
-    return found
+def _flattened(name: str, output: object, index: object) -> List[Tuple[str, Any, Optional[Tensor]]]:
+    def is_column(item: object) -> bool:
+        return not isinstance(item, (dict, tuple))
+
+    indices = dict(keyed_leaves(index, is_column))
+    return [
+        (column_name(name, keys), column.cpu() if isinstance(column, Tensor) else column, indices.get(keys))
+        for keys, column in keyed_leaves(output, is_column)
+        if column is not None
+    ]
 
 
 def _identities(loader: object, index: Optional[Tensor], fields: Optional[Sequence[str]]) -> Tuple[Columns, Columns]:

@@ -15,6 +15,7 @@ from padlight.compat import patches
 
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
+TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 
 def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str, Any]:
@@ -56,6 +57,11 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
 
 def load_library(path: Path) -> Callable[..., List[Tensor]]:
     return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined,call-arg]
+
+
+def is_from_toolchain(error: Optional[BaseException]) -> bool:
+    """Whether Inductor has raised ``error`` because a compiler is missing, or refuses its code."""
+    return error is not None and (type(error).__name__ in TOOLCHAIN_ERRORS or is_from_toolchain(error.__context__))
 
 
 def cache_folder() -> str:

@@ -1,13 +1,19 @@
 """The private interfaces of PyG that padlight uses."""
 
 import copy
+import weakref
+from collections import UserDict
+from functools import cached_property
 from operator import attrgetter
-from typing import Dict, Iterable, List, Optional, Sequence, Tuple
+from typing import Dict, Iterable, List, Optional, Protocol, Sequence, Tuple
 
 from torch import Tensor
-from torch_geometric.data import Batch, Data, Dataset, InMemoryDataset
+from torch_geometric.data import Batch, Data, Dataset, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
+
+_BOOKKEEPING = {*vars(Data()), *vars(HeteroData()), "_mapping", "_parent", "_key", "_cached_attr", "_edge_attrs"}
+_BOOKKEEPING.update(["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_padding"])
 
 
 def become(batch: BaseData, other: BaseData) -> None:
@@ -17,6 +23,89 @@ def become(batch: BaseData, other: BaseData) -> None:
     vars(batch).update(vars(other))
     for store in batch.stores:
         store._parent = batch
+
+
+class Source(Protocol):
+    def gather(self) -> BaseData:
+        """Return a batch, and the same one each time."""
+
+
+class _Demand:
+    """Hands each dict of a source's batch out once, so that a copy of the batch keeps neither that nor the source."""
+
+    def __init__(self, source: Source, outline: List[object]) -> None:
+        self.source: Optional[Source] = source
+        self.outline = outline
+        self.dicts: Dict[Tuple[int, str], dict] = {}
+
+    def take(self, place: int, name: str) -> dict:
+        if self.source is not None:
+            stores, self.source = self.source.gather().stores, None
+            self.dicts = {(n, key): vars(store)[key] for n, store in enumerate(stores) for key in _dicts_in(n)}
+        return self.dicts.pop((place, name))
+
+
+class _OnDemand(UserDict):
+    """Stands for the dict ``name`` in store number ``place`` of a batch, and gives way to it when it is read."""
+
+    def __init__(self, demand: _Demand, store: BaseStorage, place: int, name: str) -> None:
+        self.demand = demand
+        self.where = weakref.ref(store), place, name
+
+    @cached_property
+    def data(self) -> dict:  # type: ignore[override]
+        reference, place, name = self.where
+        found, store = self.demand.take(place, name), reference()
+        if store is not None and vars(store).get(name) is self:
+            vars(store)[name] = found
+        return found
+
+    def __copy__(self) -> dict:  # type: ignore[override]
+        return dict(self.data)
+
+    def __reduce__(self) -> tuple:
+        return dict, (self.data,)
+
+
+def filled_on_demand(blank: BaseData, source: Source) -> BaseData:
+    """Have the empty stores of ``blank`` take their fields from ``source`` when one is first read or written."""
+    demand = _Demand(source, [])
+    for place, store in enumerate(blank.stores):
+        vars(store).update({name: _OnDemand(demand, store, place, name) for name in _dicts_in(place)})
+    demand.outline = _outline(blank)
+    return blank
+
+
+def source_of(batch: object) -> Optional[Source]:
+    """The source of a batch that is ``filled_on_demand``, unless it has been read or has new stores or attributes."""
+    fields = batch.stores[0]._mapping if isinstance(batch, BaseData) else None
+    return fields.demand.source if type(fields) is _OnDemand and fields.demand.outline == _outline(batch) else None
+
+
+def _dicts_in(place: int) -> Tuple[str, ...]:
+    return ("_mapping",) if place else ("_mapping", "_slice_dict", "_inc_dict")
+
+
+def _outline(batch: BaseData) -> List[object]:
+    return [len(vars(batch)), *((store._key, len(vars(store))) for store in batch.stores)]
+
+
+def attributes_beside_fields(batch: BaseData) -> List[Tuple[dict, str]]:
+    """Each attribute that is no field, and neither PyG's nor padlight's own, as the dict that holds it and its name."""
+    holders = [vars(each) for each in (batch, *batch.stores)]
+    return [(holder, name) for holder in holders for name in holder if name not in _BOOKKEEPING]
+
+
+def set_node_counts(store: BaseStorage, counts: List[int]) -> None:
+    """Note the ``num_nodes`` that each graph of a batch has stated, which ``Batch.get_example`` gives back."""
+    store._num_nodes = counts
+
+
+def as_batch(graph: BaseData) -> Batch:
+    """This undoes ``as_single_graph``."""
+    batch = copy.copy(graph)
+    object.__setattr__(batch, "__class__", type(empty_batch(type(graph))))
+    return batch
 
 
 def as_single_graph(batch: Batch) -> BaseData:
@@ -36,11 +125,15 @@ def set_graph_boundaries(
 ) -> None:
     """Leave the notes that ``Batch.get_example`` reads to cut a graph out again. None erases them."""
     batch._slice_dict, batch._inc_dict = slices, offsets
+    for store in batch.stores if slices is None else ():
+        vars(store).pop("_num_nodes", None)
 
 
-def set_num_graphs(batch: Batch, count: int) -> None:
-    """Set what ``batch.num_graphs`` returns. A heterogeneous batch has no ``ptr`` of its own to tell it from."""
+def set_num_graphs(batch: Batch, count: Optional[int]) -> None:
+    """Set what ``batch.num_graphs`` returns. With None, a homogeneous batch tells it from its ``ptr``."""
     batch._num_graphs = count
+    if count is None:
+        del batch.stores[0]._num_graphs
 
 
 def copy_graph_boundaries(source: Batch, target: Batch) -> None:

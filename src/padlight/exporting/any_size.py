@@ -14,6 +14,7 @@ from torch_geometric.data import Batch, HeteroData
 from padlight import compat
 from padlight.batching.padding.metadata import set_padding
 from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
+from padlight.batching.schema.trees import tensors_in
 from padlight.compat import patches
 from padlight.exporting.examples import Examples
 from padlight.exporting.signature import (
@@ -29,7 +30,7 @@ from padlight.exporting.signature import (
 from padlight.lowering.frames import is_library, on_each_call
 from padlight.lowering.shadows import Conversion
 from padlight.tracing.source_locations import Finding, finding_of
-from padlight.tracing.trees import TraceError, tensors_in
+from padlight.tracing.trees import TraceError
 
 Run = Callable[[Batch], Tensors]
 _START = "The module cannot be exported for any batch size:"
@@ -143,6 +144,7 @@ def _blank(batch: Batch, tensors: Tensors) -> Batch:
     for key, value in tensors.items():
         fields[key] = value.to("meta")
     compat.set_graph_boundaries(blank, None, None)
+    compat.set_num_graphs(blank, None)
     set_padding(blank, None)  # type: ignore[arg-type]
     return blank
 

@@ -8,9 +8,10 @@ import numpy as np
 from torch_geometric.data import Batch, Data, HeteroData
 
 from padlight.batching.pad import unpad
-from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.padding.steps import batches_of, gathered, padded_batch
 from padlight.batching.planning.snapshot import peek
 from padlight.batching.schema.field_names import Store, base_name, fields_of, own_axis
 from padlight.batching.schema.layout import Layout
@@ -51,24 +52,27 @@ class Examples:
         self.layout = settle_layout([table], levels, follow_batch)
         self.given = list(range(len(given)))
         self.odd: Dict[str, int] = {}
-        counts = Gatherer(table, self.layout).counts
+        counts = CheckedTable(table, self.layout).counts
         # Between them, these have rows on each axis.
         self.fullest = sorted({int(rows.argmax()) for rows in counts.values()})
         model = given[int(np.sum(list(counts.values()), 0).argmax())]
         for about, graph in _odd_graphs(model, self.layout):
             try:
-                Gatherer(tabulate([model, graph], _NAME, None, exclude_keys, None, table.empty_stores), self.layout)
+                CheckedTable(tabulate([model, graph], _NAME, None, exclude_keys, None, table.empty_stores), self.layout)
             except ValueError:
                 continue  # Another field points at the rows that are gone, so there is no such graph.
             self.odd[about] = len(given)
             given.append(graph)
-        self.gather = Gatherer(tabulate(given, _NAME, None, exclude_keys, None, table.empty_stores), self.layout)
+        self.checked = CheckedTable(tabulate(given, _NAME, None, exclude_keys, None, table.empty_stores), self.layout)
         # Torch takes a size of 0 or 1 for a constant.
         self.traced = self.fullest * 2
 
     def batch(self, positions: Sequence[int], sizes: Optional[Mapping[str, int]] = None) -> Batch:
         """The graphs at ``positions``, padded if there are ``sizes``."""
-        return self.gather(np.asarray(positions), sizes)
+        if sizes is not None:
+            return padded_batch(self.checked, np.asarray(positions), sizes)
+        sizes = {axis: int(rows[list(positions)].sum()) + 1 for axis, rows in self.checked.counts.items()}
+        return gathered(real_rows(next(batches_of(self.checked, [np.asarray(positions)], sizes))))
 
     def trials(self) -> Iterator[Tuple[str, List[int], bool]]:
         """Each batch to compare on, with its description, and whether it has only graphs of the user's."""
@@ -83,7 +87,7 @@ class Examples:
         """As many of ``positions`` as fit into one padded batch."""
         kept: List[int] = []
         for position in positions:
-            if all(rows[[*kept, position]].sum() < sizes[axis] for axis, rows in self.gather.counts.items()):
+            if all(rows[[*kept, position]].sum() < sizes[axis] for axis, rows in self.checked.counts.items()):
                 kept.append(position)
         return kept
 

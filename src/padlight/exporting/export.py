@@ -16,6 +16,7 @@ from torch_geometric.data import Batch
 
 from padlight.batching.budget import Budget, types_of
 from padlight.batching.pad import axis_sizes
+from padlight.batching.schema.trees import tensors_in
 from padlight.exporting import formats
 from padlight.exporting.any_size import AnySize
 from padlight.exporting.examples import Examples
@@ -24,7 +25,8 @@ from padlight.exporting.signature import Tensors, describe, named_outputs, shape
 from padlight.masking.running import running
 from padlight.tracing.check import Call, Graphs, default_call
 from padlight.tracing.comparison import InexactError
-from padlight.tracing.trees import TraceError, tensors_in
+from padlight.tracing.trees import TraceError
+from padlight.utils.closeness import first_mismatch, largest
 from padlight.utils.randomness import keeping_generators
 
 
@@ -144,7 +146,7 @@ def _require_no_seeds(run: Callable[[Batch], Tensors], examples: Examples) -> No
     expected = run(examples.sample)
     try:
         found = run(examples.batch([0]))
-        is_same = not any(_difference(found[name], value, _largest(value)) for name, value in expected.items())
+        is_same = not any(_difference(found[name], value, largest(value)) for name, value in expected.items())
     except (AttributeError, KeyError):
         is_same = False
     if not is_same:
@@ -176,15 +178,10 @@ def _compare(file: formats.Runner, run: Callable[[Batch], Tensors], traced: Unio
         if found.keys() != expected.keys():
             raise InexactError(_not_kept(f"it returns {list(found)} and the module {list(expected)}", about))
         for name, value in expected.items():
-            scales[name] = max(scales.get(name, 0.0), _largest(value))
+            scales[name] = max(scales.get(name, 0.0), largest(value))
             difference = _difference(traced.real_part(found[name], value), value, scales[name])
             if difference:
                 raise InexactError(_not_kept(f"its {name} {difference}", about))
-
-
-def _largest(value: Tensor) -> float:
-    finite = value[value.isfinite()].double().abs()
-    return float(finite.max()) if len(finite) else 0.0
 
 
 def _difference(found: Tensor, expected: Tensor, scale: float) -> Optional[str]:
@@ -192,10 +189,8 @@ def _difference(found: Tensor, expected: Tensor, scale: float) -> Optional[str]:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"is {describe(found, {})} and the module's {describe(expected, {})}"
     allowed = scale * torch.finfo(expected.dtype).eps ** 0.5 / 4 if expected.is_floating_point() else 0.0
-    wrong = ~torch.isclose(found, expected, rtol=0.0, atol=allowed, equal_nan=True)
-    if not wrong.any():
-        return None
-    return f"has {found[wrong][0].item():.6g} where the module's has {expected[wrong][0].item():.6g}"
+    mismatch = first_mismatch(found, expected, allowed)
+    return mismatch and f"has {mismatch[0]:.6g} where the module's has {mismatch[1]:.6g}"
 
 
 def _not_kept(problem: str, about: str) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.batching.schema.trees import column_name, keyed_leaves
 from padlight.tracing.source_locations import Finding, finding_of
 
 Tensors = Dict[str, Tensor]
@@ -69,7 +70,14 @@ def input_names(keys: Iterable[str]) -> Dict[str, str]:
 
 def named_outputs(result: object) -> Tensors:
     """Take what the module returns apart, and name each tensor as ``padlight predict`` names its columns."""
-    outputs = _distinct(_flattened("output", result), "outputs")
+    leaves = keyed_leaves(result, lambda item: not isinstance(item, (dict, tuple, list)))
+    outputs = _distinct([(column_name("output", keys), leaf) for keys, leaf in leaves if leaf is not None], "outputs")
+    for name, value in outputs.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"The module's {name} is a {type(value).__name__}, but a file returns only tensors. Return a tensor, "
+                "or a dict or tuple of them, or pick them out with call=lambda module, batch: ..."
+            )
     if not outputs:
         raise TypeError(f"The module returns {result!r}, which has no tensor to export.")
     return outputs
@@ -100,19 +108,6 @@ def describe(tensor: Tensor, names: Mapping[str, str]) -> str:
     """The dtype and the shape. A symbolic size is called by its entry in ``names``, or else by a star."""
     shape = (size if size.isdigit() else names.get(size, "*") for size in map(str, tensor.shape))
     return f"{str(tensor.dtype).rpartition('.')[2]}[{', '.join(shape)}]"
-
-
-def _flattened(name: str, value: object) -> List[Tuple[str, Tensor]]:
-    if isinstance(value, Tensor) or value is None:
-        return [] if value is None else [(name, value)]
-    if not isinstance(value, (Mapping, tuple, list)):
-        raise TypeError(
-            f"The module's {name} is a {type(value).__name__}, but a file returns only tensors. Return a tensor, or a "
-            "dict or tuple of them, or pick them out with call=lambda module, batch: ..."
-        )
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    labelled = (("__".join(map(str, key)) if isinstance(key, tuple) else key, item) for key, item in items)
-    return [pair for label, item in labelled for pair in _flattened(f"{name}_{label}", item)]
 
 
 def _distinct(pairs: List[Tuple[str, Any]], what: str) -> Dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, Dict, Mapping, Optional
 
 from torch import Tensor
 
-from padlight.batching.padding.repadding import Indices, PaddedField
+from padlight.batching.padding.fixed_size import Indices, PaddedField
 from padlight.lowering.indices import note_rows
 from padlight.lowering.tensor import Facts, Padded
 

@@ -48,7 +48,8 @@ def lowered(state: Lowering, notice: Optional[Notice] = None) -> Iterator[None]:
             yield
             settle(by_torch=False)
         except Exception as error:
-            state.refusal = next(iter(state.doubts), state.refusal)  # From there on, the run went its own way.
+            # After a refusal that waits, the run went another way than an eager one, so that is the cause.
+            state.refusal = next(iter(state.later_refusals), state.refusal)
             if state.refusal is None:
                 settle(by_torch=False)  # The error may come from the number that stood in.
             if state.refusal in (None, error):

@@ -108,7 +108,7 @@ class Lowering:
         rebound: By id, each plain tensor whose ``data`` was set, and what stands for it since.
         texts: By its stand-in, each ``Text`` that the step has made.
         requirements: Each with its flags, its value and its size. None if nobody will read their report.
-        doubts: Refusals that wait for the end of the run, which may show how another can do without them.
+        later_refusals: Those that wait for the end of the run, which may show how another can do without them.
     """
 
     def __init__(self, hints: Hints, device: torch.device, has_values: bool = False) -> None:
@@ -126,7 +126,7 @@ class Lowering:
         self.rebound: Dict[int, Tuple[Tensor, Tensor]] = {}
         self.texts: Dict[str, Any] = {}
         self.deferrals: Dict[int, Frames] = {}
-        self.doubts: List[NoRuleError] = []
+        self.later_refusals: List[NoRuleError] = []
         self.guards: Dict[Hashable, Guard] = {}
         self.requirements: Optional[List[Tuple[Requirement, Tensor, Optional[Tensor], Union[int, torch.SymInt]]]] = []
         self.leaves: Dict[Any, Callable[[], Tensor]] = {}
@@ -193,6 +193,6 @@ def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> N
     raise error
 
 
-def doubt(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:
+def refuse_later(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:
     """Note a refusal that takes effect at the end of the run, unless the run shows how another can do without it."""
-    lowering().doubts.append(NoRuleError(problem, remedy, frames or current_frames()))
+    lowering().later_refusals.append(NoRuleError(problem, remedy, frames or current_frames()))

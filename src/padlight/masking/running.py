@@ -3,10 +3,11 @@
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Iterator, Optional
+from typing import Iterator, Optional
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.metadata import padding_of
@@ -24,7 +25,7 @@ class Running:
     """
 
     model: torch.nn.Module
-    batch: Any
+    batch: Batch
     stage: Optional[str] = None
     logs_scores: bool = False
 
@@ -41,7 +42,7 @@ def current_stage() -> Optional[str]:
 
 
 @contextmanager
-def in_stage(model: torch.nn.Module, batch: Any, stage: str, logs_scores: bool = False) -> Iterator[None]:
+def in_stage(model: torch.nn.Module, batch: Batch, stage: str, logs_scores: bool = False) -> Iterator[None]:
     with running(model, batch) as state:
         state.stage = state.stage or stage
         state.logs_scores |= logs_scores
@@ -49,14 +50,14 @@ def in_stage(model: torch.nn.Module, batch: Any, stage: str, logs_scores: bool =
 
 
 @contextmanager
-def running(model: torch.nn.Module, batch: Any) -> Iterator[Running]:
+def running(model: torch.nn.Module, batch: Batch) -> Iterator[Running]:
     outer = _RUNNING.get()
     state = Running(model, batch) if outer is None else Running(model, batch, outer.stage, outer.logs_scores)
     with assigned(_RUNNING, state):
         yield state
 
 
-def level_mask(batch: Any, level: str, store: Optional[Store] = None) -> Optional[Tensor]:
+def level_mask(batch: Batch, level: str, store: Optional[Store] = None) -> Optional[Tensor]:
     """The batch's mask of ``level``. None if it has none, or if it is not said which type's or part's."""
     padding = padding_of(batch)
     if padding is None or not isinstance(batch, BaseData):
@@ -68,7 +69,7 @@ def level_mask(batch: Any, level: str, store: Optional[Store] = None) -> Optiona
     return fields_of(batch)[suffixed(axis, "mask")] if axis in padding.sizes else None
 
 
-def scored_mask(batch: Any, level: str, store: Optional[Store] = None) -> Optional[Tensor]:
+def scored_mask(batch: Batch, level: str, store: Optional[Store] = None) -> Optional[Tensor]:
     """In a batch of one large graph, which rows are seeds. None if all rows are scored."""
     padding = padding_of(batch)
     if padding is None:

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Un
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 from torchmetrics import Metric, MetricCollection, MinMaxMetric
@@ -14,7 +14,7 @@ from torchmetrics.wrappers import Running
 from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fields_of, is_store, stores_of, typed_name
 from padlight.batching.schema.layout import Field
-from padlight.batching.schema.nesting import entries_of, graphs_in
+from padlight.batching.schema.trees import entries_of, graphs_in
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
 from padlight.masking.maskers import Masker
 from padlight.masking.metrics import Labelled
@@ -97,7 +97,7 @@ class Target:
         self.activation = activation
         self.metrics = _named_metrics(key, {} if metrics is None else metrics)
 
-    def axis_in(self, batch: Any) -> Optional[str]:
+    def axis_in(self, batch: Batch) -> Optional[str]:
         """The axis of ``batch`` that the predictions lie along, as far as that is known."""
         field = self._settled(batch, self.key)
         if (
@@ -173,7 +173,7 @@ class Target:
         is_typed = isinstance(part, HeteroData) and self.store is not None
         return is_typed and typed_name(self.store, self.key) in fields_of(part)
 
-    def _part(self, batch: Any) -> BaseData:
+    def _part(self, batch: Batch) -> BaseData:
         """The one of several batches that has the labels. Labels that lie beside the graphs are made into one."""
         entries = dict(entries_of(batch) or ())
         beside = entries.get(self.key if self.store is None else self.store)
@@ -188,7 +188,7 @@ class Target:
             "that field. Pass the position or key of the labels' part as store."
         )
 
-    def _settled(self, batch: Any, key: str) -> Optional[Field]:
+    def _settled(self, batch: Batch, key: str) -> Optional[Field]:
         padding = padding_of(batch) if isinstance(batch, BaseData) else None
         return padding.layout.fields.get(typed_name(self.store, key)) if padding else None
 

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from typing import Any, Callable, ContextManager, Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
 from torch import Tensor
+from torch.optim import Optimizer
+from torch_geometric.data import Batch
 
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.recording import StepSpec
@@ -19,6 +21,14 @@ class StepOutput(NamedTuple):
     gradients: Gradients
 
 
+class Update(NamedTuple):
+    """An optimizer's step, with the clipping by norm before it. ``where`` is the line that made the optimizer."""
+
+    optimizer: Optimizer
+    max_grad_norm: Optional[float] = None
+    where: str = ""
+
+
 class Runtime(ABC):
     """Traces the steps of a module, prepares them for a device, and replays them.
 
@@ -27,17 +37,21 @@ class Runtime(ABC):
     """
 
     def __init__(self) -> None:
-        self.default_dtype: Callable[[], ContextManager[Any]] = nullcontext
+        self.default_dtype: Callable[[], ContextManager[object]] = nullcontext
 
     @abstractmethod
     def train(
-        self, key: Hashable, spec: StepSpec, batches: Sequence[Any], batch_weights: Sequence[Optional[BatchWeights]]
+        self, key: Hashable, spec: StepSpec, batches: Sequence[Batch], batch_weights: Sequence[Optional[BatchWeights]]
     ) -> List[StepOutput]:
         """Run the training step, forward and backward, on each of the ``batches`` of one call to the device."""
 
     @abstractmethod
-    def evaluate(self, key: Hashable, spec: StepSpec, batch: Any, following: Iterable[Any] = ()) -> Any:
+    def evaluate(self, key: Hashable, spec: StepSpec, batch: Batch, following: Iterable[Batch] = ()) -> object:
         """Return the result of the step that ``key`` names. The ``following`` batches may be computed ahead."""
+
+    @abstractmethod
+    def take_over_update(self, update: Optional[Update]) -> bool:
+        """Return whether ``train`` will make this ``update`` too from now on. None says that it may make none."""
 
     @abstractmethod
     def release(self) -> None:

@@ -1,5 +1,6 @@
 """Compiling a traced graph with Inductor."""
 
+import traceback
 import warnings
 from contextlib import suppress
 from copy import deepcopy
@@ -37,9 +38,18 @@ def compile_graph(
                 return compiled
             cause, advice = "Inductor's code gives other numbers", "Another version of torch may compile it correctly."
         except Exception as error:
-            cause = next(iter(str(error).strip().splitlines()), "")
-            advice = "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA."
+            cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+            advice = _advice_on(error)
     return _uncompiled(graph, cause, advice)
+
+
+def _advice_on(error: Exception) -> str:
+    if compat.is_from_toolchain(error):
+        return "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA."
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"It was raised at {last.filename}:{last.lineno}. That is a fault of padlight or of torch, and worth a report."
+    )
 
 
 def _uncompiled(graph: GraphModule, cause: str, advice: str) -> Callable[..., Sequence[Tensor]]:
@@ -93,6 +103,9 @@ def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..
         return writing_back(raising(step, failures), places, examples)
 
     if on_cpu and suits_library(faster):
+        library = None
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
-            return checking_layout(completed(compile_library(faster, examples, options)), examples, graph.forward)
+            library = compile_library(faster, examples, options)
+        if library is not None:
+            return checking_layout(completed(library), examples, graph.forward)
     return completed(compat.compile_with_inductor(faster, examples, options))

@@ -2,21 +2,23 @@
 
 import warnings
 from collections import defaultdict, deque
-from typing import Any, Callable, Deque, Dict, List, Optional, Sequence, Tuple
-from weakref import ReferenceType, ref
+from typing import Callable, Deque, Dict, Hashable, List, MutableMapping, Optional, Sequence, Tuple
+from weakref import ReferenceType, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 
 from padlight import compat
-from padlight.batching.schema.table import Table
-from padlight.runtimes.base import Gradients
+from padlight.batching.padding.gather import DeviceTable
+from padlight.batching.padding.steps import Steps
+from padlight.runtimes.base import Gradients, Update
 from padlight.runtimes.captured_update import CapturedUpdate
 from padlight.runtimes.failures import DeviceAssertions, Step, checking
 from padlight.runtimes.host_operators import host_operator
-from padlight.runtimes.packing import OutputLayout, as_byte_rows, cloned, from_byte_row
-from padlight.runtimes.planned import GatheredSteps, PlannedInputs
-from padlight.runtimes.replay import Executable, PlannedExecutable, ReplayRuntime
+from padlight.runtimes.packing import OutputLayout, as_byte_rows, cloned
+from padlight.runtimes.replay import Call, Executable, ReplayRuntime
+from padlight.runtimes.step_inputs import Stacked
 from padlight.tracing.trace import Trace
 
 Work = Callable[[], Sequence[Tensor]]
@@ -81,6 +83,7 @@ class CudaRuntime(ReplayRuntime):
         self.assertions = DeviceAssertions(graphs.device)
         self.update: Optional[CapturedUpdate] = None
         self.gave_up_update = False
+        self.tables: MutableMapping[int, DeviceTable] = WeakValueDictionary()  # Each stage keeps its latest.
         self.latest: Optional[ReferenceType] = None  # The replay that ran last, unless an update has been made since.
 
     def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
@@ -89,7 +92,7 @@ class CudaRuntime(ReplayRuntime):
     def raise_failure(self) -> None:
         self.assertions.raise_failure()
 
-    def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
+    def prepare(self, trace: Trace, step: Step) -> Executable:
         operator = host_operator(trace.graph, self.graphs.device, trace.state())
         if operator:
             warnings.warn(
@@ -97,62 +100,56 @@ class CudaRuntime(ReplayRuntime):
                 "tensor. Make tensors with device=batch.x.device, and keep constants in buffers.",
                 stacklevel=2,
             )
-        replay = _Replay(self, trace, graph, lambda tensors: [tensors], can_capture=operator is None)
+        replays: Dict[Hashable, _Replay] = {}
 
-        def execute(state: List[Tensor], tensors: List[Tensor]) -> Sequence[Tensor]:
-            (outputs,), gradients = replay(state, tensors)
-            return [*outputs, *gradients]
-
-        return execute
-
-    def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
-        """A call is one copy of its steps' rows into the capture, one replay, and one copy of its outputs."""
-        replays: Dict[int, _Replay] = {}
-        like: List[Tuple[torch.Size, torch.dtype]] = []
-        can_capture = host_operator(inputs.trace.graph, self.graphs.device, inputs.trace.state()) is None
-
-        def unpack(tensors: List[Tensor]) -> List[List[Tensor]]:
-            rows, *further = tensors
-            steps = [from_byte_row(row, like) for row in rows]
-            for step, numbers in zip(steps, further.pop(0) if inputs.has_other_numbers else ()):
-                step[-1] = numbers
-            return [inputs.arguments(step) + further for step in steps]
-
-        def execute(state: Any, gathered: GatheredSteps, steps: slice, numbers: Any, further: List[Tensor]) -> Any:
-            if gathered.packed is None:
-                like[:] = [(each.shape[1:], each.dtype) for each in gathered.stacked]
-                gathered.packed = as_byte_rows(gathered.stacked)
-            count = steps.stop - steps.start
-            if count not in replays:
-                replays[count] = _Replay(self, inputs.trace, graph, unpack, can_capture)
-            return replays[count](state, [gathered.packed[steps], *([] if numbers is None else [numbers]), *further])
+        def execute(state: List[Tensor], call: Call) -> Tuple[List[Sequence[Tensor]], Sequence[Tensor]]:
+            key = len(call.stacked.tensors[0]), call.stacked.layout is None, call.numbers is None
+            if key not in replays:
+                replays[key] = _Replay(self, trace, step, call, can_capture=operator is None)
+            numbers = [] if call.numbers is None else [call.numbers]
+            return replays[key](state, [*call.stacked.tensors, *numbers, *call.further])
 
         return execute
 
-    def resident_device(self, table: Table) -> torch.device:
+    def table_on_device(self, steps: Steps) -> Optional[DeviceTable]:
+        table = steps.kept_table
+        if table is None or id(table) in self.tables:
+            return self.tables.get(id(table))
         values = [column.values for column in table.columns.values() if isinstance(column.values, Tensor)]
-        size = sum(each.numel() * each.element_size() for each in values)
-        return self.graphs.device if size < _RESIDENT_SHARE * self.graphs.free_bytes() else torch.device("cpu")
+        if sum(each.numel() * each.element_size() for each in values) >= _RESIDENT_SHARE * self.graphs.free_bytes():
+            return None
+        found = self.tables[id(table)] = DeviceTable(table, self.graphs.device, self.graphs.upload)
+        return found
+
+    def stack(self, tensors: List[Tensor], numbers: Tensor, is_on_host: bool) -> Stacked:
+        """Packed, the inputs of a call are one copy into the capture. A single step on the device needs no packing."""
+        tensors = [*tensors, numbers if is_on_host else self.upload(numbers)]
+        if len(numbers) == 1 and not is_on_host:
+            return Stacked(tensors)
+        with torch.inference_mode(False):
+            packed = self.upload(as_byte_rows(tensors)) if is_on_host else as_byte_rows(tensors)
+        return Stacked([packed], [(each.shape[1:], each.dtype) for each in tensors])
 
     def upload(self, tensor: Tensor) -> Tensor:
         return self.graphs.upload([tensor.reshape(-1)]).view(tensor.shape)
 
-    def transfer(self, batches: List[Any]) -> List[Any]:
-        """One copy for each dtype, as starting one costs more than a small tensor does. Changes the batches."""
+    def transfer(self, batch: Batch) -> Batch:
+        """One copy for each dtype, as starting one costs more than a small tensor does."""
         by_dtype = defaultdict(list)
-        for store in (store for batch in batches for store in batch.stores):
+        for store in batch.stores:
             for key, value in list(store.items()):
-                if isinstance(value, Tensor) and value.is_cpu:
+                if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided:
                     by_dtype[value.dtype].append((store, key, value))
                 elif not (isinstance(value, list) and value and isinstance(value[0], str)):
                     store.to(self.graphs.device, key)
         for fields in by_dtype.values():
             parts = [value.reshape(-1) for _, _, value in fields]
             for (store, key, value), part in zip(fields, self.graphs.upload(parts).split(list(map(len, parts)))):
-                store[key] = part.view(value.shape)
-        return batches
+                store[key] = part.view(value.shape).data  # Views would all count a write to one of them.
+        return batch
 
-    def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
+    def take_over_update(self, update: Optional[Update]) -> bool:
+        optimizer = update.optimizer if update and not update.max_grad_norm else None
         if self.update is not None and not (self.update.optimizer is optimizer and self.update.is_current()):
             # A setting that changed once, like OneCycleLR's momentum, tends to change in every step.
             self._drop_update()
@@ -180,23 +177,16 @@ class CudaRuntime(ReplayRuntime):
 class _Replay:
     """The first call is a real one that doubles as warm-up, and the second captures. No step is run twice.
 
-    ``unpack`` turns the tensors of a call into the trace's arguments for each of its steps.
+    It serves calls like ``example``, and is given their tensors in a flat list.
     """
 
-    def __init__(
-        self,
-        runtime: CudaRuntime,
-        trace: Trace,
-        graph: Callable[..., Sequence[Tensor]],
-        unpack: Callable[[List[Tensor]], List[List[Tensor]]],
-        can_capture: bool,
-    ) -> None:
+    def __init__(self, runtime: CudaRuntime, trace: Trace, graph: Step, example: Call, can_capture: bool) -> None:
         self.runtime = runtime
         self.trace = trace
         self.graph = graph
-        self.unpack = unpack
+        self.form = len(example.stacked.tensors), example.stacked.layout, example.numbers is not None
         self.can_capture = can_capture
-        self.memory: Any = None
+        self.memory: object = None
         self.replay: Optional[Callable[[], None]] = None
         self.inputs: List[Tensor] = []
         self.outputs: Sequence[Tensor] = ()
@@ -221,7 +211,9 @@ class _Replay:
 
     def _work(self, state: List[Tensor], update: Optional[CapturedUpdate], capturing: bool) -> Sequence[Tensor]:
         joined = []
-        for arguments in self.unpack(self.inputs):
+        count, layout, has_numbers = self.form
+        stacked, rest = Stacked(self.inputs[:count], layout), self.inputs[count:]
+        for arguments in Call(stacked, rest[0] if has_numbers else None, rest[has_numbers:]).arguments():
             outputs = self.graph(*state, *arguments)
             kept = len(outputs) - len(self.trace.trained)
             self.layout = self.layout or OutputLayout(outputs[:kept])
@@ -273,7 +265,7 @@ class _Replay:
             update.move_counters(for_capture=True)
         return outputs
 
-    def _memory(self, state: List[Tensor], update: Optional[CapturedUpdate]) -> Any:
+    def _memory(self, state: List[Tensor], update: Optional[CapturedUpdate]) -> object:
         """What a capture fixes: the address of each tensor on the device, and the value of each one on the host."""
         on_cuda = self.runtime.graphs.device.type == "cuda"
         fixed = [tensor.data_ptr() if tensor.is_cuda == on_cuda else tensor.tolist() for tensor in state]

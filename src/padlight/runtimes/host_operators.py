@@ -8,9 +8,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from padlight import compat
+from padlight.batching.schema.trees import named_leaves
 from padlight.tracing.fx_queries import inputs_of, is_random, name_of, written_in
 from padlight.tracing.prune import prune
-from padlight.tracing.trees import named_leaves
 
 
 def upload_constants(graph: GraphModule, device: torch.device) -> None:

@@ -1,30 +1,27 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
-import operator
 import warnings
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Hashable, Iterable, List, MutableMapping, Optional, Sequence, Set, Tuple
-from weakref import WeakValueDictionary
+from typing import Callable, Dict, Hashable, Iterable, List, MutableMapping, NamedTuple, Optional, Sequence, Set, Tuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch_geometric.data import Batch
 
-from padlight.batching.padding.deferred import PlannedStep, planned_step
-from padlight.batching.padding.resident import ResidentTable
-from padlight.batching.schema.table import Table
+from padlight.batching.padding.gather import DeviceTable
+from padlight.batching.padding.steps import Steps, step_of
 from padlight.masking.batch_weights import BatchWeights
-from padlight.runtimes.base import Gradients, Runtime, StepOutput
+from padlight.runtimes.base import Gradients, Runtime, StepOutput, Update
 from padlight.runtimes.compile import compile_graph
 from padlight.runtimes.failures import Step, all_or_nothing, checking
 from padlight.runtimes.host_operators import upload_constants
-from padlight.runtimes.planned import GatheredSteps, PlannedInputs
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
+from padlight.runtimes.step_inputs import Stacked, StepInputs
 from padlight.tracing.fx_queries import inputs_of, written_in
-from padlight.tracing.inputs import Inputs
 from padlight.tracing.prune import prune
 from padlight.tracing.recording import StepSpec, loss_of
 from padlight.tracing.trace import Trace, TraceSettings, Values, broken
@@ -32,25 +29,46 @@ from padlight.tracing.trace_cache import TraceCache
 from padlight.tracing.trees import TraceError
 from padlight.utils.patching import replaced
 
-# (state, the trace's arguments) to the step's tensors followed by the gradients.
-Executable = Callable[[List[Tensor], List[Tensor]], Sequence[Tensor]]
-# (state, gathered steps, which of them, their numbers, further arguments) to their tensors and the last gradients.
-PlannedExecutable = Callable[
-    [List[Tensor], GatheredSteps, slice, Optional[Tensor], List[Tensor]],
-    Tuple[List[Sequence[Tensor]], Sequence[Tensor]],
-]
+
+class Call(NamedTuple):
+    """What one call to the device takes besides the state.
+
+    Attributes:
+        numbers: In place of those in ``stacked``, if the graph takes others than counts, such as ``batch_idx``.
+        further: The vector of the ``BatchWeights``, if there are any.
+    """
+
+    stacked: Stacked
+    numbers: Optional[Tensor]
+    further: List[Tensor]
+
+    def arguments(self) -> List[List[Tensor]]:
+        """For each step, the tensors that the graph reads."""
+        steps = self.stacked.of_each_step()
+        for step, numbers in zip(steps, () if self.numbers is None else self.numbers):
+            step[-1] = numbers
+        return [step + self.further for step in steps]
+
+
+# Takes the state, and returns the tensors of each step, and the gradients of the last.
+Executable = Callable[[List[Tensor], Call], Tuple[List[Sequence[Tensor]], Sequence[Tensor]]]
+
+
+class _Prepared(NamedTuple):
+    execute: Executable
+    read: List[int]  # The positions of the batch's tensors that the graph reads.
+    written: List[int]  # The positions of the state that it changes.
 
 
 @dataclass
-class _Replays:
+class _Stage:
     traces: TraceCache
     compile: bool
-    prepared: Dict[Hashable, Tuple[Executable, List[int]]] = field(default_factory=dict)
-    compiled: Dict[str, Any] = field(default_factory=dict)
-    graphs: Dict[str, GraphModule] = field(default_factory=dict)  # What was compiled.
-    prepared_for_plans: Dict[Hashable, PlannedExecutable] = field(default_factory=dict)
-    planned: Optional[Tuple[PlannedInputs, PlannedExecutable]] = None
-    has_tried_to_plan: Tuple[Any, ...] = ()  # The trace and the table of the latest attempt.
+    compiled: Dict[str, Tuple[GraphModule, Step]] = field(default_factory=dict)  # By the identity of the trace.
+    prepared: Dict[Hashable, _Prepared] = field(default_factory=dict)
+    by_trace: MutableMapping[Trace, _Prepared] = field(default_factory=WeakKeyDictionary)
+    step_inputs: Optional[StepInputs] = None
+    on_device: Optional[DeviceTable] = None
     is_eager: bool = False
     has_warned: bool = False
 
@@ -63,16 +81,15 @@ class ReplayRuntime(Runtime):
         self.compile = compile
         self.uncompiled: Set[Hashable] = set()  # The stages that are too short to repay compiling.
         self.shows_progress = False
-        self.stages: Dict[Hashable, _Replays] = {}
+        self.stages: Dict[Hashable, _Stage] = {}
         self.skip_guard_check = False  # Whether none of the user's code has run since the last replay.
-        self.tables: MutableMapping[int, ResidentTable] = WeakValueDictionary()
 
     def train(
-        self, key: Hashable, spec: StepSpec, batches: Sequence[Any], batch_weights: Sequence[Optional[BatchWeights]]
+        self, key: Hashable, spec: StepSpec, batches: Sequence[Batch], batch_weights: Sequence[Optional[BatchWeights]]
     ) -> List[StepOutput]:
         """Several ``batches`` need the update to have been taken over, as one follows each."""
         with self.default_dtype():
-            outputs = self._replay_planned(self.stages.get(key), spec, batches, None) if len(batches) > 1 else None
+            outputs = self._on_steps(self._stage(key, spec, True), batches, None) if len(batches) > 1 else None
             if outputs is not None:
                 return outputs
             outputs = [self.run(key, spec, batches[0], True, batch_weights[0])]
@@ -81,7 +98,7 @@ class ReplayRuntime(Runtime):
                     outputs.append(self.run(key, spec, batch, True, weights))
             return outputs
 
-    def evaluate(self, key: Hashable, spec: StepSpec, batch: Any, following: Iterable[Any] = ()) -> Any:
+    def evaluate(self, key: Hashable, spec: StepSpec, batch: Batch, following: Iterable[Batch] = ()) -> object:
         with self.default_dtype():
             return self.run(key, spec, batch, False, may_be_eager=True).result
 
@@ -89,7 +106,7 @@ class ReplayRuntime(Runtime):
         self,
         key: Hashable,
         spec: StepSpec,
-        batch: Any,
+        batch: Batch,
         differentiate: bool,
         batch_weights: Optional[BatchWeights] = None,
         may_be_eager: bool = False,
@@ -98,33 +115,19 @@ class ReplayRuntime(Runtime):
 
         A batch that no trace fits is run eagerly. With ``may_be_eager``, so is a step that cannot be traced.
         """
-        key = key if batch_weights is None else (key, len(batch_weights.vector))
-        if key not in self.stages:
-            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True), rewrite=_simplify)
-            self.stages[key] = _Replays(traces, self.compile and key not in self.uncompiled)
-        stage = self.stages[key]
-        planned = self._replay_planned(stage, spec, [batch], batch_weights)
-        if planned is not None:
-            return planned[0]
-        stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
-        replay = None
+        stage = self._stage(key if batch_weights is None else (key, len(batch_weights.vector)), spec, differentiate)
+        outputs = self._on_steps(stage, [batch], batch_weights)
         try:
-            replay = None if stage.is_eager else self._replay(stage, batch, batch_weights)
+            replay = None if outputs or stage.is_eager else self._on_real_rows(stage, batch, batch_weights)
         except TraceError as error:
             if not may_be_eager:
                 raise
-            stage.is_eager = stage.has_warned = True
+            replay, stage.is_eager, stage.has_warned = None, True, True
             warnings.warn(
                 f"padlight could not trace the step, so it runs eagerly, which is slower. {error}", stacklevel=2
             )
-        if replay is None:
-            return self._eagerly(stage, batch, differentiate, batch_weights)
-        trace, outputs, values = replay
-        gradients = trace.with_parameters(outputs[len(outputs) - len(trace.trained) :])
-        result = trace.finish(batch, outputs, values)
-        if trace.delays_update and differentiate:
-            self.update_by_hand(gradients)
-        return StepOutput(result, gradients)
+        outputs = outputs or (replay and replay())
+        return outputs[0] if outputs else self._eagerly(stage, batch, differentiate, batch_weights)
 
     def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
         """``step``, made to stop the run if a requirement fails. It changes its inputs at the positions ``written``."""
@@ -133,34 +136,35 @@ class ReplayRuntime(Runtime):
     def raise_failure(self) -> None:
         """Wait for the device, and raise for a requirement that has failed there since its replay returned."""
 
-    def prepare(self, trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Executable:
-        return lambda state, tensors: graph(*state, *tensors)
+    def prepare(self, trace: Trace, step: Step) -> Executable:
+        """``step`` takes the state, and then one of ``Call.arguments``."""
 
-    def prepare_planned(self, inputs: PlannedInputs, graph: Callable[..., Sequence[Tensor]]) -> PlannedExecutable:
-        def execute(state: Any, gathered: GatheredSteps, steps: slice, numbers: Any, further: List[Tensor]) -> Any:
-            tensors = [each[steps.start] for each in gathered.stacked]
-            tensors[-1] = tensors[-1] if numbers is None else numbers[0]
-            outputs = graph(*state, *inputs.arguments(tensors), *further)
-            kept = len(outputs) - len(inputs.trace.trained)
+        def execute(state: List[Tensor], call: Call) -> Tuple[List[Sequence[Tensor]], Sequence[Tensor]]:
+            (arguments,) = call.arguments()
+            outputs = step(*state, *arguments)
+            kept = len(outputs) - len(trace.trained)
             # One may be a view of the gathered steps, all of which it would keep alive, and `torch.save` would write.
             return [[each.clone() for each in outputs[:kept]]], outputs[kept:]
 
         return execute
 
-    def resident_device(self, table: Table) -> torch.device:
-        """Where the dataset stays, to have its batches gathered there."""
-        return torch.device("cpu")
+    def table_on_device(self, steps: Steps) -> Optional[DeviceTable]:
+        """The table of ``steps``, if they are to be gathered on the device."""
+        return None
+
+    def stack(self, tensors: List[Tensor], numbers: Tensor, is_on_host: bool) -> Stacked:
+        """Bring the gathered ``tensors`` of some steps and their ``numbers``, which are on the host, to the device."""
+        return Stacked([*tensors, numbers])
 
     def upload(self, tensor: Tensor) -> Tensor:
         """A tensor of the host on the device."""
         return tensor
 
-    def transfer(self, batches: List[Batch]) -> List[Batch]:
-        """Move padded batches to the device. This may change them."""
-        return [batch.cpu() for batch in batches]
+    def transfer(self, batch: Batch) -> Batch:
+        """Move real rows to the device. This may change ``batch``."""
+        return batch.cpu()
 
-    def take_over_update(self, optimizer: Optional[torch.optim.Optimizer]) -> bool:
-        """Whether the next training step will make the update too. None says that it may not."""
+    def take_over_update(self, update: Optional[Update]) -> bool:
         return False
 
     def update_by_hand(self, gradients: Gradients) -> None:
@@ -169,74 +173,98 @@ class ReplayRuntime(Runtime):
     def release(self) -> None:
         self.stages.clear()
 
-    def _replay_planned(
-        self, stage: Optional[_Replays], spec: StepSpec, batches: Sequence[Any], batch_weights: Optional[BatchWeights]
+    def _stage(self, key: Hashable, spec: StepSpec, differentiate: bool) -> _Stage:
+        if key not in self.stages:
+            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True), rewrite=_simplify)
+            self.stages[key] = _Stage(traces, self.compile and key not in self.uncompiled)
+        stage = self.stages[key]
+        stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
+        return stage
+
+    def _on_steps(
+        self, stage: _Stage, batches: Sequence[Batch], batch_weights: Optional[BatchWeights]
     ) -> Optional[List[StepOutput]]:
-        """None if one of the batches has been built, or needs more than the latest trace as it is."""
-        steps: List[Any] = list(map(planned_step, batches))
-        if stage is None or stage.planned is None or stage.is_eager or not all(steps):
+        """Replay consecutive steps. None if Python has looked into one, or if they need more than a known trace."""
+        found, inputs = list(map(step_of, batches)), stage.step_inputs
+        if found[0] is None or inputs is None or stage.is_eager or inputs.revisions != stage.traces.revisions:
             return None
-        inputs, execute = stage.planned
-        trace, fitted = inputs.trace, inputs.fit(steps, spec.arguments)
-        if fitted is None or not stage.traces.note_replay(trace):
+        steps, first, count = found[0].steps, found[0].number, len(found)
+        is_one_run = all(each and each.steps is steps and each.number == n for n, each in enumerate(found, first))
+        if not is_one_run or steps.form != inputs.form:
             return None
-        gathered, values = fitted
-        numbers = inputs.numbers(values) if inputs.has_other_numbers else None
-        span, further = slice(steps[0].number, steps[-1].number + 1), [batch_weights.vector] if batch_weights else []
-        with torch.no_grad():
-            outputs, last = execute(trace.state(), gathered, span, numbers, further)
-        if trace.record.leaves:
-            trace.read(outputs[0], values[0])
-        gradients = trace.with_parameters(last)
-        return [StepOutput(result, gradients) for result in map(trace.finish, batches, outputs, values)]
-
-    def _plan(self, stage: _Replays, step: PlannedStep, trace: Trace, inputs: Inputs) -> None:
-        """Let later steps like this one go without their batches."""
-        gatherer, attempt = step.chunk.gatherer, (trace, step.chunk.gatherer.table, step.chunk.bounds)
-        if len(attempt) == sum(map(operator.is_, attempt, stage.has_tried_to_plan)):
-            return
-        earlier, stage.has_tried_to_plan = stage.planned, attempt
-        if earlier is not None and earlier[0].trace is trace and earlier[0].gathered(step.chunk) is not None:
-            return
-        stage.planned = None
-        if not PlannedInputs.suits(trace, inputs) or stage.traces.repadder.changed:
-            return
-        table = self.tables.get(id(gatherer.table))
-        if table is None or table.layout != gatherer.layout:
-            table = self.tables[id(gatherer.table)] = ResidentTable(gatherer, self.resident_device(gatherer.table))
-        planned = PlannedInputs(trace, stage.graphs[trace.identity], inputs, step.chunk, table, self.upload)
-        if not planned.agrees(step, inputs):
-            return
-        key = trace.identity, planned.has_other_numbers, *(slot.identity for slot in trace.trained)
-        if key not in stage.prepared_for_plans:
-            stage.prepared_for_plans[key] = self.prepare_planned(planned, self._step(stage, trace))
-        stage.planned = planned, stage.prepared_for_plans[key]
-
-    def _replay(
-        self, stage: _Replays, batch: Any, batch_weights: Optional[BatchWeights]
-    ) -> Optional[Tuple[Trace, Sequence[Tensor], Values]]:
-        step = planned_step(batch)
-        inputs = stage.traces.inputs(batch)
-        for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
-            state, tensors = trace.state(), trace.arguments(inputs, values, batch_weights)
-            execute, written = self._prepared(stage, trace, tensors, batch_weights is not None)
-            with torch.no_grad(), ExitStack() as unless_kept:
-                if trace.checks:
-                    unless_kept.callback(_undoing([state[index] for index in written], tensors[-1].device))
-                outputs = execute(state, tensors)
-                trace.read(outputs, values)
-                if broken(trace.checks, values):
-                    continue
-                if trace.checks:  # Only now, as a way that the step should not have taken may break a requirement.
-                    trace.raise_failure(trace.report(outputs))
-                unless_kept.pop_all()
-            if step is not None:
-                self._plan(stage, step, trace, inputs)
-            return trace, outputs, values
+        for trace, own in stage.traces.fitting(inputs(batches[0], found[0]), None, self.skip_guard_check, False):
+            values = [own, *({**own, **counts} for counts in inputs.counts(steps)[first + 1 : first + count])]
+            prepared = stage.by_trace.get(trace)
+            if prepared is None or trace.needs_batch or (count > 1 and not _repeats_for(trace, values[1:])):
+                return None
+            key = inputs, trace.identity, *trace.record.numbers  # The loader keeps its steps, and a trace its module.
+            if key not in steps.gathered:
+                steps.gathered[key] = self._gather(stage, steps, inputs, trace, prepared.read)
+            stacked = steps.gathered[key]
+            if not isinstance(stacked, Stacked):
+                return None
+            takes_only_counts = all(name in inputs.inputs.counts for name in trace.record.numbers)
+            numbers = None if takes_only_counts else self.upload(inputs.numbers(trace, values))
+            call = Call(stacked.part(first, count), numbers, [batch_weights.vector] if batch_weights else [])
+            finish = self._replay(trace, prepared, call, batches, values)
+            if finish is not None:
+                return finish()
         return None
 
+    def _gather(
+        self, stage: _Stage, steps: Steps, inputs: StepInputs, trace: Trace, read: List[int]
+    ) -> Optional[Stacked]:
+        on_device = stage.on_device = self.table_on_device(steps)
+        tensors, numbers = inputs.gather(steps, read, on_device), inputs.numbers(trace, inputs.counts(steps))
+        if tensors is None:
+            return None
+        return self.stack(tensors, numbers, on_device is None and all(each.is_cpu for each in tensors))
+
+    def _on_real_rows(
+        self, stage: _Stage, batch: Batch, batch_weights: Optional[BatchWeights]
+    ) -> Optional[Callable[[], List[StepOutput]]]:
+        """Replay a batch as it is now, with a new trace if need be. Returns what ``_replay`` does."""
+        step = step_of(batch)
+        inputs = stage.traces.inputs(batch)
+        for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
+            arguments = trace.arguments(inputs, values, batch_weights)
+            prepared, count = self._prepared(stage, trace, arguments, batch_weights is not None), len(inputs.tensors)
+            stacked = Stacked([arguments[place][None] for place in (*prepared.read, count)])
+            finish = self._replay(trace, prepared, Call(stacked, None, arguments[count + 1 :]), [batch], [values])
+            if finish is not None:
+                if step is not None and not trace.needs_batch and StepInputs.suits(inputs):
+                    stage.step_inputs = StepInputs(step.steps, inputs, stage.traces.revisions)
+                return finish
+        return None
+
+    def _replay(
+        self, trace: Trace, prepared: _Prepared, call: Call, batches: Sequence[Batch], values: Sequence[Values]
+    ) -> Optional[Callable[[], List[StepOutput]]]:
+        """Make a call, and return the host's part of it. If the trace's checks fail, it is undone instead."""
+        state = trace.state()
+        with torch.no_grad(), ExitStack() as unless_kept:
+            if trace.checks:
+                device = call.stacked.tensors[-1].device
+                unless_kept.callback(_undoing([state[index] for index in prepared.written], device))
+            outputs, last = prepared.execute(state, call)
+            trace.read(outputs[0], values[0])
+            if broken(trace.checks, values[0]):
+                return None
+            if trace.checks:  # Only now, as a way that the step should not have taken may break a requirement.
+                trace.raise_failure(trace.report(outputs[0]))
+            unless_kept.pop_all()
+
+        def finish() -> List[StepOutput]:
+            gradients = trace.with_parameters(last)
+            results = list(map(trace.finish, batches, outputs, values))
+            if trace.delays_update and trace.settings.differentiate:
+                self.update_by_hand(gradients)
+            return [StepOutput(result, gradients) for result in results]
+
+        return finish
+
     def _eagerly(
-        self, stage: _Replays, batch: Any, differentiate: bool, batch_weights: Optional[BatchWeights]
+        self, stage: _Stage, batch: Batch, differentiate: bool, batch_weights: Optional[BatchWeights]
     ) -> StepOutput:
         spec = stage.traces.spec
         if not stage.has_warned:
@@ -258,38 +286,47 @@ class ReplayRuntime(Runtime):
             self.update_by_hand(gradients)
         return StepOutput(result, gradients)
 
-    def _prepared(
-        self, stage: _Replays, trace: Trace, tensors: List[Tensor], is_scaled: bool
-    ) -> Tuple[Executable, List[int]]:
-        """With the positions of the state that it changes."""
-        # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
-        key = trace.identity, bool(trace.checks), trace.delays_update, *(slot.identity for slot in trace.trained)
-        if key not in stage.prepared:
-            upload_constants(trace.graph, tensors[-1].device)
-            trace.graph.recompile()
-            if trace.identity not in stage.compiled:
-                stage.graphs[trace.identity] = trace.graph
-                stage.compiled[trace.identity] = (
-                    compile_graph(
-                        trace.graph, trace.state() + tensors, len(trace.trained), is_scaled, self.shows_progress
-                    )
-                    if stage.compile
-                    else trace.graph.forward
-                )
-            stage.prepared[key] = self.prepare(trace, self._step(stage, trace)), _written_state(stage, trace)
-        return stage.prepared[key]
+    def _prepared(self, stage: _Stage, trace: Trace, arguments: List[Tensor], is_scaled: bool) -> _Prepared:
+        if trace not in stage.by_trace:
+            # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
+            key = trace.identity, bool(trace.checks), trace.delays_update, *(slot.identity for slot in trace.trained)
+            if key not in stage.prepared:
+                stage.prepared[key] = self._compile(stage, trace, arguments, is_scaled)
+            stage.by_trace[trace] = stage.prepared[key]
+        return stage.by_trace[trace]
 
-    def _step(self, stage: _Replays, trace: Trace) -> Step:
-        step = _with_own_gradients(trace, stage.compiled[trace.identity])
-        if trace.checks or not trace.record.requirements:
-            return step
-        return self.enforcing(trace, step, _written_state(stage, trace))
+    def _compile(self, stage: _Stage, trace: Trace, arguments: List[Tensor], is_scaled: bool) -> _Prepared:
+        upload_constants(trace.graph, arguments[-1].device)
+        trace.graph.recompile()
+        if trace.identity not in stage.compiled:
+            how = trace.graph, trace.state() + arguments, len(trace.trained), is_scaled, self.shows_progress
+            stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if stage.compile else trace.graph.forward
+        graph, compiled = stage.compiled[trace.identity]
+        first, count = len(trace.slots), len(arguments) - is_scaled - 1
+        nodes, changed = inputs_of(graph), written_in(graph)
+        written = [index for index, node in enumerate(nodes[:first]) if node in changed]
+        read = [place for place in range(count) if nodes[first + place].users]
+        step = _with_own_gradients(trace, _taking_only(compiled, first, read, arguments[:count]))
+        if trace.record.requirements and not trace.checks:
+            step = self.enforcing(trace, step, written)
+        return _Prepared(self.prepare(trace, step), read, written)
 
 
-def _written_state(stage: _Replays, trace: Trace) -> List[int]:
-    graph = stage.graphs[trace.identity]
-    changed = written_in(graph)
-    return [index for index, node in enumerate(inputs_of(graph)[: len(trace.slots)]) if node in changed]
+def _repeats_for(trace: Trace, values: Sequence[Values]) -> bool:
+    """Whether ``trace`` holds for further steps with these ``values``, with no work for the host in between."""
+    needs_host = trace.record.writes or trace.record.leaves or trace.delays_update
+    return not needs_host and not any(broken(trace.conditions, each) for each in values)
+
+
+def _taking_only(graph: Step, first: int, read: List[int], examples: List[Tensor]) -> Step:
+    """``graph``, but of the batch's tensors, which begin at its input ``first``, it is given only those it reads."""
+    unread = [None if place in read else each for place, each in enumerate(examples)]
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        given = iter(inputs[first:])
+        return graph(*inputs[:first], *(next(given) if each is None else each for each in unread), *given)
+
+    return run
 
 
 def _simplify(trace: Trace) -> None:
@@ -302,7 +339,7 @@ def _undoing(tensors: List[Tensor], device: torch.device) -> Callable[[], None]:
     """The generator is put back too, or a second attempt would favour the draws that fit its trace."""
     with torch.no_grad():
         saved = [tensor.clone() for tensor in tensors]
-    generator: Any = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     draws = generator.get_state()
 
     @torch.no_grad()
@@ -314,7 +351,7 @@ def _undoing(tensors: List[Tensor], device: torch.device) -> Callable[[], None]:
     return undo
 
 
-def _with_own_gradients(trace: Trace, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+def _with_own_gradients(trace: Trace, graph: Step) -> Step:
     """Give each gradient memory of its own, in its parameter's layout: clipping and fused optimizers assume both.
 
     A copy inside the graph would not do, as Inductor merges equal outputs again.

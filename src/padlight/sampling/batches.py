@@ -1,21 +1,28 @@
-"""A step's sample as a padded batch, and the budget in terms of real rows."""
+"""A sample as a step, and the budget in terms of real rows."""
 
-import copy
 import itertools
-from typing import Any, Dict, List, Mapping, Optional
+from dataclasses import replace
+from typing import Dict, List, Mapping, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight.batching.budget import Budget
-from padlight.sampling.fields import Fields, store_in
+from padlight.batching.padding.gather import DeviceTable
+from padlight.batching.padding.metadata import Padding, ScoredRows, known_padding
+from padlight.batching.padding.real_rows import cut
+from padlight.batching.padding.steps import Step, Steps, batches_of, gathered, like
+from padlight.batching.schema.field_names import fields_of
+from padlight.batching.schema.nesting import assign, flat_fields
+from padlight.sampling.fields import Fields
 from padlight.sampling.graph import LargeGraph, axis_name
-from padlight.sampling.padder import Padder
 from padlight.sampling.samplers import Sampler, WholeGraph
-from padlight.sampling.seed_fields import mark_seeds
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.sizing import check_budget, learn_capacity, link_capacity
 from padlight.sampling.steps import Axis, SampledStep
+from padlight.sampling.tables import SampleTables
 
 # What the padding graph needs to look like data: no edge or link of it is then a loop.
 _RESERVED = {"node": 2, "edge": 2, "link": 1}
@@ -60,7 +67,7 @@ def with_link_sizes(graph: LargeGraph, budget: Budget, capacity: Mapping[Axis, i
 
 
 class Batcher:
-    """Pads the steps of one sampler. A batch is one real graph, and the padding another."""
+    """Makes steps of one sampler's samples. A batch is one real graph, and the padding another."""
 
     def __init__(self, fields: Fields, sampler: Sampler, budget: Budget, capacity: Dict[Axis, int]) -> None:
         self.fields = fields
@@ -72,35 +79,64 @@ class Batcher:
         if isinstance(sampler, WholeGraph) or (sampler.neighbors is not None and not sampler.neighbors.replace):
             ends = (ends for edges in graph.edge_index.values() for ends in edges if len(ends))
             self.max_degree = max((int(each.bincount().max()) for each in ends), default=0)
-        self._whole: Dict[Any, Batch] = {}
-        self._padders: Dict[str, Padder] = {}
+        self._whole: Dict[object, Tuple[Batch, Batch]] = {}  # A blank batch and the padded one.
+        self._tables: Dict[str, SampleTables] = {}
 
     def __call__(self, seeds: Seeds, step: SampledStep, device: torch.device) -> Batch:
-        """Only a whole graph, which is padded once and then kept, goes to ``device`` here."""
+        """A batch that is not gathered yet. Only a whole graph, which is padded once and kept, is on ``device``."""
         axis = axis_name(self.graph, "link" if isinstance(seeds, LinkSeeds) else "node", seeds.kind)
         if isinstance(seeds, LinkSeeds) or not isinstance(self.sampler, WholeGraph):
-            return mark_seeds(self._pad(seeds, step, axis), axis)
+            return self._sample(seeds, step, axis)
         if (seeds.kind, device) not in self._whole:
             # What validation makes in inference mode could not serve training.
             with torch.inference_mode(False):
-                self._whole = {(seeds.kind, device): self._pad(seeds, step, axis).to(device)}
-        batch = copy.copy(self._whole[seeds.kind, device])
-        store = store_in(batch, seeds.kind)
-        for key, values in _seed_fields(seeds, step, len(store.seed_mask)).items():
-            store[key] = values.to(device)
-        return mark_seeds(batch, axis, is_whole=True)
+                whole = gathered(self._sample(seeds, step, axis)).to(device)
+                self._whole = {(seeds.kind, device): (self._tables[seeds.name].specimen.blank, whole)}
+        blank, whole = self._whole[seeds.kind, device]
+        own = _seed_fields(seeds, step, known_padding(whole).capacities[axis])
+        padding = replace(known_padding(whole), seeds=ScoredRows(axis, int(own["seed_mask"].sum()), False))
+        own = {
+            axis_name(self.graph, key, seeds.kind): values.to(device, non_blocking=True) for key, values in own.items()
+        }
+        return Step(_WholeGraphStep(blank, whole, own, padding), 0, padding).as_batch()
 
-    def _pad(self, seeds: Seeds, step: SampledStep, axis: str) -> Batch:
+    def _sample(self, seeds: Seeds, step: SampledStep, axis: str) -> Batch:
         if isinstance(seeds, LinkSeeds):
             scored = seeds.scored(step.items)[:, 0]
             labels, places = seeds.labels_at(scored), seeds.input_ids_at(scored)
             given = {"edge_label_index": step.rows, "input_id": places, "edge_label": labels}
+            rows = ScoredRows(axis, len(scored), True)
         else:
-            given = {**_seed_fields(seeds, step, step.load["node", seeds.kind])}
-        added = {axis_name(self.graph, key, seeds.kind): rows for key, rows in given.items() if rows is not None}
-        if seeds.name not in self._padders:
-            self._padders[seeds.name] = Padder(self.fields, self.budget, self.max_degree, axis, added)
-        return self._padders[seeds.name](step.sample, added)
+            marks = _seed_fields(seeds, step, step.load["node", seeds.kind])
+            given, count = {**marks}, int(marks["seed_mask"].sum())
+            rows = ScoredRows(axis, count, bool(marks["seed_mask"][:count].all()))
+        added = {axis_name(self.graph, key, seeds.kind): each for key, each in given.items() if each is not None}
+        if seeds.name not in self._tables:
+            self._tables[seeds.name] = SampleTables(self.fields, self.budget, self.max_degree, axis, added)
+        tables, plan = self._tables[seeds.name], [np.zeros(1, np.int64)]
+        return next(batches_of(tables(step.sample, added), plan, tables.sizes, tables.bounds, seeds=rows))
+
+
+class _WholeGraphStep(Steps):
+    """Every form is the padded graph that is kept, or a view of it, with the seed fields of this step."""
+
+    def __init__(self, blank: Batch, whole: Batch, seed_fields: Mapping[str, Tensor], padding: Padding) -> None:
+        self.whole = whole
+        self.fields = {**flat_fields(whole), **seed_fields}
+        super().__init__(blank, list(self.fields), [padding])
+
+    def batch(self, number: int, padding: Padding) -> Batch:
+        batch = like(self.whole, self.paddings[0])
+        for key, value in self.fields.items():
+            # Traces rely on the bounds of indices and masks, so no edit may reach those that are kept.
+            field = padding.layout.fields.get(key)
+            is_relied_on = isinstance(value, Tensor) and (field is None or field.points)
+            is_copied_anyway = field is not None and field.spec.dim and not padding.is_padded
+            assign(fields_of(batch), key, value.clone() if is_relied_on and not is_copied_anyway else value)
+        return batch if padding.is_padded else cut(batch, padding)
+
+    def fixed_size(self, keys: Sequence[str], on_device: Optional[DeviceTable] = None) -> List[Tensor]:
+        return [self.fields[key][None] for key in keys]
 
 
 def make_batcher(

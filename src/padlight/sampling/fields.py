@@ -1,14 +1,11 @@
 """Which fields of the large graph a batch carries, and reading a sample's rows of them."""
 
-from typing import Any, Collection, List, Mapping, NamedTuple, Optional, Sequence, Union
+from typing import Any, Collection, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric import Index
-from torch_geometric.data import HeteroData
-from torch_geometric.data.data import BaseData
-from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed_name
@@ -136,11 +133,6 @@ class Fields:
 def is_indices(key: str) -> bool:
     """Whether PyG takes a field of this name for node ids."""
     return "index" in key or key == "face"
-
-
-def store_in(data: BaseData, kind: Any) -> Union[BaseData, BaseStorage]:
-    """The store of a node or edge type, in a graph of either sort."""
-    return data[kind] if isinstance(data, HeteroData) and kind is not None else data
 
 
 def read_rows(values: Any, ids: Tensor) -> Tensor:

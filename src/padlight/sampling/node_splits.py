@@ -6,7 +6,7 @@ from typing import Any, Dict
 import torch
 from torch import Tensor
 
-from padlight.sampling.fields import store_in
+from padlight.batching.schema.field_names import store_in
 from padlight.sampling.graph import NODE, LargeGraph, describe
 from padlight.sampling.seeds import NodeSeeds
 from padlight.sampling.splits import SCORED_SPLITS, Splits, tensor_or_field

@@ -14,21 +14,22 @@ from torch.nn.parameter import is_lazy as is_blank
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.data import BaseData
 
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.metadata import padding_of
-from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.padding.steps import padded_batch
 from padlight.batching.planning.snapshot import peek
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.levels import settle_layout
-from padlight.batching.schema.nesting import graphs_in, map_members
 from padlight.batching.schema.tabulate import tabulate
+from padlight.batching.schema.trees import graphs_in, map_members, named_leaves
 from padlight.tracing.comparison import Verdict, compare
 from padlight.tracing.inputs import inputs_from
 from padlight.tracing.padded import on_real_rows
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.source_locations import Finding, finding_of
 from padlight.tracing.trace import TraceSettings, materialize, trace_step
-from padlight.tracing.trees import TraceError, named_leaves
+from padlight.tracing.trees import TraceError
 from padlight.utils.randomness import keeping_generators
 
 _GRAPHS = 64  # How many graphs are read, which is enough to settle each field's level.
@@ -165,8 +166,8 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
             return Report("wrong", True, (found.wrong,))
         verdict = verdict if verdict.unverifiable else found
     if verdict.unverifiable:
-        doubt = Finding(f"The trace could not be checked: {verdict.unverifiable}", remedy="Compare with an eager run.")
-        return Report("unverifiable", True, (doubt,))
+        reason = Finding(f"The trace could not be checked: {verdict.unverifiable}", remedy="Compare with an eager run.")
+        return Report("unverifiable", True, (reason,))
     return Report("exact", True)
 
 
@@ -182,21 +183,21 @@ def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str
         if not (hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")):
             raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
         graphs = peek("the graphs to check", graphs, lambda: _first_of(iter(graphs)))
-    padding = padding_of(graphs)
-    if padding is not None:
-        return graphs if padding.source is None or not isinstance(graphs, BaseData) else padding.source
+    if padding_of(graphs) is not None:
+        return graphs
     if not isinstance(graphs, BaseData) and any(isinstance(part, Batch) for part in graphs_in(graphs)):
         raise TypeError("check got tuples or dicts of batches that padlight did not pad. Pass their dataset.")
     if isinstance(graphs, (Data, HeteroData)):
         graphs = graphs.to_data_list() if isinstance(graphs, Batch) else [graphs]
     table = tabulate(graphs[:_GRAPHS], "the graphs to check", exclude_keys=excluded)
-    gather = gatherer_of(table, settle_layout([table], levels, follow_batch))
+    checked = CheckedTable(table, settle_layout([table], levels, follow_batch))
     # More than half of each axis is padding, and the bounds leave room in a dense batch.
     used = np.arange(min(len(table), _USED))
-    sizes = {axis: 2 * int(rows[used].sum()) + 5 for axis, rows in gather.counts.items()}
+    sizes = {axis: 2 * int(rows[used].sum()) + 5 for axis, rows in checked.counts.items()}
     sizes["graph"] = 2 if len(table) == 1 else sizes["graph"]
-    tight = gather.bounds(used)
-    return gather(used, sizes, Bounds({axis: width + 2 for axis, width in tight.widths.items()}, tight.max_degree + 2))
+    tight = checked.bounds(used)
+    bounds = Bounds({axis: width + 2 for axis, width in tight.widths.items()}, tight.max_degree + 2)
+    return padded_batch(checked, used, sizes, bounds)
 
 
 def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Callable[[Any], Any]:

@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import warnings
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.lowering.state import Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, InTraceOnly, Pending
@@ -22,7 +23,7 @@ from padlight.tracing.recording import Record, StepSpec, record_eagerly
 from padlight.tracing.repeatable import Repeatable
 from padlight.tracing.source_locations import Finding, definition_of
 from padlight.tracing.trace import Trace, Values, broken, run_eagerly
-from padlight.tracing.trees import map_leaves, named_leaves
+from padlight.utils.closeness import first_mismatch, largest
 
 Results = Dict[str, Tensor]  # All that a run has computed, by a description.
 Retrace = Callable[[StepSpec, Inputs], Trace]
@@ -140,9 +141,9 @@ def compare(
         own = _verdicts(trace, spec, inputs, weights, _disturbed, [rough if is_large else near, rough])
         if own[0] == Verdict():
             return own[0]
-        habits = copy.copy(spec.habits)
-        vars(habits).update({name: copy.copy(value) for name, value in vars(habits).items()})
-        wide_spec = dataclasses.replace(spec, step=wide_step, habits=habits)
+        state_usage = copy.copy(spec.state_usage)
+        vars(state_usage).update({name: copy.copy(value) for name, value in vars(state_usage).items()})
+        wide_spec = dataclasses.replace(spec, step=wide_step, state_usage=state_usage)
         wide_inputs = inputs.with_tensors(list(map(widen, inputs.tensors)))._replace(
             batch=map_leaves(widen, inputs.batch)
         )
@@ -174,7 +175,20 @@ def _verdicts(
     found = runs.traced()
     if found is None:
         return [Verdict(unverifiable="the step takes another branch with other weights or draws")] * len(tolerances)
-    return [Verdict(_finding(trace, expected, found, tolerance)) for tolerance in tolerances]
+    findings = [_finding(trace, expected, found, tolerance, {}) for tolerance in tolerances]
+    if findings[0] and tolerances[0] is _IN_FLOAT64:
+        # Normalising constant features twice makes terms so large that their rounding shows in a sum that is zero.
+        other = _Runs(trace, spec, inputs, batch_weights, lambda tensor: _rounded_otherwise(copied(tensor))).eager()
+        alike = (name for name, x in other.items() if x.is_floating_point() and x.shape == expected.get(name, x).shape)
+        noise = {name: largest(other[name] - expected.get(name, other[name])) for name in alike}
+        findings = [_finding(trace, expected, found, tolerance, noise) for tolerance in tolerances]
+    return list(map(Verdict, findings))
+
+
+def _rounded_otherwise(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float64 and tensor.requires_grad:
+        tensor.data.mul_(1 + 2**-50)
+    return tensor
 
 
 def _copied(tensor: Tensor) -> Tensor:
@@ -210,7 +224,7 @@ class _Runs:
         # `type` can tell a list from the stand-in that defers its appends, so then the eager step gets the list.
         self.defers_appends = "type" not in trace.guards.names
         if not self.defers_appends:
-            self.spec = dataclasses.replace(spec, habits=dataclasses.replace(spec.habits, unread={}))
+            self.spec = dataclasses.replace(spec, state_usage=dataclasses.replace(spec.state_usage, unread={}))
         self.originals = {id(slot.get()): slot.get() for slot in (*(group[0] for group in self.slots), *trace.slots)}
         self.names = {id(slot.get()): slot.key for slot in (*trace.slots, *(group[0] for group in self.slots))}
         self.names.update({id(x): name for name, x in (*spec.model.named_parameters(), *spec.model.named_buffers())})
@@ -305,13 +319,16 @@ class _Converting(Filler):
         return call(*args, **kwargs)
 
 
-def _finding(trace: Trace, expected: Results, found: Results, tolerance: _Tolerance) -> Optional[Finding]:
-    sizes = {name: _magnitude(tensor) for name, tensor in expected.items() if not name.startswith("the tensor ")}
+def _finding(
+    trace: Trace, expected: Results, found: Results, tolerance: _Tolerance, noise: Mapping[str, float]
+) -> Optional[Finding]:
+    sizes = {name: largest(tensor) for name, tensor in expected.items() if not name.startswith("the tensor ")}
     gradients = [size for name, size in sizes.items() if name.startswith(_GRADIENT)]
     scales = max(sizes.values(), default=0.0), max(gradients, default=0.0)
     for name in {**expected, **found}:
         scale = scales[name.startswith(_GRADIENT) and tolerance is not _IN_FLOAT64]
-        difference = _difference(expected.get(name), found.get(name), tolerance, scale)
+        absolute = max(tolerance.absolute * scale, min(8 * noise.get(name, 0.0), tolerance.relative * scale))
+        difference = _difference(expected.get(name), found.get(name), tolerance, absolute)
         # A replaced layer keeps other notes on itself than the stock one.
         if difference and ((name in expected and name in found) or not name.startswith(_ASSIGNED)):
             model = trace.model
@@ -322,20 +339,13 @@ def _finding(trace: Trace, expected: Results, found: Results, tolerance: _Tolera
     return None
 
 
-def _magnitude(tensor: Tensor) -> float:
-    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.is_floating_point() and tensor.numel() else 0.0
-
-
 def _difference(
-    expected: Optional[Tensor], found: Optional[Tensor], tolerance: _Tolerance, scale: float
+    expected: Optional[Tensor], found: Optional[Tensor], tolerance: _Tolerance, absolute: float
 ) -> Optional[str]:
     if expected is None or found is None:
         return "it exists in one of the two runs only"
     if expected.shape != found.shape:
         return f"it has shape {list(found.shape)} instead of {list(expected.shape)}"
-    dtype = torch.promote_types(expected.dtype, torch.float32 if expected.is_floating_point() else torch.float64)
-    expected, found = expected.to(dtype), found.to(expected.device, dtype)
-    allowed = tolerance.relative * _magnitude(expected) + tolerance.absolute * scale
-    off = ~torch.isclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
-    is_different = int(off.sum()) > int(tolerance.outliers * off.numel())
-    return f"{found[off][0]:.8g} instead of {expected[off][0]:.8g}" if is_different else None
+    allowed = tolerance.relative * largest(expected) + absolute
+    mismatch = first_mismatch(found, expected, allowed, tolerance.outliers)
+    return mismatch and f"{mismatch[0]:.8g} instead of {mismatch[1]:.8g}"

@@ -14,14 +14,15 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from padlight import compat
+from padlight.batching.schema.trees import map_leaves
 from padlight.compat import patches
 from padlight.lowering.counts import shadow_in_caller
 from padlight.lowering.frames import is_library, origin_of
-from padlight.lowering.state import LOWERING, current_frames, doubt, lowering, refuse
+from padlight.lowering.state import LOWERING, current_frames, lowering, refuse, refuse_later
 from padlight.lowering.tensor import Padded
 from padlight.lowering.texts import stand_in
 from padlight.masking.metrics import widen_integers
-from padlight.tracing.trees import TraceError, map_leaves
+from padlight.tracing.trees import TraceError
 from padlight.utils.patching import assigned
 
 _LOG_METHODS = ("log", "log_dict")
@@ -93,7 +94,7 @@ class Pending:
         """Return 1, and refuse at the end of the run, unless the result only extended a list, which needs no length."""
         if LOWERING.get() is None:
             self.refuse()
-        doubt(*_TOO_EARLY)
+        refuse_later(*_TOO_EARLY)
         return 1
 
     def __iter__(self) -> Iterator[Any]:

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.matrices import layout_name, matrix_of
+from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.lowering.counts import Number
 from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.state import Lowering
 from padlight.lowering.tensor import Padded
 from padlight.tracing.effects import Pending
-from padlight.tracing.trees import HostValue, map_leaves, named_leaves
+from padlight.tracing.trees import HostValue
 
 
 class Output:

@@ -6,29 +6,22 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Se
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
-from padlight.batching.padding.metadata import known_padding, padding_of, set_padding
-from padlight.batching.padding.real_rows import matrix_sizes, with_entries
-from padlight.batching.padding.repadding import PaddedField, Repadder
+from padlight.batching.padding.fixed_size import FieldPadder, PaddedField, filled_up
+from padlight.batching.padding.metadata import known_padding, set_padding
+from padlight.batching.padding.real_rows import has_real_rows, with_entries
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
 from padlight.batching.schema.layout import Extent
 from padlight.batching.schema.matrices import is_matrix
-from padlight.batching.schema.nesting import assign, flat_fields, graphs_in, map_members, members_of
+from padlight.batching.schema.nesting import assign, flat_fields
+from padlight.batching.schema.trees import graphs_in, map_leaves, map_members, members_of, named_leaves
 from padlight.lowering.batch import field_of
 from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.tensor import Padded
-from padlight.tracing.trees import (
-    HostValue,
-    LeafSpec,
-    TraceError,
-    forget_host_notes,
-    is_constant,
-    map_leaves,
-    named_leaves,
-    specs_of,
-)
+from padlight.tracing.trees import HostValue, LeafSpec, TraceError, forget_host_notes, is_constant, specs_of
 
 
 class Inputs(NamedTuple):
@@ -47,7 +40,7 @@ class Inputs(NamedTuple):
         matrices: By that path and a field's name, the layout of each sparse matrix and whether it is coalesced.
     """
 
-    batch: Any
+    batch: Batch
     leaves: List[Tuple[str, Any]]
     fields: Dict[str, PaddedField]
     counts: Dict[str, int]
@@ -61,7 +54,7 @@ class Inputs(NamedTuple):
     @property
     def names(self) -> List[str]:
         """The path of each of ``tensors``."""
-        return [name for name, leaf in self.leaves if isinstance(leaf, Tensor)]
+        return [leaf.name for leaf in self.leaf_specs if leaf.dtype is not None]
 
     @property
     def bounds(self) -> List[Any]:
@@ -72,17 +65,17 @@ class Inputs(NamedTuple):
         return self._replace(tensors=list(tensors))
 
 
-def inputs_from(batch: Any, repadder: Optional[Repadder] = None, is_unseen: bool = False) -> Inputs:
-    """Take a batch of real rows apart, or a tuple or dict of those, and find the padded tensor behind each field."""
-    dense, repadder = _dense(batch), repadder or Repadder()
+def inputs_from(batch: Batch, padder: Optional[FieldPadder] = None, is_unseen: bool = False) -> Inputs:
+    """Take a batch of real rows apart, or a tuple or dict of those, and pad each field."""
+    dense, padder = _dense(batch), padder or FieldPadder()
     found = Inputs(batch, named_leaves(dense, "batch", _are_names), {}, {}, {}, [], [], dense, {}, {})
     samples: Dict[int, str] = {}  # The parts of an item have the same `ids`, and share the axis of the graphs.
     originals = dict(members_of(batch)) if dense is not batch else {}
     for path, part in members_of(dense):
-        if not _is_cut(part):
+        if not has_real_rows(part):
             continue
         padding, is_first = known_padding(part), not found.axes
-        own = (repadder if is_first else repadder.for_part(path))(part, is_unseen)
+        own = (padder if is_first else padder.for_part(path))(part, is_unseen)
         axes = found.axes[path] = {axis: axis if is_first else f"{axis} of batch{path}" for axis in own.counts}
         axes["graph"] = samples.setdefault(id(padding.ids) if padding.depth else len(found.axes), axes["graph"])
         found.counts.update({axes[axis]: count for axis, count in own.counts.items()})
@@ -99,29 +92,38 @@ def inputs_from(batch: Any, repadder: Optional[Repadder] = None, is_unseen: bool
         if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
             raise TraceError(f"{name} is a sparse tensor that the loader did not make. Make it in a transform.")
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
-    return found._replace(tensors=tensors, leaf_specs=specs_of(padded))
+    beside = [(name, holder[key]) for name, holder, key in _beside_fields(batch)]
+    specs = specs_of(padded) + [LeafSpec(name, [value] if _is_plain(value) else "") for name, value in beside]
+    return found._replace(leaves=found.leaves + beside, tensors=tensors, leaf_specs=specs)
 
 
-def _is_cut(part: Any) -> bool:
-    return isinstance(part, BaseData) and getattr(padding_of(part), "source", None) is not None
+def _beside_fields(batch: Batch) -> List[Tuple[str, dict, str]]:
+    """The path, the holder and the name of each attribute that PyG keeps out of the fields, such as ``_scale``."""
+    parts = [(path, part) for path, part in members_of(batch) if isinstance(part, BaseData)]
+    found = [(path, *each) for path, part in parts for each in compat.attributes_beside_fields(part)]
+    return [(f"batch{path}.{key}", holder, key) for path, holder, key in found]
 
 
-def _are_names(tree: Any) -> bool:
+def _is_plain(value: object) -> bool:
+    return is_constant(value) or isinstance(value, str)
+
+
+def _are_names(tree: object) -> bool:
     """Strings beside the graphs are as many as those, and so must be one leaf."""
     return type(tree) is list and bool(tree) and all(isinstance(item, str) for item in tree)
 
 
-def _dense(batch: Any) -> Any:
-    if not any(_is_cut(part) and known_padding(part).layout.matrices for part in graphs_in(batch)):
+def _dense(batch: Batch) -> Any:
+    if not any(has_real_rows(part) and known_padding(part).layout.matrices for part in graphs_in(batch)):
         return batch
-    return map_members(lambda part: with_entries(part) if _is_cut(part) else part, batch)
+    return map_members(lambda part: with_entries(part) if has_real_rows(part) else part, batch)
 
 
-def _matrices(batch: Any) -> Dict[str, Tuple[torch.layout, bool]]:
+def _matrices(batch: Batch) -> Dict[str, Tuple[torch.layout, bool]]:
     padding, found = known_padding(batch), {}
     for key, matrix in fields_of(batch).items():
         if key in padding.layout.matrices and is_matrix(matrix):
-            if list(matrix.shape[:2]) != matrix_sizes(padding, key, padding.sizes):
+            if list(matrix.shape[:2]) != padding.matrix_sizes(key, padding.sizes):
                 raise TraceError(f"A hook has changed the shape of the sparse field {key!r}. Do that in a transform.")
             found[key] = matrix.layout, matrix.layout != torch.sparse_coo or matrix.is_coalesced()
     return found
@@ -141,8 +143,8 @@ def _pad_beside_graphs(inputs: Inputs) -> None:
         if parts and isinstance(value, Tensor) and value.dim():
             axis = inputs.axes[max(parts, key=lambda part: len(commonprefix([part, path])))]["graph"]  # noqa: RUF071
             if len(value) == inputs.counts[axis]:
-                spare = value.new_zeros(inputs.capacities[axis] - len(value), *value.shape[1:])
-                inputs.fields[f"batch{path}"] = PaddedField(torch.cat([value.detach(), spare]), (Extent(axis, 0),))
+                padded = filled_up(value.detach(), 0, inputs.capacities[axis])
+                inputs.fields[f"batch{path}"] = PaddedField(padded, (Extent(axis, 0),))
 
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
@@ -158,6 +160,8 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
         return leaf if is_constant(leaf) else HostValue(name)
 
     batch = map_leaves(symbolic, inputs.dense, _are_names)
+    for name, holder, key in _beside_fields(batch):
+        holder[key] = holder[key] if _is_plain(holder[key]) else HostValue(name, "is no field")
     parts = {path: part for path, part in members_of(batch) if isinstance(part, BaseData)}
     for part in parts.values():
         forget_host_notes(part)
@@ -169,19 +173,19 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
     for (path, key), kind in inputs.matrices.items():
         fields, padding = fields_of(parts[path]), known_padding(parts[path])
         index, value = fields[key]["index"], fields[key]["value"]
-        fields[key] = SparseMatrix(index, value, matrix_sizes(padding, key, padding.sizes), *kind)
+        fields[key] = SparseMatrix(index, value, padding.matrix_sizes(key, padding.sizes), *kind)
     return batch
 
 
 class Edits:
     """What a step does to the fields of its batch, which hooks see afterwards."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.before = self._fields(batch)
 
     @staticmethod
-    def _fields(batch: Any) -> Dict[Tuple[Optional[str], str], Tuple[Any, Any]]:
+    def _fields(batch: Batch) -> Dict[Tuple[Optional[str], str], Tuple[Any, Any]]:
         """By the path of their batch and their name. What lies outside PyG objects has only a path."""
         found: Dict[Tuple[Optional[str], str], Any] = {}
         for path, part in members_of(batch):
@@ -204,14 +208,14 @@ class Edits:
                 yield _editor(path), key, value
 
 
-def _writes(value: Any) -> Optional[int]:
+def _writes(value: object) -> Optional[int]:
     if isinstance(value, SparseMatrix):
         return None
     return value.refresh().writes if isinstance(value, Padded) else compat.version_of(value)
 
 
 def _editor(path: Optional[str], in_place: bool = False) -> Callable[..., None]:
-    def edit(batch: Any, key: str, value: Any) -> None:
+    def edit(batch: Batch, key: str, value: Any) -> None:
         part = None if path is None else dict(members_of(batch))[path]
         if in_place:
             (dict(named_leaves(batch, "batch")) if part is None else flat_fields(part))[key].detach().copy_(value)

@@ -1,19 +1,18 @@
 """``padded``: a step of one's own, outside a Trainer."""
 
-import copy
 import functools
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Iterator
 
 import torch
 from torch_geometric.data import Batch, HeteroData
 
 from padlight import compat
+from padlight.batching.padding.fixed_size import PaddedField, indices_of
 from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.padding.real_rows import is_padded, real_rows
-from padlight.batching.padding.repadding import PaddedField, indices_of
 from padlight.batching.schema.field_names import fields_of, suffixed
-from padlight.batching.schema.nesting import entries_of, graphs_in
+from padlight.batching.schema.trees import entries_of, graphs_in
 from padlight.lowering.batch import field_of
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
@@ -57,16 +56,16 @@ def padded(model: torch.nn.Module, batch: Batch) -> Iterator[None]:
         )
     cut_in_place(batch)
     with ExitStack() as stack:
-        if padding is not None and padding.present and padding.counts is None:
+        if padding is not None and padding.is_padded and padding.counts is None:
             stack.enter_context(_masked_in_place(batch))
         stack.enter_context(on_real_rows(model, batch))
         yield
 
 
-def cut_in_place(batch: Any) -> None:
+def cut_in_place(batch: Batch) -> None:
     """Cut a padded batch to its real rows in place. Anything else is left as it is."""
     if is_padded(batch) and entries_of(batch) is None:
-        compat.become(batch, real_rows(copy.copy(batch)))
+        compat.become(batch, real_rows(batch))
     elif is_padded(batch):
         for (key, part), (_, real) in zip(entries_of(batch) or (), entries_of(real_rows(batch)) or ()):
             if not isinstance(batch, tuple):
@@ -76,7 +75,7 @@ def cut_in_place(batch: Any) -> None:
 
 
 @contextmanager
-def on_real_rows(model: torch.nn.Module, batch: Any) -> Iterator[None]:
+def on_real_rows(model: torch.nn.Module, batch: Batch) -> Iterator[None]:
     """Run an eager step on a batch that has been cut.
 
     It differs from stock only in that maskers find the batch, and that BatchNorm takes a single row, as a short last
@@ -105,7 +104,7 @@ def _masked_in_place(batch: Batch) -> Iterator[None]:
         masks = {axis: given[suffixed(axis, "mask")] for axis in padding.layout.masked_axes}
         counts = {a: host_number(a, (2, len(m)), True, functools.partial(_count, m)) for a, m in masks.items()}
         indices = indices_of(padding)
-        counts.update({each.end: counts["graph"] for each in indices.values() if each and each.end})
+        counts.update({each.end: counts["graph"] for each in indices.values() if each.end})
         try:
             for key, extent in padding.layout.extents.items():
                 if key in given and extent.axis in counts and (extent.dim is None or torch.is_tensor(given[key])):

@@ -26,13 +26,14 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from padlight import compat
+from padlight.batching.schema.trees import map_leaves
 from padlight.compat import patches
 from padlight.lowering.context import lowered
 from padlight.lowering.counts import host_number
 from padlight.lowering.expressions import ANY, Span
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.requirements import report
-from padlight.lowering.state import LOWERING, Lowering, Requirement, doubt, refuse, resumed
+from padlight.lowering.state import LOWERING, Lowering, Requirement, refuse, refuse_later, resumed
 from padlight.lowering.tensor import map_arguments, slots_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, InTraceOnly, Pending, on_host, recording
@@ -42,10 +43,9 @@ from padlight.tracing.host_templates import Collector
 from padlight.tracing.inputs import Edits, Inputs, symbolic_batch
 from padlight.tracing.python_state.objects import set_contents
 from padlight.tracing.python_state.slots import Read, Slot, Write, find_slots
-from padlight.tracing.python_state.stand_ins import Copies, Habits, StandIns
+from padlight.tracing.python_state.stand_ins import Copies, StandIns, StateUsage
 from padlight.tracing.python_state.unseen import SEEDING
 from padlight.tracing.python_state.watcher import Watcher, watching
-from padlight.tracing.trees import map_leaves
 
 StepFunction = Callable[..., Any]
 
@@ -67,7 +67,7 @@ class StepSpec:
     step: Callable[..., Any]
     arguments: Dict[str, Any] = field(default_factory=dict)
     roots: Tuple[Any, ...] = ()
-    habits: Habits = field(default_factory=Habits)
+    state_usage: StateUsage = field(default_factory=StateUsage)
     returns_parts: bool = False
 
     def eagerly(self, batch: object) -> Any:
@@ -176,7 +176,7 @@ def record_step(
     tensor that the step finds in Python.
     """
     numbers = _Numbers(state, vector)
-    stand_ins = StandIns(spec.habits, numbers.lift, copies or Copies())
+    stand_ins = StandIns(spec.state_usage, numbers.lift, copies or Copies())
     state.defer = lambda call, /, *args, **kwargs: on_host(InTraceOnly(call), *args, **kwargs)
     with _watched(spec.model, stand_ins) as (record, effects), lowered(state, record.watcher.notice):
         record.watcher.reach(spec.roots, "the function")
@@ -222,7 +222,7 @@ def record_eagerly(
     spec: StepSpec, batch: object, batch_weights: Optional[BatchWeights], wanted: Sequence[Tensor], copies: Copies
 ) -> Record:
     """Run the stock step on real rows, and record it as ``record_step`` records a lowered one."""
-    with _watched(spec.model, StandIns(spec.habits, None, copies)) as (record, effects):
+    with _watched(spec.model, StandIns(spec.state_usage, None, copies)) as (record, effects):
         record.watcher.reach(spec.roots, "the function")
         edits = Edits(batch)
         dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
@@ -266,7 +266,7 @@ def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Ite
     whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
-    watched = _watched(model, StandIns(Habits(), None, copies), spared)
+    watched = _watched(model, StandIns(StateUsage(), None, copies), spared)
     with watched as (record, effects), on_each_call(record.watcher.notice):
         yield effects
 
@@ -320,7 +320,9 @@ def _finish(record: Record, collect: Collector, result: object, effects: List[Ef
     for key, text in collect.state.texts.items() if collect.state else ():
         if key not in collect.texts:
             problem = "Python uses a string that is made from a value that changes from step to step"
-            doubt(problem, "Such a string can only be printed, logged, returned or kept. Use it in a hook", text.frames)
+            refuse_later(
+                problem, "Such a string can only be printed, logged, returned or kept. Use it in a hook", text.frames
+            )
 
 
 def _shape_and_dtype(value: object) -> Optional[Tuple[Tuple[int, ...], torch.dtype]]:

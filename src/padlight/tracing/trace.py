@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
+from padlight.batching.schema.trees import map_leaves
 from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
@@ -34,7 +35,7 @@ from padlight.tracing.recording import (
     undoing_effects,
 )
 from padlight.tracing.source_locations import not_static, user_location
-from padlight.tracing.trees import LeafSpec, TraceError, map_leaves, restore_host_notes
+from padlight.tracing.trees import LeafSpec, TraceError, restore_host_notes
 from padlight.utils.randomness import keeping_generators
 
 Values = Dict[Any, Any]  # One batch's numbers by name, and what its `HostValue`s stand for.
@@ -264,7 +265,7 @@ def _lowered(spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weig
         except TraceError:
             raise
         except Exception as error:
-            if spec.habits.relax():
+            if spec.state_usage.relax():
                 continue
             if not isinstance(error, NoRuleError) and not compat.needs_values(error):
                 run_eagerly(spec, inputs, settings)  # It raises what stock raises.
@@ -343,10 +344,10 @@ def _traced(
         if any(map(compat.has_gradient_hook, state)):
             raise TraceError(GRADIENT_HOOK)
         watcher = records[0].watcher
-        if spec.habits.learn(watcher.reads, watcher.known, watcher.reached(), records[0].writes):
+        if spec.state_usage.learn(watcher.reads, watcher.known, watcher.reached(), records[0].writes):
             raise Restart
-        if lowering.doubts:
-            raise lowering.doubts[0]
+        if lowering.later_refusals:
+            raise lowering.later_refusals[0]
         with recorder or nullcontext():
             records[0].store()
         if recorder and recorder.objective is not None:
@@ -366,7 +367,7 @@ def _traced(
     kept = _tidy(graph, [group[0] for group in slots], found)
     needed = {id(slot.get()) for slot in kept}
     used = {key for key, read in reads.items() if id(read.slot.get()) in needed or id(read.value) in lowering.touched}
-    guards = Guards(record.watcher, {*spec.habits.lifted, *spec.habits.unread}, used, settings.guards_strides)
+    guards = Guards(record.watcher, {*spec.state_usage.lifted, *spec.state_usage.unread}, used, settings.guards_strides)
     trained = [slots[trainable[position]][0] for position in record.gradients]
     conditions = [guard for guard in lowering.guards.values() if guard.number.expression.on_host]
     checks = [guard for guard in lowering.guards.values() if not guard.number.expression.on_host]

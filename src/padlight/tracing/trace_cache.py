@@ -1,10 +1,11 @@
 """The traces of one step: which one a batch may use, and when another is made."""
 
-import dataclasses
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
-from padlight.batching.padding.deferred import planned_step
-from padlight.batching.padding.repadding import Repadder
+from torch_geometric.data import Batch
+
+from padlight.batching.padding.fixed_size import FieldPadder
+from padlight.batching.padding.steps import step_of
 from padlight.lowering.state import Guard
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import require_agreement
@@ -42,7 +43,7 @@ class TraceCache:
         self.settings = settings
         self.is_compared = is_compared
         self.first_use = ""
-        self.repadder = Repadder()
+        self.padder = FieldPadder()
         self.known: List[Trace] = []
         self.codes: Dict[str, None] = {}
         self.miss = ""
@@ -51,15 +52,15 @@ class TraceCache:
 
     @property
     def revisions(self) -> int:
-        return self.lifts + sum(each.revisions for each in (self.repadder, *self.repadder.others.values()))
+        return self.lifts + sum(each.revisions for each in (self.padder, *self.padder.others.values()))
 
-    def inputs(self, batch: Any) -> Inputs:
-        """Return the padded tensors behind ``batch``, which is cut to its real rows in place."""
-        is_unseen = planned_step(batch) is not None
+    def inputs(self, batch: Batch) -> Inputs:
+        """Pad the real rows of ``batch`` as they are now. A padded batch loses its padding in place."""
+        is_unseen = step_of(batch) is not None
         cut_in_place(batch)  # A module without the mixin has not done that.
         if not self.known:
             materialize(self.spec, batch)
-        return inputs_from(batch, self.repadder, is_unseen)
+        return inputs_from(batch, self.padder, is_unseen)
 
     def fitting(
         self,
@@ -115,7 +116,7 @@ class TraceCache:
         if is_stale:
             changes = list(self.known[0].guards.changes())
             self.miss = changes[0].text
-            self.lifts += sum(self.spec.habits.lift(change.number) for change in changes if change.number)
+            self.lifts += sum(self.spec.state_usage.lift(change.number) for change in changes if change.number)
         elif self.known:
             self.miss = _shape_change(self.known[0].leaf_specs, inputs.leaf_specs)
             if not inputs.counts:
@@ -134,20 +135,15 @@ class TraceCache:
         trace = trace_step(self.spec, inputs, self.settings, batch_weights)
         identity = trace.identity  # From before it is rewritten.
         self.rewrite(trace)
+
+        def retrace(spec: StepSpec, inputs: Inputs) -> Trace:
+            weights = batch_weights and batch_weights.to(device_of(spec.model, inputs))
+            again = trace_step(spec, inputs, self.settings, weights)
+            self.rewrite(again)
+            return again
+
         if identity not in self.codes and self.is_compared:
-            # Where the device builds the backward pass, a twin that has one is compared.
-            settings = dataclasses.replace(
-                self.settings, differentiate=self.settings.differentiate or self.settings.grad_enabled
-            )
-
-            def retrace(spec: StepSpec, inputs: Inputs) -> Trace:
-                device = device_of(spec.model, inputs)
-                twin = trace_step(spec, inputs, settings, batch_weights and batch_weights.to(device))
-                self.rewrite(twin)
-                return twin
-
-            compared = trace if settings == self.settings else retrace(self.spec, inputs)
-            require_agreement(compared, self.spec, inputs, batch_weights, retrace)
+            require_agreement(trace, self.spec, inputs, batch_weights, retrace)
         self.codes[identity] = None
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace

@@ -1,17 +1,16 @@
-"""Taking batches and step results apart into tensors, and putting them together again."""
+"""What a trace makes of the leaves of a batch that are no tensors, and the error of a step that it cannot repeat."""
 
-import copy
 import dataclasses
-from typing import Any, Callable, Iterator, List, NamedTuple, NoReturn, Optional, Tuple
+from typing import Any, Iterator, List, NamedTuple, NoReturn, Tuple
 
 from torch import Tensor
-from torch_geometric.data import Batch, HeteroData
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.padding.metadata import padding_of, set_padding
-from padlight.batching.schema.nesting import members_of
-from padlight.lowering.state import doubt, refuse
+from padlight.batching.schema.trees import members_of
+from padlight.lowering.state import refuse, refuse_later
 
 
 class TraceError(RuntimeError):
@@ -27,70 +26,6 @@ class TraceError(RuntimeError):
         ...     print(str(error).partition(":")[0])
         The step is not static
     """
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: Optional[Callable[[Any], bool]] = None) -> Any:
-    """A copy of nested dicts, lists, tuples, dataclasses and PyG objects with ``fn`` applied to all else."""
-    if isinstance(tree, Tensor) or (is_leaf is not None and is_leaf(tree)):
-        return fn(tree)
-    if isinstance(tree, BaseData):
-        result = copy.copy(tree)
-        for store in result.stores:
-            for key, value in list(store.items()):
-                store[key] = map_leaves(fn, value, lambda x: _is_whole(x) or bool(is_leaf and is_leaf(x)))
-        return result
-    if isinstance(tree, dict):
-        return {key: map_leaves(fn, value, is_leaf) for key, value in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        items = [map_leaves(fn, item, is_leaf) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        result = copy.copy(tree)
-        vars(result).update(map_leaves(fn, vars(tree), is_leaf))
-        return result
-    return fn(tree)
-
-
-def named_leaves(tree: Any, name: str, is_leaf: Optional[Callable[[Any], bool]] = None) -> List[Tuple[str, Any]]:
-    """The leaves in the order of ``map_leaves``, each with its path."""
-    if isinstance(tree, BaseData):
-        types = [None, *tree.node_types, *tree.edge_types] if isinstance(tree, HeteroData) else [None]
-        leaves = []
-        for kind, store in zip(types, tree.stores):
-            for key, value in store.items():
-                path = f"{name}.{key}" if kind is None else f"{name}[{kind!r}].{key}"
-                leaves += _leaves_of_field(value, path)
-        return leaves
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = vars(tree)
-    if isinstance(tree, (dict, list, tuple)) and not (is_leaf is not None and is_leaf(tree)):
-        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-        return [leaf for key, item in items for leaf in named_leaves(item, f"{name}[{key!r}]", is_leaf)]
-    return [(name, tree)]
-
-
-def tensors_in(tree: Any) -> List[Tensor]:
-    """Return the tensors among the leaves of ``tree``, in the order of ``map_leaves``."""
-    return [leaf for _, leaf in named_leaves(tree, "") if isinstance(leaf, Tensor)]
-
-
-def _leaves_of_field(value: Any, path: str) -> List[Tuple[str, Any]]:
-    if _is_whole(value):
-        return [(path, value)]
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [leaf for key, item in items for leaf in _leaves_of_field(item, f"{path}[{key!r}]")]
-
-
-def _is_whole(field: Any) -> bool:
-    return not _holds_tensors(field)
-
-
-def _holds_tensors(field: Any) -> bool:
-    """Return whether a field is a container of tensors. Any other container, such as a list of names, is one leaf."""
-    if not isinstance(field, (dict, list, tuple)):
-        return False
-    items = field.values() if isinstance(field, dict) else field
-    return any(isinstance(item, Tensor) or _holds_tensors(item) for item in items)
 
 
 def is_constant(leaf: Any) -> bool:
@@ -117,8 +52,9 @@ def specs_of(leaves: List[Tuple[str, Any]]) -> List[LeafSpec]:
 class HostValue:
     """Stands in a traced step for an input that is no tensor. It can be passed on and returned, but not read."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, what: str = "is no tensor") -> None:
         self.name = name
+        self.what = what
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -128,15 +64,15 @@ class HostValue:
 
     def __len__(self) -> int:
         """A list that is only extended by it needs no values, which the next run will know."""
-        doubt(*self._refusal())
+        refuse_later(*self._refusal())
         return 1
 
     def __iter__(self) -> Iterator[Any]:
         return iter([self] * len(self))
 
     def _refusal(self) -> Tuple[str, str]:
-        problem = f"it reads {self.name}, which is no tensor and changes from batch to batch"
-        return problem, "Use it in a hook such as on_train_batch_end, or keep what the step needs in a tensor"
+        problem = f"it reads {self.name}, which {self.what} and changes from batch to batch"
+        return problem, "Use it in a hook such as on_train_batch_end, or keep what the step needs in a tensor field"
 
 
 _BINARY = "add sub mul truediv floordiv mod pow and or"
@@ -145,16 +81,16 @@ for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTH
     setattr(HostValue, f"__{_name}__", HostValue.refuse)
 
 
-def forget_host_notes(batch: Any) -> None:
+def forget_host_notes(batch: Batch) -> None:
     """Remove what is true of this one batch only, so that a trace cannot keep it."""
     padding = padding_of(batch)
     if padding is not None:
-        set_padding(batch, dataclasses.replace(padding, ids=None, counts=None, copy_of=None, source=None, cuts={}))
+        set_padding(batch, dataclasses.replace(padding, ids=None, counts=None, copy_of=None, versions={}))
     if isinstance(batch, Batch):
         compat.set_graph_boundaries(batch, None, None)
 
 
-def restore_host_notes(batch: Any, result: Any) -> None:
+def restore_host_notes(batch: Batch, result: Any) -> None:
     """Give a batch that the step returned the notes of the ``batch`` that went in."""
     if isinstance(result, BaseData) and not isinstance(batch, BaseData):
         part = getattr(padding_of(result), "path", None)

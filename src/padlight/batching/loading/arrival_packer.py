@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.gather import Gatherer
-from padlight.batching.padding.parts import gatherer_of
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.spare_rows import SpareRows, reserve_spare_rows
+from padlight.batching.padding.steps import batches_of
 from padlight.batching.padding.trimming import trim
 from padlight.batching.planning.epoch_plan import pack_in_order
 from padlight.batching.planning.oversized import Oversized, exceeding
@@ -68,31 +68,30 @@ class ArrivalPacker:
             table = self.source.tabulate(graphs, ids)
             if turn == 1:
                 on_opening(table.digest())
-            gather, served = self._admit(table, len(fresh))
-            counts = {axis: rows[served] for axis, rows in gather.counts.items()}
+            checked, served = self._admit(table, len(fresh))
+            counts = {axis: rows[served] for axis, rows in checked.counts.items()}
             _, loads, capacity = reserve_spare_rows(
-                gather.needs, counts, self.source.axes(), self.sizes, self.spare_rows is SpareRows.EVERY_GRAPH
+                checked.needs, counts, self.source.axes(), self.sizes, self.spare_rows is SpareRows.EVERY_GRAPH
             )
             steps = [served[step] for step in pack_in_order(loads, capacity)]
             # The last step may have room for graphs that are still to come.
             waiting = [waiting[position] for position in steps.pop()] if fresh and steps else []
             if not fresh and steps and len(steps[-1]) < self.least_last:
                 steps.pop()
-            for step in steps[skipped:]:
-                yield gather(step, self.sizes, self.bounds, self.spare_rows)
+            yield from batches_of(checked, steps[skipped:], self.sizes, self.bounds)
             skipped = max(skipped - len(steps), 0)
 
-    def _admit(self, table: Table, fresh: int) -> Tuple[Gatherer, np.ndarray]:
-        """Return a gatherer and the positions to serve. Only the last ``fresh`` graphs have not been counted yet."""
-        gather = gatherer_of(table, self.source.layout)
+    def _admit(self, table: Table, fresh: int) -> Tuple[CheckedTable, np.ndarray]:
+        """Return the graphs and the positions to serve. Only the last ``fresh`` graphs have not been counted yet."""
+        checked = CheckedTable(table, self.source.layout)
         if not self.oversized.allowed:
-            check_every_graph_fits(table, gather.counts, self.sizes, None, self.may_train)
-        over = exceeding(gather.counts, self.sizes)
+            check_every_graph_fits(table, checked.counts, self.sizes, None, self.may_train)
+        over = exceeding(checked.counts, self.sizes)
         new = slice(len(table) - fresh, None)
         before = self.oversized.count
         self.oversized.add(table.ids[new], over[new])
         if self.limits and over.any():
-            gather = gatherer_of(trim(table, gather.layout, np.flatnonzero(over), self.limits), self.source.layout)
+            checked = CheckedTable(trim(table, checked.layout, np.flatnonzero(over), self.limits), self.source.layout)
         if not before:  # A stream may never end.
             self.oversized.report(table.name, self.sizes, so_far=True)
-        return gather, np.arange(len(table)) if self.limits else np.flatnonzero(~over)
+        return checked, np.arange(len(table)) if self.limits else np.flatnonzero(~over)

@@ -16,8 +16,8 @@ from torch_geometric.data import Batch
 from padlight import compat
 from padlight.batching.loading.planned_loader import PlannedLoader, all_padding
 from padlight.batching.pad import regather
-from padlight.batching.padding.deferred import planned_padding
-from padlight.batching.padding.metadata import Padding, known_padding, set_padding
+from padlight.batching.padding.metadata import Padding, known_padding, padding_of, set_padding
+from padlight.batching.padding.steps import padded_batch
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import fields_of
 from padlight.batching.schema.nesting import assign, flat_fields
@@ -61,30 +61,30 @@ class MicroBatches(List[Any]):
 
     def padding(self) -> Optional[Padding]:
         """Return padding metadata that counts the real rows of all micro-batches, or None if they are not padded."""
-        parts: List[Any] = [planned_padding(batch) for batch in self]
+        parts: List[Any] = [padding_of(batch) for batch in self]
         if parts[0] is None:
             return None
         all_counts = [part.counts for part in parts]
         counts = {axis: np.concatenate([*map(itemgetter(axis), all_counts)]) for axis in parts[0].counts}
         ids = np.concatenate([part.ids for part in parts])
-        spare_rows = min([part.spare_rows for part in parts])
-        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts, spare_rows=spare_rows)
+        seeds = parts[0].seeds and parts[0].seeds._replace(count=sum(part.samples for part in parts))
+        return dataclasses.replace(parts[0], bounds=_shared_bounds(self), ids=ids, counts=counts, seeds=seeds)
 
 
 def _shared_bounds(batches: List[Batch]) -> Bounds:
-    distinct = {id(padding.bounds): padding.bounds for padding in map(planned_padding, batches) if padding}
+    distinct = {id(padding.bounds): padding.bounds for padding in map(padding_of, batches) if padding}
     return functools.reduce(Bounds.covering, distinct.values())
 
 
 def real_graphs(batch: object) -> int:
     """Count the real graphs of a batch. One that is not padded counts as one, as it cannot be divided."""
-    padding = planned_padding(batch)
+    padding = padding_of(batch)
     return 1 if padding is None else padding.real("graph")
 
 
 def real_samples(batch: object) -> int:
     """Count a batch's real graphs, or its seeds if it comes from one large graph. Any other batch counts as one."""
-    padding = planned_padding(batch)
+    padding = padding_of(batch)
     return 1 if padding is None else padding.samples
 
 
@@ -127,10 +127,9 @@ def _halve_until(batches: List[Any], wanted: int, strict: bool) -> List[Any]:
                 )
             warnings.warn(f"{problem}. The rest is all padding, which suits inference but not training.", stacklevel=2)
             break
-        padding = known_padding(batches[largest])
-        gather, sizes, bounds = regather(batches[largest])
+        checked, sizes, bounds = regather(batches[largest])
         halves = np.array_split(np.arange(graphs), 2)
-        batches[largest : largest + 1] = [gather(half, sizes, bounds, padding.spare_rows) for half in halves]
+        batches[largest : largest + 1] = [padded_batch(checked, half, sizes, bounds) for half in halves]
     return batches
 
 
@@ -165,6 +164,7 @@ class CallLoader:
         self.resumed_in: Optional[int] = None
         if isinstance(loader, PlannedLoader):
             loader.require_free_reads("for calls of several batches")
+            loader.per_call = call_shape.per_call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)

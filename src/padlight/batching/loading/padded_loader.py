@@ -14,10 +14,10 @@ from padlight.batching.loading.dataset_cache import ServedGraphs
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.loading.step_reader import StepReader, StepRequest
 from padlight.batching.pad import axis_sizes
-from padlight.batching.padding.deferred import deferred_batches
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.metadata import known_padding
-from padlight.batching.padding.parts import gatherer_of
 from padlight.batching.padding.spare_rows import reserve_spare_rows
+from padlight.batching.padding.steps import batches_of
 from padlight.batching.planning.admission import admit
 from padlight.batching.planning.drawing import DrawnPlan
 from padlight.batching.planning.epoch_plan import ShuffledPlan, pack_in_order
@@ -118,10 +118,10 @@ class PaddedLoader(PlannedLoader):
         self.shuffled = self.drawn or (ShuffledPlan(loads, capacity, self.batch_size) if self.shuffle else None)
         self.ordered = [] if self.shuffled else pack_in_order(loads, capacity, self.batch_size)
 
-        self.gather = gatherer_of(table, source.layout) if source.in_memory else None
-        self.runs_transforms = self.gather is None
+        self.checked = CheckedTable(table, source.layout) if source.in_memory else None
+        self.runs_transforms = self.checked is None
         self.requests: List[StepRequest] = []  # What the workers are to read in this pass.
-        self.workers = self._make_workers() if self.gather is None else None
+        self.workers = self._make_workers() if self.checked is None else None
         self._steps = len(self.shuffled or self.ordered) if source.sizes_known else None
         self._is_planned = True
 
@@ -129,7 +129,7 @@ class PaddedLoader(PlannedLoader):
         """Make the ``DataLoader`` that reads a dataset that is not in memory."""
         if self.source.is_stream:
             return DataLoader(self.source.dataset, batch_size=None, collate_fn=_unchanged, **self.options)
-        reader: Any = StepReader(self.source, self.sizes, self.bounds, self.spare_rows, self.limits)
+        reader: Any = StepReader(self.source, self.sizes, self.limits)
         # Without a generator of its own, it would draw from torch's, and so move the model's dropout.
         options = {**self.options, "generator": torch.Generator()}
         return DataLoader(reader, batch_size=None, sampler=self.requests, collate_fn=_unchanged, **options)
@@ -173,7 +173,8 @@ class PaddedLoader(PlannedLoader):
         if source.is_stream:
             self.empty_graphs = []
         for batch in batches:
-            padding: Any = known_padding(batch)
+            padding = known_padding(batch)
+            assert padding.ids is not None and padding.counts is not None
             found, known = set(padding.ids[source.lacks_nodes(padding.counts)].tolist()), set(self.empty_graphs)
             if found or known:
                 self.empty_graphs = sorted(known.difference(padding.ids.tolist()) | found)
@@ -214,22 +215,26 @@ class PaddedLoader(PlannedLoader):
         if self.drawn and self.drawing.sampler is not None:
             self.opening = self.drawn.digest
         picked = range(first, len(plan), stride) if self.source.sizes_known else range(len(plan))
-        if self.gather is not None:
+        if self.checked is not None:
             steps = [self.ids[plan[step]] for step in picked]
-            how = steps, self.sizes, self.bounds, self.spare_rows
-            defers = 0 if self.source.table.parts else self.defers
-            yield from deferred_batches(self.gather, *how, defers) if defers else self.gather.in_turn(*how)
+            yield from batches_of(self.checked, steps, self.sizes, self.bounds, self.per_call, is_kept=True)
             return
         assert self.workers is not None
         self.requests[:] = [StepRequest(self.ids[plan[step]], (entropy, step)) for step in picked]
-        batches: Iterable[Batch] = self.workers
-        if not self.source.sizes_known:
+        if self.source.sizes_known:
+            batches: Iterable[Batch] = map(self._batch_of, self.workers)
+        else:
             packer = ArrivalPacker(
                 self.source, self.sizes, self.bounds, self.spare_rows, self.oversized, self.limits, self.may_train
             )
             packer.least_last = (self.batch_size or 0) * self.drawing.drop_last
             batches = packer.batches(self.workers, first, entropy, self._set_opening)
         yield from batches if self.source.table.parts else self._noting_empty(batches)
+
+    def _batch_of(self, checked: CheckedTable) -> Batch:
+        # A transform may rewire a graph, or enlarge one now and then. A trace that relies on the bounds will notice.
+        positions = np.arange(len(checked.table))
+        return next(batches_of(checked, [positions], self.sizes, self.bounds.covering(checked.bounds(positions))))
 
     def resume(self, epoch: int, first: int, entropy: int) -> None:
         super().resume(epoch, first, entropy)
@@ -241,5 +246,5 @@ class PaddedLoader(PlannedLoader):
         self.opening = digest
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: object) -> object:
     return item

@@ -3,6 +3,7 @@
 import itertools
 import os
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from torch.utils.data import SequentialSampler
 from torch_geometric.data import Batch
 
-from padlight.batching.padding.deferred import planned_step
+from padlight.batching.padding.lifelike import unmark_seeds
 from padlight.batching.padding.metadata import known_padding, set_padding
-from padlight.batching.schema.field_names import base_name, fields_of, store_of, suffixed, typed_name
-from padlight.batching.schema.nesting import map_graphs, map_members
+from padlight.batching.padding.steps import Item, gathered, step_of
+from padlight.batching.schema.field_names import fields_of, suffixed
+from padlight.batching.schema.trees import graphs_in, map_graphs
 
 
 class Ranks(NamedTuple):
@@ -28,7 +30,7 @@ class Ranks(NamedTuple):
             return cls(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return cls()
 
-    def gather(self, value: Any) -> List[Any]:
+    def gather(self, value: Item) -> List[Item]:
         """The ``value`` of each process. All of them must call this."""
         values = [value] * self.size
         if self.size > 1:
@@ -97,7 +99,8 @@ class PlannedLoader:
         ranks: The processes that share the steps. If None, those of ``torch.distributed``.
         random_seed: Seeds the plan. If None, one process uses ``default_random_seed``, and several a shared seed.
         repeats: Whether every epoch has the plan of the first.
-        defers: If not 0, batches of data in memory are built only when looked into, and this many make one call.
+        yields_steps: Whether a batch is gathered only when something looks into it. Under a Trainer, nothing does.
+        per_call: How many steps make one call to a device, and so are gathered together.
     """
 
     batch_sampler = None
@@ -105,7 +108,8 @@ class PlannedLoader:
     budget: Any = None
     pin_memory = False
     repeats = False
-    defers = 0
+    yields_steps = False
+    per_call = 1
     runs_transforms = False
     opening: Optional[str] = None  # A digest of the latest pass: of a stream's first graphs, or a sampler's draws.
 
@@ -169,32 +173,29 @@ class PlannedLoader:
         if size > 1 and rank >= (self.num_steps() % size or size) and first < len(self):
             batches = itertools.chain(batches, self._filler(epoch, entropy))
         for batch in batches:
-            yield map_members(_pinned, batch) if self.pin_memory and not planned_step(batch) else batch
+            for step in filter(None, map(step_of, graphs_in(batch) if self.pin_memory else ())):
+                step.on_gathering = methodcaller("pin_memory")
+            yield batch if self.yields_steps else gathered(batch)
 
     def _filler(self, epoch: int, entropy: int) -> Iterator[Batch]:
         yield all_padding(next(self.batches(epoch, 0, self.sharing().size, entropy)))
 
 
-def _pinned(member: Any) -> Any:
-    return member if isinstance(member, str) else member.pin_memory()
-
-
-def all_padding(batch: Any) -> Any:
+def all_padding(batch: Item) -> Item:
     """A copy of a padded batch in which no row is real."""
     ids = np.zeros(0, np.int64)
     return map_graphs(lambda part: _blank(part, ids, batch), batch)
 
 
-def _blank(batch: Batch, ids: np.ndarray, whole: Any) -> Batch:
+def _blank(batch: Batch, ids: np.ndarray, whole: object) -> Batch:
     padding = known_padding(batch)
     blank = batch.clone()
     fields = fields_of(blank)
     for axis in padding.layout.masked_axes:
         fields[suffixed(axis, "mask")].fill_(False)
     counts = {axis: np.zeros(0, np.int64) for axis in padding.counts or ()}
-    if padding.seed_axis:
-        fields[typed_name(store_of(padding.seed_axis), "input_id")].fill_(-1)
-        if base_name(padding.seed_axis) == "node":
-            fields[typed_name(store_of(padding.seed_axis), "seed_mask")].fill_(False)
-    set_padding(blank, replace(padding, ids=ids, counts=counts, copy_of=whole))
+    seeds = padding.seeds and padding.seeds._replace(count=0)
+    empty = replace(padding, ids=ids, counts=counts, seeds=seeds, copy_of=whole)
+    unmark_seeds(blank, empty)
+    set_padding(blank, empty)
     return blank

@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from typing import Dict, List, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
-from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.parts import gatherer_of
-from padlight.batching.padding.spare_rows import SpareRows
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.padding.trimming import trim
 from padlight.batching.planning.oversized import exceeding
 from padlight.batching.planning.sources import Source
-from padlight.batching.schema.bounds import Bounds
 from padlight.utils.randomness import seeded
 
 
@@ -25,15 +22,13 @@ class StepRequest(NamedTuple):
 
 @dataclass
 class StepReader:
-    """Loads one planned step in a worker: padded if the plan holds, else as numbered graphs to be packed anew."""
+    """Loads one planned step in a worker: as a table if the plan holds, else as numbered graphs to be packed anew."""
 
     source: Source
     sizes: Dict[str, int]
-    bounds: Bounds
-    spare_rows: SpareRows
     limits: Optional[Dict[str, int]]  # What oversized graphs are trimmed to, if they are.
 
-    def __getitem__(self, request: StepRequest) -> Union[Batch, List[Tuple[int, BaseData]]]:
+    def __getitem__(self, request: StepRequest) -> Union[CheckedTable, List[Tuple[int, BaseData]]]:
         step, ids = request.step, request.step.tolist()
         with seeded(*request.random_seeds):
             graphs = [self.source.dataset[index] for index in ids]
@@ -44,16 +39,14 @@ class StepReader:
         counted = np.flatnonzero(exceeding(self.source.counts_at(step), self.sizes))
         if self.limits and len(counted):
             table = trim(table, self.source.layout, counted, self.limits)
-        gather = gatherer_of(table, self.source.layout)
-        for axis, rows in gather.counts.items():
+        checked = CheckedTable(table, self.source.layout)
+        for axis, rows in checked.counts.items():
             if rows.sum() >= self.sizes[axis]:
                 planned = self.source.counts[axis][step]
                 grown = int((rows - planned).argmax())
                 raise ValueError(
-                    f"{gather.table.graph(grown)} now has {rows[grown]} {axis} rows, but had {planned[grown]} at "
+                    f"{table.graph(grown)} now has {rows[grown]} {axis} rows, but had {planned[grown]} at "
                     "set-up, and its batch no longer fits. Keep the transform from changing sizes, or wrap the "
                     "dataset in an IterableDataset, whose graphs are packed as they arrive."
                 )
-        # A transform may rewire a graph, or enlarge one now and then. A trace that relies on the bounds will notice.
-        positions = np.arange(len(ids))
-        return gather(positions, self.sizes, self.bounds.covering(gather.bounds(positions)), self.spare_rows)
+        return checked

@@ -1,1 +1,1 @@
-"""Making a padded batch from a table of graphs, and cutting it to its real rows again."""
+"""Steps, and the three forms in which their graphs are gathered: real rows, fixed-size tensors and a padded batch."""

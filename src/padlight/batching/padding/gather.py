@@ -1,8 +1,9 @@
-"""A padded batch from a table and a row of graph positions, by vectorised indexing."""
+"""Gathering the rows of several batches from a table at once, on the host or on a device."""
 
 import copy
 import math
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from functools import cached_property
+from typing import Callable, Dict, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -10,221 +11,278 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight import compat
-from padlight.batching.padding.metadata import Padding, set_padding
-from padlight.batching.padding.padding_graphs import connect_padding_rows, share_out
-from padlight.batching.padding.positions import place, position_keys
-from padlight.batching.padding.row_map import AxisRows, RowMap
-from padlight.batching.padding.spare_rows import PaddingNeeds, SpareRows
+from padlight.batching.padding.spare_rows import Entry, PaddingNeeds
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import Typed, base_name, fields_of, store_of, suffixed, typed_name
-from padlight.batching.schema.layout import Layout, count_rows, overflow_error
+from padlight.batching.schema.layout import Layout, count_rows
 from padlight.batching.schema.nesting import assign
 from padlight.batching.schema.table import OBJECT, Column, Table
 
-_Values = Mapping[str, Sequence[Any]]
-_STEPS_AT_ONCE, _ENTRIES_AT_ONCE = 16, 1 << 19  # More would fall out of the processor's cache.
+Rows = Tuple[str, int]  # An axis, and how many rows a field has for each of the axis's own.
+
 _NUMPY_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
 
 
-class Gatherer:
-    """Makes batches of a table's graphs. Padding rows repeat real ones, so they are valid input to any layer."""
+class CheckedTable:
+    """A table whose graphs have been checked against a layout, with all that gathering needs to know of them.
+
+    Attributes:
+        counts: Each graph's rows, by axis.
+        is_of_one_step: Whether it is one graph that only one step gathers, so that its columns need not be copied.
+        parts: For items that are tuples or dicts of graphs, each part by its path.
+    """
+
+    is_of_one_step = False
 
     def __init__(self, table: Table, layout: Layout) -> None:
-        self.layout = layout
-        self.blank = compat.empty_batch(table.data_class)
-        for store in layout.stores:
-            self.blank[store]  # A look makes the store.
-        self.node_axes = layout.axes_of("node")
-        self.masked_axes = layout.masked_axes
-        self.needs = PaddingNeeds(layout, table.has_nodes)
-        self.position_keys = position_keys(layout)
-        self._serve(table, count_rows(table, layout))
-
-    def over(self, table: Table, counts: Dict[str, np.ndarray]) -> "Gatherer":
-        """A gatherer for other graphs with the same fields, and ``counts`` rows on each axis. Nothing is checked."""
-        other = copy.copy(self)
-        other._serve(table, counts)
-        return other
-
-    def _serve(self, table: Table, counts: Dict[str, np.ndarray]) -> None:
         self.table = table
-        self.counts = counts
-        self.starts = {axis: np.cumsum(rows) - rows for axis, rows in counts.items()}
-        self.entries = dict(self.needs.entries)
-        for key in self.entries:
-            if base_name(key) == "edge_index" and _sorted_by_column(table.columns[key]):
-                # Some aggregations insist on that order, so padding edges keep it.
-                source, target = self.entries[key]
-                self.entries[key] = [source._replace(place=target.place), target._replace(place=source.place)]
+        self.layout = layout
+        self.counts = count_rows(table, layout)
+        self.parts = {path: CheckedTable(part, layout.parts[path]) for path, part in table.parts.items()}
 
-    def __call__(
-        self,
-        positions: np.ndarray,
-        sizes: Optional[Mapping[str, int]],
-        bounds: Optional[Bounds] = None,
-        spare_rows: SpareRows = SpareRows.EVERY_GRAPH,
-    ) -> Batch:
-        """The graphs at ``positions``, padded to ``sizes`` (not at all if None).
-
-        ``bounds`` and ``spare_rows`` hold for all of the caller's batches.
-        """
-        return self._batches([positions], sizes, bounds, spare_rows)[0]
-
-    def in_turn(
-        self, steps: Sequence[np.ndarray], sizes: Mapping[str, int], bounds: Bounds, spare_rows: SpareRows
-    ) -> Iterator[Batch]:
-        """The batch of each step. Small ones are made several at once, as the calls cost more than the copying."""
-        entries = self.layout.num_entries(sizes)
-        count = min(max(_ENTRIES_AT_ONCE // max(entries, 1), 1), _STEPS_AT_ONCE)
-        for first in range(0, len(steps), count):
-            yield from self._batches(steps[first : first + count], sizes, bounds, spare_rows)
-
-    def _batches(
-        self,
-        steps: Sequence[np.ndarray],
-        sizes: Optional[Mapping[str, int]],
-        bounds: Optional[Bounds],
-        spare_rows: SpareRows,
-    ) -> List[Batch]:
-        paddings, shares = zip(*(self._share_out(step, sizes, bounds, spare_rows) for step in steps))
-        row_map = RowMap(steps, [padding.counts for padding in paddings], shares)
-        kinds = {(field.level, field.rows) for field in self.layout.fields.values()}
-        kinds.update((name, 1) for name in ("graph", *self.node_axes, *self.masked_axes))
-        axes = {kind: AxisRows(row_map, *kind, self.starts[kind[0]]) for kind in kinds}
-        # Each has a value for every batch.
-        fields: Dict[str, Sequence[Any]] = {}
-        slices: Dict[str, Sequence[Any]] = {}
-        offsets: Dict[str, Sequence[Any]] = {}
-        pointers = {kind: _tensors(axis.ptr) for kind, axis in axes.items()}
-        for key, field in self.layout.fields.items():
-            axis, slices[key] = axes[field.level, field.rows], pointers[field.level, field.rows]
-            fields[key], offsets[key] = self._field(key, axis, row_map)
-            if key in self.layout.follow_batch:
-                fields[suffixed(key, "batch")] = _tensors(axis.owners())
-                fields[suffixed(key, "ptr")] = _tensors(axis.ptr.copy())
-        for number, key in enumerate(self.position_keys if sizes is not None else ()):
-            self._place(fields, key, axes, number / math.pi)
-        for name in self.node_axes:
-            nodes, store = axes[name, 1], store_of(name)
-            if self.table.states_count(name):
-                fields[typed_name(store, "num_nodes")] = [nodes.size] * len(steps)
-            if self.table.has_nodes:
-                fields[typed_name(store, "batch")] = _tensors(nodes.owners())
-            fields[typed_name(store, "ptr")] = _tensors(nodes.ptr.copy())
-        for name in self.masked_axes:
-            fields[suffixed(name, "mask")] = _tensors(axes[name, 1].mask())
-        return [self._assemble(n, fields, slices, offsets, padding) for n, padding in enumerate(paddings)]
-
-    def _share_out(
-        self, positions: np.ndarray, sizes: Optional[Mapping[str, int]], bounds: Optional[Bounds], spare_rows: SpareRows
-    ) -> Tuple[Padding, Dict[str, np.ndarray]]:
-        """One batch's notes, and the rows of each of its padding graphs."""
-        counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
-        real = {axis: int(per_graph.sum()) for axis, per_graph in counts.items()}
-        for name, needed in real.items():
-            if sizes is not None and needed >= sizes[name]:
-                raise overflow_error("The batch", name, needed, sizes[name], ", or pass fewer graphs")
-        if bounds is None:
-            bounds = self.bounds(positions) if sizes is None else Bounds.of_sizes(sizes)
-        spare = {axis: (sizes or real)[axis] - rows for axis, rows in real.items()}
-        if sizes is None:
-            shares = dict.fromkeys(spare, np.zeros(0, np.int64))
-        else:
-            spare_rows = min(spare_rows, self.needs.spare_rows(spare))
-            shares = share_out(self.needs, spare)
-        ids = self.table.ids[positions]
-        return Padding(self.layout, dict(sizes or real), bounds, ids, counts, sizes is not None, spare_rows), shares
-
-    def _assemble(self, number: int, fields: _Values, slices: _Values, offsets: _Values, padding: Padding) -> Batch:
-        result = copy.copy(self.blank)
-        batch = fields_of(result)
-        for key, values in fields.items():
-            assign(batch, key, values[number])
-        notes = ({key: values[number] for key, values in each.items()} for each in (slices, offsets))
-        compat.set_graph_boundaries(result, *map(self._by_store, notes))
-        if self.layout.stores:
-            compat.set_num_graphs(result, padding.sizes["graph"])
-        set_padding(result, padding)
-        return result
-
-    def _by_store(self, notes: Dict[str, Any]) -> Dict[Any, Any]:
-        """Nested as PyG has them."""
-        nested: Dict[Any, Any] = {store: {} for store in self.layout.stores}
-        for key, note in notes.items():
-            assign(nested[key.store] if isinstance(key, Typed) else nested, base_name(key), note)
-        return nested
+    def with_table(self, table: Table, counts: Dict[str, np.ndarray]) -> "CheckedTable":
+        """One step's graph with the same fields, unchecked. Its columns may be padded beyond its ``counts``."""
+        other = copy.copy(self)
+        vars(other).update(table=table, counts=counts, blank=self.blank, keys=self.keys, needs=self.needs)
+        other.is_of_one_step = True
+        for name in ("starts", "entries"):
+            vars(other).pop(name, None)
+        return other
 
     def bounds(self, positions: np.ndarray) -> Bounds:
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
         return Bounds.of_graphs(counts, self.table.degrees[positions])
 
-    def _field(self, key: str, axis: AxisRows, row_map: RowMap) -> Tuple[Sequence[Any], Sequence[Optional[Tensor]]]:
-        """Each batch's value, and what each of its graphs' indices were shifted by."""
-        column, field, count = self.table.columns[key], self.layout.fields[key], len(row_map.steps)
-        spec = field.spec
-        if spec.kind == OBJECT:
-            filler = "" if isinstance(column.values[0], str) else column.values[0]
-            objects = ([column.values[position] for position in step.tolist()] for step in row_map.steps)
-            return [own + [filler] * (axis.size - real) for own, real in zip(objects, axis.real)], [None] * count
-        if len(column.values):
-            values = _take(column.values, axis.index.ravel())
-        else:
-            # A float may be a length or a weight, to be divided by.
-            values = column.values.new_full((axis.index.size, *spec.shape), int(column.values.is_floating_point()))
-        offsets = self._shift(key, values, axis, row_map) if field.points else [None] * count
-        parts = values.split([axis.size] * count) if count > 1 else [values]
-        if spec.dim == 1 and len(spec.shape) == 1 and 0 < spec.shape[0] <= 4:
-            return [torch.stack(part.unbind(1)) for part in parts], offsets  # Faster than a transposing copy.
-        parts = [part.movedim(0, spec.dim) for part in parts] if spec.dim else parts
-        # Views of one tensor would share autograd's version count, and each be saved with all the others.
-        return [
-            part.clone(memory_format=torch.contiguous_format) if count > 1 else part.contiguous() for part in parts
-        ], offsets
+    @cached_property
+    def starts(self) -> Dict[str, np.ndarray]:
+        """Each graph's first row in the table by axis, and then the number of rows."""
+        return {axis: np.concatenate([[0], rows.cumsum()]) for axis, rows in self.counts.items()}
 
-    def _place(self, fields: _Values, key: str, axes: Mapping[Tuple[str, int], AxisRows], phase: float) -> None:
-        field = self.layout.fields[key]
-        axis = axes[field.level, 1]
-        for number, (values, owners, real) in enumerate(zip(fields[key], axis.owners(), axis.real)):
-            joining = (
-                fields[name][number][:, : axes[edges.level, 1].real[number]]
-                for name, edges in self.layout.fields.items()
-                if base_name(name) == "edge_index" and set(edges.points) == {field.level}
-            )
-            numbers = np.arange(real, axis.size) - axis.ptr[number, owners[real:]]
-            place(values.movedim(field.spec.dim, 0) if field.spec.dim else values, numbers, next(joining, None), phase)
+    @cached_property
+    def blank(self) -> Batch:
+        """A batch that has each store, and no field."""
+        blank = compat.empty_batch(self.table.data_class)
+        for store in self.layout.stores:
+            blank[store]  # A look makes the store.
+        return blank
 
-    def _shift(self, key: str, values: Tensor, axis: AxisRows, row_map: RowMap) -> Sequence[Tensor]:
-        """Number the indices in ``values`` through each batch, in place."""
-        field, steps, is_padding = self.layout.fields[key], self.table.columns[key].steps, ~row_map.is_real
-        own = np.zeros((*row_map.is_real.shape, len(field.points)), steps.dtype)
-        own[row_map.is_real] = (self.counts[field.selects][:, None] if field.selects else steps)[row_map.positions]
+    @cached_property
+    def keys(self) -> Dict[str, Rows]:
+        """The fields of a batch in order, each with the rows that it has, or that it counts."""
+        found: Dict[str, Rows] = {}
+        for key, field in self.layout.fields.items():
+            followed = [suffixed(key, "batch"), suffixed(key, "ptr")] if key in self.layout.follow_batch else []
+            found.update(dict.fromkeys([key, *followed], (field.level, field.rows)))
+        for axis in self.layout.axes_of("node"):
+            names = ["num_nodes"] * self.table.states_count(axis) + ["batch"] * self.table.has_nodes + ["ptr"]
+            found.update({typed_name(store_of(axis), name): (axis, 1) for name in names})
+        return {**found, **{suffixed(axis, "mask"): (axis, 1) for axis in self.layout.masked_axes}}
+
+    @cached_property
+    def needs(self) -> PaddingNeeds:
+        return PaddingNeeds(self.layout, self.table.has_nodes)
+
+    @cached_property
+    def entries(self) -> Dict[str, List[Entry]]:
+        """Those of ``needs``. Some aggregations insist on edges that are sorted by column, so padding keeps to that."""
+        entries = dict(self.needs.entries)
+        for key in entries:
+            if base_name(key) == "edge_index" and _sorted_by_column(self.table.columns[key]):
+                source, target = entries[key]
+                entries[key] = [source._replace(place=target.place), target._replace(place=source.place)]
+        return entries
+
+
+class DeviceTable:
+    """The columns of a table on a device, each copied there when it is first needed.
+
+    ``upload`` joins vectors of the host on that device, without waiting for it.
+    """
+
+    def __init__(self, table: Table, device: torch.device, upload: Callable[[List[Tensor]], Tensor]) -> None:
+        self.table = table
+        self.device = device
+        self.upload = upload
+        self.columns: Dict[str, Tensor] = {}
+
+    def column(self, key: str) -> Tensor:
+        if key not in self.columns:
+            self.columns[key] = self.table.columns[key].values.to(self.device)
+        return self.columns[key]
+
+    def tensors(self, arrays: Sequence[np.ndarray]) -> List[Tensor]:
+        """Arrays of integers on the device, in one copy."""
+        parts = self.upload([torch.from_numpy(array.astype(np.int64).ravel()) for array in arrays])
+        return [part.view(array.shape) for array, part in zip(arrays, parts.split([each.size for each in arrays]))]
+
+
+class Gatherer:
+    """Gathers the fields ``keys`` of several batches, whose graphs are at the positions ``steps`` of the table.
+
+    Without ``sizes`` there are only real rows. With them, each batch is filled up with arbitrary rows, which a traced
+    graph ignores. What has an entry for each graph is worked out in NumPy, and only the rows are made on the device.
+
+    Attributes:
+        is_real: ``[batches, graph slots]``.
+        lengths: By axis, the rows of each slot, in the same shape.
+        ptr: Where each slot's rows begin in its batch.
+        shifts: By field of indices, ``[batches, graph slots, entries]``: what batching adds to those of each slot.
+    """
+
+    def __init__(
+        self,
+        checked: CheckedTable,
+        steps: Sequence[np.ndarray],
+        sizes: Optional[Mapping[str, int]],
+        keys: Sequence[str],
+        on_device: Optional[DeviceTable] = None,
+    ) -> None:
+        self.checked = checked
+        self.layout = checked.layout
+        self.steps = steps
+        self.on_device = on_device
+        self.positions = np.concatenate(steps)
+        counts = np.array([[len(step)] for step in steps])
+        self.is_real = np.arange(counts.max() if sizes is None else sizes["graph"]) < counts
+        self.lengths = {axis: self._by_slot(rows) for axis, rows in checked.counts.items()}
+        if sizes is not None:
+            self._share_out({axis: sizes[axis] - rows.sum(1) for axis, rows in self.lengths.items()})
+        needed = dict.fromkeys(checked.keys[key] for key in keys)
+        self.ptr = {(axis, repeat): _pointers(self.lengths[axis] * repeat) for axis, repeat in needed}
+        self.shifts = {key: self._shifts(key) for key in keys if getattr(self.layout.fields.get(key), "points", ())}
+        self._firsts = {rows: _pointers(ptr[None, :, -1])[0].tolist() for rows, ptr in self.ptr.items()}
+        self._per_slot = self._arrays_by_slot()
+        self._sources: Dict[Rows, Tensor] = {}
+        self._joined: Dict[str, Tensor] = {}
+
+    def stacked(self, key: str) -> Tensor:
+        """``[batches, *]``: a field of all batches, which must have been given ``sizes``."""
+        dim, count = self.layout.extents[key].dim or 0, len(self.steps)
+        joined = self._join(key)
+        return joined.unflatten(dim, (count, joined.size(dim) // count)).movedim(dim, 0).contiguous()
+
+    def fill(self, batch: Batch, number: int, sizes: Mapping[str, int]) -> None:
+        """Give an empty ``batch`` the fields of batch ``number``, which has these ``sizes``."""
+        fields, slots = fields_of(batch), sizes["graph"]
+        for key in self.checked.keys:
+            assign(fields, key, self._field(key, number, sizes))
+        ptr = {rows: torch.from_numpy(each[number, : slots + 1]) for rows, each in self.ptr.items()}
+        slices = {key: ptr[self.checked.keys[key]] for key in self.layout.fields}
+        offsets = {key: self._offsets(key, number, slots) if key in self.shifts else None for key in slices}
+        compat.set_graph_boundaries(batch, self._by_store(slices), self._by_store(offsets))
+
+    def _share_out(self, spare: Mapping[str, np.ndarray]) -> None:
+        """Give the padding slots of each batch its ``spare`` rows."""
+        for axis, rows in spare.items():
+            self.lengths[axis][:, -1] = rows
+
+    def _by_slot(self, per_graph: np.ndarray) -> np.ndarray:
+        per_slot = np.zeros((*self.is_real.shape, *per_graph.shape[1:]), np.int64)
+        per_slot[self.is_real] = per_graph[self.positions]
+        return per_slot
+
+    def _shifts(self, key: str) -> np.ndarray:
+        field, is_padding = self.layout.fields[key], ~self.is_real
+        steps = self.checked.counts[field.selects][:, None] if field.selects else self.checked.table.columns[key].steps
+        own = self._by_slot(steps)
         for entry, target in enumerate(field.points):
-            if target is not None and target in row_map.shares:
-                own[is_padding, entry] = row_map.shares[target]
-        shifts = own.cumsum(1) - own
-        entries = values.numpy().reshape(len(values), math.prod(field.spec.shape))
-        owner = np.arange(len(row_map.shares["graph"])).repeat(axis.lengths[is_padding])
-        padding_indices = np.zeros((len(owner), entries.shape[1]), entries.dtype)
-        if padding_indices.size:
-            connect_padding_rows(self.needs, row_map.shares, field.level, owner, self.entries[key], padding_indices)
-            entries[np.flatnonzero(~axis.mask())] = padding_indices
-        per_row = shifts.reshape(-1, len(field.points)).T.repeat(axis.lengths.ravel(), 1)
-        np.add(entries.T, per_row, out=entries.T, order="C")  # With the long dimension innermost, it is far faster.
-        per_graph = field.spec.shape if len(field.points) > 1 else ()
-        offsets = torch.from_numpy(shifts).to(values.dtype).view(*row_map.is_real.shape, *per_graph)
-        return (offsets.unsqueeze(2 + (field.spec.dim or 0)) if per_graph else offsets).unbind()
+            if target is not None:
+                own[is_padding, entry] = self.lengths[target][is_padding]
+        return own.cumsum(1) - own
+
+    def _arrays_by_slot(self) -> Dict[object, Union[np.ndarray, Tensor]]:
+        """All that rows are made from, as ``[*, batches * graph slots]``, so that a device gets it in one copy."""
+        slots = np.tile(np.arange(self.is_real.shape[1]), len(self.steps))
+        arrays: Dict[object, np.ndarray] = {"slot": slots, "is real": self.is_real.ravel()}
+        for rows, ptr in self.ptr.items():
+            lengths = arrays["lengths", rows] = self.lengths[rows[0]].ravel() * rows[1]
+            starts = self._by_slot(self.checked.starts[rows[0]]).ravel() * rows[1]
+            arrays["distance", rows], arrays["ptr", rows] = starts - lengths.cumsum() + lengths, ptr.ravel()
+        arrays.update({("shifts", key): shifts.reshape(len(slots), -1).T for key, shifts in self.shifts.items()})
+        return dict(zip(arrays, self.on_device.tensors([*arrays.values()]) if self.on_device else arrays.values()))
+
+    def _for_each_row(self, name: object, rows: Rows) -> Tensor:
+        per_slot, lengths = self._per_slot[name], self._per_slot["lengths", rows]
+        if isinstance(per_slot, Tensor):
+            return per_slot.repeat_interleave(torch.as_tensor(lengths), -1, output_size=self._firsts[rows][-1])
+        return torch.from_numpy(per_slot.repeat(np.asarray(lengths), -1))
+
+    def _find_sources(self, rows: Rows) -> Tensor:
+        """The row of the table behind each row."""
+        sources = self._for_each_row(("distance", rows), rows)
+        sources += torch.arange(len(sources), device=sources.device)
+        return sources.clamp_(max=max(int(self.checked.starts[rows[0]][-1]) * rows[1] - 1, 0))
+
+    def _read(self, key: str, rows: Rows) -> Tensor:
+        """A column's rows as the table has them: along the first dimension, and with indices within each graph."""
+        values = self.checked.table.columns[key].values if self.on_device is None else self.on_device.column(key)
+        if self.checked.is_of_one_step and len(values) > self.checked.counts[rows[0]][0] * rows[1]:
+            return values[: self._firsts[rows][-1]]
+        if rows not in self._sources:
+            self._sources[rows] = self._find_sources(rows)
+        if len(values):
+            return _take(values, self._sources[rows])
+        # A float may be a length or a weight, to be divided by.
+        return values.new_full((len(self._sources[rows]), *values.shape[1:]), int(values.is_floating_point()))
+
+    def _join(self, key: str) -> Tensor:
+        """A field of all batches, one after the other along the dimension that batching concatenates."""
+        rows, extent = self.checked.keys[key], self.layout.extents[key]
+        if key not in self.layout.fields:
+            if extent.extra:
+                return torch.as_tensor(self._per_slot["ptr", rows]).clone()
+            is_mask = base_name(key).endswith("mask")
+            return self._for_each_row("is real", rows).bool() if is_mask else self._for_each_row("slot", rows)
+        values = self._read(key, rows)
+        if key in self.shifts:  # With the long dimension innermost, the sum is far faster.
+            entries = values.reshape(len(values), math.prod(values.shape[1:])).t()
+            shifts = self._for_each_row(("shifts", key), rows)
+            values = torch.add(entries, shifts, out=entries.new_empty(entries.shape)).t().reshape(values.shape)
+        return values.movedim(0, extent.dim) if extent.dim else values
+
+    def _field(self, key: str, number: int, sizes: Mapping[str, int]) -> Union[Tensor, int, List[object]]:
+        extent, column = self.layout.extents[key], self.checked.table.columns.get(key)
+        count = extent.rows(sizes)
+        if extent.dim is None:
+            return count
+        if column is not None and column.spec.kind == OBJECT:
+            own = [column.values[position] for position in self.steps[number].tolist()]
+            return own + ["" if isinstance(column.values[0], str) else column.values[0]] * (count - len(own))
+        if len(self.steps) == 1:
+            return self._join(key).contiguous()
+        if key not in self._joined:
+            self._joined[key] = self._join(key)
+        first = number * (self.is_real.shape[1] + 1) if extent.extra else self._firsts[self.checked.keys[key]][number]
+        # Views of one tensor would share autograd's version count, and each be saved with all the others.
+        return torch.narrow_copy(self._joined[key], extent.dim, first, count).contiguous()
+
+    def _offsets(self, key: str, number: int, slots: int) -> Tensor:
+        """What each graph's indices were shifted by, in the shape in which PyG notes that."""
+        field, offsets = self.layout.fields[key], torch.from_numpy(self.shifts[key][number, :slots])
+        if len(field.points) == 1:
+            return offsets[:, 0].to(field.spec.dtype)
+        return offsets.view(slots, *field.spec.shape).unsqueeze(1 + (field.spec.dim or 0)).to(field.spec.dtype)
+
+    def _by_store(self, notes: Mapping[str, Optional[Tensor]]) -> dict:
+        """Nested as PyG has them."""
+        nested: dict = {store: {} for store in self.layout.stores}
+        for key, note in notes.items():
+            assign(nested[key.store] if isinstance(key, Typed) else nested, base_name(key), note)
+        return nested
 
 
-def _tensors(rows: np.ndarray) -> List[Tensor]:
-    return list(map(torch.from_numpy, rows))
+def _pointers(lengths: np.ndarray) -> np.ndarray:
+    ptr = np.zeros((len(lengths), lengths.shape[1] + 1), np.int64)
+    lengths.cumsum(1, out=ptr[:, 1:])
+    return ptr
 
 
-def _take(values: Any, index: np.ndarray) -> Tensor:
+def _take(values: Tensor, index: Tensor) -> Tensor:
     """NumPy copies short rows faster than torch does."""
     is_plain = type(values) is Tensor and values.is_cpu and values.is_contiguous() and not values.requires_grad
     if is_plain and values.dtype in _NUMPY_TYPES:
-        return torch.from_numpy(values.numpy().take(index, 0))
-    return values.index_select(0, torch.from_numpy(index))
+        return torch.from_numpy(values.numpy().take(index.numpy(), 0))
+    return values.index_select(0, index)
 
 
 def _sorted_by_column(edges: Column) -> bool:

@@ -1,18 +1,24 @@
-"""What a padded batch carries on the host, beside its fields."""
+"""What one of padlight's batches carries on the host, beside its fields."""
 
+import weakref
 from dataclasses import dataclass, field
-from typing import Any, Dict, Optional
+from functools import cached_property
+from typing import Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.padding.spare_rows import SpareRows
+from padlight import compat
 from padlight.batching.schema.bounds import Bounds
-from padlight.batching.schema.field_names import base_name, own_axis, store_of
-from padlight.batching.schema.layout import Layout
-from padlight.batching.schema.nesting import entries_of
+from padlight.batching.schema.field_names import base_name, fields_of, own_axis, store_of, typed_name
+from padlight.batching.schema.layout import Extent, Layout
+from padlight.batching.schema.matrices import matrix_of
+from padlight.batching.schema.nesting import flat_fields
+from padlight.batching.schema.trees import entries_of
+
+Size = TypeVar("Size")  # An integer, or in a trace a symbol.
 
 
 class PaddingError(ValueError):
@@ -32,38 +38,103 @@ class PaddingError(ValueError):
     """
 
 
-@dataclass(frozen=True)
+class ScoredRows(NamedTuple):
+    """What is scored in a batch of one large graph: ``count`` nodes or links along ``axis``."""
+
+    axis: str
+    count: int  # type: ignore[assignment]
+    come_first: bool
+
+
+@dataclass(eq=False)
 class Padding:
-    """What a padded batch knows of itself on the host. A traced step sees neither ``ids`` nor ``counts``."""
+    """What a padded batch, or its real rows, know of themselves. A traced step sees neither ``ids`` nor ``counts``."""
 
     layout: Layout
-    sizes: Dict[str, int]
+    sizes: Dict[str, int]  # The rows that this batch has on each axis.
+    capacities: Dict[str, int]  # Those that it has when it is padded.
     bounds: Bounds
-    ids: Optional[np.ndarray] = None  # Each real graph's index in its dataset.
-    counts: Optional[Dict[str, np.ndarray]] = None  # Each real graph's rows on each axis.
-    present: bool = True  # False for a batch that has masks, but was cut to its real size.
-    # Which padding graphs are proper graphs, in this batch and, as far as is known, in all others of its loader.
-    spare_rows: SpareRows = SpareRows.NONE
-    # In a batch of one large graph, the axis of its seed nodes or links. `counts["seed"]` has their number.
-    seed_axis: Optional[str] = None
-    copy_of: Optional[Batch] = None  # For a batch that is all padding, the one with real rows that it was made from.
-    seeds_come_first: bool = False
-    source: Optional[Batch] = None  # For a batch of real rows, the padded one that it was cut from.
-    cuts: Dict[str, Any] = field(default_factory=dict)  # For such a batch, how each field was cut.
+    ids: Optional[np.ndarray]  # Each real graph's index in its dataset.
+    counts: Optional[Dict[str, np.ndarray]]  # Each real graph's rows on each axis.
+    is_padded: bool
+    seeds: Optional[ScoredRows] = None
     depth: int = 0  # For a part of a tuple or dict of graphs, how many containers of the item lie around it.
     path: str = ""  # In a trace, where it is among the batches of the step.
+    copy_of: Optional[Batch] = None  # For a batch that is all padding, the one with real rows that it was made from.
+    versions: Dict[str, Tuple[Callable[[], object], Optional[int]]] = field(default_factory=dict)
+
+    def of_real_rows(self) -> "Padding":
+        shared = self.capacities, self.bounds, self.ids, self.counts
+        return Padding(self.layout, self.real_sizes, *shared, False, self.seeds, self.depth, self.path, self.copy_of)
 
     def rows_per_graph(self, axis: str) -> np.ndarray:
         assert self.counts is not None, "real counts are not known while tracing"
         return self.counts[axis]
 
+    @cached_property
+    def real_sizes(self) -> Dict[str, int]:
+        return {axis: int(self.rows_per_graph(axis).sum()) for axis in self.capacities}
+
     def real(self, axis: str) -> int:
-        return int(self.rows_per_graph(axis).sum())
+        return self.real_sizes[axis]
+
+    def real_counts(self) -> Dict[str, int]:
+        """The real rows by axis, and the seeds."""
+        return {**self.real_sizes, "seed": self.seeds.count} if self.seeds else dict(self.real_sizes)
+
+    @property
+    def seed_axis(self) -> Optional[str]:
+        return self.seeds.axis if self.seeds else None
 
     @property
     def samples(self) -> int:
         """The real graphs, or the seeds in a batch of one large graph."""
-        return self.real("seed" if self.seed_axis else "graph")
+        return self.seeds.count if self.seeds else self.real("graph")
+
+    @property
+    def extents(self) -> Mapping[str, Extent]:
+        """Those of the layout, and of the numbers that PyG's loaders add to a sample."""
+        return {**self.layout.extents, **self._numbers()} if self.seeds else self.layout.extents
+
+    def _numbers(self) -> Dict[str, Extent]:
+        numbers = {"num_graphs": Extent("graph", None)} if self.seeds and not self.layout.stores else {}
+        if self.seeds and self.seeds.come_first:
+            numbers[typed_name(store_of(self.seeds.axis), "batch_size")] = Extent("seed", None)
+        return numbers
+
+    def complete_real_rows(self, batch: BaseData) -> None:
+        """Give ``batch`` those numbers, and make sparse matrices of its entries."""
+        fields = fields_of(batch)
+        for key in self.layout.matrices:
+            if key in fields:
+                fields[key] = self.matrix(key, fields[key], self.sizes)
+        for key, extent in self._numbers().items():
+            fields[key] = extent.rows(self.real_counts())
+
+    def matrix(self, key: str, entries: Mapping[str, Tensor], sizes: Mapping[str, int]) -> Tensor:
+        """The sparse field ``key``, for these ``sizes`` of the axes."""
+        spec = self.layout.matrices[key].spec.matrix
+        assert spec is not None
+        return matrix_of(entries["index"], entries["value"], self.matrix_sizes(key, sizes), spec.layout)
+
+    def matrix_sizes(self, key: str, sizes: Mapping[str, Size]) -> List[Size]:
+        field = self.layout.matrices[key]
+        assert field.spec.matrix is not None
+        pairs = zip(field.points, field.spec.matrix.sizes)
+        return [fixed if axis is None else sizes[axis] for axis, fixed in pairs]  # type: ignore[misc]
+
+    def note_versions(self, batch: BaseData, keys: Optional[List[str]] = None) -> None:
+        """Remember the indices and flags of real rows as the loader gave them. A GPU's cannot be read to check them."""
+        for key, value in () if self.is_padded else flat_fields(batch).items():
+            if isinstance(value, Tensor) and not value.is_floating_point() and (keys is None or key in keys):
+                self.versions[key] = weakref.ref(value), compat.version_of(value)
+
+    def is_unchanged(self, key: str, value: object) -> bool:
+        noted = self.versions.get(key)
+        return noted is not None and noted[0]() is value and noted[1] == compat.version_of(value)
+
+    def __getstate__(self) -> Dict[str, object]:
+        return {**vars(self), "versions": {}}
 
     def axis_with(self, key: str, value: Tensor, dim: int = 0) -> str:
         """The only axis that has as many slots as a field has rows. Its store decides among types, not among levels."""
@@ -79,7 +150,7 @@ class Padding:
             f"so its real rows cannot be told from padding. {remedy}"
         )
 
-    def __deepcopy__(self, memo: Any) -> "Padding":
+    def __deepcopy__(self, memo: object) -> "Padding":
         return self
 
 

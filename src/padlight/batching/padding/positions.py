@@ -26,7 +26,7 @@ def position_keys(layout: Layout) -> List[str]:
     ]
 
 
-def place(values: Tensor, numbers: np.ndarray, edges: Optional[Tensor], phase: float) -> None:
+def place_on_ellipsoid(values: Tensor, numbers: np.ndarray, edges: Optional[Tensor], phase: float) -> None:
     """Overwrite the last ``len(numbers)`` rows with the points of those numbers on an ellipsoid.
 
     No three such points are in line. Where it can, the ellipsoid lies within the range of the real rows and is no

@@ -67,12 +67,6 @@ class PaddingNeeds:
             for axis, rows in self.bare.items()
         }
 
-    def spare_rows(self, spare: Mapping[str, int]) -> SpareRows:
-        """What ``spare`` rows on each axis allow."""
-        if all(spare[axis] >= rows * spare["graph"] for axis, rows in self.least.items()):
-            return SpareRows.EVERY_GRAPH
-        return SpareRows.LAST_GRAPH if all(spare[axis] >= rows for axis, rows in self.bare.items()) else SpareRows.NONE
-
     def reserved(self, axis: str, slots: int, spare_rows: SpareRows = SpareRows.EVERY_GRAPH) -> int:
         """The rows of ``axis`` that are set aside in a batch of ``slots`` graphs."""
         if spare_rows is SpareRows.EVERY_GRAPH:

@@ -3,6 +3,8 @@
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Tuple, Union
 
 from torch_geometric.data import HeteroData
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
 
 LEVELS = ("node", "edge", "graph")
 Store = Union[str, Tuple[str, str, str]]  # A node type or an edge type.
@@ -116,6 +118,11 @@ def meant_by(given: Any, names: Iterable[str]) -> List[str]:
     """Those of ``names`` that a user's name stands for. Without a type, it stands for the field in every store."""
     wanted = as_name(given)
     return [name for name in names if wanted in (name, base_name(name))]
+
+
+def store_in(graph: BaseData, store: Optional[Store]) -> Union[BaseData, BaseStorage]:
+    """The store of a node or edge type, in a graph of either sort."""
+    return graph[store] if isinstance(graph, HeteroData) and store is not None else graph
 
 
 def stores_of(graph: HeteroData) -> Dict[Optional[Store], Any]:

@@ -1,48 +1,11 @@
-"""Dicts and lists around graphs, and inside their fields, as PyG's collation walks them."""
+"""Dicts and lists inside a graph's fields, whose entries are batched as fields of their own."""
 
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Dict, Mapping
 
 from torch import Tensor
-from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.field_names import base_name, fields_of, store_of, typed_name
-
-
-def entries_of(tree: Any) -> Optional[List[Tuple[Any, Any]]]:
-    """The keys and items of a dict, a list or a tuple. None for anything else, such as the micro-batches of a call."""
-    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
-        return list(enumerate(tree))
-    return list(tree.items()) if isinstance(tree, dict) else None
-
-
-def rebuilt(tree: Any, items: List[Any]) -> Any:
-    """A container like ``tree`` that holds other ``items``."""
-    if isinstance(tree, dict):
-        return dict(zip(tree, items))
-    return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
-
-
-def members_of(tree: Any, path: str = "") -> Iterator[Tuple[str, Any]]:
-    """All that nested containers hold, each with a path such as ``[0]['anchor']``."""
-    entries = entries_of(tree)
-    if entries is None:
-        yield path, tree
-    for key, item in entries or ():
-        yield from members_of(item, f"{path}[{key!r}]")
-
-
-def graphs_in(tree: Any) -> List[Any]:
-    """The graphs or batches in nested containers, or ``tree`` itself if it is one."""
-    return [member for _, member in members_of(tree) if isinstance(member, BaseData)]
-
-
-def map_members(fn: Callable[[Any], Any], tree: Any) -> Any:
-    entries = entries_of(tree)
-    return fn(tree) if entries is None else rebuilt(tree, [map_members(fn, item) for _, item in entries])
-
-
-def map_graphs(fn: Callable[[Any], Any], tree: Any) -> Any:
-    return map_members(lambda member: fn(member) if isinstance(member, BaseData) else member, tree)
+from padlight.batching.schema.trees import entries_of
 
 
 class Inner(str):
@@ -104,7 +67,7 @@ def flat_fields(graph: Any) -> Dict[str, Any]:
 
 def assign(fields: Any, key: str, value: Any) -> None:
     """Set a field by its flattened name. The containers on the way are copied, as shallow copies share them."""
-    name = base_name(key)
+    name = key if type(key) is str else base_name(key)
     if not isinstance(name, Inner):
         fields[key] = value
         return

@@ -25,18 +25,9 @@ from padlight.batching.schema.field_names import (
 )
 from padlight.batching.schema.matrices import MatrixSpec, entries_in, is_matrix, layout_name
 from padlight.batching.schema.missing_types import EmptyStores, find_empty_stores, with_all_types
-from padlight.batching.schema.nesting import (
-    collated_as,
-    entries_of,
-    field_name,
-    flattened,
-    graphs_in,
-    inner_name,
-    map_members,
-    members_of,
-    outer_name,
-)
+from padlight.batching.schema.nesting import collated_as, field_name, flattened, inner_name, outer_name
 from padlight.batching.schema.table import NUMBER, OBJECT, TENSOR, Column, FieldSpec, Table, spec_error, table_of_parts
+from padlight.batching.schema.trees import entries_of, graphs_in, map_members, members_of
 
 
 def tabulate(

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from importlib import import_module
-from typing import Type
+from typing import Callable, Type
 
 import torch
 import torch.utils.checkpoint
@@ -49,8 +49,8 @@ if not compat.APPLIES_IN_PYTHON:
 
 
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")
-def _checkpoint(stock: Stock, *args: object, **kwargs: object) -> object:
-    return checkpoint(*args, **kwargs)
+def _checkpoint(stock: Stock, function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    return checkpoint(function, *args, **kwargs)
 
 
 def _numpy_for_shapes(numpy: types.ModuleType) -> types.SimpleNamespace:

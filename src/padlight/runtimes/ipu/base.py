@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.masking.batch_weights import BatchWeights
-from padlight.runtimes.base import Runtime, StepOutput
+from padlight.runtimes.base import Runtime, StepOutput, Update
 from padlight.runtimes.ipu.narrowing import NARROW
 from padlight.runtimes.ipu.optimizers import IPUUpdate
 from padlight.runtimes.ipu.program import Branch, Fitted, Program, Stage
@@ -60,11 +60,13 @@ class IPURuntime(Runtime):
     def drop(self, program: Program) -> None:
         """Free a program that another has replaced."""
 
-    def take_over_update(self, update: IPUUpdate) -> None:
-        """Have ``train`` make this update, which cannot be exchanged for another later."""
-        if self.update is None:
-            self.update = update
-        self.update.check_unchanged(update)
+    def take_over_update(self, update: Optional[Update]) -> bool:
+        """An IPU makes every update itself, and cannot exchange the first for another."""
+        assert update is not None
+        checked = IPUUpdate(*update)
+        self.update = self.update or checked
+        self.update.check_unchanged(checked)
+        return True
 
     def train(
         self, key: Hashable, spec: StepSpec, batches: Sequence[object], batch_weights: Sequence[Optional[BatchWeights]]

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.tracing.forward import origin_of
 from padlight.tracing.fx_queries import is_view, name_of
-from padlight.tracing.trees import TraceError, map_leaves, named_leaves
+from padlight.tracing.trees import TraceError
 
 NARROW = {torch.int64: torch.int32, torch.float64: torch.float32}
 _GROWING = ("add", "sub", "rsub", "mul", "pow", "sum", "prod", "cumprod")

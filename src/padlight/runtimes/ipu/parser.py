@@ -9,8 +9,9 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
+from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.runtimes.ipu.sdk import load_poptorch
-from padlight.tracing.trees import HostValue, forget_host_notes, map_leaves, named_leaves, restore_host_notes
+from padlight.tracing.trees import HostValue, forget_host_notes, restore_host_notes
 
 _MAX_ARGUMENTS = 8
 

@@ -12,6 +12,7 @@ from torch_geometric.data import Batch
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.lowering.masks import filled
 from padlight.lowering.state import refuse
 from padlight.lowering.tensor import Padded, like, slots_of
@@ -34,7 +35,7 @@ from padlight.tracing.prune import drop_aliases, is_alias
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.trace import Trace, TraceSettings, UnregisteredError, broken, materialize, trace_step
 from padlight.tracing.trace_cache import describe
-from padlight.tracing.trees import TraceError, map_leaves, named_leaves
+from padlight.tracing.trees import TraceError
 
 # How autograd says that an operator has no derivative for an argument.
 _NO_DERIVATIVE = re.compile("not differentiable|derivative for .* not implemented|automatic differentiation")

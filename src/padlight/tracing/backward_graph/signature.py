@@ -5,7 +5,7 @@ from typing import Dict, Iterable, List, Mapping, NamedTuple, Union
 import torch
 from torch import Tensor
 
-from padlight.tracing.trees import named_leaves
+from padlight.batching.schema.trees import named_leaves
 
 Choice = Union[int, str, Tensor]
 

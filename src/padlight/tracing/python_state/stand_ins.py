@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
+from padlight.batching.schema.trees import map_leaves
 from padlight.lowering.frames import is_library
 from padlight.lowering.state import LOWERING, Restart, lowering, refuse
 from padlight.masking.metrics import widen_integers
@@ -19,7 +20,7 @@ from padlight.tracing.effects import Pending, call_method, is_recording, on_host
 from padlight.tracing.python_state.objects import ATOMS, is_a, is_keyed_by_tensor, is_param_groups
 from padlight.tracing.python_state.slots import Identity, Read, Slot, Write, take_attributes
 from padlight.tracing.python_state.unseen import BY_TENSOR, GRAPHS, Problem, is_stream, problem_of, refusing
-from padlight.tracing.trees import HostValue, map_leaves
+from padlight.tracing.trees import HostValue
 
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
 _PRINT = print
@@ -31,7 +32,7 @@ def is_liftable(value: object) -> bool:
 
 
 @dataclass
-class Habits:
+class StateUsage:
     """What earlier runs have shown of a step, by the identity of each slot.
 
     Attributes:
@@ -93,14 +94,14 @@ class Habits:
 class Unread:
     """Stands in for a container, and defers additions to the host. Any other use restarts the step without it."""
 
-    def __init__(self, read: Read, habits: Habits) -> None:
-        vars(self).update(_read=read, _habits=habits)
+    def __init__(self, read: Read, state_usage: StateUsage) -> None:
+        vars(self).update(_read=read, _state_usage=state_usage)
 
     def _needed(self, name: str) -> Any:
         if not is_recording():  # In another thread.
             return getattr(self._read.value, name)
-        self._habits.needed.add(self._read.slot.identity)
-        del self._habits.unread[self._read.slot.identity]
+        self._state_usage.needed.add(self._read.slot.identity)
+        del self._state_usage.unread[self._read.slot.identity]
         raise Restart
 
     def __getattr__(self, name: str) -> Any:
@@ -161,13 +162,13 @@ class StandIns:
     """Chooses what each slot that a ``Watcher`` finds is to hold during the step.
 
     Args:
-        habits: What earlier runs have shown of the step.
+        state_usage: What earlier runs have shown of the step.
         number: Makes the symbol for a Python number that changes from step to step. None in an eager run.
         copies: Gives what stands in for a tensor.
     """
 
-    def __init__(self, habits: Habits, number: Optional[Callable[[Read], object]], copies: Copies) -> None:
-        self.habits = habits
+    def __init__(self, state_usage: StateUsage, number: Optional[Callable[[Read], object]], copies: Copies) -> None:
+        self.state_usage = state_usage
         self.number = number
         self.copies = copies
 
@@ -179,14 +180,14 @@ class StandIns:
         if is_a(value, io.IOBase) and not is_stream(value):
             return _File(read)
         if is_a(value, types.FunctionType) and str(value.__module__).startswith(_METRICS):
-            return functools.partial(self._defer, value) if self.habits.defers_metrics else value
+            return functools.partial(self._defer, value) if self.state_usage.defers_metrics else value
         if is_a(value, classmethod) and (value.__func__.__module__, read.slot.key) == ("tqdm.std", "write"):
             return classmethod(functools.partial(on_host, value.__func__))
-        if identity in self.habits.unread and not (is_a(value, ATOMS) or is_shared):
-            return Unread(read, self.habits)
+        if identity in self.state_usage.unread and not (is_a(value, ATOMS) or is_shared):
+            return Unread(read, self.state_usage)
         if self.number is None:
             return _print_unless_undone if value is _PRINT else value
-        if identity in self.habits.lifted and is_liftable(value) and not is_shared:
+        if identity in self.state_usage.lifted and is_liftable(value) and not is_shared:
             return self.number(read)
         # A library's own context, such as NumPy's handling of errors, changes no result.
         problem = None if is_shared and is_a(value, ContextVar) else self._problem_of(read, owner)
@@ -225,7 +226,7 @@ class StandIns:
     def _defer(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if not is_recording():
             return function(*args, **kwargs)
-        self.habits.has_deferred = True
+        self.state_usage.has_deferred = True
         return on_host(_compute_metric, function, *args, **kwargs)
 
 

@@ -17,6 +17,7 @@ from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, 
 import torch
 from torch import Tensor
 
+from padlight.batching.schema.trees import map_leaves
 from padlight.compat import patches
 from padlight.compat.registry import is_patched
 from padlight.lowering.counts import pin
@@ -51,7 +52,6 @@ from padlight.tracing.python_state.objects import (
 from padlight.tracing.python_state.slots import ABSENT, Attributes, Identity, Read, Slot, Write
 from padlight.tracing.python_state.stand_ins import StandIns
 from padlight.tracing.python_state.unseen import BY_TENSOR, SEEDING, Problem, Refusing, is_stream, problem_of
-from padlight.tracing.trees import map_leaves
 from padlight.utils.patching import assigned
 
 _BY_USER = "<user>"  # Among the names that were tried on an object, it says that the user's code can reach it.

@@ -9,7 +9,9 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 
+from padlight.batching.schema.trees import map_leaves, named_leaves, tensors_in
 from padlight.masking.batch_weights import BatchWeights
 from padlight.masking.losses import dividing
 from padlight.tracing.host_templates import Filler, Output
@@ -18,7 +20,7 @@ from padlight.tracing.partial_graph import PartialGraph
 from padlight.tracing.recording import StepSpec, loss_of, undoing_effects
 from padlight.tracing.trace import Trace, TraceSettings, Values, broken
 from padlight.tracing.trace_cache import TraceCache
-from padlight.tracing.trees import TraceError, map_leaves, named_leaves, tensors_in
+from padlight.tracing.trees import TraceError
 from padlight.tracing.weighting.means import REMEDY, Means, UnshareableError
 from padlight.utils.randomness import keeping_generators
 
@@ -67,7 +69,7 @@ class DivisorProbe:
         self.traces: Optional[TraceCache] = TraceCache(noting, TraceSettings(grad_enabled=True), is_compared=False)
         self.partial_graphs: Dict[str, PartialGraph] = {}
 
-    def measure_on_host(self, host_batch: Any, as_in_step: Callable[[], Any]) -> Optional[Divisors]:
+    def measure_on_host(self, host_batch: Batch, as_in_step: Callable[[], Any]) -> Optional[Divisors]:
         """Do as ``measure(as_in_step())``, but if possible from the same rows on the host, without any device."""
         traces = self.traces
         if traces is not None and traces.known and weighs_by_labels(self.spec.model):
@@ -81,7 +83,7 @@ class DivisorProbe:
                     return _divisors(found)
         return self.measure(as_in_step())
 
-    def measure(self, batch: Any) -> Optional[Divisors]:
+    def measure(self, batch: Batch) -> Optional[Divisors]:
         """Return the divisors of the step's loss on ``batch``, or None if the step returns no loss."""
         if not weighs_by_labels(self.spec.model):
             return Divisors([], [])
@@ -98,7 +100,7 @@ class DivisorProbe:
                 found = self._noting_divisors(batch, *self.spec.arguments.values())
         return _divisors(found)
 
-    def _from_trace(self, traces: TraceCache, batch: Any) -> Any:
+    def _from_trace(self, traces: TraceCache, batch: Batch) -> Any:
         inputs = traces.inputs(batch)
         for trace, values in traces.fitting(inputs):
             found = self._computed(trace, inputs, values)
@@ -125,7 +127,7 @@ class DivisorProbe:
                 raise UnshareableError(f"The step picks its labels by learned or random values. {REMEDY}")
         return self.partial_graphs[trace.identity]
 
-    def _noting_divisors(self, batch: Any, *arguments: Any) -> List[List[Any]]:
+    def _noting_divisors(self, batch: Batch, *arguments: Any) -> List[List[Any]]:
         means, divisors = Means(tensors_in(batch)), []
 
         def divide(total: Tensor, divisor: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from typing import Any, Iterator, Sequence, Tuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 from torchmetrics import Metric
 
-from padlight.batching.schema.nesting import graphs_in
-from padlight.tracing.trees import map_leaves
+from padlight.batching.schema.trees import graphs_in, map_leaves
 
 
-def field_names(input_grads: Any, owner: str) -> Tuple[str, ...]:
+def field_names(input_grads: object, owner: str) -> Tuple[str, ...]:
     if not isinstance(input_grads, (tuple, list)) or not all(isinstance(name, str) for name in input_grads):
         example = (input_grads if isinstance(input_grads, str) else "pos",)
         raise TypeError(f"{owner}.input_grads is {input_grads!r}. Give a tuple of field names, such as {example}.")
@@ -19,7 +19,7 @@ def field_names(input_grads: Any, owner: str) -> Tuple[str, ...]:
 
 
 @contextmanager
-def differentiable(batch: Any, names: Sequence[str]) -> Iterator[Any]:
+def differentiable(batch: Batch, names: Sequence[str]) -> Iterator[Any]:
     """Turn autograd on, and yield a shallow copy of ``batch`` whose fields ``names`` require a gradient."""
     if not names:
         yield batch
@@ -45,7 +45,7 @@ def without_graph(model: torch.nn.Module, result: Any) -> Any:
     return map_leaves(_detached, result)
 
 
-def _stores_with(batch: Any, name: str) -> Sequence[Any]:
+def _stores_with(batch: Batch, name: str) -> Sequence[Any]:
     every = [store for part in graphs_in(batch) for store in part.stores]
     stores = [store for store in every if name in store]
     if not stores:
@@ -60,13 +60,13 @@ def _stores_with(batch: Any, name: str) -> Sequence[Any]:
     return stores
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _usable_by_autograd(leaf: Any) -> Any:
+def _usable_by_autograd(leaf: object) -> Any:
     return leaf.clone() if isinstance(leaf, Tensor) and leaf.is_inference() else leaf
 
 
-def _detached(leaf: Any) -> Any:
+def _detached(leaf: object) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf

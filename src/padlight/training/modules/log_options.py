@@ -8,8 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from padlight.batching.padding.deferred import planned_padding
-from padlight.batching.padding.metadata import Padding
+from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.masking.running import current
 
 
@@ -17,7 +16,7 @@ def over_real_rows(trainer: Trainer, padding: Padding, value: Any, given: Dict[s
     """The value and the options to log with."""
     # A step speaks of its own micro-batch, and a hook of all in the call.
     state, options, count = current(), dict(given), given.get("batch_size")
-    padding = (state and planned_padding(state.batch)) or padding
+    padding = (state and padding_of(state.batch)) or padding
     count = padding.samples if count is None or not padding.samples else int(count)
     # Lightning averages the processes' counts as integers, which is exact only for such a multiple.
     options["batch_size"] = count * trainer.world_size

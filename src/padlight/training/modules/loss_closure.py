@@ -5,12 +5,14 @@ from typing import Any, Callable, Hashable, Iterator, Mapping, Optional, Sequenc
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 
 from padlight import compat
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.trees import named_leaves
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepFunction, StepSpec
-from padlight.tracing.trees import TraceError, named_leaves, specs_of
+from padlight.tracing.trees import TraceError, specs_of
 
 
 class LossClosure:
@@ -42,7 +44,7 @@ class LossClosure:
         casts = compat.autocast_dtypes()
         key: Hashable = (differentiate, *casts.items(), *(specs_of(leaves) if self.any_shape else ()))
 
-        def step(batch: Any) -> Tensor:
+        def step(batch: Batch) -> Tensor:
             with _autocast(casts, enabled=True):
                 return self._scalar_loss(batch)
 
@@ -52,7 +54,7 @@ class LossClosure:
         gradients = [gradient for _, gradient in pairs]
         return _KnownGradients.apply(loss, gradients, *(parameter for parameter, _ in pairs))
 
-    def _scalar_loss(self, batch: Any) -> Tensor:
+    def _scalar_loss(self, batch: Batch) -> Tensor:
         loss = self.loss(batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             shown = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Optional, Sequence
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.schema.trees import named_leaves
 from padlight.masking.running import current
 from padlight.tracing.comparison import check_mode
 from padlight.tracing.padded import on_real_rows
-from padlight.tracing.trees import named_leaves
 from padlight.training.modules.input_grads import differentiable, field_names
 from padlight.training.modules.loss_closure import LossClosure
 from padlight.utils.patching import replaced
@@ -30,13 +31,13 @@ class _TrainingLossMixin(_Base):
     check = "error"
     input_grads: Sequence[str] = ()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if not isinstance(cls.input_grads, property):
             field_names(cls.input_grads, cls.__name__)
 
     @contextmanager
-    def _training_on(self, batch: Any) -> Iterator[Any]:
+    def _training_on(self, batch: Batch) -> Iterator[Any]:
         """Yields the batch that ``training_loss`` is to work on."""
         fields = field_names(self.input_grads, type(self).__name__)
         with differentiable(real_rows(batch), fields) as batch, ExitStack() as stack:
@@ -73,7 +74,7 @@ class ExternalDataTrainingLossMixin(_TrainingLossMixin):
         tensor(2.)
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         _wrap_training_loss(cls, _on_given_batch, ("self", "batch"))
 
@@ -116,7 +117,7 @@ class InternalDataTrainingLossMixin(_TrainingLossMixin):
         torch.Size([1, 3])
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         _wrap_training_loss(cls, _on_own_graph, ("self",))
 
@@ -158,7 +159,7 @@ def _wrap_training_loss(cls: Any, wrap: Callable[[Any], Any], parameters: Sequen
 
 
 def _on_given_batch(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def training_loss(self: ExternalDataTrainingLossMixin, data: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def training_loss(self: ExternalDataTrainingLossMixin, data: Any, *args: object, **kwargs: object) -> Tensor:
         with self._training_on(_next_batch(data)) as batch:
             loss = method(self, batch, *args, **kwargs)
         return _as_grad_mode_says(loss)
@@ -167,7 +168,7 @@ def _on_given_batch(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _on_own_graph(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def training_loss(self: InternalDataTrainingLossMixin, *args: Any, **kwargs: Any) -> Tensor:
+    def training_loss(self: InternalDataTrainingLossMixin, *args: object, **kwargs: object) -> Tensor:
         with self._training_on(_own_graph(self)) as graph, _holding(self, graph):
             loss = method(self, *args, **kwargs)
         return _as_grad_mode_says(loss)
@@ -202,7 +203,7 @@ def _next_batch(data: Any) -> Any:
     return data
 
 
-def holds_masks(tree: Any) -> bool:
+def holds_masks(tree: object) -> bool:
     return any(name.endswith(".graph_mask") for name, _ in named_leaves(tree, ""))
 
 

@@ -13,7 +13,6 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torchmetrics import Metric, MetricCollection
 
 from padlight.batching.loading.micro_batches import MicroBatches, real_samples
-from padlight.batching.padding.deferred import planned_padding
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.field_names import Store, base_name, fields_of, store_of
@@ -81,7 +80,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
     _placement: Any = None
     _trained_split: Optional[TrainedSplit] = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         order = cls.__mro__
         after = order[order.index(MaskedStepMixin) + 1 :]
@@ -250,12 +249,10 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
             # What hooks and metrics make in inference mode, a step with autograd can neither save nor update.
             evaluate_under_no_grad(trainer)
 
-    def _receive(self, batch: Any) -> Any:
+    def _receive(self, batch: Batch) -> Any:
         """Where a Trainer's batch first reaches the module, before any hook. Returns what the hooks are to see."""
         # The Tuner makes its trial steps with a list of callbacks of its own, and reads its results from the first.
         Run.attach(self, self.trainer, first=False)
-        if getattr(self.trainer.strategy, "cuts_batches", False):
-            return batch
         return MicroBatches(map(real_rows, batch)) if isinstance(batch, MicroBatches) else real_rows(batch)
 
     def _run(self) -> Optional[Run]:
@@ -264,7 +261,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         return run if run is not None and run.module is self else None
 
     @contextmanager
-    def _training_on(self, batch: Any) -> Iterator[Any]:
+    def _training_on(self, batch: Batch) -> Iterator[Any]:
         with super()._training_on(batch) as batch, in_stage(self, batch, "train"):
             yield batch
 
@@ -301,7 +298,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         self._placed_targets, self._placement = targets, placement
         return targets
 
-    def _output_levels(self, batch: Any) -> Dict[Any, Optional[str]]:
+    def _output_levels(self, batch: Batch) -> Dict[Any, Optional[str]]:
         axes = {target: target.axis_in(batch) for target in self._targets().values()}
         by_type = {t.store: axis for t, axis in axes.items() if t.store is not None and t.output is None}
         return {**{t.output: a for t, a in axes.items()}, **{t.output or t.key: a for t, a in axes.items()}, **by_type}
@@ -335,9 +332,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
     def _record_loss(self, loss: Tensor) -> None:
         run, batch = self._run(), current().batch  # type: ignore[union-attr]
         if run is not None:
-            run.scores.add_loss(
-                loss, real_samples(batch) if planned_padding(batch) else getattr(batch, "num_graphs", 1)
-            )
+            run.scores.add_loss(loss, real_samples(batch) if padding_of(batch) else getattr(batch, "num_graphs", 1))
 
 
 def _update(metric: Any, entries: Labelled, on_step: bool) -> None:
@@ -345,7 +340,7 @@ def _update(metric: Any, entries: Labelled, on_step: bool) -> None:
     feed(metric, entries.compact(), on_step)
 
 
-def _by_name(targets: Any) -> Dict[str, Target]:
+def _by_name(targets: object) -> Dict[str, Target]:
     named = {targets.key: targets} if isinstance(targets, Target) else {} if targets is None else targets
     if not isinstance(named, Mapping) or not all(isinstance(target, Target) for target in named.values()):
         raise TypeError(f"configure_targets returned {targets!r}. Return a padlight.Target, or a dict of them.")

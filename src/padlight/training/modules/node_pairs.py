@@ -12,8 +12,8 @@ from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
+from padlight.batching.schema.trees import map_leaves, tensors_in
 from padlight.masking.running import current
-from padlight.tracing.trees import map_leaves, tensors_in
 
 _NOTES = "padlight_node_pairs"
 # For an edge type that the pairs could be of: the nodes at each end; whether the pairs are among its edges or hold

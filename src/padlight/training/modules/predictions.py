@@ -11,9 +11,8 @@ from torch_geometric.data.data import BaseData
 from padlight.batching.pad import unpad
 from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.batching.schema.field_names import base_name, fields_of, in_part, store_of, typed_name
-from padlight.batching.schema.nesting import members_of
+from padlight.batching.schema.trees import map_leaves, members_of
 from padlight.masking.running import current
-from padlight.tracing.trees import map_leaves
 from padlight.training.modules.node_pairs import holds_node_pairs, joined_node_pairs
 
 
@@ -120,7 +119,7 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
     return Predictions(output, map_leaves(index, marked, _is_whole))
 
 
-def _rows_per_graph(batch: Any, ids: np.ndarray) -> Dict[str, np.ndarray]:
+def _rows_per_graph(batch: Batch, ids: np.ndarray) -> Dict[str, np.ndarray]:
     """By axis, over all parts of the batch. A field with several rows for each graph counts as an axis too."""
     found = {}
     for path, part in members_of(batch):
@@ -133,7 +132,7 @@ def _rows_per_graph(batch: Any, ids: np.ndarray) -> Dict[str, np.ndarray]:
     return found
 
 
-def _is_whole(item: Any) -> bool:
+def _is_whole(item: object) -> bool:
     """A list of host values, such as ``batch.smiles``, has one for each graph."""
     if isinstance(item, list):
         return not any(isinstance(part, (Tensor, _Rows)) for part in item)
@@ -157,13 +156,13 @@ def _marked(leaf: Any, padding: Padding, rows: Dict[str, np.ndarray], key: Any, 
     return _Rows(leaf, [str(level)] if level in axes and padding.seed_axis else axes, level, what)
 
 
-def batch_indices(batch: Any) -> List[int]:
+def batch_indices(batch: Batch) -> List[int]:
     """The dataset index of each real graph. For one large graph, the ``index`` of each row of a prediction."""
     padding: Any = padding_of(batch)
     return (padding.ids if padding.seed_axis is None else _seeds_of(batch, padding.seed_axis)[-1]).tolist()
 
 
-def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
+def _seeds_of(batch: Batch, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's place in the input, the rows that are seeds, what sorts those by place, and their ids so sorted."""
     fields, store = fields_of(batch), store_of(axis)
     places = fields[typed_name(store, "input_id")]
@@ -173,7 +172,7 @@ def _seeds_of(batch: Any, axis: str) -> Tuple[Tensor, Tensor, Tensor, Tensor]:
     return places, rows, order, ids[rows[order]].cpu()
 
 
-def _cut_to_seeds(marked: Any, batch: Any, axis: str, with_index: bool) -> Any:
+def _cut_to_seeds(marked: Any, batch: Batch, axis: str, with_index: bool) -> Any:
     places, rows, order, ids = _seeds_of(batch, axis)
 
     def real(leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Callable, Dict
 
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import is_padded, real_rows
@@ -23,7 +23,7 @@ from padlight.training.run.steps import STEP_NAMES
 def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = False) -> Callable[..., Any]:
     """Wrap a step so that it gets the real rows of its batch. A ``provided`` step is the mixin's own."""
 
-    def on_batch(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_batch(self: Any, batch: Batch, *args: object, **kwargs: object) -> Any:
         outer, fields = current_stage(), field_names(self.input_grads, type(self).__name__)
         with differentiable(batch, fields) as batch, on_real_rows(self, batch), in_stage(self, batch, stage, provided):
             result = step(self, batch, *args, **kwargs)
@@ -37,7 +37,7 @@ def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = Fal
             return result
 
     @functools.wraps(step)
-    def masked_step(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def masked_step(self: Any, batch: Batch, *args: object, **kwargs: object) -> Any:
         if padding_of(batch) is None and not isinstance(batch, (Data, HeteroData)) and holds_masks(batch):
             raise TypeError(
                 f"{STEP_NAMES[stage]} got padded batches inside a {type(batch).__name__}. Keep them in tuples, lists "
@@ -59,7 +59,7 @@ def cutting_arguments(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap ``forward`` so that any padded batch among its arguments is cut to its real rows."""
 
     @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: object, **kwargs: object) -> Any:
         padded = [value for value in (*args, *kwargs.values()) if is_padded(value)]
         if not padded:
             return method(self, *args, **kwargs)
@@ -96,7 +96,7 @@ def provided_step(stage: str) -> Callable[[Callable[..., Any]], Callable[..., An
     return functools.partial(step_on_real_rows, stage, provided=True)
 
 
-def _train_eagerly(module: Any, step: Callable[[], Any], batch: Any) -> Any:
+def _train_eagerly(module: Any, step: Callable[[], Any], batch: Batch) -> Any:
     """A strategy that traces the step asks the run for the batch's weights itself."""
     run = module._run()
     if run is None or hasattr(module.trainer.strategy, "make_runtime"):

@@ -1,6 +1,5 @@
 """Each batch's weight in an update that spans several, by accumulation or over processes."""
 
-import copy
 import functools
 import itertools
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
@@ -11,8 +10,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import planned, real_samples
-from padlight.batching.padding.deferred import planned_padding, planned_step
+from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.padding.steps import step_of
 from padlight.masking.batch_weights import BatchWeights, with_gradient_of
 from padlight.tracing.recording import loss_of
 from padlight.tracing.weighting.divisors import DivisorProbe, Divisors, weights_of_update
@@ -34,7 +34,6 @@ class BatchWeigher:
         planned: By ``batch_idx``, what was measured of each batch of the update in progress, and its weights.
         accumulation: The Trainer's ``accumulate_grad_batches`` when that update was planned.
         frozen: The parameters whose gradients DDP does not average.
-        on_host: By ``batch_idx``, a padded copy of each batch that was measured before it was built.
     """
 
     def __init__(self, module: LightningModule, trainer: Trainer) -> None:
@@ -44,7 +43,6 @@ class BatchWeigher:
         self.accumulation = 1
         self.frozen: Dict[str, torch.nn.Parameter] = {}
         self.probe: Optional[DivisorProbe] = None
-        self.on_host: Dict[int, Batch] = {}
 
     def start_fit(self) -> None:
         self.frozen = unsynchronised_parameters(self.trainer)
@@ -60,7 +58,7 @@ class BatchWeigher:
                 f"accumulate_grad_batches went from {self.accumulation} to {accumulation} in the middle of an update. "
                 "Change it between updates, as GradientAccumulationScheduler does."
             )
-        if accumulation * self.trainer.world_size == 1 or planned_padding(batch) is None:
+        if accumulation * self.trainer.world_size == 1 or padding_of(batch) is None:
             return None
         measured = self._measure(batch_idx, batch, self._as_loaded(batch, batch_idx), lambda: batch)
         if batch_idx % accumulation == 0 or batch_idx not in self.planned:
@@ -77,7 +75,6 @@ class BatchWeigher:
 
     def end_batch(self, batch_idx: int) -> None:
         self.planned.pop(batch_idx, None)
-        self.on_host.pop(batch_idx, None)
 
     def state(self) -> Dict[str, Any]:
         planned = {index: (measured, weights.vector.tolist()) for index, (measured, weights) in self.planned.items()}
@@ -110,28 +107,17 @@ class BatchWeigher:
 
     def _as_loaded(self, batch: Batch, batch_idx: int) -> Optional[Batch]:
         """The step's batch as the loader made it, unless a hook may have changed it since."""
-        if planned_step(batch) is not None:
-            return self._built(batch, batch_idx)
-        loader = None if _has_batch_hooks(self.module) else planned(self.trainer.train_dataloader)
+        is_seen = step_of(batch) is None and _has_batch_hooks(self.module)
+        loader = None if is_seen else planned(self.trainer.train_dataloader)
         held = None if loader is None or loader.current is None else loader.current.held.get(batch_idx)
-        paddings = planned_padding(held), planned_padding(batch)
+        paddings = padding_of(held), padding_of(batch)
         return held if paddings[0] and paddings[1] and paddings[0].counts is paddings[1].counts else None
-
-    def _built(self, batch: Batch, batch_idx: int) -> Batch:
-        """A batch that is only planned stays so, which shows later that no hook has looked into it."""
-        step = planned_step(batch)
-        if step is None:
-            return batch
-        if batch_idx not in self.on_host:
-            self.on_host[batch_idx] = step.chunk.build_one(step.number)
-        return self.on_host[batch_idx]
 
     def _measure_ahead(self, batch_idx: int, batch: Batch) -> _Measured:
         if transfer_hooks(self.module):
             arrived = as_in_its_step(self.module, batch)
             return self._measure(batch_idx, arrived, None, lambda: arrived)
-        loaded = self._built(batch, batch_idx)
-        return self._measure(batch_idx, loaded, loaded, functools.partial(as_in_its_step, self.module, loaded))
+        return self._measure(batch_idx, batch, batch, functools.partial(as_in_its_step, self.module, batch))
 
     def _measure(self, batch_idx: int, batch: Batch, loaded: Optional[Batch], in_step: Callable[[], Any]) -> _Measured:
         """``loaded`` has the same rows on the host, where measuring them does not wait for a device."""
@@ -145,7 +131,7 @@ class BatchWeigher:
         if loaded is None:
             divisors = self.probe.measure(in_step())
         else:
-            divisors = self.probe.measure_on_host(real_rows(copy.copy(loaded)), in_step)
+            divisors = self.probe.measure_on_host(real_rows(loaded), in_step)
         return divisors and tuple(divisors), samples
 
 

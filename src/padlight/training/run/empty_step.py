@@ -4,29 +4,28 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Batch
 
-from padlight.batching.padding.deferred import planned_padding
-from padlight.batching.padding.metadata import known_padding
+from padlight.batching.padding.metadata import known_padding, padding_of
 from padlight.batching.padding.real_rows import real_rows
-from padlight.batching.schema.nesting import map_members
+from padlight.batching.schema.trees import map_leaves, map_members
 from padlight.lowering.rules.autograd import autograd_nodes
 from padlight.masking.running import running
 from padlight.tracing.effects import Pending, is_log
 from padlight.tracing.host_templates import Filler
 from padlight.tracing.recording import loss_of, undoing_effects
-from padlight.tracing.trees import map_leaves
 
 
-def is_all_padding(batch: Any) -> bool:
-    padding = planned_padding(batch)
+def is_all_padding(batch: Batch) -> bool:
+    padding = padding_of(batch)
     return padding is not None and padding.copy_of is not None
 
 
-def copy_on(batch: Any, device: torch.device) -> Any:
+def copy_on(batch: Batch, device: torch.device) -> Any:
     return map_members(lambda part: part.clone().to(device) if hasattr(part, "clone") else part, batch)
 
 
-def run_empty_step(model: Any, step: Callable[[Any], Any], batch: Any) -> Any:
+def run_empty_step(model: Any, step: Callable[[Any], Any], batch: Batch) -> Any:
     """The step's result without rows, and with a loss of zero that reaches the same weights.
 
     Much stock code fails on no rows, so the step runs on those that the batch was copied from, and is undone.

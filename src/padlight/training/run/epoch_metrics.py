@@ -10,10 +10,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from padlight.batching.loading.planned_loader import Ranks
+from padlight.batching.schema.trees import map_leaves
 from padlight.masking.losses import mean_of
 from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Undefined
 from padlight.masking.target import Score, Target
-from padlight.tracing.trees import map_leaves
 from padlight.training.lightning_private import loggable
 from padlight.training.run.distributed import gather_on_host, ranks_of
 

@@ -10,13 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from padlight import compat
-from padlight.tracing.trees import map_leaves
+from padlight.batching.schema.trees import map_leaves
 from padlight.training.lightning_private import epoch_logs, load_epoch_logs
 from padlight.utils.randomness import generator_states, set_generator_states
 
 
 def generators(trainer: Trainer) -> Dict[str, Any]:
-    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "_runtime", None)
+    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "runtime_in_use", None)
     return {
         "generators": generator_states(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
@@ -25,7 +25,7 @@ def generators(trainer: Trainer) -> Dict[str, Any]:
 
 
 def load_generators(trainer: Trainer, own: Dict[str, Any]) -> None:
-    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "_runtime", None)
+    device, runtime = trainer.strategy.root_device, getattr(trainer.strategy, "runtime_in_use", None)
     set_generator_states(own["generators"])
     if own["cuda"] is not None and device.type == "cuda":
         torch.cuda.set_rng_state(own["cuda"], device)

@@ -11,10 +11,10 @@ from torch import Tensor
 from padlight.batching.loading.micro_batches import CallLoader, planned
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.schema.digest import same_contents, same_digest
+from padlight.batching.schema.trees import named_leaves
 from padlight.checkpoints import Record, add_to_entry, entry_of
 from padlight.datasets.table import tables_of
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
-from padlight.tracing.trees import named_leaves
 from padlight.training import lightning_private as loops
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.run import process_state

@@ -6,11 +6,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import MicroBatches, planned
-from padlight.batching.padding.deferred import planned_padding
-from padlight.batching.padding.metadata import Padding
+from padlight.batching.loading.planned_loader import PlannedLoader
+from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import check_mode
-from padlight.training.lightning_private import tell_writers_the_indices
+from padlight.training.lightning_private import running_loaders, tell_writers_the_indices
 from padlight.training.run.batch_weights import BatchWeigher
 from padlight.training.run.distributed import (
     allow_for_empty_processes,
@@ -50,6 +50,7 @@ class Run(Callback):
         self.dataloader_idx = 0
         self.batch_idx: Optional[int] = None
         self._started_stages: Set[str] = set()
+        self._loaders: Set[PlannedLoader] = set()  # Those that yield steps for this run.
 
     @staticmethod
     def of(trainer: Optional[Trainer]) -> Optional["Run"]:
@@ -94,6 +95,7 @@ class Run(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.position.has_failed = True
+        self._ask_for_batches()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Dict[str, Any]) -> None:
         self.position.save(checkpoint, self.weigher, self.scores)
@@ -123,16 +125,17 @@ class Run(Callback):
         loader = planned(trainer.train_dataloader)
         if loader is not None:
             loader.repeats = bool(trainer.overfit_batches)
+        self._ask_for_steps()
         self.position.start_epoch()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         self.position.start_batch(batch_idx)
         self._start_batch("train", batch, batch_idx, 0)
         self.scores.start_training_batch()
         self.batch_idx = batch_idx
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         self.batch_idx = None
         self.weigher.end_batch(batch_idx)
@@ -148,13 +151,14 @@ class Run(Callback):
         self.position.end_fit()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._ask_for_steps()
         self.position.start_validation()
         shares_buffers = trainer.world_size > 1 and getattr(trainer.strategy.model, "broadcast_buffers", True)
         if shares_buffers and self.position.place is not None and trainer.state.fn == "fit":
             take_from_first_process(pl_module.buffers())  # Inside an accumulated update, they have drifted apart.
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._start_batch("val", batch, batch_idx, dataloader_idx)
 
@@ -164,16 +168,22 @@ class Run(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.position.end_validation()
 
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._ask_for_steps()
+
     def on_test_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._start_batch("test", batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_epoch("test", trainer.test_dataloaders)
 
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._ask_for_steps()
+
     def on_predict_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._start_batch("predict", batch, batch_idx, dataloader_idx)
 
@@ -187,14 +197,25 @@ class Run(Callback):
         self.position.has_failed = False
         self.padding = self.batch_idx = None
         self._started_stages.clear()
+        self._ask_for_batches()
         self.module._forget_targets()
+
+    def _ask_for_steps(self) -> None:
+        for loader in map(planned, running_loaders(self.trainer)):
+            if loader is not None:
+                loader.yields_steps = True
+                self._loaders.add(loader)
+
+    def _ask_for_batches(self) -> None:
+        while self._loaders:
+            self._loaders.pop().yields_steps = False
 
     def _end_epoch(self, stage: str, loaders: Any) -> None:
         self.padding = None
         self.scores.end_epoch(stage, loaders)
 
-    def _start_batch(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        self.padding = batch.padding() if isinstance(batch, MicroBatches) else planned_padding(batch)
+    def _start_batch(self, stage: str, batch: Batch, batch_idx: int, dataloader_idx: int) -> None:
+        self.padding = batch.padding() if isinstance(batch, MicroBatches) else padding_of(batch)
         self.dataloader_idx = dataloader_idx
         if batch_idx == 0:
             require_sound_pass(self.trainer, dataloader_idx)

@@ -1,6 +1,5 @@
 """The hooks that a batch passes between the loader and the step."""
 
-import copy
 from typing import Any, List
 
 import torch
@@ -9,7 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch_geometric.data import Batch
 
 from padlight.batching.padding.real_rows import real_rows
-from padlight.batching.schema.nesting import map_members
+from padlight.batching.schema.trees import map_members
 from padlight.tracing.recording import undoing_effects
 from padlight.training.lightning_private import before_transfer
 from padlight.training.run.empty_step import copy_on
@@ -27,6 +26,7 @@ def transfer_hooks(module: Any) -> List[str]:
 def as_in_its_step(module: LightningModule, batch: Batch) -> Batch:
     """Return a padded batch that was read ahead as its step will see it. What the hooks do besides is undone."""
     if not transfer_hooks(module):
-        return real_rows(map_members(lambda x: x if isinstance(x, str) else copy.copy(x).to(module.device), batch))
+        return map_members(lambda x: x if isinstance(x, str) else x.to(module.device), real_rows(batch))
     with seeded(0), undoing_effects(module):
-        return module.trainer.strategy.batch_to_device(before_transfer(module, copy_on(batch, torch.device("cpu"))))
+        on_host = copy_on(real_rows(batch), torch.device("cpu"))
+        return module.trainer.strategy.batch_to_device(before_transfer(module, on_host))

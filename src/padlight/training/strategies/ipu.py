@@ -20,8 +20,9 @@ from padlight.batching.loading.micro_batches import (
     MicroBatches,
     real_samples,
 )
-from padlight.batching.padding.real_rows import converted, real_rows
+from padlight.batching.padding.real_rows import real_rows
 from padlight.masking.batch_weights import BatchWeights
+from padlight.runtimes.base import Update
 from padlight.runtimes.ipu import sdk
 from padlight.runtimes.ipu.base import IPURuntime
 from padlight.runtimes.ipu.emulator import Emulator
@@ -47,7 +48,7 @@ _FIXED_ACCUMULATION = (
 )
 
 
-class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
+class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
     """Runs each step through PopTorch, or on the emulator.
 
     The Trainer's ``devices`` are replicas, and its ``accumulate_grad_batches`` are accumulated on the device.
@@ -206,7 +207,7 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
-        if self._runtime is not None:
+        if self.runtime_in_use is not None:
             self._runtime.fetch_optimizer_state()
         return {**super().optimizer_state(optimizer), **saved_state(optimizer)}
 
@@ -263,19 +264,19 @@ class IPUStrategy(TracedStrategy, SingleDeviceStrategy):
 
     def _cast(self, batch: Any) -> Any:
         """Lightning leaves a PyG batch in float32."""
-        return converted(batch, batch_to_half) if self.precision_plugin.precision == "16-true" else batch
+        return batch_to_half(batch) if self.precision_plugin.precision == "16-true" else batch
 
-    def _update(self, optimizer: Optimizer) -> IPUUpdate:
+    def _update(self, optimizer: Optimizer) -> Update:
         trainer = self._module.trainer
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
             raise NotImplementedError("An IPU clips by norm only. Pass gradient_clip_algorithm='norm'.")
-        return IPUUpdate(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
+        return Update(optimizer, trainer.gradient_clip_val or None, definition_of(self._module.configure_optimizers))
 
     def _inspect_training(self) -> None:
         super()._inspect_training()
         trainer, settings = self._module.trainer, self._settings()
         for optimizer in self.optimizers:
-            self._update(optimizer)
+            IPUUpdate(*self._update(optimizer))
         for hook in self._overridden(["configure_gradient_clipping", "optimizer_zero_grad"]):
             raise NotImplementedError(
                 f"{hook} would run after the update and see no gradients, as one call to an IPU makes the whole step. "

@@ -1,27 +1,25 @@
 """``strategy="static"``."""
 
-import copy
 import functools
 import math
 from contextlib import contextmanager
 from typing import Any, Callable, Hashable, Iterator, List, Literal, Optional, Tuple, Union
-from weakref import ReferenceType, ref
 
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 from torch_geometric.data import Batch
-from torch_geometric.data.data import BaseData
 
 from padlight import compat
-from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader, planned
-from padlight.batching.padding.deferred import planned_step
-from padlight.batching.padding.metadata import padding_of
-from padlight.batching.padding.real_rows import converted, is_padded, moved_together, real_rows
+from padlight.batching.loading.micro_batches import CallShape, MicroBatches, ShortEndLoader
+from padlight.batching.padding.metadata import known_padding
+from padlight.batching.padding.real_rows import has_real_rows
+from padlight.batching.padding.steps import step_of
+from padlight.batching.schema.nesting import flat_fields
 from padlight.masking.batch_weights import BatchWeights
+from padlight.runtimes.base import Update
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
 from padlight.runtimes.packing import stacked
 from padlight.runtimes.replay import ReplayRuntime
@@ -40,7 +38,7 @@ from padlight.utils.patching import replaced
 _STEPS_TO_REPAY = 1000  # Compiling takes tens of seconds, and saves milliseconds in a step.
 
 
-class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
+class StaticStrategy(TracedStrategy[ReplayRuntime], OneOrMoreProcesses):
     """Traces each stage's step once and replays it: on CUDA as one graph, with the update where possible.
 
     With several devices or machines, each process replays its own step, and their gradients are added up.
@@ -64,7 +62,6 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         if compile not in (True, False, "auto"):
             raise ValueError(f"StaticStrategy got compile={compile!r}. Pass True, False or 'auto'.")
         self.compile = compile
-        self._deferring: List[ReferenceType] = []
         self._gradients: List[Tuple[Tensor, Tensor]] = []
         self._update_is_plain = self._update_is_captured = self._transfer_is_plain = False
         self._weights_agree = False
@@ -89,48 +86,29 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
             self._refuse_what_a_call_would_ignore()
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer, loader = self._module.trainer, planned(dataloader)
-        is_grouped = trainer.training and self.device_iterations > 1
-        if loader is not None and self._transfer_is_plain and Run.of(trainer) and not trainer.predicting:
-            loader.defers = self.device_iterations if is_grouped else 1
-            self._deferring.append(ref(loader))
+        is_grouped = self._module.trainer.training and self.device_iterations > 1
         return ShortEndLoader(dataloader, CallShape(self.device_iterations)) if is_grouped else dataloader
 
-    @property
-    def cuts_batches(self) -> bool:
-        """With no hook to see a batch before its transfer, it is cut to its real rows here, and only afterwards."""
-        return self._transfer_is_plain
-
-    def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
-        members = batch if isinstance(batch, MicroBatches) else [batch]
-        steps: List[Any] = list(map(planned_step, members))
-        if device is None and all(steps):
-            for step in steps:
-                step.arrivals[:] = [self._arrive]  # Only if something looks into the batch.
+    def batch_to_device(self, batch: Batch, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
+        if isinstance(batch, MicroBatches):
+            return MicroBatches(self.batch_to_device(member, device, dataloader_idx) for member in batch)
+        if not has_real_rows(batch):
+            return super().batch_to_device(batch, device, dataloader_idx)
+        step, padding, is_plain = step_of(batch), known_padding(batch), device is None and self._transfer_is_plain
+        if step is not None and is_plain:
+            step.on_gathering = self._transfer
             return batch
-        if not isinstance(members[0], BaseData):  # Tuples and dicts of batches take Lightning's own way.
-            parts = [real_rows(member) if self.cuts_batches else member for member in members]
-            parts = [converted(part, lambda each: Strategy.batch_to_device(self, each, device)) for part in parts]
-            return MicroBatches(parts) if members is batch else parts[0]
-        if device is None and self.cuts_batches and is_padded(members[0]):
-            moved = list(map(real_rows, self._runtime.transfer(list(map(copy.copy, members)))))
-            return MicroBatches(moved) if members is batch else moved[0]
-        moved, move = list(members), super().batch_to_device
-        if (
-            device is None
-            and getattr(padding_of(members[0]), "source", None) is not None
-            and isinstance(self._runtime, CudaRuntime)
-        ):
-            # The padded tensors go to the device, so that the step need not pad the real rows again.
-            moved = moved_together(members, self._runtime.transfer, self.root_device)
-        moved = [move(member, device, dataloader_idx) for member in moved]
-        return MicroBatches(moved) if members is batch else moved[0]
+        unchanged = [key for key, value in flat_fields(batch).items() if padding.is_unchanged(key, value)]
+        moved = self._transfer(batch) if is_plain else super().batch_to_device(batch, device, dataloader_idx)
+        if has_real_rows(moved):
+            padding.note_versions(moved, unchanged)
+        return moved
 
-    def _arrive(self, batch: Batch) -> Batch:
+    def _transfer(self, batch: Batch) -> Batch:
         """A hook may have kept the batch until after ``teardown``."""
-        return real_rows(batch.to(self.root_device) if self._runtime is None else self._runtime.transfer([batch])[0])
+        return batch.to(self.root_device) if self.runtime_in_use is None else self._runtime.transfer(batch)
 
-    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
+    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Batch) -> Any:
         self._share_initial_weights(spec, batch)
         if self.compile == "auto" and key not in self._runtime.stages and self._steps_ahead() < _STEPS_TO_REPAY:
             self._runtime.uncompiled.add(key)
@@ -149,7 +127,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         epochs = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
         return steps * (epochs - trainer.current_epoch) / (trainer.check_val_every_n_epoch or 1)  # type: ignore[operator]
 
-    def _train(self, spec: StepSpec, batch: Any) -> Any:
+    def _train(self, spec: StepSpec, batch: Batch) -> Any:
         if self.device_iterations == 1:
             return self._train_on(spec, batch)
         self._refuse_spanning_updates()
@@ -170,7 +148,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         losses = [loss for loss in map(loss_of, results) if loss is not None]
         return {"loss": stacked(losses).mean(), "micro_batches": results} if losses else None
 
-    def _train_on(self, spec: StepSpec, batch: Any) -> Any:
+    def _train_on(self, spec: StepSpec, batch: Batch) -> Any:
         """Return the step's result on one batch, and keep its gradients for ``backward``."""
         self._share_initial_weights(spec, batch)
         batch_weights = self._batch_weights(batch)
@@ -191,7 +169,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         self._gradients = gradients if has_share else [(weight, torch.zeros_like(weight)) for weight, _ in gradients]
         return result
 
-    def _share_initial_weights(self, spec: StepSpec, batch: Any) -> None:
+    def _share_initial_weights(self, spec: StepSpec, batch: Batch) -> None:
         """Not in ``setup``, where lazy layers have no weights yet."""
         if not self._weights_agree:
             materialize(spec, batch)
@@ -217,7 +195,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         trainer = self._module.trainer
         is_altered = trainer.gradient_clip_val or self._scales_loss() or skips_backward(trainer)
         is_plain = self._update_is_plain and not is_altered
-        self._update_is_captured = self._runtime.take_over_update(optimizer if is_plain else None)
+        self._update_is_captured = self._runtime.take_over_update(Update(optimizer) if is_plain else None)
         take_loss_as_it_is(trainer, self._update_is_captured)
         if self.device_iterations > 1:
             with replaced(self, "_stepping", optimizer):
@@ -252,7 +230,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         spans_batches = self._module.trainer.accumulate_grad_batches * self.world_size > 1
         return spans_batches or getattr(self.precision_plugin, "scaler", None) is not None
 
-    def _batch_weights(self, batch: Any) -> Optional[BatchWeights]:
+    def _batch_weights(self, batch: Batch) -> Optional[BatchWeights]:
         """On the host. None if the loss is differentiated as it is."""
         trainer = self._module.trainer
         run = Run.of(trainer)
@@ -262,10 +240,7 @@ class StaticStrategy(TracedStrategy, OneOrMoreProcesses):
         return weighed or BatchWeights.of(1 / (trainer.accumulate_grad_batches * self.world_size))
 
     def teardown(self) -> None:
-        if self._runtime is not None:
+        if self.runtime_in_use is not None:
             self._runtime.raise_failure()  # After a failure on a GPU, nothing below would work.
-        for loader in (each() for each in self._deferring):
-            if loader is not None:
-                loader.defers = 0
-        self._gradients, self._deferring = [], []
+        self._gradients = []
         super().teardown()

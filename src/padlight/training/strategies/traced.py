@@ -1,7 +1,7 @@
 """What the static and IPU strategies share: steps go through a runtime, and the rest stays Lightning's."""
 
 from operator import attrgetter
-from typing import Any, Callable, Hashable, List, Optional, Sequence
+from typing import Any, Callable, ContextManager, Generic, Hashable, List, Optional, Sequence, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelPruning
@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch_geometric.data import Batch
 
 from padlight import compat
 from padlight.batching.loading.micro_batches import MicroBatches
@@ -23,31 +24,33 @@ from padlight.training.run.steps import step_spec
 from padlight.training.run.transfer_hooks import transfer_hooks
 from padlight.utils.arguments import positive_int
 
+OwnRuntime = TypeVar("OwnRuntime", bound=Runtime)
+
 _UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 UPDATE_METHODS = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 _hooks_of_callback = attrgetter(*_UPDATE_HOOKS)
 _hooks_of_module = attrgetter(*_UPDATE_HOOKS, *UPDATE_METHODS, "backward", "on_before_batch_transfer")
 
 
-class TracedStrategy(Strategy):
+class TracedStrategy(Strategy, Generic[OwnRuntime]):
     """Hands each step of the module to a ``Runtime``, which lives from ``setup`` to ``teardown``."""
 
     def __init__(self, device_iterations: int) -> None:
         super().__init__()
         self.device_iterations = positive_int("device_iterations", device_iterations)
-        self._runtime: Any = None
+        self.runtime_in_use: Optional[OwnRuntime] = None
         self._stepping: Optional[Optimizer] = None  # The optimizer whose closure is running.
         self._is_accumulating = False  # Whether the running step is made without `optimizer_step`.
         self._hooks: List[object] = []  # As they were when they were last looked into.
 
-    def make_runtime(self) -> Runtime:
+    def make_runtime(self) -> OwnRuntime:
         raise NotImplementedError
 
-    def _train(self, spec: StepSpec, batch: Any) -> Any:
+    def _train(self, spec: StepSpec, batch: Batch) -> Any:
         """Return what Lightning is to get from ``training_step``. ``batch`` may hold several micro-batches."""
         raise NotImplementedError
 
-    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Any) -> Any:
+    def _evaluate(self, key: Hashable, spec: StepSpec, batch: Batch) -> Any:
         """Return the result of the step that ``key`` names."""
         raise NotImplementedError
 
@@ -60,12 +63,12 @@ class TracedStrategy(Strategy):
         super().setup(trainer)
         if trainer.state.fn == "fit":
             self._inspect_training()
-        self._runtime = self.make_runtime()
+        self.runtime_in_use = self.make_runtime()
         # A traced graph keeps autocast's casts, but tensors that it creates still follow the default dtype.
         self._runtime.default_dtype = self.precision_plugin.tensor_init_context
 
     def teardown(self) -> None:
-        runtime, self._runtime, self._hooks = self._runtime, None, []
+        runtime, self.runtime_in_use, self._hooks = self.runtime_in_use, None, []
         if runtime is not None:
             runtime.release()
         super().teardown()
@@ -91,6 +94,11 @@ class TracedStrategy(Strategy):
         return self._replay("predict_step", self.precision_plugin.predict_step_context, *args)
 
     @property
+    def _runtime(self) -> OwnRuntime:
+        assert self.runtime_in_use is not None
+        return self.runtime_in_use
+
+    @property
     def _module(self) -> LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
@@ -107,7 +115,7 @@ class TracedStrategy(Strategy):
             if is_overridden(name, owner, parent)
         ]
 
-    def _optimizer_of_call(self, batch: Any, per_call: int) -> Optimizer:
+    def _optimizer_of_call(self, batch: Batch, per_call: int) -> Optimizer:
         """For a training step that makes its own updates, from ``per_call`` micro-batches."""
         if self._stepping is None:
             raise NotImplementedError(
@@ -132,7 +140,7 @@ class TracedStrategy(Strategy):
                 "on_after_batch_transfer, which gets each one."
             )
 
-    def _replay(self, name: str, precision: Callable[[], Any], batch: Any, *indices: int) -> Any:
+    def _replay(self, name: str, precision: Callable[[], ContextManager[None]], batch: Batch, *indices: int) -> Any:
         """``indices`` are ``batch_idx`` and ``dataloader_idx``, as far as the step takes them."""
         spec, run = step_spec(self._module, name, indices, precision), Run.of(self._module.trainer)
         if name != "training_step":

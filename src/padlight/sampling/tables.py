@@ -1,4 +1,4 @@
-"""Padding samples as ``pad`` would. What they all share is settled once, and features are copied once."""
+"""Each sample as a table of one graph. What all samples share is settled once, and features are copied once."""
 
 from dataclasses import replace
 from typing import Any, Dict, Iterator, Mapping, Tuple, Union
@@ -6,42 +6,27 @@ from typing import Any, Dict, Iterator, Mapping, Tuple, Union
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Data, HeteroData
 
 from padlight.batching.budget import Budget, types_of
 from padlight.batching.pad import axis_sizes
-from padlight.batching.padding.gather import Gatherer
+from padlight.batching.padding.gather import CheckedTable
 from padlight.batching.schema.bounds import Bounds
-from padlight.batching.schema.field_names import base_name, store_of
+from padlight.batching.schema.field_names import base_name, store_in, store_of
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.tabulate import tabulate
-from padlight.sampling.fields import Fields, read_rows, store_in
+from padlight.sampling.fields import Fields, read_rows
 from padlight.sampling.graph import Sample, axis_name
 from padlight.sampling.stores import whole
 
 PAIRS = ("edge_index", "edge_label_index")
 
 
-class _Unread:
-    """Stands for ``values[ids]`` until the gatherer has added the padding rows."""
-
-    def __init__(self, values: Tensor, ids: Tensor) -> None:
-        self.values = values
-        self.ids = ids
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def index_select(self, dim: int, rows: Tensor) -> Tensor:
-        return read_rows(self.values, self.ids.index_select(dim, rows))
-
-
-class Padder:
+class SampleTables:
     """For the samples of one split. ``added`` shows the fields that its seeds bring along ``axis``."""
 
     def __init__(self, fields: Fields, budget: Budget, max_degree: int, axis: str, added: Mapping[str, Tensor]) -> None:
         self.fields = fields
-        self.max_degree = max_degree
         data, levels = _specimen(fields, axis, added)
         table = tabulate([data], "the sample", empty_stores=types_of(budget))
         layout = settle_layout([table], levels, ())
@@ -50,35 +35,41 @@ class Padder:
         own = {axis_name(fields.graph, field.key, field.kind) for field in fields.fields}
         plain = {key: replace(field, points=()) for key, field in layout.fields.items() if key in own}
         layout = replace(layout, fields={**layout.fields, **plain})
-        self.gatherer = Gatherer(table, layout)
+        self.specimen = CheckedTable(table, layout)
         self.sizes = axis_sizes(budget, layout)
-
-    def __call__(self, sample: Sample, added: Mapping[str, Tensor]) -> Batch:
-        table, layout = self.gatherer.table, self.gatherer.layout
-        counts, columns = dict(self.gatherer.counts), dict(table.columns)
-        for key, values in (*added.items(), *self._values(sample)):
-            values = torch.stack(tuple(values), 1) if base_name(key) in PAIRS else values
-            counts[layout.fields[key].level] = rows = np.array([len(values)])
-            columns[key] = replace(columns[key], rows=rows, values=values)
-        for key, field in layout.fields.items():
-            if field.points:
-                columns[key] = replace(columns[key], steps=np.stack([counts[str(axis)] for axis in field.points], 1))
         bounds = Bounds.of_sizes(self.sizes)
-        bounds = replace(bounds, max_degree=min(bounds.max_degree, self.max_degree))
-        return self.gatherer.over(replace(table, columns=columns), counts)(np.zeros(1, np.int64), self.sizes, bounds)
+        self.bounds = replace(bounds, max_degree=min(bounds.max_degree, max_degree))
 
-    def _values(self, sample: Sample) -> Iterator[Tuple[str, Any]]:
+    def __call__(self, sample: Sample, added: Mapping[str, Tensor]) -> CheckedTable:
+        table, layout = self.specimen.table, self.specimen.layout
+        counts, columns = dict(self.specimen.counts), dict(table.columns)
         graph = self.fields.graph
         edges = {kind: graph.of_kept(kind, places) for kind, places in sample.edges.items()}
         ids = {"node": _on_cpu(sample.nodes), "edge": _on_cpu(edges)}
-        for key, part in (("n_id", ids["node"]), ("e_id", ids["edge"]), ("edge_index", _on_cpu(sample.edge_index))):
-            yield from ((axis_name(graph, key, kind), tensor) for kind, tensor in part.items())
+        own = {"n_id": ids["node"], "e_id": ids["edge"], "edge_index": _on_cpu(sample.edge_index)}
+        found = {axis_name(graph, key, kind): each for key, part in own.items() for kind, each in part.items()}
+        for key, values in {**added, **found}.items():
+            values = torch.stack(tuple(values), 1) if base_name(key) in PAIRS else values
+            counts[layout.fields[key].level] = np.array([len(values)])
+            columns[key] = replace(columns[key], values=values)
+        for key, values in self._features(ids):
+            columns[key] = replace(columns[key], values=values)
+        for key, field in layout.fields.items():
+            if field.points:
+                steps = np.stack([counts[str(axis)] for axis in field.points], 1)
+                columns[key] = replace(columns[key], rows=counts[field.level], steps=steps)
+        return self.specimen.with_table(replace(table, columns=columns), counts)
+
+    def _features(self, ids: Mapping[str, Mapping[Any, Tensor]]) -> Iterator[Tuple[str, Tensor]]:
+        """They are read now, as the graph may be edited before anything looks into the batch."""
+        graph = self.fields.graph
         for kind, key, level, _ in self.fields.fields:
             if level in ids:
                 rows, values = ids[level][kind], store_in(graph.data, kind)[key]  # It may have been replaced.
-                # A store or a file is asked for the real rows only.
-                read = _Unread if isinstance(values, Tensor) and len(rows) else read_rows
-                yield axis_name(graph, key, kind), read(values, rows)
+                # With its padding, no second copy is needed. A store or a file is asked for the real rows only.
+                if isinstance(values, Tensor) and len(rows):
+                    rows = torch.from_numpy(np.resize(rows.numpy(), self.sizes[axis_name(graph, level, kind)]))
+                yield axis_name(graph, key, kind), read_rows(values, rows)
 
 
 def _on_cpu(by_type: Mapping[Any, Tensor]) -> Dict[Any, Tensor]:

@@ -1,19 +1,20 @@
-"""Steps that are replayed from the epoch's plan, whose batches are built only if Python looks into them."""
+"""Steps are gathered only in the form that is needed, and their real rows only if Python looks into them."""
 
 import copy
+import gc
 import pickle
+import weakref
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, LambdaCallback
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 from torch_geometric.datasets import FakeHeteroDataset
 
-from padlight import PaddedDataModule, StaticStrategy, create_dataloader
-from padlight.batching.padding.deferred import StepChunk
+from padlight import PaddedDataModule, PaddedNodeDataModule, StaticStrategy, TraceError, create_dataloader
+from padlight.batching.padding.gather import DeviceTable
 from padlight.batching.padding.real_rows import real_rows
-from padlight.batching.padding.resident import ResidentTable
+from padlight.batching.padding.steps import TableSteps, step_of
 from padlight.batching.schema.field_names import fields_of
 from padlight.masking import metrics
 from padlight.runtimes.packing import cloned, stacked
@@ -39,15 +40,21 @@ def with_types():
 
 
 @pytest.mark.parametrize("options", [with_further_axes, with_types])
-def test_a_resident_table_gives_the_real_rows_of_every_field(options):
-    loader = create_dataloader(**options(), batch_size=4, shuffle=True)
-    table = ResidentTable(loader.gather, torch.device("cpu"))
+@pytest.mark.parametrize("on_device", [False, True])
+def test_each_form_of_a_step_has_the_rows_of_pygs_batch(options, on_device):
+    given = options()
+    loader = create_dataloader(**given, batch_size=4, shuffle=True)
+    loader.yields_steps = True
+    table = DeviceTable(loader.checked.table, torch.device("cpu"), torch.cat) if on_device else None
     for batch in loader:
-        real = {key: value for key, value in fields_of(real_rows(batch)).items() if torch.is_tensor(value)}
-        ids = np.pad(batch._padding.ids, (0, loader.sizes["graph"] - len(batch._padding.ids)), constant_values=-1)
-        for key, (found,) in table.gather(torch.from_numpy(ids)[None], loader.sizes, list(real)).items():
-            assert found.shape == fields_of(batch)[key].shape
-            close(found[tuple(map(slice, real[key].shape))], real[key], 0)
+        step, real = step_of(batch), fields_of(real_rows(batch))
+        graphs = [given["dataset"][index] for index in step.padding.ids]
+        stock = fields_of(Batch.from_data_list(graphs, given.get("follow_batch")))
+        expected = {key: value for key, value in stock.items() if torch.is_tensor(value)}
+        for (key, value), fixed in zip(expected.items(), step.steps.fixed_size(list(expected), table)):
+            padded, prefix = fields_of(batch)[key], tuple(map(slice, value.shape))
+            assert fixed[step.number].shape == padded.shape and real[key].is_contiguous()
+            close([real[key], fixed[step.number][prefix], padded[prefix]], [value] * 3, 0)
 
 
 class Annealed(Module):
@@ -58,8 +65,8 @@ class Annealed(Module):
 
 
 def count_built(monkeypatch):
-    built, build = [], StepChunk.build
-    monkeypatch.setattr(StepChunk, "build", lambda *args: built.append(None) or build(*args))
+    built, build = [], TableSteps.batch
+    monkeypatch.setattr(TableSteps, "batch", lambda *args: built.append(args[2]) or build(*args))
     return built
 
 
@@ -80,11 +87,15 @@ def fitted(strategy=None, **options):
         pytest.param(OnRecordedGraphs, 1, 0, marks=[needs_capture, pytest.mark.slow]),
     ],
 )
-def test_planned_steps_equal_eager_ones(monkeypatch, strategy, iterations, free_bytes):
+def test_an_eager_run_gathers_real_rows_and_a_static_one_fixed_size_tensors(
+    monkeypatch, strategy, iterations, free_bytes
+):
     monkeypatch.setattr(RecordedGraphs, "free_bytes", lambda self: free_bytes)
     built = count_built(monkeypatch)
-    close(fitted(strategy(False, iterations)), fitted(), 1e-4)
-    assert len(built) <= 3  # One for each trace, of 53 batches.
+    expected, steps = fitted(), len(built)
+    assert steps > 50 and not any(padding.is_padded for padding in built)
+    close(fitted(strategy(False, iterations)), expected, 1e-4)
+    assert len(built) <= steps + 3  # One for each trace.
 
 
 def test_a_hook_gets_the_real_batch_whenever_it_looks_and_its_edit_counts():
@@ -102,6 +113,99 @@ def test_a_hook_gets_the_real_batch_whenever_it_looks_and_its_edit_counts():
         return found, [copy.copy(kept[1]).x, pickle.loads(pickle.dumps(kept[2])).x, kept[4]["x"], len(kept[5])]
 
     close(run(StaticStrategy(compile=False)), run(None), 1e-4)
+
+
+def through_numpy(batch):
+    batch.edge_index.numpy()[1] = 0
+    batch.x.numpy()[:, 0] = 1
+
+
+def in_another_order(batch):
+    batch.batch.data.copy_(batch.batch.flip(0))
+
+
+def with_fewer_edges(batch):
+    batch.edge_index, batch.edge_attr = batch.edge_index[:, ::2], batch.edge_attr[::2]
+
+
+@pytest.mark.parametrize("edit", [through_numpy, in_another_order, with_fewer_edges])
+def test_any_edit_of_a_batch_reaches_the_step_and_later_batches_are_as_they_were(edit):
+    def run(strategy):
+        editing = LambdaCallback(on_train_batch_start=lambda run, module, batch, index: index == 3 and edit(batch))
+        return fitted(strategy, callbacks=[editing], limit_val_batches=0)
+
+    close(run(StaticStrategy(compile=False)), run(None), 1e-4)
+
+
+class Weighted(Module):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch) * getattr(batch, "_weight", 1)
+
+
+def test_a_number_beside_the_fields_is_followed_and_a_tensor_refused():
+    def weights(runtime, value):
+        def weigh(run, module, batch, index):
+            if index == 2:
+                batch._weight = value
+
+        torch.manual_seed(0)
+        module, run = Weighted(), trainer(runtime, max_epochs=1, callbacks=LambdaCallback(on_train_batch_start=weigh))
+        run.fit(module, PaddedDataModule(graphs(16), batch_size=4))
+        return module.state_dict()
+
+    close(weights("static", 3.0), weights("eager", 3.0))
+    with pytest.raises(TraceError, match=r"batch._weight, which is no field"):
+        weights("static", torch.tensor(3.0))
+
+
+class Memoising(Data):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self._cache = {}
+
+
+def test_each_batch_has_its_own_state_and_the_node_counts_that_its_graphs_stated():
+    data = [Memoising(edge_index=torch.zeros(2, 1, dtype=torch.long), num_nodes=count) for count in (2, 3, 4, 5)]
+    loader = create_dataloader(data, batch_size=2)
+    for loader.yields_steps in (False, True):
+        batches = list(map(real_rows, loader))
+        assert len({id(batch._cache) for batch in batches}) == len(batches) > 1
+        assert [graph.num_nodes for batch in batches for graph in batch.to_data_list()] == [2, 3, 4, 5]
+
+
+def test_a_clone_does_not_keep_its_original_alive():
+    loader = create_dataloader(graphs(8), batch_size=4)
+    loader.yields_steps = True
+    batch = real_rows(next(iter(loader)))
+    clone, originals = batch.clone(), [weakref.ref(batch.x), weakref.ref(batch.edge_index)]
+    del batch
+    gc.collect()
+    assert [each() for each in originals] == [None, None] and len(clone.to_data_list()) == clone.num_graphs
+
+
+def test_a_sample_has_the_features_that_the_graph_had_when_it_was_drawn():
+    graph = Data(x=torch.ones(30, 2), edge_index=torch.randint(30, (2, 90)), train_mask=torch.arange(30) < 8)
+    loader = PaddedNodeDataModule(graph, num_neighbors=[2], batch_size=4).train_dataloader()
+    loader.yields_steps = True
+    batch = real_rows(next(iter(loader)))
+    graph.x.zero_()
+    assert step_of(batch) and batch.x.all()
+
+
+def test_a_loader_yields_gathered_batches_again_after_a_fit():
+    loader = create_dataloader(graphs(8), batch_size=4)
+    trainer(max_epochs=1).fit(Module(), loader)
+    assert not any(map(step_of, loader))
+
+
+@pytest.mark.parametrize("change", [lambda batch: batch["new"], lambda batch: batch.rename("v0", "other")])
+def test_a_step_whose_stores_have_changed_no_longer_stands_for_its_batch(change):
+    loader = create_dataloader(**with_types(), batch_size=4)
+    loader.yields_steps = True
+    batch = real_rows(next(iter(loader)))
+    assert batch.num_graphs > 1 and step_of(batch)
+    change(batch)
+    assert not step_of(batch) and len(batch["v1"].x) == batch["v1"].ptr[-1]
 
 
 class Calls(Callback):
