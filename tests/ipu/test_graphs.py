@@ -100,6 +100,50 @@ def test_batches_that_are_computed_ahead_get_the_results_of_their_own_branch(ipu
     ipu.close(ipu.trainer({"device_iterations": 3}).predict(module, loader), trainer().predict(module, loader))
 
 
+def logging_a_variance(module, y, batch):
+    variance = y.var()
+    module.log("variance", variance)
+    return variance if batch.num_graphs > 1 else 0
+
+
+# Each is a further term of the loss, whose way for several graphs fails or is NaN for one.
+TERMS = {
+    "logged": logging_a_variance,
+    "two buffers": lambda module, y, batch: y.mean() * (module.first if batch.num_graphs > 1 else module.second),
+    "counts": lambda module, y, batch: (y[torch.arange(n) * 2 % n] * y).sum() if (n := batch.num_graphs) > 1 else 0,
+    "integers": lambda module, y, batch: y.mean() * (9 // batch.batch.max()) if batch.num_graphs > 1 else 0,
+    "infinity": lambda module, y, batch: F.huber_loss(y, y.detach() + torch.inf, reduction="none").clamp(max=1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_the_way_that_is_not_taken_leaves_no_mark(emulator, name):
+    def weights(run):
+        def loss(module, output, batch):
+            return graph_loss(output, batch) + 0.01 * TERMS[name](module, output["y"], batch)
+
+        torch.manual_seed(0)
+        module = emulator.module(Plain(), kind=hand_written(loss))
+        module.register_buffer("first", torch.tensor(1.0))
+        module.register_buffer("second", torch.tensor(9.0))
+        run.fit(module, loader_of(emulator.graphs(8), [0, 1, 2], [3, 4, 5, 6], [7]))
+        return module.state_dict()
+
+    emulator.close(weights(emulator.trainer({"device_iterations": 3}, max_epochs=1)), weights(trainer(max_epochs=1)))
+
+
+def test_a_view_of_a_buffer_that_the_step_changes_is_refused(emulator):
+    def loss(module, output, batch):
+        module.totals.add_(1)
+        return graph_loss(output, batch) * module.first.clone()
+
+    module = emulator.module(Plain(), kind=hand_written(loss))
+    module.register_buffer("totals", torch.zeros(2))
+    module.first = module.totals[0]
+    with pytest.raises(TraceError, match="shares memory with 'totals'"):
+        emulator.trainer().fit(module, loader_of(emulator.graphs(2), [0, 1]))
+
+
 def test_a_branch_that_trains_other_weights_is_refused(emulator):
     def loss(module, output, batch):
         return graph_loss(output, batch) if batch.num_graphs > 1 else output["node_class"].mean()

@@ -27,7 +27,7 @@ DECOMPOSITIONS: Dict[str, Callable[..., object]] = {
     "celu": lambda x, alpha=1.0: alpha * F.elu(x / alpha),
     "empty": lambda size, memory_format=None, **options: aten.zeros(size, **options),
     "empty_like": aten.zeros_like,
-    "exp2": lambda x: (x * math.log(2)).exp(),
+    "exp2": lambda x: torch.full_like(x * 1.0, 2) ** x,
     "fill": lambda x, value: value.expand(x.shape) if isinstance(value, Tensor) else torch.full_like(x, value),
     "fmax": lambda x, y: torch.where((x >= y) | y.isnan(), x, y),
     "fmin": lambda x, y: torch.where((x <= y) | y.isnan(), x, y),
@@ -175,7 +175,8 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 @_decomposition("smooth_l1_loss")
 def _smooth_l1(x: Tensor, target: Tensor, reduction: int = 1, beta: float = 1.0) -> Tensor:
     error = (x - target).abs()
-    return _reduced(torch.where(error < beta, 0.5 * error * error / (beta or 1), error - 0.5 * beta), reduction)
+    small = torch.where(error < beta, error, 0)  # The square of an infinite one would have a gradient of NaN.
+    return _reduced(torch.where(error < beta, 0.5 * small * small / (beta or 1), error - 0.5 * beta), reduction)
 
 
 @_decomposition("huber_loss")

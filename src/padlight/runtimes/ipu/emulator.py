@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight import compat
+from padlight.batching.schema.trees import map_leaves
 from padlight.runtimes.ipu.base import IPURuntime, MicroBatch
 from padlight.runtimes.ipu.narrowing import check_fits, check_result
 from padlight.runtimes.ipu.optimizers import (
@@ -71,11 +72,18 @@ class Emulator(IPURuntime):
         values = {node: w.copy.detach().requires_grad_(w in program.trained) for w, node in graph.weights.items()}
         values.update(zip(graph.fields, (self._narrow(x).to(x.dtype, copy=True).contiguous() for x in slot.tensors)))
         values[graph.batch_weights] = slot.batch_weights.scaled(scale).vector
-        values[graph.branch] = torch.tensor(program.branches.index(slot.branch))
+        number = program.branches.index(slot.branch)
+        values[graph.branch] = torch.tensor(number)
         with torch.enable_grad():
             for node in graph.nodes:
-                values[node] = evaluate(graph.module, node, values.__getitem__)
-                check_result(node, values[node], self.narrowed)
+                if number in graph.branches.get(node, [number]):
+                    values[node] = evaluate(graph.module, node, values.__getitem__)
+                    check_result(node, values[node], self.narrowed)
+                    continue
+                try:
+                    values[node] = evaluate(graph.module, node, values.__getitem__)
+                except (RuntimeError, IndexError):  # Such as a division by zero, which the step's own `if` avoids.
+                    values[node] = map_leaves(lambda x: torch.zeros(x.shape, dtype=x.dtype), node.meta["val"])
         results = program.results_of(slot.branch, [self._narrow(values[node]).clone() for node in graph.results])
         if program.changes_state:  # Otherwise the batch may be one that is computed ahead, and never asked for.
             slot.branch.raise_failure(results)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.lowering.spelling import SPELLED, spelled
-from padlight.passes.editing import has_gradient, replace
+from padlight.passes.editing import has_gradient, insert, replace
 from padlight.runtimes.ipu.decompositions import DECOMPOSITIONS, KEEP_GRADIENTS
 from padlight.tracing.forward import origin_of, refuse
 from padlight.tracing.fx_queries import is_random, name_of
@@ -68,6 +68,7 @@ def use_handled_operators(module: GraphModule) -> None:
         prune(graph)
     for node in list(graph.nodes):
         _check_options(node)
+        _complete_affine(node)
         if name_of(node.target) in SPELLED:
             _replace(node, functools.partial(spelled, node.target))
     prune(graph)
@@ -110,6 +111,16 @@ def _decomposition(node: Node) -> Optional[Callable[..., object]]:
     is_frozen_norm = name == "native_batch_norm_backward" and not node.args[7]
     is_safe = name in KEEP_GRADIENTS or is_frozen_norm or not has_gradient(node)
     return compat.decomposition_of(node.target) if is_safe else None
+
+
+def _complete_affine(node: Node) -> None:
+    """PopTorch's norms take a weight and a bias, or neither."""
+    first = {"native_layer_norm": 2, "native_batch_norm": 1, "native_group_norm": 1}.get(name_of(node.target))
+    weight, bias = node.args[first : first + 2] if first else (None, None)
+    if first and weight is not None and bias is None:
+        node.update_arg(first + 1, insert(node, torch.zeros_like, weight))
+    elif first and bias is not None and weight is None:
+        node.update_arg(first, insert(node, torch.ones_like, bias))
 
 
 def _check_options(node: Node) -> None:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import Counter
-from typing import Dict, Hashable, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Dict, Hashable, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class Merged(NamedTuple):
         batch_weights: The input for the vector of that name.
         branch: The input for the number of the branch that counts.
         nodes: What to compute, in the order of the pipeline's stages.
+        branches: For each node that only some branches compute, their numbers. In the others its value means nothing.
         results: Those of each branch in turn.
         writes: The next value of each input that the step changes.
     """
@@ -44,6 +45,7 @@ class Merged(NamedTuple):
     batch_weights: Node
     branch: Node
     nodes: List[Node]
+    branches: Dict[Node, Set[int]]
     results: List[Node]
     objective: Optional[Node]
     writes: Dict[Node, Node]
@@ -63,7 +65,8 @@ def merge(parts: Sequence[Part], has_objective: bool) -> Merged:
         objectives += outputs[-1:] if has_objective else []
         writes.append(written)
     graph, end = builder.graph, builder.graph.output(())
-    builder.confine_gradients(len(parts))
+    if len(objectives) > 1:
+        builder.confine_gradients(objectives)
     objective = builder.chosen(end, objectives) if objectives else None
     changed = [node for node in builder.weights.values() if any(node in each for each in writes)]
     values = {node: builder.chosen(end, [each.get(node, node) for each in writes]) for node in changed}
@@ -71,7 +74,9 @@ def merge(parts: Sequence[Part], has_objective: bool) -> Merged:
     prune(graph)
     nodes = sorted((node for node in graph.nodes if node.op not in ("placeholder", "output")), key=stage_of)
     module, (*fields, batch_weights) = GraphModule(builder.constants, graph), builder.arguments
-    return Merged(module, builder.weights, fields, batch_weights, builder.branch, nodes, results, objective, values)
+    branches = {node: numbers for node, numbers in builder.branches.items() if len(numbers) < len(parts)}
+    inputs = builder.weights, fields, batch_weights, builder.branch
+    return Merged(module, *inputs, nodes, branches, results, objective, values)
 
 
 class _Builder:
@@ -111,14 +116,22 @@ class _Builder:
             self.branches.setdefault(copies[node], set()).add(number)
         return [copies[node] for node in outputs_of(branch)], writes
 
-    def confine_gradients(self, count: int) -> None:
-        """A branch that does not count gets a gradient of zero, which may turn into NaN there. None must leave it."""
-        for node in (node for node in self.branches if node.target is operator.getitem):
-            self.branches[node] = self.branches[node.all_input_nodes[0]]
-        for node, numbers in self.branches.items():
+    def confine_gradients(self, objectives: List[Node]) -> None:
+        """What is no part of the objective that counts gets a gradient of zero, which may turn into NaN there.
+
+        None must leave it, whether or not that branch computes it too, as for a log.
+        """
+        nodes = [node for node in self.graph.nodes if node.op == "call_function" and has_gradient(node)]
+        serves: Dict[Node, Set[int]] = {node: set() for node in nodes}  # The branches whose objectives it is part of.
+        for node in reversed(nodes):
+            serves[node].update(number for number, objective in enumerate(objectives) if objective is node)
+            serves[node].update(*(serves.get(user, ()) for user in node.users))
+        for node in (node for node in nodes if node.target is operator.getitem):
+            serves[node] = serves[node.all_input_nodes[0]]
+        for node in (node for node in nodes if serves[node]):
             for source in node.all_input_nodes:
-                if len(self.branches.get(source, range(count))) > len(numbers) and has_gradient(source):
-                    node.replace_input_with(source, insert(node, _gated, source, self.branch, sorted(numbers)))
+                if len(serves.get(source, objectives)) > len(serves[node]) and has_gradient(source):
+                    node.replace_input_with(source, insert(node, _gated, source, self.branch, sorted(serves[node])))
 
     def chosen(self, end: Node, options: List[Node]) -> Node:
         """The one of ``options`` that belongs to the branch that counts."""
@@ -131,8 +144,12 @@ def _key(node: Node, copies: Dict[Node, Node]) -> str:
     return repr((node.target, map_arg((node.args, node.kwargs), copies.__getitem__), stage_of(node), draws))
 
 
+def is_among(branch: Tensor, numbers: Iterable[int]) -> Tensor:
+    return functools.reduce(operator.or_, (branch == number for number in sorted(numbers)))
+
+
 def _gated(x: Tensor, branch: Tensor, numbers: List[int]) -> Tensor:
-    return torch.where(functools.reduce(operator.or_, (branch == number for number in numbers)), x, x.detach())
+    return torch.where(is_among(branch, numbers), x, x.detach())
 
 
 def _chosen(options: List[Tensor], branch: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """What an IPU compiles for one stage, and which of the step's traces each batch takes."""
 
 import functools
+import itertools
 from contextlib import ExitStack, contextmanager
-from typing import Iterator, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -15,13 +16,13 @@ from padlight.runtimes.ipu.handlers import use_handled_operators
 from padlight.runtimes.ipu.merging import Part, merge
 from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.settings import IPUSettings
-from padlight.runtimes.ipu.weights import Weights
+from padlight.runtimes.ipu.weights import Weight, Weights
 from padlight.tracing.forward import origin_of
 from padlight.tracing.fx_queries import copied_input, inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, is_known_ahead
 from padlight.tracing.inputs import Inputs
 from padlight.tracing.partial_graph import PartialGraph
-from padlight.tracing.python_state.slots import layers
+from padlight.tracing.python_state.slots import Slot, layers
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.trace import Trace, TraceSettings, Values, broken
 from padlight.tracing.trace_cache import TraceCache, describe
@@ -50,6 +51,7 @@ class Branch:
     def __init__(self, trace: Trace, weights: Weights) -> None:
         assert trace.forward is not None
         self.trace = trace
+        self.latest = trace  # Of those that have the same graph.
         self.weights = weights.of(trace.model, trace.slots)
         self.forward = trace.forward
         self.report = len(trace.record.outputs) - 1 if trace.record.requirements else None
@@ -65,6 +67,10 @@ class Branch:
         self.returned = [i for i, value in enumerate(self.outputs) if i not in self.passed and value.numel()]
         if self.report is not None and self.partial_graph is not None and self.partial_graph.reports_all:
             self.returned.remove(self.report)
+
+    def moves_for(self, trace: Trace) -> List[Tuple[Weight, Slot]]:
+        """The weights that ``trace``, which has the same graph, finds in other slots."""
+        return [(w, slot) for w, slot in zip(self.weights, trace.slots) if w.slot.identity != slot.identity]
 
     def passes(self, fitted: Fitted, batch_weights: BatchWeights, raises: bool) -> bool:
         """Whether those checks and requirements hold that depend on the batch alone, and so can be tested ahead.
@@ -119,6 +125,7 @@ class Program:
 
     def __init__(self, branches: List[Branch], training: bool, settings: IPUSettings, weights: Weights) -> None:
         self.branches = branches
+        self.weights = weights
         self.training = training
         self.settings = settings
         self.trace = trace = branches[0].trace
@@ -145,15 +152,20 @@ class Program:
 
     def branch_of(self, trace: Trace) -> Optional[Branch]:
         """The branch that computes ``trace``, if any. A plain tensor that has moved to another slot is followed."""
-        branch = next((each for each in self.branches if each.trace.identity == trace.identity), None)
-        if branch is None:
-            return None
-        pairs = [(w, slot) for w, slot in zip(branch.weights, trace.slots) if w.slot.identity != slot.identity]
-        if any(w.host.requires_grad or w in self.written for w, _ in pairs):
-            return None
-        for weight, slot in pairs:
-            weight.slot = slot
-        return branch
+        alike = {each: each.moves_for(trace) for each in self.branches if each.trace.identity == trace.identity}
+        for branch, moves in sorted(alike.items(), key=lambda pair: len(pair[1])):
+            if not moves or self._may_follow(branch, trace, moves):
+                for weight, slot in moves:
+                    self.weights.move(weight, slot)
+                branch.latest = trace if branch.latest is trace or trace.guards.hold() else branch.latest
+                return branch
+        return None
+
+    def _may_follow(self, branch: Branch, trace: Trace, moves: List[Tuple[Weight, Slot]]) -> bool:
+        """Not while other batches still need the old slots, and not to a tensor that has a copy on the device."""
+        is_replaced = trace.guards.hold() and (branch.latest is trace or not branch.latest.guards.hold())
+        is_taken = any(slot.identity in self.weights.known for _, slot in moves)
+        return is_replaced and not is_taken and not any(w.host.requires_grad or w in self.written for w, _ in moves)
 
     def results_of(self, branch: Branch, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """Those of the graph's ``results`` that belong to ``branch``."""
@@ -195,6 +207,13 @@ class Program:
                 raise TraceError(
                     f"{weight.name!r} is changed by the step, but each replica would change its own copy, and only the "
                     "first one's comes back. Return the value and add it up in a hook, or pass devices=1."
+                )
+        for weight, other in itertools.product((*self.written, *self.trained), self.graph.weights):
+            is_stale = weight in self.written or other in self.trained or self.call_shape.iterations > 1
+            if is_stale and other is not weight and weight.overlaps(other):
+                raise TraceError(
+                    f"{other.name!r} shares memory with {weight.name!r}, which changes on the IPU, but each would have "
+                    "a copy of its own there. Take the view inside the step."
                 )
         for label in self.branches[-1].trace.fed_back() if self.training and self.call_shape.per_call > 1 else ():
             raise TraceError(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.lowering.dispatch import name_of_function
+from padlight.runtimes.agreement import span_of
 from padlight.tracing.python_state.slots import Slot
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.
@@ -30,6 +31,12 @@ class Weight:
     def is_edited(self) -> bool:
         # Values are compared, since a write through `.data` leaves no other sign.
         return self.slot.get() is not self.host or not same_values(_values(self.host), self.seen)
+
+    def overlaps(self, other: "Weight") -> bool:
+        (start, end), (other_start, other_end) = (
+            (x.data_ptr(), x.data_ptr() + span_of(x) * x.element_size()) for x in map(_values, (self.host, other.host))
+        )
+        return max(start, other_start) < min(end, other_end)
 
     def take_edit(self) -> None:
         self.host = self.slot.get()
@@ -61,6 +68,10 @@ class Weights:
                 name = names.get(id(slot.get()), f"{slot.key}.{len(self.known)}")
                 self.known[key] = Weight(slot, name, self.convert)
         return [self.known[key] for key in keys]
+
+    def move(self, weight: Weight, slot: Slot) -> None:
+        self.known[slot.identity] = self.known.pop(weight.slot.identity)
+        weight.slot = slot
 
     def outdate(self, changed: Iterable[Weight], download: Callable[[], None]) -> None:
         """``download`` brings the device's values of ``changed`` into their copies."""

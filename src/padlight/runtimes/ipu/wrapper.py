@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from padlight import compat
 from padlight.runtimes.ipu.base import MicroBatch
 from padlight.runtimes.ipu.handlers import CONSTANTS
-from padlight.runtimes.ipu.merging import stage_of
+from padlight.runtimes.ipu.merging import is_among, stage_of
 from padlight.runtimes.ipu.narrowing import can_wrap, wraps
 from padlight.runtimes.ipu.program import Program
 from padlight.runtimes.ipu.weights import Weight
@@ -66,6 +66,8 @@ class Wrapper(torch.nn.Module):
                 values.compute(node)
                 if node in watched:
                     flags.append(wraps(node, values.__getitem__))
+                    if node in graph.branches:
+                        flags[-1] = flags[-1] & is_among(values[graph.branch], graph.branches[node])
         # The last flag is never set. It keeps this an output, which an executor needs one of.
         outputs = [*map(values.__getitem__, graph.results), torch.stack([*flags, controls[0, 0] < 0])]
         loss = (
