@@ -28,13 +28,14 @@ def with_dropout():
     return net
 
 
+@pytest.mark.skipif(not inductor.CAN_COMPILE, reason="compiling needs torch 2.11")
 def test_a_fault_of_a_rewrite_is_not_blamed_on_the_compiler(monkeypatch):
     from torch._inductor import exc
 
     monkeypatch.setattr(compile, "share_indices", lambda graph: {}["missing"])
     with pytest.warns(UserWarning, match=r"KeyError: 'missing'.*test_compile.py:\d+. That is a fault of padlight"):
         trainer("compiled", max_steps=1).fit(Module(), PaddedDataModule(graphs(10), batch_size=5))
-    assert torch.__version__ < "2.11" or all(hasattr(exc, name) for name in inductor.TOOLCHAIN_ERRORS)
+    assert all(hasattr(exc, name) for name in inductor.TOOLCHAIN_ERRORS)
 
 
 def test_code_that_gives_other_numbers_is_not_used(monkeypatch):

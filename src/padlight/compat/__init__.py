@@ -5,6 +5,7 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 
 # ruff: noqa: F401
 from padlight.compat.inductor import (
+    CAN_COMPILE,
     build_library,
     cache_folder,
     compile_with_inductor,

@@ -15,6 +15,7 @@ from padlight.compat import patches
 
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
+CAN_COMPILE = torch.__version__ >= "2.11"
 TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 

@@ -44,6 +44,8 @@ def compile_graph(
 
 
 def _advice_on(error: Exception) -> str:
+    if not compat.CAN_COMPILE:
+        return "Compiling needs torch 2.11 or later."
     if compat.is_from_toolchain(error):
         return "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA."
     last = traceback.extract_tb(error.__traceback__)[-1]
