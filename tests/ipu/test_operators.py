@@ -137,8 +137,7 @@ MEANINGS = {
 def test_operators_keep_the_meaning_that_they_have_in_torch(ipu):
     class Meaning(Module):
         def predict_step(self, batch):
-            # The tests pad with NaN, which as an integer would fail the check of 32 bits.
-            given = {"padded": batch.x.nan_to_num() * 3, "fixed": self.net.hidden.weight[:, :4] * 9}
+            given = {"padded": batch.x * 3, "fixed": self.net.hidden.weight[:, :4] * 9}
             return {
                 f"{name}, {kind}": meaning(x, (x * 3).long()).to(x.dtype).clamp(-1e3, 1e3)
                 for name, meaning in MEANINGS.items()

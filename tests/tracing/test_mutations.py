@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from padlight import TraceError
-from padlight.batching.padding.metadata import Padding
+from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.tracing import trace_cache
 from padlight.tracing.python_state.guards import Guards
 from padlight.training.run.steps import step_spec
@@ -92,9 +92,8 @@ class Mutating(L.Callback):
             self.tensors, self.weights = module.state_dict(keep_vars=True), list(module.parameters())
             roots = {"module": module, "optimizers": run.optimizers, "trainer": run}
             seen = set()
-            list(
-                mutations({"batch": batch, "copy": copy.copy(batch)}, seen)
-            )  # What belongs to the batch is an input, and no state.
+            # What belongs to the batch is an input, and no state.
+            list(mutations({"batch": batch, "copy": copy.copy(batch), "notes": vars(padding_of(batch))}, seen))
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(trace_cache, "trace_step", self.give_up)
                 self.search([each for each in mutations(roots, seen) if each.path.startswith(self.prefix)])

@@ -238,14 +238,9 @@ def test_a_graph_that_outgrows_a_learned_width_is_traced_again(widths):
 
 
 @pytest.mark.slow
-def test_a_graph_that_outgrows_a_learned_width_stops_an_ipu_before_any_wrong_update():
-    (data, loader), module, steps = outgrowing_stream(), Module(Energy()), Steps()
-    stock = copy.deepcopy(module.net)
-    stock.search_by_brute_force()
-    with pytest.raises(padlight.TraceError, match="points of the largest graph"):
-        trainer("emulator", callbacks=[steps], max_epochs=1).fit(module, loader)
-    assert_stock_agrees(steps.steps, stock, data)
-    torch.testing.assert_close(module.net.state_dict(), stock.state_dict())
+def test_a_graph_that_outgrows_a_learned_width_adds_a_branch_to_an_ipus_program(widths):
+    assert_trains_as_brute_force("emulator", Module(Energy()), *outgrowing_stream())
+    assert set(widths) == {8, 64}
 
 
 @pytest.mark.slow

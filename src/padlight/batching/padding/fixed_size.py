@@ -184,7 +184,7 @@ def _contradictions(indices: Indices, key: str, value: Tensor, padding: Padding,
     if value.dtype not in ((torch.bool,) if indices.are_true else (torch.int64, torch.int32)) or not value.dim():
         yield "high"
         return
-    entries = value.detach().cpu().numpy()
+    entries = value.numpy(force=True)
     if not entries.size:
         return
     if entries.min() < indices.are_true or entries.max() > indices.high:
