@@ -27,6 +27,7 @@ from layer_table import (
     pyg_classes,
     small_graphs,
 )
+from optimiser_support import force_passes
 from support import Module, Steps, assert_stock_agrees, budget_for, close, trainer
 
 pytestmark = pytest.mark.filterwarnings("error:(?s).*(runs|run) eagerly, which is slower")
@@ -122,6 +123,28 @@ def test_layers_with_many_rules_are_exact_on_the_emulator(name):
     assert_trains_as_stock(CASES[name], "emulator")
 
 
+def of_some_rows(output, batch):
+    return loss_of(output[1:3] if output.dim() else output, batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STATICS)
+@pytest.mark.rotated(shares=8)
+def test_a_case_is_exact_with_every_pass_forced_on_it(monkeypatch, name):
+    """Most slots are padding and most rows reach no result, so that nearly every tensor is trimmed."""
+    force_passes(monkeypatch)
+    case, steps = CASES[name], Steps()
+    data, module = case.data(), Harness(build(case))
+    module.training_step = lambda batch: of_some_rows(module(batch), batch)
+    module.check = "error" if case.is_random else "off"
+    budget = padlight.Budget(159, 450, 5, extra={"item": 137, "link_index": 301})
+    levels = {key: level for key, level in LEVELS.items() if key in data[0]}
+    loaders = padlight.PaddedDataModule(data, budget=budget, shuffle=False, levels=levels)
+    trainer("static", max_epochs=1, callbacks=steps).fit(module, loaders)
+    if not case.is_random:
+        assert_stock_agrees(steps.steps, build(case), data, of_some_rows)
+
+
 def test_rounding_in_a_gradient_that_is_zero_is_no_fault():
     assert report_on(CASES["XConv, one neighbour"])
 
@@ -206,12 +229,15 @@ def test_a_static_case_is_exact_when_compiled(name):
 def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, code):
     """They are made to apply to small tensors too. If the comparison finds other numbers, its warning is an error."""
     torch.set_default_dtype(torch.float32)
-    of_products = {"_FEW_COLUMNS": 4, "_ROWS_IN_A_PART": 4, "_ONEDNN_WORK": 1000}
+    of_products = {"_FEW_COLUMNS": 4, "_ROWS_IN_A_PART": 4}
     for module, limits in [(loops, {"_LARGE": 1, "_BLOCK": 4, "_REPEATS": 2}), (products, of_products)]:
         for key, value in limits.items():
             monkeypatch.setattr(module, key, value)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1 if code == "serial" else 2)
-    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(
+        products, "least_work_for_onednn", lambda: 1000 if torch.backends.mkldnn.is_available() else 1e99
+    )
+    force_passes(monkeypatch)
     monkeypatch.setattr(compile, "runs_serially", lambda graph: code == "serial")
     made, build_library = [], (lambda graph, *_: graph.forward) if code == "rewritten" else compile.compile_library
     monkeypatch.setattr(compile, "compile_library", lambda *args: made.append(build_library(*args)) or made[-1])

@@ -3,6 +3,7 @@
 from padlight.batching.budget import Budget
 from padlight.batching.pad import pad, unpad
 from padlight.batching.padding.metadata import PaddingError
+from padlight.checking import Report, check
 from padlight.exporting.export import export
 from padlight.geometry.extras import fill_in as _fill_in
 from padlight.geometry.neighbor_lists import knn_graph, radius_graph
@@ -12,7 +13,6 @@ from padlight.masking.maskers import LayerMasker, Masker, NoMasker, PaddingMaske
 from padlight.masking.target import Target
 from padlight.runtimes.ipu.parser import register_poptorch_parser
 from padlight.tracing.backward_graph.graphs import backward_graph
-from padlight.tracing.check import Report, check
 from padlight.tracing.comparison import InexactError
 from padlight.tracing.padded import padded
 from padlight.tracing.trees import TraceError

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.schema.field_names import typed_name
+from padlight.checking import check
 from padlight.cli.measuring import Loader, fill, step_rows
 from padlight.cli.messages import without_info_logs
-from padlight.tracing.check import check
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line, is_estimated
 from padlight.training.strategies.ipu import IPUStrategy

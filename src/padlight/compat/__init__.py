@@ -6,6 +6,7 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 # ruff: noqa: F401
 from padlight.compat.inductor import (
     CAN_COMPILE,
+    FUSES_ON_CPU,
     build_library,
     cache_folder,
     compile_with_inductor,
@@ -89,6 +90,7 @@ from padlight.compat.torch import (
     tensor_without_storage,
     trace_with_fake_tensors,
     version_of,
+    without_operator_modes,
     without_values,
     writes_in_place,
     written_arguments,

@@ -4,7 +4,7 @@ import hashlib
 import os
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from padlight.compat import patches
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
 CAN_COMPILE = torch.__version__ >= "2.11"
+FUSES_ON_CPU = torch.__version__ >= "2.4"
 TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 
@@ -28,8 +29,16 @@ def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str,
     """
     in_order = {"fallback_random": True, "reorder_for_locality": False, "reorder_for_peak_memory": False}
     otherwise = {"cpp.dynamic_threads": True} if torch.get_num_threads() == 1 else {}
-    vectors = {"cpp.simdlen": 256} if is_narrow and torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
-    return {**(in_order if draws else {}), **({"cpp.threads": 1} if is_serial else otherwise), **vectors}
+    capability = torch.backends.cpu.get_cpu_capability()
+    vectors = {"cpp.simdlen": 256} if is_narrow and capability == "AVX512" else {}
+    # Otherwise Inductor takes seconds to find out whether the compiler knows these instructions.
+    known = {"cpp.vec_isa_ok": True} if capability in ("AVX2", "AVX512") else {}
+    return {
+        **(in_order if draws else {}),
+        **({"cpp.threads": 1} if is_serial else otherwise),
+        **vectors,
+        **known,
+    }
 
 
 def compile_with_inductor(
@@ -39,7 +48,7 @@ def compile_with_inductor(
     from torch import _inductor  # Takes seconds to import.
 
     constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
-    with _fusing_in_order(), _caching_code(hashlib.sha256(constants.encode()).hexdigest()):
+    with _fusing_in_order(), _with_scalar_index_loops(), _caching_code(hashlib.sha256(constants.encode()).hexdigest()):
         return _inductor.compile(graph, list(examples), options)
 
 
@@ -51,7 +60,9 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
         node.meta.pop("val", None)  # It would be compiled for these, and not for the examples.
     # The patterns would join each product with its bias again, and none of the others helps on a CPU.
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
-    with _fusing_in_order():
+    # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
+    options["aot_inductor.compile_wrapper_opt_level"] = "O0"
+    with _fusing_in_order(), _with_scalar_index_loops():
         path = Path(str(_inductor.aot_compile(graph, tuple(examples), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]
 
@@ -121,6 +132,23 @@ def _fusing_in_order() -> Iterator[None]:
     # The tag keeps code that was compiled without the repair from being found in the cache.
     with repair, config.patch(cache_key_tag=f"{config.cache_key_tag}padlight"):
         yield
+
+
+def _with_scalar_index_loops() -> ContextManager[None]:
+    from torch._inductor.codegen import cpp
+
+    def choosing(stock: Callable[..., List[int]]) -> Callable[..., List[int]]:
+        def select(tiling: object, bodies: Any, sizes: Any, factor: int) -> List[int]:
+            dtypes = cpp._get_dtype_from_loopbodies(cpp._get_loop_body(bodies))
+            loops = max(([*outer, *reduced] for outer, reduced in sizes), key=len)
+            is_on_indices = len(loops) < 2 and torch.int64 in dtypes and torch.int32 not in dtypes
+            is_narrow = len(loops) > 1 and torch.int64 in dtypes and int(loops[-1]) < factor
+            is_scalar = (is_on_indices or is_narrow) and patches.INDEX_LOOPS.is_entered()
+            return [] if is_scalar else stock(tiling, bodies, sizes, factor)
+
+        return select
+
+    return patches.INDEX_LOOPS.entered(cpp.TilingSelect, "_select_tiling_indices", choosing)
 
 
 def _keeping_renames(stock: Callable[..., None]) -> Callable[..., None]:

@@ -55,6 +55,12 @@ DENSE_BATCH = Patch(
     "It branches on whether the width cuts a graph, and its mask forgets how many rows it selects.",
     f"{_PYG}/utils/_to_dense_batch.py",
 )
+DENSE_ATTENTION = Patch(
+    "`torch.nn.MultiheadAttention.forward`",
+    IN_TRACE,
+    "On the result of `to_dense_batch`, nearly all of its work would be on padding.",
+    f"{_TORCH}/nn/modules/activation.py",
+)
 DENSE_ADJACENCY = Patch(
     "PyG's `to_dense_adj`",
     IN_TRACE,
@@ -222,6 +228,12 @@ SCHEDULER = Patch(
     "When Inductor reshapes a CPU loop to fuse it, it forgets that the loop waits for a scatter into its input, and "
     "computes wrong gradients.",
     "https://github.com/pytorch/pytorch/pull/185873",
+)
+INDEX_LOOPS = Patch(
+    "Inductor's `TilingSelect._select_tiling_indices`",
+    IN_COMPILER,
+    "Inductor vectorises a CPU's loops over a vector of indices, which makes them slower to run and to compile.",
+    f"{_TORCH}/_inductor/codegen/cpp.py",
 )
 EXPORT_SHADOWS = Patch(
     "In the globals of the files that the module runs, yours and PyG's: `len` and `int`",

@@ -87,6 +87,10 @@ def graph_being_traced() -> Graph:
     return getattr(proxy_tensor, name)().tracer.graph
 
 
+def without_operator_modes() -> ContextManager[object]:
+    return _python_dispatch._disable_current_modes()
+
+
 def without_values() -> ContextManager[object]:
     """Make a block whose new tensors have shapes and no values."""
     return fake_tensor.FakeTensorMode()
@@ -131,7 +135,7 @@ if torch.__version__ < "2.1":  # A fake tensor that is full of an integer has th
 @contextmanager
 def outside_of_traces() -> Iterator[None]:
     """Make a block whose torch calls run on real tensors, and are seen by no mode."""
-    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+    with torch._C.DisableTorchFunction(), without_operator_modes():
         yield
 
 

@@ -18,7 +18,7 @@ from padlight.batching.schema.layout import Layout
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.missing_types import EmptyStores
 from padlight.batching.schema.tabulate import tabulate
-from padlight.tracing.check import Graphs
+from padlight.checking import Graphs
 
 Graph = Union[Data, HeteroData]
 _GRAPHS = 64  # How many graphs are read.

@@ -17,13 +17,13 @@ from torch_geometric.data import Batch
 from padlight.batching.budget import Budget, types_of
 from padlight.batching.pad import axis_sizes
 from padlight.batching.schema.trees import tensors_in
+from padlight.checking import Call, Graphs, default_call
 from padlight.exporting import formats
 from padlight.exporting.any_size import AnySize
 from padlight.exporting.examples import Examples
 from padlight.exporting.fixed_size import FixedSize
 from padlight.exporting.signature import Tensors, describe, named_outputs, shapes_of
 from padlight.masking.running import running
-from padlight.tracing.check import Call, Graphs, default_call
 from padlight.tracing.comparison import InexactError
 from padlight.tracing.trees import TraceError
 from padlight.utils.closeness import first_mismatch, largest

@@ -4,11 +4,13 @@ Its results are those of the CUDA kernels of pyg-lib and torch-cluster, whose CP
 """
 
 import math
-from typing import Any, Optional, Tuple
+from typing import Any, Callable, Optional, Tuple
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
+
+Distances = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 2**20  # An eager search goes through large point clouds in parts of about this size.
 
@@ -62,8 +64,30 @@ def check_arguments(x: Tensor, y: Tensor, ptr_x: Optional[Tensor], ptr_y: Any, m
         raise ValueError(f"A radius search got r={r} and max_num_neighbors={most}. Both must be positive.")
 
 
+def feature_by_feature(points: Tensor, y: Tensor, graph: Tensor, multiplies: bool = False) -> Tensor:
+    """The squared distances, or the inner products, of each row of ``y`` with the rows ``points[graph]``.
+
+    All features at once would multiply the memory, and a matrix product would lose the small distances between points
+    that lie far from the origin.
+    """
+    total = y.new_zeros(len(y), points.size(1))
+    for theirs, mine in zip(points.permute(2, 0, 1), y.t()[:, :, None]):
+        theirs = theirs.index_select(0, graph)
+        total = total + (theirs * mine if multiplies else (theirs - mine).square())
+    return total
+
+
 def neighbor_table(
-    x: Tensor, y: Tensor, ptr: Tensor, graph: Tensor, width: int, most: int, r: Any, cosine: bool, own: Optional[Tensor]
+    x: Tensor,
+    y: Tensor,
+    ptr: Tensor,
+    graph: Tensor,
+    width: int,
+    most: int,
+    r: Any,
+    cosine: bool,
+    own: Optional[Tensor],
+    squared: Distances = feature_by_feature,
 ) -> Tuple[Tensor, Tensor]:
     """Return the neighbours of each row of ``y`` as ``[len(y), most]``, and which of those entries are in use.
 
@@ -73,7 +97,7 @@ def neighbor_table(
     columns = torch.arange(width, device=x.device)
     starts, ends = (each.index_select(0, graph)[:, None] for each in (ptr[:-1], ptr[1:]))
     blocks = (ptr[:-1, None] + columns).clamp(max=len(x) - 1)
-    distances = _distances(x.detach(), y.detach(), blocks, graph, cosine)
+    distances = _distances(x.detach(), y.detach(), blocks, graph, cosine, squared)
     allowed = (columns < ends - starts) & (distances < (math.inf if r is None else r * r))
     if own is not None:
         allowed = allowed & (columns != own[:, None] - starts)
@@ -84,19 +108,12 @@ def neighbor_table(
     return starts + chosen, columns[:most] < allowed.long().sum(1, keepdim=True)
 
 
-def _distances(x: Tensor, y: Tensor, blocks: Tensor, graph: Tensor, cosine: bool) -> Tensor:
-    """The squared or cosine distance from each row of ``y`` to the rows ``blocks[graph]`` of ``x``.
-
-    It adds one feature at a time. All at once would multiply the memory, and a matrix product would lose the small
-    distances between points that lie far from the origin.
-    """
+def _distances(x: Tensor, y: Tensor, blocks: Tensor, graph: Tensor, cosine: bool, squared: Distances) -> Tensor:
+    """The squared or cosine distance from each row of ``y`` to the rows ``blocks[graph]`` of ``x``."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    points, y = x.index_select(0, blocks.reshape(-1)).to(dtype), y.to(dtype)
-    total = y.new_zeros(len(y), blocks.size(1))
-    for theirs, mine in zip(points.t().reshape(-1, *blocks.shape), y.t()[:, :, None]):
-        theirs = theirs.index_select(0, graph)
-        total = total + (theirs * mine if cosine else (theirs - mine).square())
+    points, y = x.index_select(0, blocks.reshape(-1)).to(dtype).view(*blocks.shape, x.size(1)), y.to(dtype)
+    total = feature_by_feature(points, y, graph, True) if cosine else squared(points, y, graph)
     if not cosine:
         return total
-    lengths = points.square().sum(1).sqrt().view(blocks.shape).index_select(0, graph)
+    lengths = points.square().sum(2).sqrt().index_select(0, graph)
     return 1 - total / (lengths * y.square().sum(1, keepdim=True).sqrt())

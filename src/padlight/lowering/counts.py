@@ -294,6 +294,30 @@ def assume(name: str, first: Numeric, second: Numeric) -> bool:
     return bool(state.guards[condition.key].expected)
 
 
+def rounded_up(slots: float) -> int:
+    """To one of sixteen sizes in an octave, so that another run is likely to find its code in the cache."""
+    step = 2 ** max(int(math.log2(slots)) - 4, 0)
+    return math.ceil(slots / step) * step
+
+
+def learned_capacity(count: Size, wanted: float, most: float) -> Optional[int]:
+    """Slots for a computed ``count``, which are checked after each replay. A batch that has more gets a larger trace.
+
+    They are as many as an earlier trace had if that is enough, and else as ``wanted``. None if that exceeds ``most``.
+    """
+    state = lowering()
+    assert state.learned is not None
+    name = f"{next(state.learned_names)} of {capacity(count)}"
+    if state.learned.get(name, -1) < hint(count):
+        state.learned[name] = rounded_up(wanted)
+    slots = state.learned[name]
+    if slots > most or not decide("le", count, slots):
+        return None
+    key = key_of(apply("le", count, slots))
+    state.guards.update({key: state.guards[key]._replace(is_capacity=True)} if key in state.guards else {})
+    return slots
+
+
 def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> None:
     if any(leaf.is_learned and leaf.span[1] == math.inf for leaf in number.expression.leaves):
         refuse("Python needs the value of a tensor that depends on the weights or on chance", _USE_WHERE, frames)

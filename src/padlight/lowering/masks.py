@@ -5,10 +5,24 @@ from typing import List, Optional, Sequence, Tuple, Union
 import torch
 from torch import Tensor
 
-from padlight.lowering.counts import Number, Size, assume, capacity, identical, key_of, new_leaf, tensor_of
+from padlight.lowering.counts import (
+    Number,
+    Size,
+    apply,
+    assume,
+    capacity,
+    hint,
+    identical,
+    key_of,
+    learned_capacity,
+    new_leaf,
+    tensor_of,
+)
 from padlight.lowering.state import ADD_A_RULE, lowering, refuse
 from padlight.lowering.strides import Dims
 from padlight.lowering.tensor import Facts, Padded, capacities, same_dims
+
+_MANY_PAIRS = 1 << 14  # Of a mask over pairs of rows, which tends to select few, so that its capacity is learned.
 
 
 def positions(size: Size) -> Tensor:
@@ -177,6 +191,9 @@ def true_entries(mask: Padded) -> Padded:
         places, total = compacted(filled(mask).reshape(-1))
         is_whole = mask.facts.span == (1, 1)
         count = whole if is_whole else new_leaf(total, (0, capacity(whole)), is_learned=mask.is_learned, at_most=whole)
+        if not is_whole and len(mask.padded_axes) > 1 and slots >= _MANY_PAIRS and lowering().learned is not None:
+            fewer = learned_capacity(count, 2 * hint(count) + _MANY_PAIRS // 64, slots / 2)
+            count = count if fewer is None else apply("min", count, fewer)
         return Padded(resized(places, 0, capacity(count)), [count], facts, zeroed=True)
 
     return lowering().memo(("true entries", mask.token), make)

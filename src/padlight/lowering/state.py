@@ -57,6 +57,7 @@ class Guard(NamedTuple):
     expected: Any
     stack: traceback.StackSummary
     is_pin: bool = False  # Whether Python took the number as a constant.
+    is_capacity: bool = False  # Whether it says that some rows fit into the slots that were learned for them.
 
 
 class Requirement(NamedTuple):
@@ -97,6 +98,9 @@ class Lowering:
         has_values: Whether the tensors are real, so that a computed number can be read at once.
         is_guarded: False if nobody will check the guards, so that a branch must hold for any usual batch.
         stock_ties: Whether a sort may call torch's own kernel on the real rows, to break ties as it does.
+        learned: The capacities that rules have learned in all traces of the step. None unless the graph runs on a CPU,
+            where a computed size is checked and outgrown at little cost.
+        sized: Those of them that no pass should narrow, as they have the margin that they need.
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
         deferrals: Where the step made each of those calls, by its number.
         watch_object: Has the Python state of an object followed, under a label, although the step does not name it.
@@ -117,6 +121,9 @@ class Lowering:
         self.has_values = has_values
         self.is_guarded = True
         self.stock_ties = True
+        self.learned: Optional[Dict[str, int]] = None
+        self.learned_names = itertools.count()
+        self.sized: Set[int] = set()
         self.defer: Optional[Callable[..., Any]] = None
         self.watch_object: Optional[Callable[[Any, str], None]] = None
         self.mode: Any = None

@@ -12,6 +12,7 @@ from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from padlight import compat
+from padlight.masking.running import expand_rows
 
 _IGNORED = -100
 # These take an ignore_index, but count the entries that have it. Exact match does so in older releases only.
@@ -26,10 +27,20 @@ class Labelled(NamedTuple):
     labels: Tensor
     mask: Tensor  # In the shape of `labels`: True where the row is real and the label is there.
 
+    @property
+    def has_label(self) -> Tensor:
+        return self.mask.flatten(1).any(1) if self.mask.dim() > 1 else self.mask
+
     def compact(self) -> "Labelled":
         """Return only the rows that have a label."""
-        keep = self.mask.flatten(1).any(1) if self.mask.dim() > 1 else self.mask
+        keep = self.has_label
         return Labelled(*(tensor[keep] for tensor in self))
+
+    def without_other_predictions(self) -> "Labelled":
+        """With zeros as those of the rows without a label, which a trace then need not compute."""
+        return self._replace(
+            preds=torch.where(expand_rows(self.has_label, self.preds), self.preds, self.preds.new_zeros(()))
+        )
 
     @property
     def has_columns(self) -> bool:

@@ -167,7 +167,8 @@ class Target:
             total, divisor, labelled = masked_loss_terms(self.loss, *columns[2:])
         except ValueError as error:
             raise ValueError(f"Target {self.key!r}: {error}") from error
-        return Score(total, divisor, Labelled(columns[0].detach(), columns[1].detach(), labelled))
+        entries = Labelled(columns[0].detach(), columns[1].detach(), labelled)
+        return Score(total, divisor, entries.without_other_predictions() if seeds or selection is not None else entries)
 
     def _is_in_type_of(self, part: BaseData) -> bool:
         is_typed = isinstance(part, HeteroData) and self.store is not None

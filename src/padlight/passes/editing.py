@@ -1,11 +1,11 @@
 """Adding nodes to a forward graph by writing plain torch code."""
 
 import operator
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from padlight import compat
 from padlight.lowering.tensor import map_arguments
@@ -43,6 +43,21 @@ def replace(node: Node, function: Callable[..., object]) -> bool:
             node.graph.erase_node(old)
     node.graph.erase_node(node)
     return True
+
+
+def put_in_order(graph: Graph) -> None:
+    """Move each node that is read before it is computed to just before its first reader."""
+    placed: Set[Node] = set()
+    for node in list(graph.nodes):
+        waiting = [node]
+        while waiting:
+            missing = [each for each in waiting[-1].all_input_nodes if each not in placed]
+            if missing:
+                waiting += missing[::-1]
+            elif (ready := waiting.pop()) not in placed:
+                placed.add(ready)
+                if ready is not node:
+                    node.prepend(ready)
 
 
 def has_gradient(node: Node) -> bool:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch_geometric.data import Batch
 
 from padlight.masking.batch_weights import BatchWeights
+from padlight.passes.rows import Capacities
 from padlight.tracing.recording import StepSpec
 
 Gradients = List[Tuple[Tensor, Tensor]]  # Each parameter with its gradient.
@@ -34,10 +35,12 @@ class Runtime(ABC):
 
     Attributes:
         default_dtype: Sets torch's default dtype to the Trainer's precision, for the tensors that a step creates.
+        capacities: By stage, the slots that its traces have learned. Random draws depend on them.
     """
 
     def __init__(self) -> None:
         self.default_dtype: Callable[[], ContextManager[object]] = nullcontext
+        self.capacities: Dict[str, Capacities] = {}
 
     @abstractmethod
     def train(

@@ -14,11 +14,14 @@ from padlight import compat
 from padlight.runtimes.agreement import agrees, strided_copy
 from padlight.runtimes.library import checking_layout, compile_library, suits_library
 from padlight.runtimes.rewrites.checks import keep_checks, raising
+from padlight.runtimes.rewrites.draws import hash_draws
+from padlight.runtimes.rewrites.hoisting import Hoisted
 from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
-from padlight.runtimes.rewrites.loops import store_broadcast_operands, sum_columns_in_blocks
+from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands, sum_columns_in_blocks
 from padlight.runtimes.rewrites.products import rewrite_products
+from padlight.runtimes.rewrites.searches import rewrite_searches
 from padlight.runtimes.rewrites.writes import return_writes, writes_shared_memory, writing_back
-from padlight.tracing.fx_queries import is_random
+from padlight.tracing.fx_queries import inputs_of, is_random
 from padlight.utils.progress import stopwatch
 
 _SERIAL_ENTRIES = 1 << 17  # In the largest tensor. On two cores, about here the second begins to pay.
@@ -33,8 +36,11 @@ def compile_graph(
         return _uncompiled(graph, "it changes a tensor that shares memory with another", "Take the view in the step.")
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
-            compiled = rewrite_and_compile(graph, inputs)
-            if agrees(compiled, graph, inputs, gradients, is_scaled):
+            hashing = GraphModule(graph, deepcopy(graph.graph))
+            if all(tensor.is_cpu for tensor in inputs):
+                hash_draws(hashing)
+            compiled = rewrite_and_compile(hashing, inputs)
+            if agrees(compiled, hashing, inputs, gradients, is_scaled):
                 return compiled
             cause, advice = "Inductor's code gives other numbers", "Another version of torch may compile it correctly."
         except Exception as error:
@@ -67,8 +73,10 @@ def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False)
     rewrite_indexing(graph, is_serial)
     if on_cpu:
         store_broadcast_operands(graph)
+        multiply_by_casts(graph)
         sum_columns_in_blocks(graph)
         rewrite_products(graph)
+        rewrite_searches(graph)
     graph.recompile()
 
 
@@ -101,13 +109,18 @@ def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..
     failures = keep_checks(faster, on_cpu)
     rewrite_for_speed(faster, on_cpu, is_serial)
 
+    fixed = [(place, entry) for place, node in enumerate(inputs_of(graph)) for entry in node.meta.get("fixed", ())]
+    hoisted = Hoisted(faster, examples, fixed) if fixed and on_cpu else None
+    faster, given = (faster, examples) if hoisted is None else (hoisted.rest, hoisted(*examples))
+
     def completed(step: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-        return writing_back(raising(step, failures), places, examples)
+        whole = step if hoisted is None else lambda *inputs: step(*hoisted(*inputs))
+        return writing_back(raising(whole, failures), places, examples)
 
     if on_cpu and suits_library(faster):
         library = None
         with suppress(Exception):  # A library cannot call every operator that Inductor's Python can.
-            library = compile_library(faster, examples, options)
+            library = compile_library(faster, given, options)
         if library is not None:
             return checking_layout(completed(library), examples, graph.forward)
-    return completed(compat.compile_with_inductor(faster, examples, options))
+    return completed(compat.compile_with_inductor(faster, given, options))

@@ -77,6 +77,8 @@ class CudaGraphs:
 
 
 class CudaRuntime(ReplayRuntime):
+    least_saving = 2e10  # Here the host has to wait for the counts, which keeps the update out of the CUDA graph.
+
     def __init__(self, compile: bool, graphs: CudaGraphs) -> None:
         super().__init__(compile)
         self.graphs = graphs

@@ -13,18 +13,23 @@ from torch.fx import GraphModule
 from torch_geometric.data import Batch
 
 from padlight.batching.padding.gather import DeviceTable
+from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.steps import Steps, step_of
+from padlight.batching.schema.field_names import base_name
 from padlight.masking.batch_weights import BatchWeights
+from padlight.passes.rows import Capacities
 from padlight.runtimes.base import Gradients, Runtime, StepOutput, Update
 from padlight.runtimes.compile import compile_graph
 from padlight.runtimes.failures import Step, all_or_nothing, checking
 from padlight.runtimes.host_operators import upload_constants
+from padlight.runtimes.optimising import optimising
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 from padlight.runtimes.step_inputs import Stacked, StepInputs
 from padlight.tracing.fx_queries import inputs_of, written_in
+from padlight.tracing.inputs import Inputs
 from padlight.tracing.prune import prune
 from padlight.tracing.recording import StepSpec, loss_of
-from padlight.tracing.trace import Trace, TraceSettings, Values, broken
+from padlight.tracing.trace import Trace, Values, broken
 from padlight.tracing.trace_cache import TraceCache
 from padlight.tracing.trees import TraceError
 from padlight.utils.patching import replaced
@@ -75,6 +80,8 @@ class _Stage:
 
 class ReplayRuntime(Runtime):
     """Traces each stage's step once, compiles it if asked, and replays it. Lightning makes the update."""
+
+    least_saving = 0.0  # As in `trim_rows`.
 
     def __init__(self, compile: bool) -> None:
         super().__init__()
@@ -175,7 +182,9 @@ class ReplayRuntime(Runtime):
 
     def _stage(self, key: Hashable, spec: StepSpec, differentiate: bool) -> _Stage:
         if key not in self.stages:
-            traces = TraceCache(spec, TraceSettings(differentiate, guards_strides=True), rewrite=_simplify)
+            capacities = self.capacities.setdefault(repr(key), Capacities())
+            settings = optimising(differentiate, capacities, self.least_saving)
+            traces = TraceCache(spec, settings, rewrite=_simplify, on_overflow=capacities.note_overflow)
             self.stages[key] = _Stage(traces, self.compile and key not in self.uncompiled)
         stage = self.stages[key]
         stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
@@ -228,7 +237,10 @@ class ReplayRuntime(Runtime):
         inputs = stage.traces.inputs(batch)
         for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
             arguments = trace.arguments(inputs, values, batch_weights)
-            prepared, count = self._prepared(stage, trace, arguments, batch_weights is not None), len(inputs.tensors)
+            prepared, count = (
+                self._prepared(stage, trace, inputs, arguments, batch_weights is not None),
+                len(inputs.tensors),
+            )
             stacked = Stacked([arguments[place][None] for place in (*prepared.read, count)])
             finish = self._replay(trace, prepared, Call(stacked, None, arguments[count + 1 :]), [batch], [values])
             if finish is not None:
@@ -286,19 +298,24 @@ class ReplayRuntime(Runtime):
             self.update_by_hand(gradients)
         return StepOutput(result, gradients)
 
-    def _prepared(self, stage: _Stage, trace: Trace, arguments: List[Tensor], is_scaled: bool) -> _Prepared:
+    def _prepared(
+        self, stage: _Stage, trace: Trace, inputs: Inputs, arguments: List[Tensor], is_scaled: bool
+    ) -> _Prepared:
         if trace not in stage.by_trace:
             # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
             key = trace.identity, bool(trace.checks), trace.delays_update, *(slot.identity for slot in trace.trained)
             if key not in stage.prepared:
-                stage.prepared[key] = self._compile(stage, trace, arguments, is_scaled)
+                stage.prepared[key] = self._compile(stage, trace, inputs, arguments, is_scaled)
             stage.by_trace[trace] = stage.prepared[key]
         return stage.by_trace[trace]
 
-    def _compile(self, stage: _Stage, trace: Trace, arguments: List[Tensor], is_scaled: bool) -> _Prepared:
+    def _compile(
+        self, stage: _Stage, trace: Trace, inputs: Inputs, arguments: List[Tensor], is_scaled: bool
+    ) -> _Prepared:
         upload_constants(trace.graph, arguments[-1].device)
         trace.graph.recompile()
         if trace.identity not in stage.compiled:
+            _mark_fixed_inputs(trace, inputs)
             how = trace.graph, trace.state() + arguments, len(trace.trained), is_scaled, self.shows_progress
             stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if stage.compile else trace.graph.forward
         graph, compiled = stage.compiled[trace.identity]
@@ -327,6 +344,17 @@ def _taking_only(graph: Step, first: int, read: List[int], examples: List[Tensor
         return graph(*inputs[:first], *(next(given) if each is None else each for each in unread), *given)
 
     return run
+
+
+def _mark_fixed_inputs(trace: Trace, inputs: Inputs) -> None:
+    """Of one whole graph, the nodes, the edges and their counts are likely to be the same in every step."""
+    padding, nodes = padding_of(inputs.batch), inputs_of(trace.graph)[len(trace.slots) :]
+    if padding and padding.seeds and padding.seeds.is_whole:
+        for node, own in zip(nodes, map(inputs.fields.get, inputs.names)):
+            if own and not any(base_name(extent.axis) == "link" for extent in own.extents):
+                node.meta["fixed"] = [None]
+        places = [place for place, name in enumerate(trace.record.numbers) if name in inputs.counts]
+        nodes[len(inputs.tensors)].meta["fixed"] = places
 
 
 def _simplify(trace: Trace) -> None:

@@ -94,7 +94,7 @@ class Batcher:
                 self._whole = {(seeds.kind, device): (self._tables[seeds.name].specimen.blank, whole)}
         blank, whole = self._whole[seeds.kind, device]
         own = _seed_fields(seeds, step, known_padding(whole).capacities[axis])
-        padding = replace(known_padding(whole), seeds=ScoredRows(axis, int(own["seed_mask"].sum()), False))
+        padding = replace(known_padding(whole), seeds=ScoredRows(axis, int(own["seed_mask"].sum()), False, True))
         own = {
             axis_name(self.graph, key, seeds.kind): values.to(device, non_blocking=True) for key, values in own.items()
         }
@@ -105,7 +105,7 @@ class Batcher:
             scored = seeds.scored(step.items)[:, 0]
             labels, places = seeds.labels_at(scored), seeds.input_ids_at(scored)
             given = {"edge_label_index": step.rows, "input_id": places, "edge_label": labels}
-            rows = ScoredRows(axis, len(scored), True)
+            rows = ScoredRows(axis, len(scored), True, isinstance(self.sampler, WholeGraph))
         else:
             marks = _seed_fields(seeds, step, step.load["node", seeds.kind])
             given, count = {**marks}, int(marks["seed_mask"].sum())

@@ -63,6 +63,7 @@ class ForwardRecorder(compat.OperatorMode):
     Attributes:
         objective: What to differentiate later. None if there is nothing, or if it could not wait.
         has_gradients: Whether the backward pass could not wait, and so is part of the trace.
+        cut: As in ``Collector``. A device that ``insists`` has one program, and so learns no capacities.
     """
 
     def __init__(self, model: torch.nn.Module, weights: Sequence[Tensor], insists: bool) -> None:
@@ -79,6 +80,7 @@ class ForwardRecorder(compat.OperatorMode):
         self.detached: Dict[int, Tuple[Tensor, Tensor]] = {}  # Each with its source.
         self.objective: Optional[Tensor] = None
         self.has_gradients = False
+        self.cut: Optional[List[int]] = None if insists else []
 
     @contextmanager
     def recording(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch_geometric.data.data import BaseData
 from padlight.batching.schema.matrices import layout_name, matrix_of
 from padlight.batching.schema.trees import map_leaves, named_leaves
 from padlight.lowering.counts import Number
+from padlight.lowering.masks import masked
 from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.state import Lowering
 from padlight.lowering.tensor import Padded
@@ -57,10 +58,12 @@ class Collector:
     Attributes:
         outputs: The tensors that the graph has to return.
         leaves: For each computed number that the host needs, its position among those.
+        cut: If given, it gets the positions of the outputs with padding rows, which are masked for a pass to see.
         texts: The stand-ins in strings that have turned up.
     """
 
-    def __init__(self, state: Optional[Lowering], older: Container[int]) -> None:
+    def __init__(self, state: Optional[Lowering], older: Container[int], cut: Optional[List[int]] = None) -> None:
+        self.cut = cut
         self.state = state
         self.older = older
         self.outputs: List[Tensor] = []
@@ -87,7 +90,11 @@ class Collector:
             return self.need(leaf)
         if isinstance(leaf, Padded):
             sizes = [(axis, self.need(leaf.dims[axis])) for axis in leaf.padded_axes]  # type: ignore[arg-type]
-            self.outputs.append(leaf.slots.detach())
+            slots = leaf.slots.detach()
+            if self.cut is not None and 0 in leaf.padded_axes:
+                self.cut.append(len(self.outputs))
+                slots = masked(slots, leaf.dims, axes=[0])
+            self.outputs.append(slots)
             return Output(len(self.outputs) - 1, sizes, leaf.wants_cpu)
         if isinstance(leaf, SparseMatrix):
             return _Matrix(self([leaf.index, leaf.value, list(leaf.sizes)]), layout_name(leaf))

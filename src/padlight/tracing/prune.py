@@ -1,7 +1,7 @@
 """Removing dead operators from a traced graph, in which tensors may share memory and be changed in place."""
 
 import operator
-from typing import Dict, Set
+from typing import Container, Dict, Set
 
 import torch
 from torch.fx import Graph, Node
@@ -12,18 +12,19 @@ from padlight.tracing.fx_queries import is_random, is_view, name_of, targets_of
 _SOURCES = ("placeholder", "get_attr")
 
 
-def prune(graph: Graph) -> None:
+def prune(graph: Graph, dropped: Container[Node] = ()) -> None:
     """Keep what the outputs need, and what changes an input.
 
-    Random draws stay too, as dropping one would shift all later ones. ``Graph.eliminate_dead_code`` will not do: it
-    misses a write through a view, or on torch 2.0 any write.
+    Random draws stay too, unless they are among the ``dropped``, as dropping one would shift all later ones.
+    ``Graph.eliminate_dead_code`` will not do: it misses a write through a view, or on torch 2.0 any write.
     """
     owner = memory_owners(graph)
     read = {node for node in graph.nodes if node.op in _SOURCES}
     for node in filter(_may_alias_unseen, graph.nodes):
         read.update(owner[other] for other in (node, *node.all_input_nodes, *node.users))
     for node in reversed(list(graph.nodes)):
-        if node.users or _has_effect(node) or any(owner[target] in read for target in targets_of(node)):
+        is_kept = _has_effect(node) and node not in dropped
+        if node.users or is_kept or any(owner[target] in read for target in targets_of(node)):
             read.update(owner[source] for source in node.all_input_nodes)
         else:
             graph.erase_node(node)

@@ -204,7 +204,7 @@ def record_step(
             refuse(f"it sets {label}, which is an attribute of a tensor", "Keep the value on the module")
         for known in record.watcher.changed_classes():
             refuse(f"it changes the class of {known.label}", "Do that before the fit, as by calling a lazy layer once")
-        _finish(record, Collector(state, record.watcher.known), result, effects, list(edits))
+        _finish(record, Collector(state, record.watcher.known, forward and forward.cut), result, effects, list(edits))
         if state.requirements:
             record.requirements = [each[0] for each in state.requirements]
             record.outputs.append(report())

@@ -2,18 +2,21 @@
 
 import functools
 import operator
+import traceback
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
 from padlight.batching.schema.trees import map_leaves
+from padlight.lowering.counts import number_of
+from padlight.lowering.expressions import ANY, Atom, Expression
 from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
 from padlight.masking.batch_weights import BatchWeights
@@ -64,7 +67,9 @@ class TraceSettings:
         passes: What rewrites the forward graph, in order, before it is differentiated. They are skipped if the
             backward pass runs the user's Python, as for a hook, a custom ``autograd.Function`` or a checkpoint.
         needs_forward: Whether the device takes the forward graph. Then a checkpoint saves no memory, and other Python
-            in the backward pass is refused.
+            in the backward pass is refused. Otherwise the passes are left out for a step that one of them refuses.
+        learned: As in ``Lowering``, if the step runs on a CPU.
+        least_rows: The passes are left out unless some axis has so many slots.
     """
 
     differentiate: bool = False
@@ -75,6 +80,8 @@ class TraceSettings:
     reports: bool = True
     passes: Sequence[Pass] = ()
     needs_forward: bool = False
+    least_rows: int = 0
+    learned: Optional[Dict[str, int]] = None
 
 
 @dataclass(eq=False)
@@ -234,19 +241,51 @@ def trace_step(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
 ) -> Trace:
     """Trace ``spec`` on ``inputs``. Any ``batch_weights`` become the graph's last input."""
-    trace = _lowered(spec, inputs, settings, batch_weights)
-    if trace.forward is not None:
-        has_objective = len(outputs_of(trace.forward)) > len(trace.record.outputs)
-        for node, tensor in zip(inputs_of(trace.forward), trace.state()):
-            node.meta["is_trained"] = has_objective and tensor.requires_grad
-        with torch.inference_mode(False), torch.no_grad():
-            for rewrite in settings.passes:
-                rewrite(trace.forward)
-            trace.forward.recompile()
-            if has_objective:
-                trace.graph, places = differentiate(trace.forward)
-                trace.trained = [trace.slots[place] for place in places]
+    is_small = max(inputs.capacities.values(), default=0) < settings.least_rows
+    trace = _lowered(spec, inputs, replace(settings, passes=()) if is_small else settings, batch_weights)
+    if trace.forward is None:
+        return trace
+    try:
+        _rewrite(
+            trace, trace.forward, inputs, trace.arguments(inputs, trace.values(inputs, spec.arguments), batch_weights)
+        )
+    except TraceError:
+        if settings.needs_forward:
+            raise
+        return _lowered(spec, inputs, replace(settings, passes=()), batch_weights)
     return trace
+
+
+def _rewrite(trace: Trace, forward: GraphModule, inputs: Inputs, arguments: List[Tensor]) -> None:
+    """Run the passes, and differentiate what they leave. The graph's ``meta`` is as ``padlight.passes`` describes."""
+    has_objective, device = len(outputs_of(forward)) > len(trace.record.outputs), arguments[-1].device
+    for node, tensor in zip(inputs_of(forward), trace.state()):
+        node.meta.update(is_state=True, is_trained=has_objective and tensor.requires_grad)
+    output = next(iter(reversed(forward.graph.nodes)))
+    samples = inputs.counts.get("seed", inputs.counts.get("graph", 1))
+    forward.meta.update(examples=[*trace.state(), *arguments], samples=max(samples, 1))
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for rewrite in trace.settings.passes:
+            rewrite(forward)
+        del forward.meta["examples"]
+        for count, capacity in output.kwargs.get("needs", ()):
+            _check_capacity(trace, output, count, capacity)
+        output.kwargs = {}
+        forward.recompile()
+        if has_objective:
+            trace.graph, places = differentiate(forward)
+            trace.trained = [trace.slots[place] for place in places]
+
+
+def _check_capacity(trace: Trace, output: Any, count: Node, capacity: int) -> None:
+    """Have the graph return ``count``, before any report, and the host test it after each replay."""
+    record, name = trace.record, f"needed rows {len(trace.checks)}"
+    place = record.leaves[name] = len(record.outputs) - bool(record.requirements)
+    record.outputs.insert(place, count.meta["val"])
+    output.args = ([*output.args[0][:place], count, *output.args[0][place:]],)
+    operands = Expression({(Atom(0, name, ANY),): 1}), Expression({(): capacity})
+    fits = number_of(Expression({(Atom(0, "le", (0, 1), operands),): 1}))
+    trace.checks.insert(0, Guard(fits, True, traceback.StackSummary(), is_capacity=True))
 
 
 def _lowered(spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights]) -> Trace:
@@ -298,6 +337,7 @@ def _keeping_weights(model: torch.nn.Module) -> Iterator[None]:
 def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hints, has_values: bool) -> Lowering:
     state = Lowering(hints, device_of(spec.model, inputs), has_values)
     state.stock_ties = settings.stock_ties
+    state.learned = settings.learned if state.device.type == "cpu" else None
     state.requirements = [] if settings.reports else None
     return state
 
@@ -362,6 +402,7 @@ def _traced(
     ]
     graph = compat.trace_with_fake_tensors(flat_step, examples)  # type: ignore[arg-type]
     (record,), (recorder,) = records, recorders
+    graph.meta.update(cut=(recorder and recorder.cut) or [], sized=lowering.sized)
     reads = record.watcher.reads
     found = {id(read.value): read.slot for read in reversed(reads.values()) if isinstance(read.value, Tensor)}
     kept = _tidy(graph, [group[0] for group in slots], found)

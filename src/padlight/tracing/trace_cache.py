@@ -4,6 +4,7 @@ from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
 from torch_geometric.data import Batch
 
+from padlight import compat
 from padlight.batching.padding.fixed_size import FieldPadder
 from padlight.batching.padding.steps import step_of
 from padlight.lowering.state import Guard
@@ -23,7 +24,7 @@ class TraceCache:
     """Holds the traces of one step, picks one for each batch, and traces again when none fits.
 
     ``rewrite`` brings each new graph into the form that will run. With ``is_compared``, that is first compared
-    with the eager step.
+    with the eager step. ``on_overflow`` is called when a batch exceeds a capacity that a pass has learned.
 
     Attributes:
         known: The traces, with the one that was used last in front.
@@ -37,7 +38,9 @@ class TraceCache:
         settings: TraceSettings,
         is_compared: bool = True,
         rewrite: Callable[[Trace], None] = lambda trace: None,
+        on_overflow: Callable[[], None] = lambda: None,
     ) -> None:
+        self.on_overflow = on_overflow
         self.rewrite = rewrite
         self.spec = spec
         self.settings = settings
@@ -92,12 +95,25 @@ class TraceCache:
                 yield trace, values
                 guard = broken(trace.checks, values)
                 self.misses_in_a_row = misses
+                guard = None if self._is_outgrown(trace, guard) else guard
             failed = failed or guard
-        if may_trace and self._may_trace(inputs, failed, is_stale):
-            trace = self._new(inputs, batch_weights)
+        may_trace = may_trace and self._may_trace(inputs, failed, is_stale)
+        while may_trace:
+            with compat.without_operator_modes():  # A profiler's mode is to see the replay, and to see it once.
+                trace = self._new(inputs, batch_weights)
             values = trace.values(inputs, self.spec.arguments)
             yield trace, values
-            self.miss = describe(broken(trace.checks, values))
+            guard = broken(trace.checks, values)
+            self.miss, may_trace = describe(guard), self._is_outgrown(trace, guard)
+
+    def _is_outgrown(self, trace: Trace, failed: Optional[Guard]) -> bool:
+        """If so, it is dropped. The larger one that takes its place does not count as a further trace."""
+        if failed is None or not failed.is_capacity:
+            return False
+        self.known.remove(trace)
+        self.codes.pop(trace.identity, None)
+        self.on_overflow()
+        return True
 
     def note_replay(self, trace: Trace) -> bool:
         """Whether ``trace`` may be replayed without ``fitting``, as it is the latest."""

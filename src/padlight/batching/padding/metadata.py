@@ -44,6 +44,7 @@ class ScoredRows(NamedTuple):
     axis: str
     count: int  # type: ignore[assignment]
     come_first: bool
+    is_whole: bool = False  # Whether every step has all of the graph.
 
 
 @dataclass(eq=False)

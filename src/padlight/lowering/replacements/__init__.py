@@ -2,6 +2,7 @@
 
 from padlight.lowering.replacements import (  # noqa: F401
     aggregations,
+    attention,
     batch_norm,
     dense,
     extensions,

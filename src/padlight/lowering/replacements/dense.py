@@ -1,6 +1,6 @@
 """Dense batches. Stock PyG branches on whether a given width cuts a graph, and forgets how many rows its mask has."""
 
-from typing import Any, Optional, Tuple
+from typing import Any, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,26 @@ from padlight.lowering.masks import agreed
 from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Padded, Stock, like, wrapped
+
+
+class DenseBatch(NamedTuple):
+    """Copies of what ``to_dense_batch`` made a tensor from, and of the mask that it gave, which had this ``token``."""
+
+    rows: Any
+    batch: Any
+    counts: Any
+    starts: Any
+    fill: Tensor
+    mask: Any
+    token: int
+
+    def dense(self, rows: Tensor, fill: Tensor) -> Tensor:
+        """``rows`` in their places, and ``fill`` in the others."""
+        columns = torch.arange(self.mask.size(1), device=rows.device)
+        places = torch.where(self.mask, self.starts[:, None] + columns, 0).clamp(0, max(capacity(rows.size(0)) - 1, 0))
+        with own_indices():
+            found = rows[places]
+        return torch.where(self.mask.view(*self.mask.shape, *[1] * (rows.dim() - 1)), found, fill)
 
 
 def _groups(batch: Any, batch_size: Optional[Size]) -> Tuple[Tensor, Tensor]:
@@ -35,17 +55,17 @@ def _to_dense_batch(
         return stock(x, batch, fill_value, max_num_nodes, batch_size)
     counts, starts = _groups(batch, batch_size)
     width: Any = counts.max().item() if max_num_nodes is None else max_num_nodes
-    columns = torch.arange(width, device=x.device)
-    mask: Any = columns < counts[:, None]
+    mask: Any = torch.arange(width, device=x.device) < counts[:, None]
     agreed(x.size(0), batch.size(0))
-    with own_indices():
-        rows = x[torch.where(mask, starts[:, None] + columns, 0).clamp(0, max(capacity(x.size(0)) - 1, 0))]
     fill = torch.as_tensor(fill_value, device=x.device, dtype=x.dtype)
+    source = DenseBatch(x.clone(), batch.clone(), counts, starts, fill, mask.clone(), mask.token)
+    dense: Any = source.dense(x, fill)
     if max_num_nodes is None:
         places: Any = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]
         facts = Facts((0, mask.slots.numel() - 1), 1)
         lowering().memos["true entries", mask.token] = like(places, places.slots, facts=facts)
-    return torch.where(mask.view(*mask.shape, *[1] * (x.dim() - 1)), rows, fill), mask
+        lowering().memos["dense batch", dense.token] = source
+    return dense, mask
 
 
 @replacing(patches.DENSE_ADJACENCY, utils, "to_dense_adj")

@@ -14,6 +14,7 @@ from padlight.lowering.rules.registry import RULES, composite, is_mask, rule, sc
 from padlight.lowering.rules.selections import coordinates
 from padlight.lowering.rules.slices import selected, sliced
 from padlight.lowering.rules.views import permuted, reshaped
+from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Facts, Operand, Padded, Stock, capacities, like
 from padlight.lowering.writes import as_view, write
 
@@ -117,6 +118,9 @@ def _as_rows(x: Padded, key: _Key) -> _Rows:
 
 @rule("__getitem__")
 def _getitem(func: Stock, input: Padded, key: object) -> Padded:
+    known = lowering().memos.get(("masked rows", input.token, key.token)) if isinstance(key, Padded) else None
+    if known is not None and (torch.is_grad_enabled() or not known.requires_grad):
+        return like(known, known.slots.clone(), known.zeroed)
     parsed = _parsed(input, key)
     if not parsed.tensors:
         return as_view(input, lambda base: _basic(base, parsed.basic))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padlight.geometry import extras
 from padlight.geometry.neighbor_lists import UNSORTED, sorted_batch
-from padlight.geometry.search import neighbor_pairs, neighbor_table
+from padlight.geometry.search import feature_by_feature, neighbor_pairs, neighbor_table
 from padlight.lowering.counts import capacity, decide, hint, new_leaf, tensor_of
 from padlight.lowering.indices import is_sorted
 from padlight.lowering.masks import agreed, filled, fitted, positions, resized, static, true_entries
@@ -22,6 +22,7 @@ from padlight.lowering.tensor import Facts, Padded, SizeLike, Stock, capacities,
 from padlight.utils.patching import assigned
 
 _FEW_POINTS = 256  # Among so few, comparing all pairs costs less than checking a size after each replay.
+_MANY_FEATURES = 8
 _CALLS_EXTRA = ContextVar("padlight_calls_extra", default=False)
 
 # An extra's CPU kernel takes the neighbours in the order of its k-d tree, so it gets the real points itself.
@@ -42,6 +43,11 @@ def _stock_pairs(
 
 LIBRARY.impl("stock_pairs", _stock_pairs, "CPU")
 LIBRARY.impl("stock_pairs", lambda x, y, ptr, *rest: (ptr.new_empty(2, rest[-1]), ptr.new_empty(())), "Meta")
+
+# As one node, a compiler can be given the loop over many features in another form.
+LIBRARY.define("squared_distances(Tensor points, Tensor y, Tensor graph) -> Tensor")
+LIBRARY.impl("squared_distances", feature_by_feature, "CPU")
+LIBRARY.impl("squared_distances", lambda points, y, graph: y.new_empty(len(y), points.size(1)), "Meta")
 
 
 def in_place_of_extra(ours: Callable[..., Tensor], _: Stock, *args: object, **kwargs: object) -> Tensor:
@@ -130,8 +136,10 @@ def _neighbor_pairs(
         return Padded(pairs, [2, new_leaf(count, (0, slots), is_learned)], facts, zeroed=True)
 
     capacities([y.dims[0], width], itemsize=16)
+    is_one_call = lowering().learned is not None and x.dims[1] >= _MANY_FEATURES
+    squared = torch.ops.padlight.squared_distances if is_one_call else feature_by_feature
     own = positions(y.dims[0]) if skips_own else None
-    neighbors, found = neighbor_table(x.slots, y.slots, of_x, filled(graph_y), width, most, r, cosine, own)
+    neighbors, found = neighbor_table(x.slots, y.slots, of_x, filled(graph_y), width, most, r, cosine, own, squared)
     mask = Padded(found, [y.dims[0], most])
     mask.is_learned = is_learned
     places = true_entries(mask)

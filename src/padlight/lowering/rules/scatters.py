@@ -9,7 +9,7 @@ from torch import Tensor
 from padlight.lowering.counts import Scalar, Size, apply, capacity
 from padlight.lowering.expressions import span_of
 from padlight.lowering.indices import in_range, own_indices
-from padlight.lowering.masks import agreed, expanded, filled, fitted, resized
+from padlight.lowering.masks import agreed, expanded, filled, fitted, masked, resized
 from padlight.lowering.rules.factories import full
 from padlight.lowering.rules.gathers import size_along, within
 from padlight.lowering.rules.pointwise import as_tensor, masked_fill
@@ -37,7 +37,9 @@ def _cut_to(x: Padded, slots: torch.Tensor) -> torch.Tensor:
 def scatter_add(func: Stock, input: Padded, dim: int, index: Padded, src: Padded) -> Padded:
     axis = axis_of(dim, input.ndim)
     src, places = within(src, index, -1), in_range(index, size_along(input, axis))
-    slots = _cut_to(input, _slots_that_fit(input, index, axis).scatter_add(axis, places.slots, filled(src)))
+    # Even zeros are masked, as the mask tells a pass which entries it may leave out.
+    terms = masked(src.slots, src.dims) if src.zeroed and src.dtype.is_floating_point else filled(src)
+    slots = _cut_to(input, _slots_that_fit(input, index, axis).scatter_add(axis, places.slots, terms))
     most = min(index.facts.repeats if axis == input.ndim - 1 else math.inf, capacity(index.dims[axis]))
     bounds = span_of("add", input.facts.span, span_of("mul", src.facts.span, (0, most)))
     return like(input, slots, input.zeroed, Facts(bounds))

@@ -102,10 +102,10 @@ def _repeat_interleave(
     output_size: Optional[SizeLike] = None,
 ) -> Tensor:
     if repeats is None:
-        return _group_of_each(input, output_size)
+        return group_of_each(input, output_size)
     x, axis = (input.reshape(-1), 0) if dim is None else (input, axis_of(dim, input.ndim))
     if isinstance(repeats, Padded) and repeats.ndim and not identical(repeats.dims[0], 1):
-        return x.index_select(axis, _group_of_each(repeats.expand(x.size(axis)), output_size))
+        return x.index_select(axis, group_of_each(repeats.expand(x.size(axis)), output_size))
     if not assume("le", 0, scalar(repeats)):
         raise RuntimeError("repeats can not be negative")
     if output_size is not None:
@@ -115,7 +115,7 @@ def _repeat_interleave(
     return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1).clone()
 
 
-def _group_of_each(lengths: Any, total: Any) -> Padded:
+def group_of_each(lengths: Any, total: Any) -> Padded:
     """For groups of these ``lengths``, the group of each entry."""
     lengths = wrapped(lengths)
     if lengths.facts.span[0] < 0:

@@ -1,6 +1,6 @@
 """Telling Inductor what to store and in which order to add, where its own choice makes slow loops."""
 
-from typing import Iterable
+from typing import Dict, Iterable, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.runtimes.rewrites.segments import viewed
+from padlight.tracing.fx_queries import written_in
 
 aten = torch.ops.aten
 _BLOCK = 32  # Rows that stay in the cache while each of their columns is summed.
@@ -37,6 +38,22 @@ def store_broadcast_operands(module: GraphModule) -> None:
         if _is_pointwise(operand) and operand.meta["val"].numel() * _REPEATS <= node.meta["val"].numel()
     ]
     store(module, operands)
+
+
+def multiply_by_casts(module: GraphModule) -> None:
+    """Flags with several users are stored, which is slow. A maximum's gradient casts them, and multiplies by them."""
+    casts: Dict[Tuple[Node, torch.dtype], Node] = {}
+    changed = written_in(module)
+    for node in module.graph.nodes:
+        if (
+            node.target is aten._to_copy.default
+            and node.args[0].meta["val"].dtype == torch.bool
+            and node not in changed
+        ):
+            casts[node.args[0], node.meta["val"].dtype] = node
+        elif node.target is aten.mul.Tensor:
+            for flags in set(node.all_input_nodes) - changed:
+                node.replace_input_with(flags, casts.get((flags, node.meta["val"].dtype), flags))
 
 
 def sum_columns_in_blocks(module: GraphModule) -> None:

@@ -1,43 +1,45 @@
 """Matrix products in the forms that a CPU's libraries make fastest."""
 
-import functools
-from typing import Any, Optional
+import math
+from typing import Optional
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
+from padlight.lowering.rules.sorting import LIBRARY
 
 aten = torch.ops.aten
 _FEW_COLUMNS, _ROWS_IN_A_PART = 16, 512
-_ONEDNN_WORK = 1 << 24  # In multiplications. Below this, its longer set-up outweighs its faster loops.
+# In multiplications, by the widest vectors. Below this, oneDNN's longer set-up outweighs its faster loops.
+_ONEDNN_WORK = {"avx512_f": 1 << 24, "avx2": 3 << 24}
 
 
-def prefers_onednn() -> bool:
-    """On AMD's processors, MKL leaves AVX-512 unused. A rule, unlike a timing, gives each run the same rounding."""
+def least_work_for_onednn() -> float:
+    """On AMD's processors, MKL is slow, and leaves AVX-512 unused. A rule gives each run the same rounding."""
     processor = compat.processor()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    is_allowed = has_both and bool(torch.backends.mkldnn.enabled)
-    return is_allowed and "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
+    is_faster = has_both and bool(torch.backends.mkldnn.enabled) and "AMD" in processor.get("cpu_name", "")
+    return next((work for vectors, work in _ONEDNN_WORK.items() if is_faster and processor.get(vectors)), math.inf)
 
 
 def rewrite_products(module: GraphModule) -> None:
-    has_onednn = prefers_onednn() and bool(_onednn_library())
+    least_work = least_work_for_onednn()
     for node in module.graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
             if left.meta["val"].dtype == torch.float32:  # In half precision, a later bias would be rounded twice.
-                way = _way_of(left.meta["val"], right.meta["val"], has_onednn)
+                way = _way_of(left.meta["val"], right.meta["val"], least_work)
                 if bias or way != "plain":
                     node.target, node.args = _product, (way, left, right, *bias)
 
 
-def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
+def _way_of(left: Tensor, right: Tensor, least_work: float) -> str:
     (rows, inner), columns = left.shape, right.size(1)
     if left.is_contiguous():
-        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= _ONEDNN_WORK
-        return "onednn" if has_onednn and is_large else "plain"
+        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= least_work
+        return "onednn" if is_large else "plain"
     # What is left are the gradients of weights, which add up over all rows of a batch.
     if 1 < columns < min(_FEW_COLUMNS, rows):
         return "transposed"
@@ -70,11 +72,7 @@ def _split_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(first.transpose(1, 2), second).sum(0) + (left.t()[end:, :, None] * right[end:, None]).sum(0)
 
 
-@functools.lru_cache(maxsize=None)
-def _onednn_library() -> Any:
-    """Inductor takes oneDNN's operator with constant weights only, so it gets it inside ``padlight::linear``."""
-    library = torch.library.Library("padlight", "FRAGMENT")
-    library.define("linear(Tensor input, Tensor weight) -> Tensor")
-    library.impl("linear", compat.onednn_linear, "CPU")
-    library.impl("linear", lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
-    return library
+# Inductor takes oneDNN's own operator with constant weights only.
+LIBRARY.define("linear(Tensor input, Tensor weight) -> Tensor")
+LIBRARY.impl("linear", compat.onednn_linear, "CPU")
+LIBRARY.impl("linear", lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")

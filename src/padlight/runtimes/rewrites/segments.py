@@ -2,15 +2,18 @@
 
 from typing import Any, Dict, Hashable, List, Optional, Set, Tuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from padlight.lowering.rules.sorting import LIBRARY
 from padlight.runtimes.rewrites.spare_masks import mask_of
 from padlight.tracing.fx_queries import is_view, written_in
 
 aten = torch.ops.aten
+_WIDE = 8  # Narrower rows are scattered in less time than their index is sorted.
 
 
 def is_by_row(node: Node) -> bool:
@@ -37,7 +40,9 @@ def sum_by_segments(module: GraphModule) -> None:
                 mask,
             )
             sums.setdefault(key, []).append((node, source, mask))
-    for group in (group for group in sums.values() if len(group) > 1):
+    for group in sums.values():
+        if len(group) == 1 and group[0][1].meta["val"][0].numel() < _WIDE:
+            continue
         first, _, mask = group[0]
         with graph.inserting_before(first):
             segments = graph.call_function(_segments, (first.args[2], len(first.meta["val"]), mask))
@@ -85,6 +90,8 @@ def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[
         return found and (*found, None)
     for rows, weights in (source.args, source.args[::-1]):
         found = gathered(rows) if isinstance(rows, Node) else None
+        while getattr(weights, "target", None) is aten.expand.default:
+            weights = weights.args[0]
         value: Any = getattr(weights, "meta", {}).get("val")
         is_per_head = isinstance(value, Tensor) and value.shape == (*source.meta["val"].shape[:-1], 1)
         if found and is_per_head and value.dtype == torch.float32 and viewed(weights) not in changed:
@@ -110,10 +117,29 @@ def _add_messages(
 
 def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
     """The entries in the order of their rows, and where each row starts. Those that are masked go to a further row."""
-    index = index.reshape(len(index), -1)[:, 0]
-    taken = torch.ones_like(index) if mask is None else mask.reshape(-1).long()
-    counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
-    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts.cumsum(0), (1, 0))
+    index = index.reshape(len(index), -1)[:, 0].long()
+    return torch.ops.padlight.segments(index, rows, mask if mask is None else mask.reshape(-1))
+
+
+def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
+    """NumPy sorts several times faster than torch, and a sampler's edges need no sorting at all."""
+    keys, order = index.numpy(), np.arange(len(index))
+    if keys.min() < 0 or keys.max() >= rows:
+        raise RuntimeError(f"An index is out of bounds for a size of {rows}.")
+    keys = keys if mask is None else np.where(mask.numpy(), keys, rows)
+    starts = np.zeros(rows + 1, np.int64)
+    np.cumsum(np.bincount(keys, minlength=rows + 1)[:-1], out=starts[1:])
+    if (keys[1:] < keys[:-1]).any():
+        bits = len(keys).bit_length()
+        packed = (keys << bits | order).astype(np.uint32 if rows.bit_length() + bits <= 32 else np.int64, copy=False)
+        packed.sort()
+        order = (packed & (2**bits - 1)).astype(np.int64, copy=False)
+    return torch.from_numpy(order), torch.from_numpy(starts)
+
+
+LIBRARY.define("segments(Tensor index, int rows, Tensor? mask) -> (Tensor, Tensor)")
+LIBRARY.impl("segments", _sorted_segments, "CPU")
+LIBRARY.impl("segments", lambda index, rows, mask: (index.new_empty(len(index)), index.new_empty(rows + 1)), "Meta")
 
 
 def _add_segments(base: Tensor, segments: Tuple[Tensor, Tensor], source: Tensor) -> Tensor:

@@ -215,7 +215,9 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
                     f"{rows.dtype} {list(rows.shape)}. Pass the right level, and a boolean mask with as many rows."
                 )
             labelled = labelled & expand_rows(rows, target)
-        on_host(_update, metric, Labelled(preds.detach(), target.detach(), labelled), on_step)
+        entries = Labelled(preds.detach(), target.detach(), labelled)
+        is_few = mask is not None or (real is not None and getattr(padding_of(state.batch), "seeds", None))
+        on_host(_update, metric, entries.without_other_predictions() if is_few else entries, on_step)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Log as ``LightningModule.log`` does, but ``batch_size`` defaults to the number of graphs or seeds.

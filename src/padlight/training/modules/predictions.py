@@ -12,7 +12,8 @@ from padlight.batching.pad import unpad
 from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.batching.schema.field_names import base_name, fields_of, in_part, store_of, typed_name
 from padlight.batching.schema.trees import map_leaves, members_of
-from padlight.masking.running import current
+from padlight.lowering.counts import identical
+from padlight.masking.running import current, expand_rows
 from padlight.training.modules.node_pairs import holds_node_pairs, joined_node_pairs
 
 
@@ -117,6 +118,20 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
     if padding.seed_axis is not None:
         return _cut_to_seeds(marked, batch, padding.seed_axis, with_index)
     return Predictions(output, map_leaves(index, marked, _is_whole))
+
+
+def of_seeds_alone(output: Any, batch: Batch) -> Any:
+    """With zeros in the rows that ``with_rows_known`` will cut off, so that a trace need not compute them."""
+    axis = getattr(padding_of(batch), "seed_axis", None)
+    places: Any = (
+        fields_of(batch).get(typed_name(store_of(axis), "input_id")) if axis and base_name(axis) == "node" else None
+    )
+
+    def zeroed(leaf: Any) -> Any:
+        is_on_axis = isinstance(leaf, Tensor) and leaf.dim() and identical(leaf.size(0), places.size(0))
+        return torch.where(expand_rows(places >= 0, leaf), leaf, leaf.new_zeros(())) if is_on_axis else leaf
+
+    return output if places is None else map_leaves(zeroed, output, _is_whole)
 
 
 def _rows_per_graph(batch: Batch, ids: np.ndarray) -> Dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from padlight.tracing.padded import on_real_rows
 from padlight.training.modules.input_grads import differentiable, field_names, without_graph
 from padlight.training.modules.loss_mixins import holds_masks
 from padlight.training.modules.node_pairs import may_hold_node_pairs, with_node_pairs_noted
-from padlight.training.modules.predictions import with_rows_known
+from padlight.training.modules.predictions import of_seeds_alone, with_rows_known
 from padlight.training.run.batch_weights import run_weighted
 from padlight.training.run.empty_step import is_all_padding, run_empty_step
 from padlight.training.run.steps import STEP_NAMES
@@ -31,6 +31,7 @@ def step_on_real_rows(stage: str, step: Callable[..., Any], provided: bool = Fal
                 result = without_graph(self, result)
             padding = padding_of(batch)
             if stage == "predict" and outer is None and (provided or (padding and padding.seed_axis)):
+                result = of_seeds_alone(result, batch) if is_recording() else result
                 return on_host(with_rows_known, result, self._output_levels(batch) if provided else {}, provided)
             if stage == "predict" and outer is None and may_hold_node_pairs(result):
                 return on_host(with_node_pairs_noted, result)

@@ -1,6 +1,7 @@
 """The part of a fit's state that each process has for itself, and that Lightning does not save."""
 
 import copy
+from copy import deepcopy
 from typing import Any, Callable, Dict, Iterator, Tuple, Union
 
 import torch
@@ -11,6 +12,7 @@ from torchmetrics import Metric
 
 from padlight import compat
 from padlight.batching.schema.trees import map_leaves
+from padlight.passes.rows import Capacities
 from padlight.training.lightning_private import epoch_logs, load_epoch_logs
 from padlight.utils.randomness import generator_states, set_generator_states
 
@@ -21,6 +23,9 @@ def generators(trainer: Trainer) -> Dict[str, Any]:
         "generators": generator_states(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         "ipu": {} if runtime is None else runtime.generators(),
+        "capacities": {}
+        if runtime is None
+        else {key: deepcopy(vars(each)) for key, each in runtime.capacities.items()},
     }
 
 
@@ -31,6 +36,8 @@ def load_generators(trainer: Trainer, own: Dict[str, Any]) -> None:
         torch.cuda.set_rng_state(own["cuda"], device)
     if runtime is not None:
         runtime.load_generators(own["ipu"])
+        for key, saved in own.get("capacities", {}).items():
+            vars(runtime.capacities.setdefault(key, Capacities())).update(deepcopy(saved))
 
 
 def gradients(trainer: Trainer) -> Dict[str, Tensor]:

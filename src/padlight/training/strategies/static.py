@@ -2,8 +2,8 @@
 
 import functools
 import math
-from contextlib import contextmanager
-from typing import Any, Callable, Hashable, Iterator, List, Literal, Optional, Tuple, Union
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Hashable, Iterator, List, Literal, Optional, Tuple, Union
 
 import torch
 from lightning.fabric.utilities.data import sized_len
@@ -21,6 +21,7 @@ from padlight.batching.schema.nesting import flat_fields
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Update
 from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+from padlight.runtimes.fused_update import fusing
 from padlight.runtimes.packing import stacked
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec, loss_of
@@ -144,7 +145,8 @@ class StaticStrategy(TracedStrategy[ReplayRuntime], OneOrMoreProcesses):
             outputs = self._runtime.train("training_step", spec, batch, [None] * len(batch))
             results, self._gradients = [output.result for output in outputs], outputs[-1].gradients
         for number in range(len(results), len(batch)):
-            self.precision_plugin.optimizer_step(optimizer, self._module, functools.partial(closure, number))
+            with self._fusing(optimizer, functools.partial(closure, number)) as own:
+                self.precision_plugin.optimizer_step(optimizer, self._module, own)
         losses = [loss for loss in map(loss_of, results) if loss is not None]
         return {"loss": stacked(losses).mean(), "micro_batches": results} if losses else None
 
@@ -200,7 +202,14 @@ class StaticStrategy(TracedStrategy[ReplayRuntime], OneOrMoreProcesses):
         if self.device_iterations > 1:
             with replaced(self, "_stepping", optimizer):
                 return closure()
-        return closure() if self._update_is_captured else super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._update_is_captured:
+            return closure()
+        with self._fusing(optimizer, closure) as closure:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def _fusing(self, optimizer: Optimizer, closure: Callable[[], Any]) -> ContextManager[Callable[[], Any]]:
+        is_unseen = self._update_is_plain and getattr(self.precision_plugin, "scaler", None) is None
+        return fusing(optimizer, closure) if is_unseen else nullcontext(closure)
 
     def _hand_over_gradients(self) -> None:
         kept = [(parameter.grad, gradient) for parameter, gradient in self._gradients if parameter.grad is not None]

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterable, Iterator, List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
@@ -23,6 +23,7 @@ from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.tabulate import tabulate
 from padlight.batching.schema.trees import graphs_in, map_members, named_leaves
+from padlight.runtimes.arithmetic import Arithmetic, count_arithmetic
 from padlight.tracing.comparison import Verdict, compare
 from padlight.tracing.inputs import inputs_from
 from padlight.tracing.padded import on_real_rows
@@ -34,6 +35,7 @@ from padlight.utils.randomness import keeping_generators
 
 _GRAPHS = 64  # How many graphs are read, which is enough to settle each field's level.
 _USED = 16  # How many of them make the batch.
+_LEAST_ARITHMETIC = 10**5  # Less says nothing about speed.
 
 Call = Callable[[Any, Batch], Any]
 Graphs = Union[Data, HeteroData, Iterable[Union[Data, HeteroData]], torch.utils.data.Dataset]
@@ -48,6 +50,8 @@ class Report:
             or ``"unverifiable"`` if the two could not be compared.
         static: Whether the step can be traced once and replayed.
         findings: The faults that were found. ``module``, ``line`` and ``remedy`` describe the first one.
+        arithmetic: For a static step, its ``real`` and its ``padded`` operations, their ``ratio``, and the ``line``
+            that wastes most.
 
     Examples:
         >>> import torch, padlight
@@ -64,6 +68,7 @@ class Report:
     verdict: str
     static: bool
     findings: Tuple[Finding, ...] = ()
+    arithmetic: Optional[Arithmetic] = None
 
     @property
     def module(self) -> Optional[str]:
@@ -86,7 +91,8 @@ class Report:
 
     def __str__(self) -> str:
         headline = f"{self.verdict.capitalize()} under padding; {'static' if self.static else 'not static'}."
-        return "\n\n".join([headline, *map(str, self.findings)])
+        is_shown = self.arithmetic is not None and self.arithmetic.padded >= _LEAST_ARITHMETIC
+        return "\n\n".join([headline, *map(str, [*self.findings, *[self.arithmetic] * is_shown])])
 
 
 def check(
@@ -100,8 +106,8 @@ def check(
 ) -> Report:
     """Trace ``model`` on a few of ``graphs``, and compare that with its eager run, in training and in evaluation mode.
 
-    The batch is mostly padding. Results, gradients and buffers are compared. The model, the
-    graphs and the random generators stay as they are.
+    The batch is mostly padding. Results, gradients and buffers are compared. The arithmetic is counted on a batch of
+    the given loader, or else on a full one. The model, the graphs and the random generators stay as they are.
 
     Args:
         model: Any module. If it has ``MaskedStepMixin``, its training step is checked.
@@ -125,7 +131,7 @@ def check(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"check got a {type(model).__name__} as the model. Pass a torch.nn.Module, then the graphs.")
     with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
-        batch = _batch_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
+        batches = _batches_of(graphs, levels or {}, follow_batch or (), exclude_keys or ())
     is_lazy = any(map(is_blank, (*model.parameters(), *model.buffers())))
     if is_lazy:
         # Torch cannot copy a lazy buffer.
@@ -136,11 +142,16 @@ def check(
     try:
         getattr(model, "_before_tracing", bool)()
         device = next(model.parameters(), torch.empty(0)).device
-        real = real_rows(map_members(lambda x: x.clone().to(device) if hasattr(x, "clone") else x, batch))
+        real, full = (
+            real_rows(map_members(lambda x: x.clone().to(device) if hasattr(x, "clone") else x, each))
+            for each in batches
+        )
         spec = StepSpec(model, _step_of(model, call, real), roots=(call,))
         with keeping_generators(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             materialize(spec, real)
-            return _report(spec, real)
+            report = _report(spec, real)
+            model.train()
+            return replace(report, arithmetic=count_arithmetic(spec, inputs_from(full))) if report else report
     finally:
         for module, mode in modes:
             module.training = mode
@@ -178,13 +189,16 @@ def _first_of(items: Iterator[object]) -> object:
     return first[0] if is_loader else [*first, *itertools.islice(items, _GRAPHS - 1)]
 
 
-def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]) -> Batch:
+def _batches_of(
+    graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str], excluded: Sequence[str]
+) -> Tuple[Batch, Batch]:
+    """One to compare on, and one that is as full as those of a fit."""
     if not isinstance(graphs, (Data, HeteroData)):
         if not (hasattr(graphs, "__iter__") or hasattr(graphs, "__getitem__")):
             raise TypeError(f"check got a {type(graphs).__name__} as the graphs. Pass a dataset, a list or a loader.")
         graphs = peek("the graphs to check", graphs, lambda: _first_of(iter(graphs)))
     if padding_of(graphs) is not None:
-        return graphs
+        return graphs, graphs
     if not isinstance(graphs, BaseData) and any(isinstance(part, Batch) for part in graphs_in(graphs)):
         raise TypeError("check got tuples or dicts of batches that padlight did not pad. Pass their dataset.")
     if isinstance(graphs, (Data, HeteroData)):
@@ -197,7 +211,9 @@ def _batch_of(graphs: Any, levels: Mapping[str, str], follow_batch: Sequence[str
     sizes["graph"] = 2 if len(table) == 1 else sizes["graph"]
     tight = checked.bounds(used)
     bounds = Bounds({axis: width + 2 for axis, width in tight.widths.items()}, tight.max_degree + 2)
-    return padded_batch(checked, used, sizes, bounds)
+    every = np.arange(len(table))
+    exact = {axis: int(rows.sum()) + 1 for axis, rows in checked.counts.items()}
+    return padded_batch(checked, used, sizes, bounds), padded_batch(checked, every, exact, checked.bounds(every))
 
 
 def _step_of(model: torch.nn.Module, call: Optional[Call], batch: Batch) -> Callable[[Any], Any]:
