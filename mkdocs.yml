@@ -43,6 +43,7 @@ nav:
       - sampling.md
       - modules.md
       - running.md
+      - optimiser.md
       - ipu.md
       - cli.md
   - limits.md

@@ -8,6 +8,8 @@ import warnings
 
 import lightning as L
 import torch
+from kinds import KINDS, Learner
+from switches import switch_off
 from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 from workloads import Padded, Sampled, Stock, large_graph, molecules
@@ -15,7 +17,8 @@ from workloads import Padded, Sampled, Stock, large_graph, molecules
 import padlight
 
 BARE, EAGER, STATIC, ITERATED = "bare replay loop", "padlight eager", "static", "static, device_iterations=16"
-UNCOMPILED, BASELINE = "static, compile=False", "static, baseline"
+UNCOMPILED, BASELINE, WITHOUT = "static, compile=False", ", baseline", "static, without "
+PLAIN, COMPILED, TUNED = "stock eager", "stock compiled", "stock tuned by hand"
 JAX = "jitted JAX"
 STRATEGIES = {
     EAGER: lambda: "auto",
@@ -27,6 +30,8 @@ STRATEGIES = {
 
 def names(model, workers, with_jax=False):
     """Stock PyG samples with compiled extras only, so sampling is compared with padlight's eager strategy."""
+    if model in KINDS:  # `torch.compile` has no second derivatives.
+        return [PLAIN, *[COMPILED] * (model != "forces"), *[TUNED] * bool(KINDS[model].tuned), STATIC]
     counts = sorted({0, workers}) if model != "sage" else ()
     stock = [f"stock {how}, {count} workers" for how in ("eager", "compiled") for count in counts]
     return [*stock, *STRATEGIES, BARE, *[JAX] * (with_jax and model == "gine")]
@@ -72,6 +77,12 @@ class Stopwatch(L.Callback):
 
 def workload(name, model, batch_size, args):
     """The module, the datamodule, and the samples in a training and a validation epoch."""
+    if model in KINDS:
+        kind = KINDS[model]
+        net = (kind.tuned if name == TUNED else kind.plain)()
+        return Learner(torch.compile(net, dynamic=True) if name == COMPILED else net), *kind.data(
+            batch_size, args.graphs
+        )
     if model == "sage":
         graph, seeds = large_graph()
         train, val = seeds[len(seeds) // 5 :], seeds[: len(seeds) // 5]
@@ -102,7 +113,9 @@ def train_and_predict(name, module, data, args, pass_turn):
     trainer = L.Trainer(
         accelerator=args.accelerator,
         devices=1,
-        strategy=STRATEGIES.get(STATIC if name == BASELINE else name, STRATEGIES[EAGER])(),
+        strategy=STRATEGIES.get(
+            STATIC if name.startswith(WITHOUT) else name.replace(BASELINE, ""), STRATEGIES[EAGER]
+        )(),
         max_epochs=args.warm_up + args.epochs,
         num_sanity_val_steps=0,
         callbacks=[watch],
@@ -113,7 +126,7 @@ def train_and_predict(name, module, data, args, pass_turn):
     peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     watch.found.update(score=float(trainer.callback_metrics["val_score"]), memory=peak)
     watch.found["train score"] = float(trainer.callback_metrics["train_score"])
-    if not args.brief:
+    if not args.brief and not isinstance(module, Learner):
         trainer.predict(module, data)
     return watch.found
 
@@ -174,6 +187,8 @@ def compete(name, model, batch_size, args, cache, pipe):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "padlight could not|(?s:.*)eagerly, which is slower")
+    if name.startswith(WITHOUT):
+        switch_off(name[len(WITHOUT) :])
     torch.manual_seed(0)
     module, data, train, val = workload(name, model, batch_size, args)
     if name == BARE:

@@ -1,13 +1,13 @@
 """Samples per second over whole epochs, loading included: padlight beside stock PyG + Lightning.
 
     python benchmarks/epochs.py --models gine --batch-sizes 32 128
+    python benchmarks/epochs.py --models three-hops meshes --without trimming products
     python benchmarks/epochs.py --accelerator gpu --workers 8
 
 The molecules are the NCI sample that ships with RDKit, which is needed only if the file of --graphs is not there yet.
 """
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import sys
@@ -17,7 +17,9 @@ from statistics import median
 from unittest import mock
 
 import torch
-from contestants import BARE, BASELINE, EAGER, ITERATED, JAX, STATIC, UNCOMPILED, compete, names
+from contestants import BARE, BASELINE, EAGER, ITERATED, JAX, PLAIN, STATIC, UNCOMPILED, WITHOUT, compete, names
+from kinds import KINDS
+from switches import SWITCHES
 from workloads import MODELS, featurise
 
 COLUMNS = (
@@ -39,12 +41,16 @@ def race(model, batch_size, args):
 
     with tempfile.TemporaryDirectory() as caches:
         chosen = [name for name in names(model, args.workers, args.jax) if name in (args.settings or [name])]
-        for name in chosen + [BASELINE] * bool(args.baseline):
+        earlier = [name + BASELINE for name in (EAGER, STATIC) if name in chosen and args.baseline]
+        for name in chosen + earlier + [WITHOUT + part for part in args.without]:
             # Stock and padlight each start with an empty cache, which their later settings find filled.
-            cache, (waiting[name], theirs) = f"{caches}/{name.startswith('stock')}", context.Pipe()
+            cache, (waiting[name], theirs) = (
+                f"{caches}/{name.startswith('stock')}{name * name.startswith(WITHOUT)}",
+                context.Pipe(),
+            )
             processes[name] = context.Process(target=compete, args=(name, model, batch_size, args, cache, theirs))
             # A new process takes over this one's search path.
-            with mock.patch("sys.path", [str(args.baseline / "src"), *sys.path] if name == BASELINE else sys.path):
+            with mock.patch("sys.path", [str(args.baseline / "src"), *sys.path] if name in earlier else sys.path):
                 processes[name].start()
             theirs.close()
             if not args.brief:
@@ -63,9 +69,10 @@ def peers(results):
 
 
 def table(results, batch_size):
-    """Each ratio is to the stock setting that is fastest at that stage, and for memory to the fastest at training."""
+    """Each ratio is to the stock setting that is fastest at that stage, and for memory to plain eager code."""
     best = max(peers(results), key=lambda found: median(found["train"]))
-    val, predict = max(median(found["val"]) for found in peers(results)), max(f["predict"] for f in peers(results))
+    val = max(median(found["val"]) for found in peers(results))
+    predict = max(found.get("predict", 0) for found in peers(results))
     quickest = min(peers(results), key=lambda found: found["first step"])
     lines = [COLUMNS, " | ".join(["---"] * 11)]
     for name, found in results.items():
@@ -76,8 +83,12 @@ def table(results, batch_size):
             # Against the setting that starts first, which is what one would run without compiling.
             saved = batch_size / median(quickest["train"]) - batch_size / rate
             steps = f"{max(found['first step'] - quickest['first step'], 0) / saved:,.0f}" if saved > 0 else ""
-            cells += [f"{median(found['val']) / val:.2f}", f"{found['predict'] / predict:.2f}"]
-            cells += [f"{found['first step']:.1f}", steps, f"{found['memory'] / best['memory']:.2f}"]
+            cells += [f"{median(found['val']) / val:.2f}", f"{found['predict'] / predict:.2f}" if predict else ""]
+            cells += [
+                f"{found['first step']:.1f}",
+                steps,
+                f"{found['memory'] / results.get(PLAIN, best)['memory']:.2f}",
+            ]
             cells += [f"{found['train score']:.3f}", f"{found['score']:.3f}"]
         lines.append(" | ".join(cells + [""] * (11 - len(cells))))
     return "\n".join(f"| {line} |" for line in lines)
@@ -106,13 +117,14 @@ def brief_table(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu")
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, "sage"], default=[*MODELS, "sage"])
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[32, 128, 1024])
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, "sage", *KINDS], default=[*MODELS, "sage", *KINDS])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, help="by default 32, 128 and 1,024, or a kind's own two")
     parser.add_argument("--workers", type=int, default=1, help="for the stock settings that use workers")
     parser.add_argument("--warm-up", type=int, default=2, help="epochs that are not timed")
     parser.add_argument("--epochs", type=int, default=7, help="timed epochs")
     parser.add_argument("--settings", nargs="+", help="only these, by their names in the table; one must be stock")
-    parser.add_argument("--baseline", type=Path, help="another checkout of padlight, whose static strategy runs too")
+    parser.add_argument("--baseline", type=Path, help="another checkout of padlight, which runs too")
+    parser.add_argument("--without", nargs="+", choices=SWITCHES, default=[], help="also run with each of these off")
     parser.add_argument("--jax", action="store_true", help="race the GINE in jitted JAX too, which you must install")
     parser.add_argument("--brief", action="store_true", help="start the settings together, and compare training only")
     parser.add_argument("--limit", type=int, help="use only this many molecules")
@@ -126,7 +138,10 @@ def main():
         torch.save(featurise(), args.graphs)
     device = torch.cuda.get_device_name() if args.accelerator == "gpu" else f"{torch.get_num_threads()} CPU threads"
     rows = []
-    for model, batch_size in itertools.product(args.models, args.batch_sizes):
+    sizes = {
+        model: args.batch_sizes or (KINDS[model].sizes if model in KINDS else (32, 128, 1024)) for model in args.models
+    }
+    for model, batch_size in ((each, size) for each in args.models for size in sizes[each]):
         results = race(model, batch_size, args)
         rows.append((model, batch_size, results))
         print(f"\n{model}, batch size {batch_size}, {device}, torch {torch.__version__}\n")

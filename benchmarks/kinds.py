@@ -1,8 +1,9 @@
 """Kinds of model that stress the optimiser, each as plain PyG code and, where an expert can, tuned by hand.
 
-A kind is a function of a size and of the molecules' file. It returns the plain network, the tuned one or None, a
-datamodule, and the number of training and validation samples.
+All settings get their batches from padlight's loaders, which are faster than PyG's, and sample without pyg-lib.
 """
+
+from typing import Callable, NamedTuple, Optional, Tuple
 
 import lightning as L
 import torch
@@ -56,7 +57,7 @@ def stack(layer, *widths):
 
 def in_fifths(graphs, batch_size):
     train, val = graphs[len(graphs) // 5 :], graphs[: len(graphs) // 5]
-    return padlight.PaddedDataModule(train, val, batch_size=batch_size), len(train), len(val)
+    return padlight.PaddedDataModule(train, val, batch_size=batch_size), train, val
 
 
 class Sage(nn.Module):
@@ -96,7 +97,7 @@ def three_hops(batch_size, _):
     graph, seeds = large_graph(400_000, 15, 20 * batch_size)
     train, val = seeds.split([16 * batch_size, 4 * batch_size])
     options = {"input_val_nodes": val, "num_neighbors": [15, 10, 5], "batch_size": batch_size}
-    return Sage, TrimmedSage, padlight.PaddedNodeDataModule(graph, train, **options), len(train), len(val)
+    return padlight.PaddedNodeDataModule(graph, train, **options), train, val
 
 
 RELATIONS = [("paper", "cites", "paper"), ("author", "writes", "paper"), ("paper", "by", "author")]
@@ -145,7 +146,7 @@ def heterogeneous(batch_size, _):
     train, val = seeds.split([16 * batch_size, 4 * batch_size])
     options = {"input_val_nodes": ("paper", val), "num_neighbors": [10, 10], "batch_size": batch_size}
     data = padlight.PaddedNodeDataModule(graph, ("paper", train), **options)
-    return HeteroSage, TrimmedHeteroSage, data, len(train), len(val)
+    return data, train, val
 
 
 class Gcn(nn.Module):
@@ -179,7 +180,7 @@ def full_graph(nodes, _):
     graph, seeds = large_graph(nodes, 10, nodes)
     train, val = seeds[: nodes // 2], seeds[nodes // 2 :]
     data = padlight.PaddedNodeDataModule(graph, train, input_val_nodes=val, loader="full")
-    return Gcn, CachedGcn, data, len(train), len(val)
+    return data, train, val
 
 
 def mesh_mlp(inputs):
@@ -221,7 +222,7 @@ def meshes(batch_size, _):
         lengths, y = offsets.norm(dim=1, keepdim=True), scatter(x[edge_index[0], :2], edge_index[1], reduce="mean")
         return Data(x, edge_index, torch.cat([offsets, lengths], 1), y)
 
-    return Simulator, FactoredSimulator, *in_fifths(list(map(mesh, range(80))), batch_size)
+    return in_fifths(list(map(mesh, range(80))), batch_size)
 
 
 class Forces(nn.Module):
@@ -238,7 +239,7 @@ class Forces(nn.Module):
 
 
 def forces(batch_size, path):
-    return Forces, None, *in_fifths(molecules(path, "schnet")[:1280], batch_size)
+    return in_fifths(molecules(path, "schnet")[:1280], batch_size)
 
 
 class Clouds(nn.Module):
@@ -257,7 +258,7 @@ def clouds(batch_size, _):
     def cloud(label):
         return Data(pos=torch.randn(256, 3) * torch.tensor([1, 1, 1 + label / 4]), y=torch.tensor([label]))
 
-    return Clouds, None, *in_fifths([cloud(number % CLASSES) for number in range(160)], batch_size)
+    return in_fifths([cloud(number % CLASSES) for number in range(160)], batch_size)
 
 
 class Transformer(nn.Module):
@@ -274,16 +275,24 @@ class Transformer(nn.Module):
 
 
 def attention(batch_size, path):
-    return Transformer, None, *in_fifths(molecules(path, "gine"), batch_size)
+    return in_fifths(molecules(path, "gine"), batch_size)
 
 
-# Each with its two sizes: of a batch, or of the one full graph.
+class Kind(NamedTuple):
+    """``data`` takes one of the ``sizes``, which are of a batch or of the one full graph, and the molecules' file."""
+
+    plain: type
+    tuned: Optional[type]
+    data: Callable
+    sizes: Tuple[int, int]
+
+
 KINDS = {
-    "three-hops": (three_hops, (128, 512)),
-    "heterogeneous": (heterogeneous, (256, 1024)),
-    "full-graph": (full_graph, (20_000, 100_000)),
-    "meshes": (meshes, (2, 8)),
-    "forces": (forces, (16, 64)),
-    "clouds": (clouds, (4, 16)),
-    "gps": (attention, (32, 128)),
+    "three-hops": Kind(Sage, TrimmedSage, three_hops, (128, 512)),
+    "heterogeneous": Kind(HeteroSage, TrimmedHeteroSage, heterogeneous, (256, 1024)),
+    "full-graph": Kind(Gcn, CachedGcn, full_graph, (20_000, 100_000)),
+    "meshes": Kind(Simulator, FactoredSimulator, meshes, (2, 8)),
+    "forces": Kind(Forces, None, forces, (16, 64)),
+    "clouds": Kind(Clouds, None, clouds, (4, 16)),
+    "gps": Kind(Transformer, None, attention, (32, 128)),
 }

@@ -26,9 +26,11 @@ if __name__ == "__main__":
     for group, run in enumerate(latest.values()):
         baselines = peers(run["results"])
         best = max(median(found["train"]) for found in baselines)
-        against = ", against eager" if run["results"][EAGER] in baselines else ""
+        against = ", against eager" if run["results"].get(EAGER) in baselines else ""
         ticks.append(f"{run['model']}{against}\nbatch size {run['batch_size']}")
         for place, (name, colour) in enumerate(COLOURS.items()):
+            if name not in run["results"]:
+                continue
             ratios = [rate / best for rate in run["results"][name]["train"]]
             spread = [[median(ratios) - min(ratios)], [max(ratios) - median(ratios)]]
             label = None if group else name

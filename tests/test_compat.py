@@ -4,6 +4,8 @@ Those of Lightning's loops, logs and launcher show in whole fits only: see `test
 `test_features` and `test_strategies`.
 """
 
+import platform
+
 import lightning as L
 import pytest
 import torch
@@ -418,3 +420,26 @@ def test_a_block_outside_of_traces_has_real_tensors_and_leaves_no_node():
     graph = compat.trace_with_fake_tensors(step, [torch.ones(2)]).graph
     assert seen == [6]
     assert [node.op for node in graph.nodes] == ["placeholder", "call_function", "output"]
+
+
+def test_operator_modes_can_be_suspended():
+    class Refusing(compat.OperatorMode):
+        def __torch_dispatch__(self, *args, **kwargs):
+            raise AssertionError
+
+    with Refusing(), compat.without_operator_modes():
+        found = torch.ones(2).tolist()
+    assert found == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compat.CAN_COMPILE or platform.machine() != "x86_64", reason="needs Inductor's vector loops")
+def test_inductor_leaves_loops_over_indices_scalar_and_vectorises_wide_rows(tmp_path):
+    def step(x, index):
+        return [index.clamp(0, 63) + 1, x.relu()]
+
+    inputs = [torch.randn(64, 32), torch.arange(640)]
+    graph = compat.trace_with_fake_tensors(step, inputs)
+    compat.build_library(graph, inputs, compat.inductor_options(False, True, False), tmp_path)
+    code = "".join(path.read_text() for path in tmp_path.glob("*.cpp"))
+    assert "Vectorized<float>::loadu" in code and "VectorizedN<int64_t" not in code

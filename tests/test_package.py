@@ -14,7 +14,7 @@ from api_table import PINNED, public_api
 
 SOURCE = Path(padlight.__file__).parent
 STAGES = ["utils", "compat", "batching", "sampling", "masking", "geometry", "lowering", "tracing"]
-STAGES += ["passes", "exporting", "runtimes", "datasets", "training"]
+STAGES += ["passes", "runtimes", "exporting", "datasets", "training"]
 
 
 def imports_of(path):

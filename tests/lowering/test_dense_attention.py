@@ -15,10 +15,10 @@ from support import count_traces
 pytestmark = pytest.mark.filterwarnings("error:(?s).*(runs|run) eagerly, which is slower")
 
 
-def data(sizes=(90, *[3, 5, 1, 8] * 10)):
+def data(sizes=(90, *[3, 5, 1, 8] * 10), nodes=200):
     generator = torch.Generator().manual_seed(0)
     graphs = [Data(x=torch.randn(size, 4, generator=generator, dtype=torch.float64)) for size in sizes]
-    return padlight.PaddedDataModule(graphs, budget=padlight.Budget(200, 2, 22), shuffle=False)
+    return padlight.PaddedDataModule(graphs, budget=padlight.Budget(nodes, 2, 22), shuffle=False)
 
 
 @pytest.fixture
@@ -55,6 +55,15 @@ def test_its_dropout_passes_the_comparison_with_the_eager_step(listed):
     assert fitted("static", learner(all_entries, dropout=0.4), data, max_epochs=1).steps and listed
 
 
+def halving_its_gradient(h, mask):
+    h.register_hook(lambda gradient: gradient / 2)
+    return h[mask]
+
+
+def test_a_hook_on_a_dense_tensor_runs():
+    share_of_eager_arithmetic(learner(halving_its_gradient), data)
+
+
 def test_another_mask_keeps_the_dense_form(listed):
     def hiding_the_second(mask):
         return ~mask | (torch.arange(mask.size(1)) == 1)
@@ -65,5 +74,5 @@ def test_another_mask_keeps_the_dense_form(listed):
 
 def test_more_pairs_get_a_larger_trace(monkeypatch, listed):
     traces = count_traces(monkeypatch)
-    share_of_eager_arithmetic(learner(real_rows), lambda: data([1] * 42 + [90, 90]))
+    share_of_eager_arithmetic(learner(real_rows), lambda: data([1] * 61 + [90, 90], 400))
     assert len(traces) > 1 and listed

@@ -64,8 +64,9 @@ def test_rows_are_summed_where_they_are_narrowest(conv):
 
 def test_a_difference_of_data_far_from_the_origin_keeps_its_digits():
     def loss(net, batch):
-        x, (j, i) = batch.x.repeat(1, 16), batch.edge_index
+        x, (j, i) = batch.x.repeat(1, 16) * net.scale, batch.edge_index
         return net(x[j] - x[i]).sin().mean()
 
     module = Learner(nn.Linear(64, 64), loss, torch.float32)
+    module.net.register_buffer("scale", torch.ones(64))
     share_of_eager_arithmetic(module, lambda: data(1e5, torch.float32), tolerance=1e-5)

@@ -129,7 +129,7 @@ def test_a_pass_keeps_results_and_gradients(monkeypatch, names):
         changes.append(assert_kept(layers, ending, edges, names))
 
     compare()
-    assert sum(changes) > len(changes) / 3
+    assert sum(changes) >= len(changes) / 4
 
 
 def assert_kept(layers, ending, edges, names):

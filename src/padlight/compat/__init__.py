@@ -47,6 +47,7 @@ from padlight.compat.torch import (
     HAS_EARLY_SYMBOLS,
     HAS_HALF_ON_CPU,
     OWNER_OF_APPLY,
+    SAVED_TENSOR_HOOKS,
     SCRATCH_ATTRIBUTES,
     SETTINGS,
     WRAPS_ANY_INDEX_ALONG_DIM,

@@ -65,6 +65,8 @@ COUNTS_BACK_ALONG_DIM = _accepts(lambda index: index.take_along_dim(index, 0), -
 WRAPS_ANY_INDEX_ALONG_DIM = _accepts(lambda index: index.take_along_dim(index, 0), 1)
 CHECKS_BINARY_TARGETS = not _accepts(lambda target: torch.nn.functional.binary_cross_entropy(target / 4, target), 2.0)
 
+SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"  # What `saved_tensors_hooks` calls.
+
 
 def trace_with_fake_tensors(fn: Callable[..., List[Tensor]], examples: Sequence[Tensor]) -> GraphModule:
     """Record ``fn`` on tensors that have the shapes of ``examples`` and no values, so that no value is baked in."""

@@ -78,6 +78,7 @@ class Hints:
         may_pin: Whether Python may take a count as a constant. That is futile unless each batch is the same graph.
         needs_values: Whether a run on real tensors has to come first, to find the numbers that the step computes.
         needs_eager_run: Whether an eager run has to come first, to fill a cache or to import a module.
+        takes_shortcuts: Whether a result may be computed around tensors that torch would compute it from.
         made_eagerly: The caches and modules that have had that run.
         custom_rules: The names of the operators that were lowered by a rule of the user's.
     """
@@ -87,6 +88,7 @@ class Hints:
     may_pin: bool = False
     needs_values: bool = False
     needs_eager_run: bool = False
+    takes_shortcuts: bool = True
     made_eagerly: Set[object] = field(default_factory=set)
     custom_rules: Set[str] = field(default_factory=set)
 
@@ -100,6 +102,7 @@ class Lowering:
         stock_ties: Whether a sort may call torch's own kernel on the real rows, to break ties as it does.
         learned: The capacities that rules have learned in all traces of the step. None unless the graph runs on a CPU,
             where a computed size is checked and outgrown at little cost.
+        bypassed: The tokens of the tensors that a shortcut may go around.
         sized: Those of them that no pass should narrow, as they have the margin that they need.
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
         deferrals: Where the step made each of those calls, by its number.
@@ -123,6 +126,7 @@ class Lowering:
         self.stock_ties = True
         self.learned: Optional[Dict[str, int]] = None
         self.learned_names = itertools.count()
+        self.bypassed: Set[int] = set()
         self.sized: Set[int] = set()
         self.defer: Optional[Callable[..., Any]] = None
         self.watch_object: Optional[Callable[[Any, str], None]] = None
@@ -149,6 +153,12 @@ class Lowering:
         if key not in self.memos:
             self.memos[key] = make()
         return self.memos[key]
+
+    def needs_gradient_at(self, token: int) -> None:
+        """Start again without shortcuts, if the step looks at a gradient that one would take another way."""
+        if token in self.bypassed:
+            self.hints.takes_shortcuts = False
+            raise Restart
 
     def guard(self, number: Any, expected: float, frames: Optional[Frames] = None, is_pin: bool = False) -> None:
         """Note that the trace is right only for batches on which ``number`` equals ``expected``."""

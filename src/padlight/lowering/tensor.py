@@ -169,7 +169,12 @@ class Padded(Tensor):
     shape = property(lambda self: shape_of(self.dims))  # type: ignore[assignment]
     ndim = property(lambda self: len(self.dims))  # type: ignore[assignment]
     dtype, device, layout, is_cuda, is_cpu = map(_of_slots, ("dtype", "device", "layout", "is_cuda", "is_cpu"))
-    grad_fn, is_leaf = map(_of_slots, ("grad_fn", "is_leaf"))
+    is_leaf = _of_slots("is_leaf")
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        self.owner.needs_gradient_at(self.token)
+        return self.slots.grad_fn
 
     @property
     def padded_axes(self) -> Tuple[int, ...]:

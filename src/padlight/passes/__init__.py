@@ -10,5 +10,6 @@ An input's ``meta`` says whether it ``is_state`` of the module, and whether it `
 - ``cut``, the positions of the outputs of which the host reads only the rows that their mask keeps;
 - ``sized``, the capacities that a rule has learned, with the margin that they need.
 
-A pass may give the output node a keyword ``needs``: pairs of a count, and the capacity that it must not exceed.
+A pass that saves work sets ``is_faster`` there. It may give the output node a keyword ``needs``: pairs of a count,
+and the capacity that it must not exceed.
 """

@@ -60,6 +60,10 @@ def put_in_order(graph: Graph) -> None:
                     node.prepend(ready)
 
 
+def is_discrete(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
+
+
 def has_gradient(node: Node) -> bool:
     """Whether ``node`` follows differentiably from a weight that is trained."""
     waiting, seen = [node], {node}
@@ -67,9 +71,8 @@ def has_gradient(node: Node) -> bool:
         node = waiting.pop()
         if node.meta.get("is_trained"):
             return True
-        value, name = node.meta.get("val"), name_of(node.target)
-        is_whole = isinstance(value, Tensor) and not value.is_floating_point()
-        if not (is_whole or name == "detach" or reads_shape_only(name)):
+        name = name_of(node.target)
+        if not (is_discrete(node.meta.get("val")) or name == "detach" or reads_shape_only(name)):
             waiting += [source for source in node.all_input_nodes if source not in seen]
             seen.update(node.all_input_nodes)
     return False

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from padlight.passes.editing import aten
+from padlight.passes.editing import aten, is_discrete
 from padlight.tracing.fx_queries import name_of, reads_shape_only
 
-RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze")
+_RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze")
 
 
 class Masking(NamedTuple):
@@ -50,6 +50,10 @@ def is_zero(node: Any) -> bool:
     return node.target in (aten.full.default, aten.scalar_tensor.default) and node.args[-1] == 0
 
 
+def is_reshape(node: Node) -> bool:
+    return name_of(node.target) in _RESHAPES and node.target is not aten.view.dtype
+
+
 def vector_of(node: Any) -> Optional[Node]:
     """The vector that ``node`` repeats along all dimensions but the first, if it is seen to."""
     shape = shape_of(node)
@@ -58,7 +62,7 @@ def vector_of(node: Any) -> Optional[Node]:
     if node.op != "call_function" or not node.args or shape_of(node.args[0])[:1] != shape[:1]:
         return None
     is_spread = node.target is aten.expand.default and len(shape_of(node.args[0])) == len(shape)
-    return vector_of(node.args[0]) if is_spread or name_of(node.target) in RESHAPES else None
+    return vector_of(node.args[0]) if is_spread or is_reshape(node) else None
 
 
 def row_mask(node: Any) -> Optional[Node]:
@@ -121,7 +125,7 @@ def following_weights(graph: Graph, differentiably: bool) -> Set[Node]:
     """The nodes that depend on the module's tensors, or ``differentiably`` on those that are trained."""
     found = {node for node in graph.nodes if node.meta.get("is_trained" if differentiably else "is_state")}
     for node in graph.nodes:
-        name, is_whole = name_of(node.target), isinstance(node.meta.get("val"), Tensor) and not is_float(node)
+        name, is_whole = name_of(node.target), is_discrete(node.meta.get("val"))
         is_cut = reads_shape_only(name) or (differentiably and (is_whole or name == "detach"))
         if not is_cut and not found.isdisjoint(node.all_input_nodes):
             found.add(node)

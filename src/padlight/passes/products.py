@@ -4,7 +4,7 @@ Masking, scaling, gathering and summing rows all commute with a product, so a pr
 A product of a concatenation or of a sum is a sum of products, each of which can move by itself.
 """
 
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from padlight.passes.patterns import column, is_zero, marked, masking, shape_of,
 from padlight.passes.work import PER_ENTRY, PER_INDEXED_ENTRY
 from padlight.tracing.prune import prune
 
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _WORTH = 0.85  # Of the present work, what a new order may take.
 
 
@@ -38,11 +39,12 @@ class Term(NamedTuple):
 
 def move_products(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
-        is_product = node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs and node.users
+        is_product = node.target in _PRODUCTS and not node.kwargs and node.users
         is_plain = is_product and all(len(shape_of(bias)) == 1 for bias in node.args[:-2])
         if is_plain and node.meta["val"].dtype in (torch.float32, torch.float64):
             product = _Product(node)
             if product.move_earlier() or product.move_later():
+                module.meta["is_faster"] = True
                 prune(module.graph)
 
 
@@ -72,7 +74,6 @@ class _Product:
         *self.bias, self.input, self.weight = node.args
         self.inner, self.columns = shape_of(self.weight)
         self.has_gradient = patterns.following_weights(node.graph, differentiably=True)
-        self.learned = patterns.following_weights(node.graph, differentiably=False)
 
     def move_earlier(self) -> bool:
         """Multiply the tables that the input's rows are gathered from."""
@@ -139,8 +140,11 @@ class _Product:
         return all(len(shape_of(each)) == 2 and each.meta["val"].dtype == node.meta["val"].dtype for each in parts)
 
     def _is_sum_of_gathers(self, node: Any) -> bool:
-        """Data such as positions may lie far from the origin, where a difference of products would lose digits."""
-        if node.target not in (aten.add.Tensor, aten.sub.Tensor) or node.kwargs or node not in self.learned:
+        """Data such as positions may lie far from the origin, where a difference of products would lose digits.
+
+        What follows from a product has been rounded as coarsely before.
+        """
+        if node.target not in (aten.add.Tensor, aten.sub.Tensor) or node.kwargs or not _follows_products(node):
             return False
         if not self._has_parts(node, node.args) or any(shape_of(each) != shape_of(node) for each in node.args):
             return False
@@ -215,6 +219,17 @@ class _Product:
 
     def _insert(self, function: Any, *args: object) -> Node:
         return insert(self.node, function, *args)
+
+
+def _follows_products(wanted: Node) -> bool:
+    found: Set[Node] = set()
+    for node in wanted.graph.nodes:
+        is_joined = node.target in (aten.cat.default, aten.stack.default) or node is wanted
+        sources = [each in found for each in node.all_input_nodes]
+        is_whole = isinstance(node.meta.get("val"), Tensor) and not patterns.is_float(node)
+        if node.target in _PRODUCTS or (sources and not is_whole and (all if is_joined else any)(sources)):
+            found.add(node)
+    return wanted in found
 
 
 def _is_indexed(chain: Sequence[Link], *kinds: str) -> bool:

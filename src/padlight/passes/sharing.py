@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.passes.editing import aten, insert
-from padlight.passes.patterns import RESHAPES, following_weights, is_float, shape_of, vector_of
+from padlight.passes.patterns import following_weights, is_float, is_reshape, shape_of, vector_of
 from padlight.tracing.fx_queries import is_random, name_of, written_in
 from padlight.tracing.prune import prune
 
@@ -23,13 +23,12 @@ def share_results(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if not _is_pure(node) or node in written:
             continue
-        is_reshape = name_of(node.target) in RESHAPES
-        if is_reshape and name_of(node.all_input_nodes[0].target) in RESHAPES:
+        if is_reshape(node) and is_reshape(node.all_input_nodes[0]):
             node.args = node.all_input_nodes[0].args[:1]
-        if is_reshape:
+        if is_reshape(node):
             node.target, node.args = aten.reshape.default, (node.args[0], list(shape_of(node)))
         same = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
-        is_view = is_reshape or node.target in (aten.alias.default, aten.expand.default)
+        is_view = is_reshape(node) or node.target in (aten.alias.default, aten.expand.default)
         is_view = is_view or (node.target is aten.detach.default and node.args[0] not in has_gradient)
         if is_view and shape_of(node.args[0]) == shape_of(node):
             same = node.all_input_nodes[0]

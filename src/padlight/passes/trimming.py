@@ -31,6 +31,7 @@ def trim_rows(capacities: Capacities, least_saving: float, module: GraphModule) 
     demands = Demands(module, capacities)
     saved = sum(work_of(node) * (1 - rows.capacity / num_rows(node)) for node, rows in demands.stored.items())
     is_trimmed = saved > max(_LEAST_SHARE * sum(map(work_of, nodes)), least_saving)
+    module.meta.update({"is_faster": True} if is_trimmed else {})
     trimming = _Trimming(module, demands, nodes[:-1] if is_trimmed else [])
     for place in module.meta["cut"]:  # The host cuts these outputs to their real rows.
         source, _ = masking(outputs[place]) or (outputs[place], None)

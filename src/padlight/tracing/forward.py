@@ -158,7 +158,9 @@ class ForwardRecorder(compat.OperatorMode):
         args, kwargs = map_arguments(edge, (args, kwargs))
         result = func(*args, **kwargs)
         if is_connected:
-            made = (x for x in flat_arguments(result) if isinstance(x, Tensor) and x.is_floating_point())
+            made = (
+                x for x in flat_arguments(result) if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+            )
             self.connected.update({id(x): x for x in made})
         return stand_ins.get(id(result), result)
 

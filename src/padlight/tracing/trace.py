@@ -245,15 +245,16 @@ def trace_step(
     trace = _lowered(spec, inputs, replace(settings, passes=()) if is_small else settings, batch_weights)
     if trace.forward is None:
         return trace
+    arguments = trace.arguments(inputs, trace.values(inputs, spec.arguments), batch_weights)
     try:
-        _rewrite(
-            trace, trace.forward, inputs, trace.arguments(inputs, trace.values(inputs, spec.arguments), batch_weights)
-        )
+        if not settings.needs_forward and compat.SAVED_TENSOR_HOOKS in trace.guards.names:
+            raise TraceError("Hooks on saved tensors run only in autograd's own record of the step.")
+        _rewrite(trace, trace.forward, inputs, arguments)
+        return trace
     except TraceError:
         if settings.needs_forward:
             raise
-        return _lowered(spec, inputs, replace(settings, passes=()), batch_weights)
-    return trace
+    return _lowered(spec, inputs, replace(settings, passes=()), batch_weights)
 
 
 def _rewrite(trace: Trace, forward: GraphModule, inputs: Inputs, arguments: List[Tensor]) -> None:

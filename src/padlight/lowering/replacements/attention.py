@@ -42,7 +42,11 @@ def _attention(
 ) -> Tuple[Tensor, Optional[Tensor]]:
     source = lowering().memos.get(("dense batch", query.token)) if isinstance(query, Padded) else None
     is_plain = query is key is value and not need_weights and attn_mask is None and not is_causal
-    pairs = _pairs(source, key_padding_mask) if source and is_plain and _suits(layer, query) else None
+    pairs = (
+        _pairs(source, key_padding_mask)
+        if source and is_plain and query.requires_grad == source.rows.requires_grad and _suits(layer, query)
+        else None
+    )
     if source is None or pairs is None:
         return stock(
             layer, query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
@@ -72,6 +76,7 @@ def _within_graphs(layer: Any, source: DenseBatch, asking: Tensor, asked: Tensor
     others = terms.sum(1, keepdim=True) if kept is None else (kept @ terms.transpose(1, 2)).transpose(1, 2)
     dense: Any = source.dense(result, F.linear(others.flatten(2), layer.out_proj.weight, layer.out_proj.bias))
     lowering().memos["masked rows", dense.token, source.token] = result
+    lowering().bypassed.add(dense.token)
     return dense
 
 

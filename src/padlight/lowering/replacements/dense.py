@@ -64,7 +64,9 @@ def _to_dense_batch(
         places: Any = batch * capacity(width) + torch.arange(batch.size(0), device=x.device) - starts[batch]
         facts = Facts((0, mask.slots.numel() - 1), 1)
         lowering().memos["true entries", mask.token] = like(places, places.slots, facts=facts)
+    if max_num_nodes is None and lowering().hints.takes_shortcuts:
         lowering().memos["dense batch", dense.token] = source
+        lowering().bypassed.add(dense.token)
     return dense, mask
 
 

@@ -46,6 +46,8 @@ def _grad(
     given = _listed(grad_outputs) if grad_outputs is not None else [None] * len(outputs)
     if kwargs.get("is_grads_batched"):
         no_rule("autograd.grad with is_grads_batched")
+    for each in inputs:
+        lowering().needs_gradient_at(getattr(each, "token", -1))
     grad_outputs = [None if grad is None else expanded(grad, y.dims).slots for grad, y in zip(given, outputs)]
     found = func(*map_arguments(slots_of, (outputs, inputs)), grad_outputs, *args, **kwargs)
     return tuple(map(_gradient_of, inputs, found))
@@ -75,6 +77,7 @@ def _retain_grad(func: Callable[..., Any], input: Padded) -> None:
 @rule("register_hook")
 def _register_hook(func: Callable[..., Any], input: Padded, hook: Callable[[Any], Any]) -> Any:
     state = lowering()
+    state.needs_gradient_at(input.token)
 
     def on_slots(gradient: Tensor) -> Any:
         with resumed(state):

@@ -119,7 +119,7 @@ def _as_rows(x: Padded, key: _Key) -> _Rows:
 @rule("__getitem__")
 def _getitem(func: Stock, input: Padded, key: object) -> Padded:
     known = lowering().memos.get(("masked rows", input.token, key.token)) if isinstance(key, Padded) else None
-    if known is not None and (torch.is_grad_enabled() or not known.requires_grad):
+    if known is not None and known.requires_grad == input.requires_grad:
         return like(known, known.slots.clone(), known.zeroed)
     parsed = _parsed(input, key)
     if not parsed.tensors:
