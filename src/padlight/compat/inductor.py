@@ -20,7 +20,7 @@ FUSES_ON_CPU = torch.__version__ >= "2.4"
 TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 
-def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str, Any]:
+def inductor_options(draws: bool, is_serial: bool, is_narrow: bool, on_cpu: bool = True) -> Dict[str, Any]:
     """Return Inductor's options for a graph. If it ``draws``, it does so with torch's kernels, in the graph's order.
 
     If it ``is_serial``, its loops run on one thread of the CPU, and scatter by themselves. Otherwise a CPU's scatters
@@ -33,11 +33,14 @@ def inductor_options(draws: bool, is_serial: bool, is_narrow: bool) -> Dict[str,
     vectors = {"cpp.simdlen": 256} if is_narrow and capability == "AVX512" else {}
     # Otherwise Inductor takes seconds to find out whether the compiler knows these instructions.
     known = {"cpp.vec_isa_ok": True} if capability in ("AVX2", "AVX512") else {}
+    # A CPU would compute a tensor again for each user, such as a norm's result for each edge that gathers it.
+    stored = {"realize_reads_threshold": 1} if on_cpu else {}
     return {
         **(in_order if draws else {}),
         **({"cpp.threads": 1} if is_serial else otherwise),
         **vectors,
         **known,
+        **stored,
     }
 
 

@@ -100,7 +100,7 @@ def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..
     on_cpu = all(tensor.is_cpu for tensor in inputs)
     is_serial = on_cpu and runs_serially(graph)
     draws = any(is_random(node.target, node.args, node.kwargs) for node in graph.graph.nodes)
-    options = compat.inductor_options(draws, is_serial, is_serial and scatters_narrow_rows(graph))
+    options = compat.inductor_options(draws, is_serial, is_serial and scatters_narrow_rows(graph), on_cpu)
     examples = list(map(strided_copy, inputs))
     # The original stays as it is, so that the comparison with it covers the rewrites too.
     faster = GraphModule(graph, deepcopy(graph.graph))

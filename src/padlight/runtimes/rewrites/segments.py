@@ -13,6 +13,7 @@ from padlight.runtimes.rewrites.spare_masks import mask_of
 from padlight.tracing.fx_queries import is_view, written_in
 
 aten = torch.ops.aten
+_LONG = 8192  # A shorter index is sorted in less time than a call back into Python takes.
 _WIDE = 8  # Narrower rows are scattered in less time than their index is sorted.
 
 
@@ -118,7 +119,12 @@ def _add_messages(
 def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
     """The entries in the order of their rows, and where each row starts. Those that are masked go to a further row."""
     index = index.reshape(len(index), -1)[:, 0].long()
-    return torch.ops.padlight.segments(index, rows, mask if mask is None else mask.reshape(-1))
+    mask = mask if mask is None else mask.reshape(-1)
+    if len(index) >= _LONG:
+        return torch.ops.padlight.segments(index, rows, mask)
+    taken = torch.ones_like(index) if mask is None else mask.long()
+    counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
+    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts.cumsum(0), (1, 0))
 
 
 def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:

@@ -90,11 +90,12 @@ class Guards:
         tables += [(r.value, r.label, None) for r in self.reads if is_a(watcher.given.get(r.slot.identity), Refusing)]
         self.whole = [(c, contents_of(c), label) for c, label, _ in tables if is_a(c, WHOLES)]
         self.whole += [(entries_of_cache(f), contents_of(entries_of_cache(f)), label) for f, _, label in watcher.caches]
-        self.tables: List[Tuple[Any, str, Optional[Set[str]]]] = [
-            (c, label, None if names is None else names.difference(c))
-            for c, label, names in tables
+        distinct = {
+            (id(c), names is None): (c, label, None if names is None else names.difference(c))
+            for c, label, names in tables[::-1]
             if is_a(c, (*SEQUENCES, types.MappingProxyType)) or (id(c) in watcher.containers and is_a(c, dict))
-        ]
+        }
+        self.tables: List[Tuple[Any, str, Optional[Set[str]]]] = list(distinct.values())
         self.sized = [table for table, _, _ in self.tables]
         filled = [each for each in self.tables if is_a(each[0], dict) and each[0]]
         self.owned = [table for table, _, sought in filled if sought is not None]
