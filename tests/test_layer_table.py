@@ -229,14 +229,12 @@ def test_a_static_case_is_exact_when_compiled(name):
 def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, code):
     """They are made to apply to small tensors too. If the comparison finds other numbers, its warning is an error."""
     torch.set_default_dtype(torch.float32)
-    of_products = {"_FEW_COLUMNS": 4, "_ROWS_IN_A_PART": 4}
+    of_products = {"_FEW_COLUMNS": 4, "_ROWS_IN_A_PART": 4, "_ONEDNN_WORK": 1000}
     for module, limits in [(loops, {"_LARGE": 1, "_BLOCK": 4, "_REPEATS": 2}), (products, of_products)]:
         for key, value in limits.items():
             monkeypatch.setattr(module, key, value)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1 if code == "serial" else 2)
-    monkeypatch.setattr(
-        products, "least_work_for_onednn", lambda: 1000 if torch.backends.mkldnn.is_available() else 1e99
-    )
+    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
     force_passes(monkeypatch)
     monkeypatch.setattr(compile, "runs_serially", lambda graph: code == "serial")
     made, build_library = [], (lambda graph, *_: graph.forward) if code == "rewritten" else compile.compile_library

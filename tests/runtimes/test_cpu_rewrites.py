@@ -12,7 +12,7 @@ from torch_geometric.nn import GCN, MLP, DynamicEdgeConv
 
 import padlight
 from padlight.runtimes import compile
-from padlight.runtimes.rewrites import draws, hoisting, searches
+from padlight.runtimes.rewrites import draws, hoisting, searches, segments
 
 from optimiser_support import Learner, fitted, share_of_eager_arithmetic
 from sampling_support import large_graph
@@ -26,6 +26,7 @@ def rewritten(request, monkeypatch):
     """The targets of each graph that goes to Inductor. Unless that is to compile them, they run as they are."""
     made, build = [], compile.compile_library if request.param == "compiled" else lambda graph, *_: graph.forward
     monkeypatch.setattr(compile, "runs_serially", lambda graph: False)
+    monkeypatch.setattr(segments, "_LONG", 0)
     monkeypatch.setattr(
         compile,
         "compile_library",

@@ -132,7 +132,7 @@ needs_onednn = pytest.mark.skipif(
     ],
 )
 def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, threads, ways):
-    monkeypatch.setattr(products, "least_work_for_onednn", lambda: 1 << 24 if has_onednn else float("inf"))
+    monkeypatch.setattr(products, "prefers_onednn", lambda: has_onednn)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()
     assert ways_of(graph) == ways and graph.code.count("_sum_in_blocks(") == 2 and "as_strided" in graph.code
@@ -147,9 +147,8 @@ def test_products_in_half_precision_and_graphs_of_a_gpu_keep_their_form():
 @needs_onednn
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
 @pytest.mark.parametrize(
-    ("name", "has_avx512", "expected"),
-    [("AMD EPYC", True, 1 << 24), ("AMD EPYC", False, 3 << 24), ("Intel", True, float("inf"))],
+    ("name", "has_avx512", "expected"), [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel", True, False)]
 )
 def test_onednn_is_chosen_by_the_kind_of_processor(monkeypatch, name, has_avx512, expected):
-    monkeypatch.setattr(compat, "processor", lambda: {"cpu_name": name, "avx512_f": has_avx512, "avx2": True})
-    assert products.least_work_for_onednn() == expected
+    monkeypatch.setattr(compat, "processor", lambda: {"cpu_name": name, "avx512_f": has_avx512})
+    assert products.prefers_onednn() == expected

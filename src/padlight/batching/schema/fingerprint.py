@@ -23,7 +23,8 @@ except ImportError:  # PyG installs it from 2.7 on.
     _hash = hashlib.sha1  # type: ignore[assignment, misc]
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
-_JOINED_BYTES = 1 << 20  # What is copied into one buffer, to spare a call for each tensor.
+# What is copied into one buffer, to spare a call for each tensor. Torch joins more in threads, at a call for each.
+_JOINED_BYTES = 3 << 15
 _THREADED_ENTRIES = 1 << 21
 _USUAL_DEPTH = 16  # Containers that lie deeper may hold themselves.
 

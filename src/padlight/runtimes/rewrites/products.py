@@ -1,6 +1,5 @@
 """Matrix products in the forms that a CPU's libraries make fastest."""
 
-import math
 from typing import Optional
 
 import torch
@@ -11,35 +10,34 @@ from padlight import compat
 from padlight.lowering.rules.sorting import LIBRARY
 
 aten = torch.ops.aten
-_FEW_COLUMNS, _ROWS_IN_A_PART = 16, 512
-# In multiplications, by the widest vectors. Below this, oneDNN's longer set-up outweighs its faster loops.
-_ONEDNN_WORK = {"avx512_f": 1 << 24, "avx2": 3 << 24}
+_FEW_COLUMNS, _ROWS_IN_A_PART = 16, 128
+_ONEDNN_WORK = 1 << 24  # In multiplications. Below this, its longer set-up outweighs its faster loops.
 
 
-def least_work_for_onednn() -> float:
-    """On AMD's processors, MKL is slow, and leaves AVX-512 unused. A rule gives each run the same rounding."""
+def prefers_onednn() -> bool:
+    """On AMD's processors, MKL leaves AVX-512 unused. A rule, unlike a timing, gives each run the same rounding."""
     processor = compat.processor()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    is_faster = has_both and bool(torch.backends.mkldnn.enabled) and "AMD" in processor.get("cpu_name", "")
-    return next((work for vectors, work in _ONEDNN_WORK.items() if is_faster and processor.get(vectors)), math.inf)
+    is_allowed = has_both and bool(torch.backends.mkldnn.enabled)
+    return is_allowed and "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
 
 
 def rewrite_products(module: GraphModule) -> None:
-    least_work = least_work_for_onednn()
+    has_onednn = prefers_onednn()
     for node in module.graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
             if left.meta["val"].dtype == torch.float32:  # In half precision, a later bias would be rounded twice.
-                way = _way_of(left.meta["val"], right.meta["val"], least_work)
+                way = _way_of(left.meta["val"], right.meta["val"], has_onednn)
                 if bias or way != "plain":
                     node.target, node.args = _product, (way, left, right, *bias)
 
 
-def _way_of(left: Tensor, right: Tensor, least_work: float) -> str:
+def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
     (rows, inner), columns = left.shape, right.size(1)
     if left.is_contiguous():
-        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= least_work
-        return "onednn" if is_large else "plain"
+        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= _ONEDNN_WORK
+        return "onednn" if has_onednn and is_large else "plain"
     # What is left are the gradients of weights, which add up over all rows of a batch.
     if 1 < columns < min(_FEW_COLUMNS, rows):
         return "transposed"
