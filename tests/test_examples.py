@@ -88,6 +88,7 @@ def test_the_short_scripts_run_whole(name, example):
 
 
 @pytest.mark.parametrize("dataset", ["NCI1", pytest.param("ESOL", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_both_sides_of_the_score_table_agree_where_an_epoch_is_one_batch(dataset, example):
     data = plain(50)
     if dataset == "NCI1":

@@ -119,6 +119,7 @@ STATICS = [name for name, case in CASES.items() if case.outcome == STATIC]
 
 
 @pytest.mark.parametrize("name", ["GPSConv", "RGCNConv", "SAGEConv, lstm", "TopKPooling"])
+@pytest.mark.slow
 def test_layers_with_many_rules_are_exact_on_the_emulator(name):
     assert_trains_as_stock(CASES[name], "emulator")
 
@@ -145,6 +146,7 @@ def test_a_case_is_exact_with_every_pass_forced_on_it(monkeypatch, name):
         assert_stock_agrees(steps.steps, build(case), data, of_some_rows)
 
 
+@pytest.mark.slow
 def test_rounding_in_a_gradient_that_is_zero_is_no_fault():
     assert report_on(CASES["XConv, one neighbour"])
 

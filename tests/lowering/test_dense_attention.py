@@ -51,6 +51,7 @@ def test_it_equals_the_dense_form(listed, read, options):
     assert listed
 
 
+@pytest.mark.slow
 def test_its_dropout_passes_the_comparison_with_the_eager_step(listed):
     assert fitted("static", learner(all_entries, dropout=0.4), data, max_epochs=1).steps and listed
 
@@ -60,10 +61,12 @@ def halving_its_gradient(h, mask):
     return h[mask]
 
 
+@pytest.mark.slow
 def test_a_hook_on_a_dense_tensor_runs():
     share_of_eager_arithmetic(learner(halving_its_gradient), data)
 
 
+@pytest.mark.slow
 def test_another_mask_keeps_the_dense_form(listed):
     def hiding_the_second(mask):
         return ~mask | (torch.arange(mask.size(1)) == 1)
@@ -72,6 +75,7 @@ def test_another_mask_keeps_the_dense_form(listed):
     assert not listed
 
 
+@pytest.mark.slow
 def test_more_pairs_get_a_larger_trace(monkeypatch, listed):
     traces = count_traces(monkeypatch)
     share_of_eager_arithmetic(learner(real_rows), lambda: data([1] * 61 + [90, 90], 400))

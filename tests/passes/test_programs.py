@@ -114,7 +114,8 @@ def replayed(trace, batch):
     return None if broken(trace.checks, values) else (trace.finish(batch, outputs, values), gradients)
 
 
-@pytest.mark.parametrize("names", ["trimming", "products", pytest.param("trimming products", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("names", ["trimming", "products", "trimming products"])
+@pytest.mark.slow
 def test_a_pass_keeps_results_and_gradients(monkeypatch, names):
     force_passes(monkeypatch)
     changes = []

@@ -44,12 +44,14 @@ def test_a_trimmed_step_compiles():
     share_of_eager_arithmetic(Learner(GAT(4, 32, 3, 3), of_seeds), sampled, "compiled")
 
 
+@pytest.mark.slow
 def test_whatever_reads_all_rows_stops_the_trimming_there():
     net = GraphSAGE(4, 32, 3, 3, norm="batch_norm")
     share = share_of_eager_arithmetic(Learner(net, of_seeds), sampled)
     assert share > 0.9
 
 
+@pytest.mark.slow
 def test_links_are_trimmed():
     def of_links(net, batch):
         source, target = net(batch.x, batch.edge_index)[batch.edge_label_index]
@@ -63,6 +65,7 @@ def test_links_are_trimmed():
     assert share_of_eager_arithmetic(Learner(GraphSAGE(4, 32, 2), of_links), data) < 0.3
 
 
+@pytest.mark.slow
 def test_a_heterogeneous_graph_is_trimmed():
     graph, relations = HeteroData(), [("a", "to", "a"), ("b", "to", "a"), ("a", "to", "b")]
     for kind in "ab":
@@ -101,6 +104,7 @@ def test_edges_from_nonzero_get_slots_for_their_number():
     assert share < 2
 
 
+@pytest.mark.slow
 def test_a_capacity_grows_before_the_update_of_a_batch_that_overflows(monkeypatch):
     """Each batch is denser than the one before. BatchNorm would count a replay that was not undone."""
     traces, graphs = count_traces(monkeypatch), clouds([scale for scale in (9, 3, 2, 1.5, 1, 0.5) for _ in range(32)])
@@ -146,6 +150,7 @@ class WithMetric(Learner):
         return F.cross_entropy(scores[batch.seed_mask], batch.y[batch.seed_mask])
 
 
+@pytest.mark.slow
 def test_a_target_and_a_metric_read_the_seeds_alone():
     net = nn.ModuleDict({"gnn": GraphSAGE(4, 32, 3, 3), "accuracy": torchmetrics.Accuracy("multiclass", num_classes=3)})
     for module in (on_seeds(), WithMetric(net, None)):
@@ -169,6 +174,7 @@ class Checks(L.Callback):
             self.found = [guard for trace in stage.traces.known for guard in trace.checks if guard.is_capacity]
 
 
+@pytest.mark.slow
 def test_a_resumed_fit_has_the_same_capacities_and_so_the_same_draws(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "rounded_up", round)
     whole, first, rest = (torch.manual_seed(0) and on_seeds(dropout=0.5) for _ in range(3))

@@ -128,7 +128,7 @@ needs_onednn = pytest.mark.skipif(
         (False, 1, ["plain", "plain", "transposed"]),
         (False, 2, ["plain", "plain", "split", "transposed"]),
         (False, 3, ["plain", "plain", "split", "transposed"]),
-        pytest.param(True, 9, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
+        pytest.param(True, 65, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
     ],
 )
 def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, threads, ways):

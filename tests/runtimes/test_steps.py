@@ -129,6 +129,7 @@ def with_fewer_edges(batch):
 
 
 @pytest.mark.parametrize("edit", [through_numpy, in_another_order, with_fewer_edges])
+@pytest.mark.slow
 def test_any_edit_of_a_batch_reaches_the_step_and_later_batches_are_as_they_were(edit):
     def run(strategy):
         editing = LambdaCallback(on_train_batch_start=lambda run, module, batch, index: index == 3 and edit(batch))

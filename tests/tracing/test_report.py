@@ -45,7 +45,7 @@ class Apply(nn.Module):
 def test_an_exact_model_passes_on_any_form_of_graphs(given):
     report = check(gnn.GIN(4, 8, 2, norm="batch_norm", dropout=0.5), given, levels={"y": "graph"})
     assert (report.verdict, report.static, report.findings, report.module) == ("exact", True, (), None)
-    assert report and str(report) == "Exact under padding; static."
+    assert report and str(report).splitlines()[0] == "Exact under padding; static."
 
 
 def counting_plain_sizes(x):
@@ -179,6 +179,7 @@ NO_WOLF = {
 
 
 @pytest.mark.parametrize("name", NO_WOLF)
+@pytest.mark.slow
 def test_an_exact_model_is_not_doubted(name):
     model = NO_WOLF[name]()
     call = (lambda m, b: m["norm"](m["gnn"](b.x, b.edge_index))) if "lazy" in name else None

@@ -129,6 +129,7 @@ def same_widths(count):
     return data
 
 
+@pytest.mark.slow
 def test_check_passes_fields_by_type_and_takes_loops_between_types():
     assert padlight.check(gnn.to_hetero(Sage(), METADATA).double(), same_widths(6))
     model = gnn.HeteroConv({WRITES: gnn.GATConv(4, 4, add_self_loops=False)}).double()

@@ -97,6 +97,7 @@ def sharing_often():
     every_stage("eager", 27, 59, 1, 1)
 
 
+@pytest.mark.slow
 def test_processes_agree_on_when_to_share_their_scores():
     in_two_processes(sharing_often, seconds=60)
 
@@ -130,6 +131,7 @@ class Agreeing(L.Callback):
 
 
 @on_both
+@pytest.mark.slow
 def test_processes_start_from_the_first_ones_weights_and_keep_its_statistics(runtime):
     in_two_processes(batch_norm, runtime)
 
@@ -173,6 +175,7 @@ def hand_written_steps(runtime):
 
 
 @on_both
+@pytest.mark.slow
 def test_hand_written_losses_logs_and_metrics_cover_both_processes(runtime):
     in_two_processes(hand_written_steps, runtime)
 

@@ -203,6 +203,7 @@ def until_killed(runtime, kind, folder):
         *(pytest.param(*case, marks=slow) for case in (("static", "lazy"), ("eager", "link"), ("eager", "graph"))),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_process_with_prefetching_workers(tmp_path, runtime, kind):
     process = start(until_killed, runtime, kind, tmp_path)
     process.join(300)
@@ -221,6 +222,7 @@ def resumed_in_both(folder):
     assert_resumes(unbroken, fit("eager", "lazy", [], saving.paths[0], strategy=stock, **options))
 
 
+@pytest.mark.slow
 def test_two_processes_resume_inside_an_update(tmp_path):
     in_two_processes(resumed_in_both, tmp_path)
 
@@ -278,6 +280,7 @@ def terminate():
 
 
 @pytest.mark.parametrize("hook, options", [("on_validation_end", {}), ("on_train_batch_end", INSIDE)], ids=str)
+@pytest.mark.slow
 def test_a_fit_that_was_asked_to_terminate_goes_on(tmp_path, hook, options):
     with pytest.raises(SystemExit):
         fit("eager", "graph", [Interrupted(hook, terminate), OnExceptionCheckpoint(tmp_path)], **options)

@@ -49,13 +49,13 @@ class Arithmetic:
         return f"{text} It wastes most at\n{self.line}" if self.line else text
 
 
-def count_arithmetic(spec: StepSpec, inputs: Inputs) -> Arithmetic:
-    settings = replace(optimising(True, Capacities()), grad_enabled=True)
-    graph = trace_step(spec, inputs, settings).forward
-    if graph is None:  # No pass runs on this step, but only a trace for passes knows its lines.
-        graph = trace_step(
-            spec, inputs, replace(settings, differentiate=False, passes=[lambda _: None], least_rows=0)
-        ).forward
+def count_arithmetic(spec: StepSpec, inputs: Inputs) -> Optional[Arithmetic]:
+    """None if the eager step fails on this batch."""
+    settings = optimising(True, Capacities())
+    settings = replace(settings, grad_enabled=True, passes=settings.passes[:-1])  # The last would drop the graph.
+    if settings.is_too_small(inputs):
+        settings = _with_lines_only(settings)
+    graph = trace_step(spec, inputs, settings).forward or trace_step(spec, inputs, _with_lines_only(settings)).forward
     assert graph is not None
     padded, real = Counter[str](), _Counting()
     for node in graph.graph.nodes:
@@ -67,10 +67,18 @@ def count_arithmetic(spec: StepSpec, inputs: Inputs) -> Arithmetic:
         with real:
             return spec.step(*args)
 
-    run_eagerly(replace(spec, step=counted), inputs, TraceSettings(grad_enabled=True))
+    try:
+        run_eagerly(replace(spec, step=counted), inputs, TraceSettings(grad_enabled=True))
+    except RuntimeError:
+        return None
     totals = sum(real.by_line.values()), sum(padded.values())
     line, excess = max((padded - real.by_line).items(), key=lambda item: item[1], default=(None, 0))
     return Arithmetic(*totals, line if min(excess, totals[1] - totals[0]) > _WORTH_NAMING * totals[0] else None)
+
+
+def _with_lines_only(settings: TraceSettings) -> TraceSettings:
+    """For a step that gets no pass. Only a graph that is traced for passes knows its lines."""
+    return replace(settings, differentiate=False, passes=[lambda _: None], least_rows=0)
 
 
 def _operations(operator: object, args: Sequence[Any], result: object) -> int:

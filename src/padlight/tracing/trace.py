@@ -83,6 +83,9 @@ class TraceSettings:
     least_rows: int = 0
     learned: Optional[Dict[str, int]] = None
 
+    def is_too_small(self, inputs: Inputs) -> bool:
+        return max(inputs.capacities.values(), default=0) < self.least_rows
+
 
 @dataclass(eq=False)
 class Trace:
@@ -241,7 +244,7 @@ def trace_step(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
 ) -> Trace:
     """Trace ``spec`` on ``inputs``. Any ``batch_weights`` become the graph's last input."""
-    is_small = max(inputs.capacities.values(), default=0) < settings.least_rows
+    is_small = settings.is_too_small(inputs)
     trace = _lowered(spec, inputs, replace(settings, passes=()) if is_small else settings, batch_weights)
     if trace.forward is None:
         return trace
