@@ -145,7 +145,7 @@ def _with_scalar_index_loops() -> ContextManager[None]:
             dtypes = cpp._get_dtype_from_loopbodies(cpp._get_loop_body(bodies))
             loops = max(([*outer, *reduced] for outer, reduced in sizes), key=len)
             is_on_indices = len(loops) < 2 and torch.int64 in dtypes and torch.int32 not in dtypes
-            is_narrow = len(loops) > 1 and torch.int64 in dtypes and int(loops[-1]) < factor
+            is_narrow = len(loops) > 1 and torch.int64 in dtypes and loops[-1] in range(factor)
             is_scalar = (is_on_indices or is_narrow) and patches.INDEX_LOOPS.is_entered()
             return [] if is_scalar else stock(tiling, bodies, sizes, factor)
 

@@ -123,9 +123,8 @@ def with_rows_known(output: Any, levels: Dict[Any, str], with_index: bool) -> An
 def of_seeds_alone(output: Any, batch: Batch) -> Any:
     """With zeros in the rows that ``with_rows_known`` will cut off, so that a trace need not compute them."""
     axis = getattr(padding_of(batch), "seed_axis", None)
-    places: Any = (
-        fields_of(batch).get(typed_name(store_of(axis), "input_id")) if axis and base_name(axis) == "node" else None
-    )
+    key = typed_name(store_of(axis), "input_id") if axis and base_name(axis) == "node" else None
+    places: Any = fields_of(batch)[key] if key is not None and key in fields_of(batch) else None
 
     def zeroed(leaf: Any) -> Any:
         is_on_axis = isinstance(leaf, Tensor) and leaf.dim() and identical(leaf.size(0), places.size(0))
