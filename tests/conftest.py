@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import random
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -80,9 +81,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_quiet():
+def _seeded_and_quiet(request):
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
+    # PyG's Sequential draws a name for its forward. From a seed that two tests share, it would get the other's.
+    random.seed(request.node.nodeid)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """``check``: whether a model is static, and exact when traced, and if not, where and what to do."""
 
-import copy
 import functools
 import inspect
 import itertools
@@ -31,7 +30,7 @@ from padlight.tracing.recording import StepSpec
 from padlight.tracing.source_locations import Finding, finding_of
 from padlight.tracing.trace import TraceSettings, materialize, trace_step
 from padlight.tracing.trees import TraceError
-from padlight.utils.randomness import keeping_generators
+from padlight.utils.randomness import copy_of, keeping_generators
 
 _GRAPHS = 64  # How many graphs are read, which is enough to settle each field's level.
 _USED = 16  # How many of them make the batch.
@@ -137,7 +136,7 @@ def check(
         # Torch cannot copy a lazy buffer.
         lazy: List[Any] = list(filter(is_blank, model.buffers()))
         blanks = {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in lazy}
-        model = copy.deepcopy(model, blanks)
+        model = copy_of(model, blanks)
     modes = [(module, module.training) for module in model.modules()]
     try:
         getattr(model, "_before_tracing", bool)()

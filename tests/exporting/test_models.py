@@ -1,5 +1,7 @@
 """Each file gives the results of stock PyG on batches that `export` has never seen."""
 
+import random
+
 import pytest
 import torch
 from torch_geometric.data import Batch, Data
@@ -17,6 +19,7 @@ from export_support import (
     hetero_graph,
     loaded,
     needs_export,
+    sequential,
     stock_outputs,
     unseen,
 )
@@ -93,3 +96,14 @@ def test_fields_that_no_file_can_take_do_no_harm_unless_they_are_read(budget, tm
 
     exported = padlight.export(MODELS["sage_nodes"](), examples(make), tmp_path / "model.pt2", budget=budget)
     assert exported.inputs.keys() - {"node_mask", "edge_mask"} == {"x", "edge_index"}
+
+
+def test_a_sequential_keeps_its_own_forward_after_the_seed_is_set_again(tmp_path):
+    state = random.getstate()
+    sequential(torch.tanh)
+    model = Net(lambda self, batch: self.net(batch.x), net=sequential(torch.tanh, torch.neg))
+    random.setstate(state)
+    padlight.export(model, examples(), tmp_path / "model.pt2")
+    x = torch.randn(3, 4)
+    (found,) = torch.export.load(tmp_path / "model.pt2").module()(x=x).values()
+    torch.testing.assert_close(found, -x.tanh())

@@ -1,6 +1,5 @@
 """``export``: a module as a file that is kept only if it gives the module's results."""
 
-import copy
 import io
 import logging
 import os
@@ -27,7 +26,7 @@ from padlight.masking.running import running
 from padlight.tracing.comparison import InexactError
 from padlight.tracing.trees import TraceError
 from padlight.utils.closeness import first_mismatch, largest
-from padlight.utils.randomness import keeping_generators
+from padlight.utils.randomness import copy_of, keeping_generators
 
 
 class Exported(NamedTuple):
@@ -138,7 +137,7 @@ def _copy_to_export(module: object) -> torch.nn.Module:
     # Torch cannot copy a result that a layer has kept from a training step.
     kept = [x for part in module.modules() for x in tensors_in(list(vars(part).values())) if x.grad_fn is not None]
     with torch.inference_mode(False):
-        return copy.deepcopy(module, {id(x): x.detach().clone() for x in kept}).cpu().eval()
+        return copy_of(module, {id(x): x.detach().clone() for x in kept}).cpu().eval()
 
 
 def _require_no_seeds(run: Callable[[Batch], Tensors], examples: Examples) -> None:

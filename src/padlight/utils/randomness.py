@@ -1,5 +1,6 @@
 """The global random generators of Python, NumPy and torch, as plain values that a checkpoint can hold."""
 
+import copy
 import random
 from contextlib import contextmanager
 from typing import Any, Dict, Iterator, Mapping
@@ -45,3 +46,13 @@ def seeded(*numbers: int) -> Iterator[None]:
         np.random.seed(seeds[1])
         torch.default_generator.manual_seed(seeds[2])
         yield
+
+
+def copy_of(module: torch.nn.Module, memo: Dict[int, object]) -> torch.nn.Module:
+    """Return ``deepcopy(module, memo)``, whatever the generators' states, and leave those alone.
+
+    PyG's ``Sequential`` draws a name for its generated ``forward``, and gets another model's if that name is taken.
+    """
+    with keeping_generators():
+        random.seed()
+        return copy.deepcopy(module, memo)
