@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GCN, MLP, DynamicEdgeConv
 
 import padlight
+from padlight import compat
 from padlight.runtimes import compile
 from padlight.runtimes.rewrites import draws, hoisting, searches, segments
 
@@ -136,19 +137,26 @@ class Settings(L.Callback):
         self.found = dict(trainer.optimizers[0].param_groups[0], params=None)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.4", reason="torch fuses the update on a CPU from 2.4 on")
+@pytest.mark.skipif(not compat.FUSES_ON_CPU, reason="this torch does not fuse the update on a CPU")
 @pytest.mark.parametrize(
-    ("options", "is_fused"), [({}, True), ({"amsgrad": True, "weight_decay": 0.1}, True), ({"foreach": True}, False)]
+    ("options", "is_fused"),
+    [
+        ({}, True),
+        ({"amsgrad": True, "weight_decay": 0.1, "betas": (0.5, 0.7), "eps": 0.01, "maximize": True}, True),
+        ({"decoupled_weight_decay": True, "weight_decay": 0.5, "lr": torch.tensor(0.02)}, True),
+        ({"foreach": True}, False),
+    ],
 )
 def test_adam_is_fused_unless_told_otherwise_and_keeps_its_settings(monkeypatch, options, is_fused):
-    calls, stock, found = [], torch._fused_adam_, []
-    monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **kwargs: calls.append(None) or stock(*args, **kwargs))
+    name = "_fused_adamw_" if "decoupled_weight_decay" in options else "_fused_adam_"
+    calls, stock, found = [], getattr(torch, name), []
+    monkeypatch.setattr(torch, name, lambda *args, **kwargs: calls.append(None) or stock(*args, **kwargs))
     for runtime in ("eager", "static"):
         torch.manual_seed(0)
         module, settings = OnFullGraph(), Settings()
-        optimizer = torch.optim.Adam(module.parameters(), 0.01, **options)
+        optimizer = torch.optim.Adam([{"params": module.parameters()}, {"params": []}], **{"lr": 0.01, **options})
         module.configure_optimizers = lambda optimizer=optimizer: optimizer
-        trainer(runtime, max_epochs=3, callbacks=settings).fit(module, full_graph())
+        trainer(runtime, max_epochs=3, callbacks=settings, gradient_clip_val=0.01).fit(module, full_graph())
         found.append((module.state_dict(), optimizer.state_dict()["state"], settings.found))
     close(found[0][:2], found[1][:2], 1e-5)
     assert found[0][2] == found[1][2] and len(calls) == 3 * is_fused

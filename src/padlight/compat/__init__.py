@@ -4,9 +4,9 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 """
 
 # ruff: noqa: F401
+from padlight.compat.adam import FUSES_ON_CPU, fusing_groups
 from padlight.compat.inductor import (
     CAN_COMPILE,
-    FUSES_ON_CPU,
     build_library,
     cache_folder,
     compile_with_inductor,

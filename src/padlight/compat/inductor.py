@@ -16,7 +16,6 @@ from padlight.compat import patches
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
 CAN_COMPILE = torch.__version__ >= "2.11"
-FUSES_ON_CPU = torch.__version__ >= "2.4"
 TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 

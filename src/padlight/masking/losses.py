@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from contextvars import ContextVar
-from typing import Any, Callable, ContextManager, NamedTuple, Optional
+from typing import Any, Callable, ContextManager, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -120,8 +120,8 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
             "logit use torch.nn.BCEWithLogitsLoss()."
         )
     dtype = torch.promote_types(labels.dtype, preds.dtype)
-    labels = torch.where(labelled, labels, labels.new_zeros(())).to(dtype)
-    values = _elementwise(loss)(torch.where(labelled, preds, 0).to(dtype), labels)
+    preds, labels = _zeroed_unless(labelled, preds.to(dtype), labels.to(dtype))
+    values = _elementwise(loss)(preds, labels)
     if _squeezed_shape(values) == _squeezed_shape(labels):
         shares = torch.ones_like(values)
         if _setting(loss, "reduction") == "batchmean":
@@ -137,8 +137,15 @@ def _entry_terms(loss: Loss, takes_classes: bool, preds: Tensor, labels: Tensor,
 def _sum_up(values: Tensor, counted: Tensor, shares: Tensor, labelled: Tensor) -> LossTerms:
     # Half precision cannot count past 2,048.
     dtype = torch.promote_types(values.dtype, torch.float32)
-    total, divisor = (torch.where(counted, terms, 0).to(dtype).sum() for terms in (values, shares))
+    total, divisor = (terms.to(dtype).sum() for terms in _zeroed_unless(counted, values, shares))
     return LossTerms(total, divisor, labelled)
+
+
+def _zeroed_unless(kept: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+    """Only an eager step on a CPU can look at the flags for nothing."""
+    if type(kept) is Tensor and kept.is_cpu and kept.numpy().all():
+        return tensors
+    return [torch.where(kept, each, 0) for each in tensors]
 
 
 def _setting(loss: Loss, name: str) -> Optional[Any]:

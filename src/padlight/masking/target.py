@@ -16,7 +16,7 @@ from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fie
 from padlight.batching.schema.layout import Field
 from padlight.batching.schema.trees import entries_of, graphs_in
 from padlight.masking.losses import check_loss, masked_loss_terms, move_loss
-from padlight.masking.maskers import Masker
+from padlight.masking.maskers import Masker, NoMasker, PaddingMasker
 from padlight.masking.metrics import Labelled
 from padlight.masking.running import scored_mask
 
@@ -155,6 +155,7 @@ class Target:
         preds, labels = self._rows(batch, self.predictions(output))
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
+            masker = NoMasker() if type(masker) is PaddingMasker else masker  # It would change nothing.
         level = self.level or base_name(self.axis_in(batch) or "node")
         zero_others = getattr(masker, f"{'edge' if level == 'link' else level if level in LEVELS else 'node'}_masker")
         columns = [preds, labels, *zero_others((preds, labels), real), real]

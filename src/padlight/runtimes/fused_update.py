@@ -1,43 +1,39 @@
 """An optimizer's step on a CPU as one kernel. By default, torch calls about ten for each parameter."""
 
 from contextlib import ExitStack, contextmanager
-from typing import Callable, Iterator, TypeVar
+from itertools import chain
+from operator import attrgetter
+from typing import Callable, Iterator, List, Mapping, TypeVar
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from padlight import compat
 
 Result = TypeVar("Result")
 
+_kind_of = attrgetter("dtype", "is_cpu")
+
 
 @contextmanager
 def fusing(optimizer: Optimizer, closure: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
-    """A closure after which the step is fused, if it can be. Neither ``closure`` nor later code sees the setting."""
+    """A closure after which the step is fused, if it can be. Neither ``closure`` nor later code sees a change."""
 
     def then_fused() -> Result:
         result = closure()
-        for group in optimizer.param_groups if _may_fuse(optimizer) else ():
-            restoring.callback(group.update, fused=None)
-            group["fused"] = True
+        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and compat.FUSES_ON_CPU:
+            restoring.enter_context(compat.fusing_groups(optimizer, _may_fuse))
         return result
 
     with ExitStack() as restoring:
         yield then_fused
 
 
-def _may_fuse(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not compat.FUSES_ON_CPU:
-        return False
-    groups = optimizer.param_groups
-    is_default = all(
-        g["fused"] is g["foreach"] is None and not g["differentiable"] and not g["capturable"] for g in groups
-    )
-    if not is_default or compat.has_step_hooks(optimizer):
+def _may_fuse(group: Mapping[str, object], weights: List[Tensor], *others: List[Tensor]) -> bool:
+    is_default = group["fused"] is group["foreach"] is None
+    if not (is_default or group["fused"]) or group["differentiable"] or group["capturable"]:
         return False
     # The kernel reads a weight, its gradient and its moments alike, without looking at their strides.
-    weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
-    tensors = [each for weight in weights for each in (weight, weight.grad, *optimizer.state.get(weight, {}).values())]
-    return all(
-        isinstance(x, torch.Tensor) and x.dtype == torch.float32 and x.is_cpu and x.is_contiguous() for x in tensors
-    )
+    are_dense = all(map(Tensor.is_contiguous, chain(weights, *others)))
+    return are_dense and set(map(_kind_of, weights)) == {(torch.float32, True)}

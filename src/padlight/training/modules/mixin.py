@@ -292,13 +292,13 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
             return self._placed_targets
         weight = next((weight for weight in self.parameters() if weight.is_floating_point()), None)
         placement = (self.device, torch.get_default_dtype()) if weight is None else (weight.device, weight.dtype)
-        # Class weights that were made or moved in inference mode could not serve a later fit.
-        with torch.inference_mode(False):
-            targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
-            if placement != self._placement:
-                targets = {name: target.to(*placement) for name, target in targets.items()}
-        self._placed_targets, self._placement = targets, placement
-        return targets
+        if self._placed_targets is None or placement != self._placement:
+            # Class weights that were made or moved in inference mode could not serve a later fit.
+            with torch.inference_mode(False):
+                targets = _by_name(self.configure_targets()) if self._placed_targets is None else self._placed_targets
+                self._placed_targets = {name: target.to(*placement) for name, target in targets.items()}
+            self._placement = placement
+        return self._placed_targets
 
     def _output_levels(self, batch: Batch) -> Dict[Any, Optional[str]]:
         axes = {target: target.axis_in(batch) for target in self._targets().values()}
@@ -316,12 +316,12 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
             return {name: target.score(batch, output, stage, self.masker) for name, target in targets.items()}
 
     def _total_loss(self, scores: Mapping[str, Score]) -> Tensor:
-        targets = self._targets()
+        targets = self._placed_targets or {}
         losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
         return functools.reduce(torch.add, losses)
 
     def _scored_step(self, batch: Batch, record: bool = True) -> Tensor:
-        scores = self._scores(batch, self(batch) if self._targets() else None)
+        scores = self._scores(batch, self(batch) if self._placed_targets or self._targets() else None)
         if record:
             on_host(self._record, current_stage(), scores)
         return self._total_loss(scores)
