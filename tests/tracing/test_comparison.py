@@ -1,6 +1,7 @@
 """A new trace is compared with the eager step, in case a rule is wrong or Python can tell that it is traced."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -75,6 +76,20 @@ def test_a_large_step_is_not_run_again_in_float64(monkeypatch):
     task = GraphTask(GCN(64, 64, 2, 1), Target("y", "node", F.mse_loss))
     trainer("static", max_epochs=1).fit(task, PaddedDataModule([whole], batch_size=1))
     assert len(made) == 1
+
+
+def test_the_eager_run_frees_what_stock_frees():
+    def doubled(x):
+        wide = x.repeat(1, 2)
+        return weakref.ref(wide), nn.Identity()(wide).sum()
+
+    class Freeing(Module):
+        def training_step(self, batch):
+            reference, total = doubled(batch.x)
+            is_kept = type(batch.x) is torch.Tensor and reference() is not None
+            return F.mse_loss(self(batch)["y"], batch.y) + total * is_kept
+
+    fit(Freeing())
 
 
 def test_the_comparison_can_warn_or_be_turned_off():

@@ -121,11 +121,11 @@ class _Hook:
             return None
         frame.f_trace_lines = False
 
-        def on_event(frame: FrameType, event: str, argument: object) -> TraceFunction:
+        def on_event(frame: FrameType, event: str, argument: object) -> object:
             if event == "return":
                 on_return(argument)
                 _keep_cells(frame)
-            return on_event
+            return frame.f_trace  # Naming itself would make a cycle, which keeps the caller's tensors alive.
 
         return on_event
 

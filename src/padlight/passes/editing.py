@@ -9,7 +9,6 @@ from torch.fx import Graph, Node
 
 from padlight import compat
 from padlight.lowering.tensor import map_arguments
-from padlight.tracing.fx_queries import name_of, reads_shape_only
 
 aten = torch.ops.aten
 # An edit may change a tensor's layout, after which `view` could fail.
@@ -62,20 +61,6 @@ def put_in_order(graph: Graph) -> None:
 
 def is_discrete(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
-
-
-def has_gradient(node: Node) -> bool:
-    """Whether ``node`` follows differentiably from a weight that is trained."""
-    waiting, seen = [node], {node}
-    while waiting:
-        node = waiting.pop()
-        if node.meta.get("is_trained"):
-            return True
-        name = name_of(node.target)
-        if not (is_discrete(node.meta.get("val")) or name == "detach" or reads_shape_only(name)):
-            waiting += [source for source in node.all_input_nodes if source not in seen]
-            seen.update(node.all_input_nodes)
-    return False
 
 
 class _Inserting(compat.OperatorMode):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from padlight.lowering.masks import along
 from padlight.passes.editing import aten, is_discrete
 from padlight.tracing.fx_queries import name_of, reads_shape_only
 
@@ -144,7 +145,7 @@ def ancestors(nodes: Iterable[Node], known: Set[Node]) -> None:
 
 def column(vector: Tensor, like: Tensor) -> Tensor:
     """``vector`` in the shape that gives each row of ``like`` one entry."""
-    return vector.view(-1, *[1] * (like.dim() - 1)) if like.dim() > 1 else vector
+    return along(vector, 0, like.dim())
 
 
 def zeroed(rows: Tensor, mask: Tensor) -> Tensor:

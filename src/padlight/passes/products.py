@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from padlight.passes import patterns
-from padlight.passes.editing import aten, insert, put_in_order
+from padlight.passes.editing import aten, insert, is_discrete, put_in_order
 from padlight.passes.patterns import column, is_zero, marked, masking, shape_of, summed, vector_of, zeroed
 from padlight.passes.work import PER_ENTRY, PER_INDEXED_ENTRY
 from padlight.tracing.prune import prune
@@ -38,14 +38,16 @@ class Term(NamedTuple):
 
 
 def move_products(module: GraphModule) -> None:
+    has_gradient = patterns.following_weights(module.graph, differentiably=True)
     for node in list(module.graph.nodes):
         is_product = node.target in _PRODUCTS and not node.kwargs and node.users
         is_plain = is_product and all(len(shape_of(bias)) == 1 for bias in node.args[:-2])
         if is_plain and node.meta["val"].dtype in (torch.float32, torch.float64):
-            product = _Product(node)
+            product = _Product(node, has_gradient)
             if product.move_earlier() or product.move_later():
                 module.meta["is_faster"] = True
                 prune(module.graph)
+                has_gradient = patterns.following_weights(module.graph, differentiably=True)
 
 
 def link_of(node: Any) -> Optional[Link]:
@@ -69,11 +71,11 @@ def link_of(node: Any) -> Optional[Link]:
 
 
 class _Product:
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, has_gradient: Set[Node]) -> None:
         self.node = node
         *self.bias, self.input, self.weight = node.args
         self.inner, self.columns = shape_of(self.weight)
-        self.has_gradient = patterns.following_weights(node.graph, differentiably=True)
+        self.has_gradient = has_gradient
 
     def move_earlier(self) -> bool:
         """Multiply the tables that the input's rows are gathered from."""
@@ -226,7 +228,7 @@ def _follows_products(wanted: Node) -> bool:
     for node in wanted.graph.nodes:
         is_joined = node.target in (aten.cat.default, aten.stack.default) or node is wanted
         sources = [each in found for each in node.all_input_nodes]
-        is_whole = isinstance(node.meta.get("val"), Tensor) and not patterns.is_float(node)
+        is_whole = is_discrete(node.meta.get("val"))
         if node.target in _PRODUCTS or (sources and not is_whole and (all if is_joined else any)(sources)):
             found.add(node)
     return wanted in found

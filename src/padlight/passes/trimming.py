@@ -50,7 +50,7 @@ class _Trimming:
     """
 
     def __init__(self, module: GraphModule, demands: Demands, nodes: List[Node]) -> None:
-        self.module, self.demands, self.nodes = module, demands, nodes
+        self.module, self.demands = module, demands
         self.has_gradient = patterns.following_weights(module.graph, differentiably=True)
         self.trimmed: Dict[Node, Any] = {}
         self.replaced: Dict[Node, Node] = {}

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from padlight import compat
-from padlight.passes.editing import ANY_LAYOUT, aten, has_gradient, insert
+from padlight.passes.editing import ANY_LAYOUT, aten, insert
+from padlight.passes.patterns import following_weights
 from padlight.tracing.forward import refuse
 from padlight.tracing.fx_queries import is_random, is_view, name_of, statistics_tracked_by, targets_of
 from padlight.tracing.prune import is_alias, prune
@@ -79,7 +80,7 @@ class _Memory:
             return
         old = self.read(writer, self.bases[target])
         new = insert(writer, functools.partial(_written_through, target), old, value)
-        if name_of(target.target) == "detach" and has_gradient(old):
+        if name_of(target.target) == "detach" and old in following_weights(old.graph, differentiably=True):
             if self.bases[target].op != "placeholder":  # Unlike a weight, it may be infinite.
                 problem = "changes a tensor under no_grad or through detach(), although it has a gradient"
                 refuse(writer, problem, "Use x + (new - x).detach().")

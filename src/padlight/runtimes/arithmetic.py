@@ -11,7 +11,7 @@ from padlight import compat
 from padlight.lowering.frames import on_each_call
 from padlight.lowering.tensor import flat_arguments
 from padlight.passes.rows import Capacities
-from padlight.runtimes.optimising import optimising
+from padlight.runtimes.optimising import decline_if_unchanged, optimising
 from padlight.tracing.forward import origin_of
 from padlight.tracing.fx_queries import name_of
 from padlight.tracing.inputs import Inputs
@@ -52,7 +52,8 @@ class Arithmetic:
 def count_arithmetic(spec: StepSpec, inputs: Inputs) -> Optional[Arithmetic]:
     """None if the eager step fails on this batch."""
     settings = optimising(True, Capacities())
-    settings = replace(settings, grad_enabled=True, passes=settings.passes[:-1])  # The last would drop the graph.
+    passes = [each for each in settings.passes if each is not decline_if_unchanged]
+    settings = replace(settings, grad_enabled=True, passes=passes)
     if settings.is_too_small(inputs):
         settings = _with_lines_only(settings)
     graph = trace_step(spec, inputs, settings).forward or trace_step(spec, inputs, _with_lines_only(settings)).forward

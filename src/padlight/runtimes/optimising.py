@@ -20,7 +20,7 @@ LEAST_ROWS = 256  # In smaller batches, no pass gains what it costs to trace the
 def optimising(differentiate: bool, capacities: Capacities, least_saving: float = 0.0) -> TraceSettings:
     """The last two arguments are as in ``trim_rows``."""
     trimming = functools.partial(trim_rows, capacities, least_saving)
-    passes = _remove_writes_or_decline, share_results, trimming, move_products, _decline_if_unchanged
+    passes = _remove_writes_or_decline, share_results, trimming, move_products, decline_if_unchanged
     return TraceSettings(
         differentiate, guards_strides=True, passes=passes, least_rows=LEAST_ROWS, learned=capacities.of_rules
     )
@@ -36,7 +36,7 @@ def _remove_writes_or_decline(module: GraphModule) -> None:
         raise TraceError("The step makes a write that cannot be removed.") from error
 
 
-def _decline_if_unchanged(module: GraphModule) -> None:
+def decline_if_unchanged(module: GraphModule) -> None:
     """Autograd's own record of the step then gives the backward pass."""
     if not module.meta.get("is_faster"):
         raise TraceError("No pass has made the step faster.")

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.lowering.spelling import SPELLED, spelled
-from padlight.passes.editing import has_gradient, insert, replace
+from padlight.passes.editing import insert, replace
+from padlight.passes.patterns import following_weights
 from padlight.runtimes.ipu.decompositions import DECOMPOSITIONS, KEEP_GRADIENTS
 from padlight.tracing.forward import origin_of, refuse
 from padlight.tracing.fx_queries import is_random, name_of
@@ -109,7 +110,7 @@ def _decomposition(node: Node) -> Optional[Callable[..., object]]:
     if name in DECOMPOSITIONS:
         return DECOMPOSITIONS[name]
     is_frozen_norm = name == "native_batch_norm_backward" and not node.args[7]
-    is_safe = name in KEEP_GRADIENTS or is_frozen_norm or not has_gradient(node)
+    is_safe = name in KEEP_GRADIENTS or is_frozen_norm or node not in following_weights(node.graph, differentiably=True)
     return compat.decomposition_of(node.target) if is_safe else None
 
 

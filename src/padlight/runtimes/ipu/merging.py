@@ -11,7 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from padlight import compat
-from padlight.passes.editing import has_gradient, insert
+from padlight.passes.editing import insert
+from padlight.passes.patterns import following_weights
 from padlight.runtimes.ipu.weights import Weight
 from padlight.tracing.fx_queries import inputs_of, outputs_of, targets_of
 from padlight.tracing.prune import prune
@@ -121,7 +122,8 @@ class _Builder:
 
         None must leave it, whether or not that branch computes it too, as for a log.
         """
-        nodes = [node for node in self.graph.nodes if node.op == "call_function" and has_gradient(node)]
+        has_gradient = following_weights(self.graph, differentiably=True)
+        nodes = [node for node in self.graph.nodes if node.op == "call_function" and node in has_gradient]
         serves: Dict[Node, Set[int]] = {node: set() for node in nodes}  # The branches whose objectives it is part of.
         for node in reversed(nodes):
             serves[node].update(number for number, objective in enumerate(objectives) if objective is node)
@@ -130,7 +132,7 @@ class _Builder:
             serves[node] = serves[node.all_input_nodes[0]]
         for node in (node for node in nodes if serves[node]):
             for source in node.all_input_nodes:
-                if len(serves.get(source, objectives)) > len(serves[node]) and has_gradient(source):
+                if len(serves.get(source, objectives)) > len(serves[node]) and source in has_gradient:
                     node.replace_input_with(source, insert(node, _gated, source, self.branch, sorted(serves[node])))
 
     def chosen(self, end: Node, options: List[Node]) -> Node:
