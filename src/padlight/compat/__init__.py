@@ -29,6 +29,7 @@ from padlight.compat.pyg import (
     empty_batch,
     fields_dicts_of,
     filled_on_demand,
+    plain_tensor,
     set_graph_boundaries,
     set_node_counts,
     set_num_graphs,

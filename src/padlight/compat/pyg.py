@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Dict, Iterable, List, Optional, Protocol, Sequence, Tuple
 
 from torch import Tensor
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data, Dataset, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
@@ -94,6 +95,11 @@ def attributes_beside_fields(batch: BaseData) -> List[Tuple[dict, str]]:
     """Each attribute that is no field, and neither PyG's nor padlight's own, as the dict that holds it and its name."""
     holders = [vars(each) for each in (batch, *batch.stores)]
     return [(holder, name) for holder in holders for name in holder if name not in _BOOKKEEPING]
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """The entries of an ``EdgeIndex`` or an ``Index``. Any other tensor is returned as it is."""
+    return tensor.as_tensor() if isinstance(tensor, (EdgeIndex, Index)) else tensor
 
 
 def set_node_counts(store: BaseStorage, counts: List[int]) -> None:

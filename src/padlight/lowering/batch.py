@@ -13,7 +13,8 @@ from padlight.lowering.tensor import Facts, Padded
 def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, Any]) -> Any:
     """Return a field of a batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
     if slots is None:
-        return field.extents[0].rows(counts)
+        extent = field.extents[0]
+        return counts[extent.axis] if extent[2:] == (1, 0) else extent.rows(counts)
     dims: Dict[Any, Any] = dict(enumerate(slots.shape))
     dims.update({extent.dim: extent.rows(counts) for extent in field.extents})
     result = Padded(slots, list(dims.values()), _facts(field.indices, counts))
@@ -29,4 +30,5 @@ def _facts(indices: Optional[Indices], counts: Mapping[str, Any]) -> Facts:
     span = (int(indices.are_true), indices.high)
     axes = (*indices.into, indices.end) if len(indices.into) == 1 else ()
     below = tuple(counts[axis] for axis in axes if axis is not None and axis in counts)
-    return Facts(span, math.inf if indices.repeats is None else indices.repeats, largest, largest is not None, below)
+    repeats = math.inf if indices.repeats is None else indices.repeats
+    return Facts(span, repeats, largest, largest is not None and indices.is_sorted, below)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padlight.batching.padding.fixed_size import rounded_up
 from padlight.lowering.expressions import ANY, OPERATORS, Atom, Expression, Span, span_of
 from padlight.lowering.state import LOWERING, Frames, Restart, current_frames, lowering, refuse
 from padlight.lowering.texts import stand_in
@@ -19,6 +20,7 @@ _INTEGRAL = ("floor", "ceil", "trunc", "round", "eq", "lt", "le")
 _FRACTIONAL = ("truediv", "float", "sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow")
 _UFUNCS = {"multiply": "mul", "subtract": "sub", "divide": "truediv", "true_divide": "truediv", "power": "pow"}
 _UFUNCS.update({"maximum": "max", "minimum": "min", "floor_divide": "floordiv", "absolute": "abs"})
+UNBOUNDED = "a size is read from values that have no known bound"
 _USE_WHERE = "Replace `if tensor` and the like with torch.where"
 
 
@@ -213,10 +215,7 @@ def capacity(size: Size) -> int:
         return size
     high = lowering().memo(("capacity", size.key), lambda: span(size)[1])
     if not math.isfinite(high):
-        refuse(
-            "a size is read from values that have no known bound",
-            "Pass the size itself, such as num_classes, dim_size or num_nodes",
-        )
+        refuse(UNBOUNDED, "Pass the size itself, such as num_classes, dim_size or num_nodes")
     return max(int(high), 1)
 
 
@@ -292,12 +291,6 @@ def assume(name: str, first: Numeric, second: Numeric) -> bool:
         is_known = all(leaf.name in state.hints.values for leaf in condition.expression.leaves)
         state.guard(condition, bool(hint(condition)) if is_known else True)
     return bool(state.guards[condition.key].expected)
-
-
-def rounded_up(slots: float) -> int:
-    """To one of sixteen sizes in an octave, so that another run is likely to find its code in the cache."""
-    step = 2 ** max(int(math.log2(slots)) - 4, 0)
-    return math.ceil(slots / step) * step
 
 
 def learned_capacity(count: Size, wanted: float, most: float) -> Optional[int]:

@@ -1,6 +1,7 @@
 """Stand-ins for the builtins that can only return a plain number, such as ``len``, in the files that a step runs."""
 
 import functools
+import inspect
 import math
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Dict, Iterator, Set
@@ -8,7 +9,6 @@ from typing import Any, Callable, Dict, Iterator, Set
 import numpy as np
 from torch import Tensor
 
-from padlight import compat
 from padlight.compat import patches
 from padlight.compat.registry import stock_globals
 from padlight.lowering.counts import Number, Size, apply, is_number
@@ -23,7 +23,8 @@ IMPORTABLE: Dict[int, Any] = {}
 def _len(value: Any) -> Size:
     if isinstance(value, Padded) and value.dims:
         return value.dims[0]
-    return value.num_graphs if isinstance(compat.stored_num_graphs(value), Number) else len(value)
+    own = getattr(type(value), "__len__", None)  # The builtin would make a plain number of what that returns.
+    return own(value) if inspect.isfunction(own) and LOWERING.get() is not None else len(value)
 
 
 def _extreme(stock: Stock) -> Callable[..., Any]:

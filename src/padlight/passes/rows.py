@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.lowering.counts import rounded_up
+from padlight.batching.padding.fixed_size import rounded_up
 from padlight.passes.editing import insert
 from padlight.tracing.fx_queries import evaluate, inputs_of
 

@@ -13,9 +13,12 @@ from torch.fx import GraphModule
 from torch_geometric.data import Batch
 
 from padlight.batching.padding.gather import DeviceTable
+from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.steps import Step as LoaderStep
 from padlight.batching.padding.steps import Steps, step_of
 from padlight.batching.schema.field_names import base_name
+from padlight.lowering.counts import UNBOUNDED
 from padlight.masking.batch_weights import BatchWeights
 from padlight.passes.rows import Capacities
 from padlight.runtimes.base import Gradients, Runtime, StepOutput, Update
@@ -184,7 +187,7 @@ class ReplayRuntime(Runtime):
         if key not in self.stages:
             capacities = self.capacities.setdefault(repr(key), Capacities())
             settings = optimising(differentiate, capacities, self.least_saving)
-            traces = TraceCache(spec, settings, rewrite=_simplify, on_overflow=capacities.note_overflow)
+            traces = TraceCache(spec, settings, True, _simplify, capacities.note_overflow, LearnedSizes())
             self.stages[key] = _Stage(traces, self.compile and key not in self.uncompiled)
         stage = self.stages[key]
         stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
@@ -233,8 +236,20 @@ class ReplayRuntime(Runtime):
         self, stage: _Stage, batch: Batch, batch_weights: Optional[BatchWeights]
     ) -> Optional[Callable[[], List[StepOutput]]]:
         """Replay a batch as it is now, with a new trace if need be. Returns what ``_replay`` does."""
-        step = step_of(batch)
-        inputs = stage.traces.inputs(batch)
+        step, refusals = step_of(batch), []
+        while True:
+            inputs = stage.traces.inputs(batch)
+            try:
+                return self._on_inputs(stage, step, inputs, batch_weights)
+            except TraceError as error:
+                refusals += [] if UNBOUNDED in str(error) else [error]
+                if not stage.traces.relax(inputs, error):
+                    raise next(iter(refusals), error) from error.__cause__
+
+    def _on_inputs(
+        self, stage: _Stage, step: Optional[LoaderStep], inputs: Inputs, batch_weights: Optional[BatchWeights]
+    ) -> Optional[Callable[[], List[StepOutput]]]:
+        batch = inputs.batch
         for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
             arguments = trace.arguments(inputs, values, batch_weights)
             prepared, count = (

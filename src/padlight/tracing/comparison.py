@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padlight.batching.schema.trees import map_leaves, named_leaves
+from padlight.batching.schema.trees import map_batch, named_leaves
 from padlight.lowering.state import Restart
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.effects import Effect, InTraceOnly, Pending
 from padlight.tracing.float64 import Float64OnCpu, widen, widened
 from padlight.tracing.fx_queries import inputs_of, written_in
 from padlight.tracing.host_templates import Filler
-from padlight.tracing.inputs import Inputs
+from padlight.tracing.inputs import Inputs, cloned
 from padlight.tracing.python_state.slots import find_slots, standing_in
 from padlight.tracing.python_state.stand_ins import Copies, add_to
 from padlight.tracing.recording import Record, StepSpec, record_eagerly
@@ -87,11 +87,13 @@ class Verdict(NamedTuple):
 
 
 def check_mode(model: torch.nn.Module) -> str:
-    """Return what the module's ``check`` attribute asks for. A module without the mixin is not compared."""
-    mode = getattr(model, "check", "error") if hasattr(model, "input_grads") else "off"
-    if mode not in _MODES:
+    """Return what the module's ``check`` attribute asks for. Without the mixin, that name may have another use."""
+    mode = getattr(model, "check", "error")
+    if isinstance(mode, str) and mode in _MODES:
+        return mode
+    if hasattr(model, "input_grads"):
         raise ValueError(f"{type(model).__name__}.check is {mode!r}. Use one of {_MODES}.")
-    return mode
+    return "error"
 
 
 def require_agreement(
@@ -145,7 +147,7 @@ def compare(
         vars(state_usage).update({name: copy.copy(value) for name, value in vars(state_usage).items()})
         wide_spec = dataclasses.replace(spec, step=wide_step, state_usage=state_usage)
         wide_inputs = inputs.with_tensors(list(map(widen, inputs.tensors)))._replace(
-            batch=map_leaves(widen, inputs.batch)
+            batch=map_batch(widen, inputs.batch)
         )
         with widened(spec.model, _disturbed):
             try:
@@ -236,7 +238,7 @@ class _Runs:
         settings, state = self.trace.settings, [copies(group[0].get()) for group in self.slots]
         trained = [key for key, x in self.originals.items() if x.requires_grad and settings.differentiate]
         wanted = [copies.made[key][1] for key in trained]
-        batch = map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, self.inputs.batch)
+        batch = cloned(self.inputs.batch)
         with standing_in(self.slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
             with Repeatable():
                 record = record_eagerly(self.spec, batch, self.batch_weights, wanted, copies)

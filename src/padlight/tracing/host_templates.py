@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.matrices import layout_name, matrix_of
-from padlight.batching.schema.trees import map_leaves, named_leaves
+from padlight.batching.schema.trees import attributes_of, map_leaves, named_leaves, set_entry
 from padlight.lowering.counts import Number
 from padlight.lowering.masks import masked
 from padlight.lowering.sparse import SparseMatrix
@@ -108,12 +108,12 @@ class Collector:
         if (
             (callable(leaf) and not isinstance(leaf, torch.nn.Module))
             or isinstance(leaf, (Pending, HostValue))
-            or not getattr(leaf, "__dict__", None)
+            or not attributes_of(leaf)
         ):
             return leaf
         if id(leaf) not in self.seen:
             self.seen[id(leaf)] = leaf  # Until it is done, in case it refers to itself.
-            self.seen[id(leaf)] = _Object(leaf, self(vars(leaf)))
+            self.seen[id(leaf)] = _Object(leaf, self(attributes_of(leaf)))
         return self.seen[id(leaf)]
 
 
@@ -165,7 +165,8 @@ class Filler:
             return text
         if kind is _Object:
             made = copy.copy(leaf.value)
-            vars(made).update(self(leaf.attributes))
+            for name, value in self(leaf.attributes).items():
+                set_entry(made, name, value)
             return made
         return leaf.expression.value(self.values) if isinstance(leaf, Number) else leaf
 

@@ -1,6 +1,7 @@
 """A batch as the flat, padded tensors that a graph takes, and as what the traced step sees."""
 
 import dataclasses
+import functools
 from os.path import commonprefix
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -11,17 +12,28 @@ from torch_geometric.data.data import BaseData
 
 from padlight import compat
 from padlight.batching.padding.fixed_size import FieldPadder, PaddedField, filled_up
+from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.batching.padding.metadata import known_padding, set_padding
 from padlight.batching.padding.real_rows import has_real_rows, with_entries
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
 from padlight.batching.schema.layout import Extent
 from padlight.batching.schema.matrices import is_matrix
 from padlight.batching.schema.nesting import assign, flat_fields
-from padlight.batching.schema.trees import graphs_in, map_leaves, map_members, members_of, named_leaves
+from padlight.batching.schema.trees import (
+    attributes_of,
+    contents_of,
+    graphs_in,
+    map_batch,
+    map_members,
+    members_of,
+    set_entry,
+)
 from padlight.lowering.batch import field_of
 from padlight.lowering.sparse import SparseMatrix
 from padlight.lowering.tensor import Padded
 from padlight.tracing.trees import HostValue, LeafSpec, TraceError, forget_host_notes, is_constant, specs_of
+
+Graphs = List[Tuple[str, BaseData]]  # The PyG objects in a batch, by path.
 
 
 class Inputs(NamedTuple):
@@ -29,7 +41,7 @@ class Inputs(NamedTuple):
 
     Attributes:
         batch: The batch of real rows, as hooks have left it.
-        leaves: Its values by path, in the order of ``map_leaves``.
+        leaves: Its values by path, in the order of ``map_batch``.
         fields: By path, those that have padding, or are a count.
         counts: The real number of rows of each axis.
         capacities: The number of slots of each axis.
@@ -61,14 +73,30 @@ class Inputs(NamedTuple):
         """The capacities, and the bounds on indices, that a trace may rely on. Other bounds need another trace."""
         return [self.capacities, self.matrices, *(field[1:] for field in self.fields.values())]
 
+    @property
+    def has_learned_sizes(self) -> bool:
+        """Whether another loader has made the batch, and some dimension of its tensors varies."""
+        return not self.axes and any(each.value is not None and each.extents for each in self.fields.values())
+
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Inputs":
         return self._replace(tensors=list(tensors))
 
 
-def inputs_from(batch: Batch, padder: Optional[FieldPadder] = None, is_unseen: bool = False) -> Inputs:
-    """Take a batch of real rows apart, or a tuple or dict of those, and pad each field."""
+def inputs_from(
+    batch: Batch, padder: Optional[FieldPadder] = None, is_unseen: bool = False, sizes: Optional[LearnedSizes] = None
+) -> Inputs:
+    """Take a batch of real rows apart, or a tuple or dict of those, and pad each field.
+
+    The batch of another loader is padded as ``sizes`` has learned, or without that not at all.
+    """
     dense, padder = _dense(batch), padder or FieldPadder()
-    found = Inputs(batch, named_leaves(dense, "batch", _are_names), {}, {}, {}, [], [], dense, {}, {})
+    leaves, containers = contents_of(dense, "batch")
+    leaves = [(name, compat.plain_tensor(leaf)) for name, leaf in leaves]
+    graphs = [(path, part) for path, part in containers if isinstance(part, BaseData)]
+    found = Inputs(batch, leaves, {}, {}, {}, [], [], dense, {}, {})
+    for name, leaf in leaves:
+        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+            raise TraceError(f"{name} is a sparse tensor that the loader did not make. Make it in a transform.")
     samples: Dict[int, str] = {}  # The parts of an item have the same `ids`, and share the axis of the graphs.
     originals = dict(members_of(batch)) if dense is not batch else {}
     for path, part in members_of(dense):
@@ -81,36 +109,61 @@ def inputs_from(batch: Batch, padder: Optional[FieldPadder] = None, is_unseen: b
         found.counts.update({axes[axis]: count for axis, count in own.counts.items()})
         found.capacities.update({axes[axis]: slots for axis, slots in own.capacities.items()})
         for key, field in own.fields.items():
-            name = f".{key}" if store_of(key) is None else f"[{store_of(key)!r}].{base_name(key)}"
-            found.fields[f"batch{path}{name}"] = field if is_first else _renamed(field, axes)
+            found.fields[f"batch{path}{_in_graph(key)}"] = field if is_first else _renamed(field, axes)
         if padding.layout.matrices:
             found.matrices.update({(path, key): kind for key, kind in _matrices(originals[path]).items()})
     if len(found.axes) > 1 or "" not in found.axes:
         _pad_beside_graphs(found)
-    padded = [(name, found.fields[name].value if name in found.fields else leaf) for name, leaf in found.leaves]
-    for name, leaf in padded:
-        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
-            raise TraceError(f"{name} is a sparse tensor that the loader did not make. Make it in a transform.")
+    numbers = [] if found.axes else _numbers_of_graphs(graphs)
+    if sizes is not None and not found.axes:
+        for own, learned in zip(
+            (found.fields, found.counts, found.capacities), sizes(leaves + numbers, _cat_dims(graphs))
+        ):
+            own.update(learned)  # type: ignore[arg-type]
+    padded = [(name, found.fields[name].value if name in found.fields else leaf) for name, leaf in leaves + numbers]
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
-    beside = [(name, holder[key]) for name, holder, key in _beside_fields(batch)]
+    beside = [(name, holder[key]) for name, holder, key in _beside_fields(graphs)]
     specs = specs_of(padded) + [LeafSpec(name, [value] if _is_plain(value) else "") for name, value in beside]
-    return found._replace(leaves=found.leaves + beside, tensors=tensors, leaf_specs=specs)
+    specs += [LeafSpec(f"{name}.requires_grad", True) for name, leaf in leaves if _requires_grad(leaf)]
+    return found._replace(leaves=leaves + beside, tensors=tensors, leaf_specs=specs)
 
 
-def _beside_fields(batch: Batch) -> List[Tuple[str, dict, str]]:
+def _requires_grad(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
+def cloned(batch: Batch) -> Batch:
+    """A copy for a run that must leave the batch as it is."""
+    return map_batch(lambda x: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, batch)
+
+
+def _numbers_of_graphs(graphs: Graphs) -> List[Tuple[str, object]]:
+    counts = [(f"{path}.num_graphs", compat.stored_num_graphs(part)) for path, part in graphs]
+    return [(name, count) for name, count in counts if count is not None]
+
+
+def _cat_dims(graphs: Graphs) -> Dict[str, int]:
+    found = {}
+    for path, part in graphs:
+        for key, value in fields_of(part).items():
+            if isinstance(value, Tensor):
+                store = part if store_of(key) is None else part[store_of(key)]
+                found[path + _in_graph(key)] = part.__cat_dim__(base_name(key), value, store) or 0
+    return found
+
+
+def _in_graph(key: str) -> str:
+    return f".{key}" if store_of(key) is None else f"[{store_of(key)!r}].{base_name(key)}"
+
+
+def _beside_fields(graphs: Graphs) -> List[Tuple[str, dict, str]]:
     """The path, the holder and the name of each attribute that PyG keeps out of the fields, such as ``_scale``."""
-    parts = [(path, part) for path, part in members_of(batch) if isinstance(part, BaseData)]
-    found = [(path, *each) for path, part in parts for each in compat.attributes_beside_fields(part)]
-    return [(f"batch{path}.{key}", holder, key) for path, holder, key in found]
+    found = [(path, *each) for path, part in graphs for each in compat.attributes_beside_fields(part)]
+    return [(f"{path}.{key}", holder, key) for path, holder, key in found]
 
 
 def _is_plain(value: object) -> bool:
     return is_constant(value) or isinstance(value, str)
-
-
-def _are_names(tree: object) -> bool:
-    """Strings beside the graphs are as many as those, and so must be one leaf."""
-    return type(tree) is list and bool(tree) and all(isinstance(item, str) for item in tree)
 
 
 def _dense(batch: Batch) -> Any:
@@ -153,18 +206,23 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
 
     def symbolic(leaf: Any) -> Any:
         name, slots = names.pop(), tensors.pop() if isinstance(leaf, Tensor) else None
+        if slots is not None and _requires_grad(leaf):
+            slots = slots.detach().requires_grad_()
         if name in inputs.fields:
             return field_of(inputs.fields[name], slots, counts)
         if slots is not None:
             return Padded(slots, slots.shape)
         return leaf if is_constant(leaf) else HostValue(name)
 
-    batch = map_leaves(symbolic, inputs.dense, _are_names)
-    for name, holder, key in _beside_fields(batch):
+    batch = map_batch(symbolic, inputs.dense)
+    graphs = [(path, part) for path, part in contents_of(batch, "batch").containers if isinstance(part, BaseData)]
+    for name, holder, key in _beside_fields(graphs):
         holder[key] = holder[key] if _is_plain(holder[key]) else HostValue(name, "is no field")
-    parts = {path: part for path, part in members_of(batch) if isinstance(part, BaseData)}
-    for part in parts.values():
+    for path, part in graphs:
         forget_host_notes(part)
+        if f"{path}.num_graphs" in inputs.fields and not inputs.axes:
+            compat.set_num_graphs(part, field_of(inputs.fields[f"{path}.num_graphs"], None, counts))
+    parts = dict(members_of(batch))
     for path, axes in inputs.axes.items():
         padding = known_padding(parts[path])
         sizes = {axis: counts[axes[axis]] for axis in padding.sizes}
@@ -178,50 +236,52 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
 
 
 class Edits:
-    """What a step does to the fields of its batch, which hooks see afterwards."""
+    """What a step does to its batch, which hooks see afterwards."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.before = self._fields(batch)
+        leaves, containers = contents_of(batch)
+        self.tensors = [(path, leaf, _writes(leaf)) for path, leaf in leaves if isinstance(leaf, Tensor)]
+        self.containers = [
+            (path, each, _entries(each)) for path, each in containers if not _is_in_graph(path, containers)
+        ]
 
-    @staticmethod
-    def _fields(batch: Batch) -> Dict[Tuple[Optional[str], str], Tuple[Any, Any]]:
-        """By the path of their batch and their name. What lies outside PyG objects has only a path."""
-        found: Dict[Tuple[Optional[str], str], Any] = {}
-        for path, part in members_of(batch):
-            if isinstance(part, BaseData):
-                found.update({(path, key): value for key, value in flat_fields(part).items()})
-            else:
-                found.update({(None, name): value for name, value in named_leaves(part, f"batch{path}")})
-        return {key: (value, _writes(value)) for key, value in found.items()}
-
-    def __iter__(self) -> Iterator[Tuple[Callable[..., None], str, Any]]:
-        """Calls that take the real batch, a key and a value."""
-        now = self._fields(self.batch)
-        for (path, key), (value, writes) in self.before.items():
-            if _writes(value) != writes:
-                yield _editor(path, in_place=True), key, value
-            if (path, key) not in now and path is not None:
-                yield _editor(path), key, None
-        for (path, key), (value, _) in now.items():
-            if path is not None and ((path, key) not in self.before or value is not self.before[path, key][0]):
-                yield _editor(path), key, value
+    def __iter__(self) -> Iterator[Tuple[Callable[..., None], object, object]]:
+        """Calls that take the real batch, a key and a value. Inner ones come first, while their paths still hold."""
+        yield from ((_write, path, leaf) for path, leaf, writes in self.tensors if _writes(leaf) != writes)
+        for path, container, before in self.containers:
+            edit, now = functools.partial(_assign, path), _entries(container)
+            yield from ((edit, key, ...) for key in before if key not in now)
+            yield from ((edit, key, value) for key, value in now.items() if value is not before.get(key, ...))
 
 
-def _writes(value: object) -> Optional[int]:
+def _is_in_graph(path: str, containers: List[Tuple[str, object]]) -> bool:
+    outer = (each for each, part in containers if isinstance(part, BaseData))
+    return any(path.startswith((f"{each}.", f"{each}[")) for each in outer)
+
+
+def _entries(container: object) -> Dict[Any, object]:
+    if isinstance(container, BaseData):
+        return dict(flat_fields(container))
+    if isinstance(container, (list, tuple)):
+        return dict(enumerate(container))
+    return dict(container) if isinstance(container, dict) else attributes_of(container)
+
+
+def _writes(value: Tensor) -> Optional[int]:
     if isinstance(value, SparseMatrix):
         return None
     return value.refresh().writes if isinstance(value, Padded) else compat.version_of(value)
 
 
-def _editor(path: Optional[str], in_place: bool = False) -> Callable[..., None]:
-    def edit(batch: Batch, key: str, value: Any) -> None:
-        part = None if path is None else dict(members_of(batch))[path]
-        if in_place:
-            (dict(named_leaves(batch, "batch")) if part is None else flat_fields(part))[key].detach().copy_(value)
-        elif value is None and key in fields_of(part):
-            del fields_of(part)[key]
-        elif value is not None:
-            assign(fields_of(part), key, value)
+def _write(batch: Batch, path: str, value: Tensor) -> None:
+    dict(contents_of(batch).leaves)[path].detach().copy_(value)
 
-    return edit
+
+def _assign(path: str, batch: Batch, key: str, value: object) -> None:
+    container = dict(contents_of(batch).containers)[path] if path else batch
+    if not isinstance(container, BaseData):
+        set_entry(container, key, value)
+    elif value is not ...:
+        assign(fields_of(container), key, value)
+    elif key in fields_of(container):
+        del fields_of(container)[key]

@@ -141,7 +141,7 @@ class _Numbers:
     def counts(self, inputs: Inputs) -> Dict[str, Any]:
         # A batch that is all padding is never traced or replayed, so there is a graph.
         spans = {axis: (int(axis == "graph"), slots) for axis, slots in inputs.capacities.items()}
-        return {axis: self.symbol(axis, count, spans[axis]) for axis, count in inputs.counts.items()}
+        return {axis: self.symbol(axis, count, spans.get(axis, ANY)) for axis, count in inputs.counts.items()}
 
     def lift(self, read: Read) -> Any:
         name = read.label + "'" * sum(known.rstrip("'") == read.label for known in self.lifted)

@@ -14,7 +14,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
-from padlight.batching.schema.trees import map_leaves
 from padlight.lowering.counts import number_of
 from padlight.lowering.expressions import ANY, Atom, Expression
 from padlight.lowering.requirements import first_failure
@@ -24,7 +23,7 @@ from padlight.masking.running import running
 from padlight.tracing.forward import ForwardRecorder, Pass, differentiate
 from padlight.tracing.fx_queries import inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, filling, refers_to_batch
-from padlight.tracing.inputs import Inputs
+from padlight.tracing.inputs import Inputs, cloned
 from padlight.tracing.python_state.guards import Guards
 from padlight.tracing.python_state.objects import is_param_groups
 from padlight.tracing.python_state.slots import Slot, Write, find_slots, standing_in
@@ -102,6 +101,7 @@ class Trace:
         leaf_specs: The names, shapes and dtypes of the inputs that it was traced on.
         bounds: The capacities of those inputs, and the bounds on their indices.
         forward: What the passes have made of the forward graph, if any ran. It takes the inputs of ``graph``.
+        number_slots: The length of the vector in which it gets numbers.
     """
 
     model: torch.nn.Module
@@ -117,6 +117,7 @@ class Trace:
     leaf_specs: List[LeafSpec]
     bounds: List[Any]
     forward: Optional[GraphModule]
+    number_slots: int
 
     def state(self) -> List[Tensor]:
         """Return the tensors that the graph takes first, as Python holds them now."""
@@ -195,9 +196,8 @@ class Trace:
     def identity(self) -> str:
         """A string that is equal for traces that compute the same."""
         literals = [value.tolist() for value in self.graph.buffers()]
-        return repr(
-            (self.graph.code, literals, [(t.shape, t.stride(), t.dtype) for t in self.state()], self.leaf_specs)
-        )
+        state = [(t.shape, t.stride(), t.dtype) for t in self.state()]
+        return repr((self.graph.code, literals, state, self.leaf_specs, self.number_slots))
 
     @functools.cached_property
     def optimizer_edits(self) -> List[str]:
@@ -237,7 +237,7 @@ def device_of(model: torch.nn.Module, inputs: Inputs) -> torch.device:
 
 
 def hints_for(inputs: Inputs) -> Hints:
-    return Hints(may_pin=inputs.capacities.get("graph", 0) <= 2)
+    return Hints(may_pin=inputs.capacities.get("graph", 0) <= 2 and not inputs.has_learned_sizes)
 
 
 def trace_step(
@@ -266,7 +266,7 @@ def _rewrite(trace: Trace, forward: GraphModule, inputs: Inputs, arguments: List
     for node, tensor in zip(inputs_of(forward), trace.state()):
         node.meta.update(is_state=True, is_trained=has_objective and tensor.requires_grad)
     output = next(iter(reversed(forward.graph.nodes)))
-    samples = inputs.counts.get("seed", inputs.counts.get("graph", 1))
+    samples = inputs.counts.get("seed", inputs.counts.get("graph", min(inputs.counts.values(), default=1)))
     forward.meta.update(examples=[*trace.state(), *arguments], samples=max(samples, 1))
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for rewrite in trace.settings.passes:
@@ -317,7 +317,7 @@ def _lowered(spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weig
 
 def run_eagerly(spec: StepSpec, inputs: Inputs, settings: TraceSettings) -> None:
     """Run the stock step and undo it, but for what it imports or puts into an ``lru_cache``."""
-    batch = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, inputs.batch)
+    batch = cloned(inputs.batch)
     device = device_of(spec.model, inputs)
     same_draws = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with torch.inference_mode(False), keeping_generators(), same_draws, _keeping_weights(spec.model):
@@ -430,6 +430,7 @@ def _traced(
         inputs.leaf_specs,
         inputs.bounds,
         graph if recorder and not recorder.has_gradients else None,
+        len(vector),
     )
 
 
@@ -444,7 +445,7 @@ def materialize(spec: StepSpec, batch: object) -> None:
     try:
         spec.model.eval()
         with torch.inference_mode(False), torch.no_grad(), undoing_effects(spec.model, spared):
-            spec.eagerly(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch))
+            spec.eagerly(cloned(batch))
     finally:
         for module, mode in modes:
             module.training = mode

@@ -1,12 +1,18 @@
 """The traces of one step: which one a batch may use, and when another is made."""
 
+import operator
 from typing import Callable, Dict, Iterator, List, Optional, Tuple
 
+import torch
+from torch import Tensor
 from torch_geometric.data import Batch
 
 from padlight import compat
 from padlight.batching.padding.fixed_size import FieldPadder
+from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.batching.padding.steps import step_of
+from padlight.lowering.counts import UNBOUNDED
+from padlight.lowering.rules.autograd import autograd_nodes
 from padlight.lowering.state import Guard
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import require_agreement
@@ -25,6 +31,7 @@ class TraceCache:
 
     ``rewrite`` brings each new graph into the form that will run. With ``is_compared``, that is first compared
     with the eager step. ``on_overflow`` is called when a batch exceeds a capacity that a pass has learned.
+    Without ``sizes``, the batches of other loaders must all have one shape.
 
     Attributes:
         known: The traces, with the one that was used last in front.
@@ -39,7 +46,9 @@ class TraceCache:
         is_compared: bool = True,
         rewrite: Callable[[Trace], None] = lambda trace: None,
         on_overflow: Callable[[], None] = lambda: None,
+        sizes: Optional[LearnedSizes] = None,
     ) -> None:
+        self.sizes = sizes
         self.on_overflow = on_overflow
         self.rewrite = rewrite
         self.spec = spec
@@ -63,7 +72,18 @@ class TraceCache:
         cut_in_place(batch)  # A module without the mixin has not done that.
         if not self.known:
             materialize(self.spec, batch)
-        return inputs_from(batch, self.padder, is_unseen)
+        inputs = inputs_from(batch, self.padder, is_unseen, self.sizes)
+        if self.settings.differentiate:
+            _refuse_gradients_into_batch(inputs)
+        if self.sizes is not None and not inputs.axes:
+            for trace in [each for each in self.known if _is_superseded(each, inputs)]:
+                self._drop(trace)
+        return inputs
+
+    def relax(self, inputs: Inputs, error: TraceError) -> bool:
+        """Whether it is worth taking the batch apart anew, after ``error`` has ended a trace on these ``inputs``."""
+        is_learned = self.sizes is not None and not inputs.axes
+        return is_learned and self.sizes.relax(UNBOUNDED in str(error))  # type: ignore[union-attr]
 
     def fitting(
         self,
@@ -110,10 +130,13 @@ class TraceCache:
         """If so, it is dropped. The larger one that takes its place does not count as a further trace."""
         if failed is None or not failed.is_capacity:
             return False
-        self.known.remove(trace)
-        self.codes.pop(trace.identity, None)
+        self._drop(trace)
         self.on_overflow()
         return True
+
+    def _drop(self, trace: Trace) -> None:
+        self.known.remove(trace)
+        self.codes.pop(trace.identity, None)
 
     def note_replay(self, trace: Trace) -> bool:
         """Whether ``trace`` may be replayed without ``fitting``, as it is the latest."""
@@ -135,7 +158,7 @@ class TraceCache:
             self.lifts += sum(self.spec.state_usage.lift(change.number) for change in changes if change.number)
         elif self.known:
             self.miss = _shape_change(self.known[0].leaf_specs, inputs.leaf_specs)
-            if not inputs.counts:
+            if not inputs.counts and self.sizes is None:
                 raise TraceError(
                     f"{self.miss}. A traced step needs batches of one shape: load them with padlight.PaddedDataModule "
                     "or padlight.create_dataloader." + self.first_use
@@ -163,6 +186,23 @@ class TraceCache:
         self.codes[identity] = None
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace
+
+
+def _is_superseded(trace: Trace, inputs: Inputs) -> bool:
+    """What has been learned of another loader's sizes is never unlearned."""
+    names = ([leaf.name for leaf in each.leaf_specs] for each in (trace, inputs))
+    return trace.bounds != inputs.bounds and operator.eq(*names)
+
+
+def _refuse_gradients_into_batch(inputs: Inputs) -> None:
+    for name, leaf in inputs.leaves:
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            sources = [leaf, *(getattr(node, "variable", None) for node in autograd_nodes(leaf))]
+            if any(isinstance(each, torch.nn.Parameter) for each in sources):
+                raise TraceError(
+                    f"{name} is computed from parameters, as by a hook, but a traced step's gradients end at its "
+                    "batch. Compute it in the step, or leave the strategy unset, to run eagerly on a CPU or GPU."
+                )
 
 
 def _shape_change(traced: List[LeafSpec], found: List[LeafSpec]) -> str:

@@ -21,9 +21,10 @@ class Indices(NamedTuple):
 
     high: int  # They lie between 0 and this.
     repeats: Optional[int] = None  # How often one can occur in a row.
-    end: Optional[str] = None  # For a sorted vector, the count that is its last entry plus one.
+    end: Optional[str] = None  # The count that is their largest plus one.
     are_true: bool = False
     into: Tuple[str, ...] = ()  # The axis at whose real rows they point, or one for each row of a matrix.
+    is_sorted: bool = True  # Of those that have an end.
 
 
 class PaddedField(NamedTuple):
@@ -130,6 +131,12 @@ class FieldPadder:
         repeats = _loosened(indices.repeats) if "repeats" in broken else indices.repeats
         end, into = None if "end" in broken else indices.end, () if "into" in broken else indices.into
         return indices._replace(repeats=None if "more repeats" in broken else repeats, end=end, into=into)
+
+
+def rounded_up(slots: float) -> int:
+    """To one of sixteen sizes in an octave, so that another run is likely to find its code in the cache."""
+    step = 2 ** max(int(math.log2(slots)) - 4, 0)
+    return math.ceil(slots / step) * step
 
 
 def filled_up(value: Tensor, dim: int, slots: int) -> Tensor:

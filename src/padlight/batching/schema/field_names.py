@@ -131,10 +131,10 @@ def stores_of(graph: HeteroData) -> Dict[Optional[Store], Any]:
 
 def fields_of(graph: Any) -> Any:
     """``graph``, to be read and written by the names above: ``[key]``, ``in``, ``del`` and ``items()``."""
-    return _Fields(graph) if isinstance(graph, HeteroData) else graph
+    return Fields(graph) if isinstance(graph, HeteroData) else graph
 
 
-class _Fields:
+class Fields:
     def __init__(self, graph: HeteroData) -> None:
         self.stores = stores_of(graph)
 

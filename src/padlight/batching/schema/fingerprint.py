@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch_geometric import EdgeIndex, Index
 from torch_geometric.data.data import BaseData, Data
 from torch_geometric.data.storage import BaseStorage
 
@@ -158,8 +157,8 @@ class _Reader:
             self.read(entries[place::width], depth)
 
     def _tensors(self, tensors: Sequence[Tensor]) -> None:
-        if isinstance(tensors[0], (Index, EdgeIndex)):
-            tensors = [cast(Index, tensor).as_tensor() for tensor in tensors]
+        if type(tensors[0]) is not Tensor:
+            tensors = list(map(compat.plain_tensor, tensors))
         try:
             sizes = np.array(list(map(compat.bytes_in, tensors)))
             self._plain([sizes.tobytes(), list(map(Tensor.data_ptr, tensors)) if Tensor in self.by_place else None])

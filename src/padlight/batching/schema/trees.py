@@ -5,16 +5,19 @@ Torch's pytrees do not serve here: before torch 2.2 they give no paths, and cann
 
 import copy
 import dataclasses
-from typing import Any, Callable, List, Optional, Tuple, TypeVar
+from types import MemberDescriptorType, ModuleType
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple, TypeVar
 
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
-from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.batching.schema.field_names import Fields, base_name, fields_of, store_of
 
 Tree = TypeVar("Tree")
 IsLeaf = Optional[Callable[[Any], bool]]
 Entries = List[Tuple[Any, Any]]  # The keys and the items of one container.
+
+_DEEPEST = 6  # How far an object is searched for tensors.
 
 
 class _Field(tuple):
@@ -34,11 +37,34 @@ def rebuilt(tree: Any, items: List[Any]) -> Any:
         return dict(zip(tree, items))
     if isinstance(tree, (list, tuple)):
         return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
+    return _copy_with(tree, items)
+
+
+def _copy_with(tree: Tree, items: List[object]) -> Tree:
     result = copy.copy(tree)
-    holder = fields_of(result) if isinstance(result, BaseData) else vars(result)
-    for (key, _), item in zip(list(holder.items()), items):
-        holder[key] = item
+    holder = fields_of(result) if isinstance(result, BaseData) else result if isinstance(result, dict) else None
+    for (key, _), item in zip(list((attributes_of(result) if holder is None else holder).items()), items):
+        set_entry(result if holder is None else holder, key, item)
     return result
+
+
+def attributes_of(value: object) -> Dict[str, object]:
+    """Those in an object's dictionary and in its ``__slots__``."""
+    members = (pair for kind in type(value).__mro__ if "__slots__" in vars(kind) for pair in vars(kind).items())
+    slots = [name for name, each in members if isinstance(each, MemberDescriptorType) and hasattr(value, name)]
+    return {**{name: getattr(value, name) for name in slots}, **getattr(value, "__dict__", {})}
+
+
+def set_entry(container: Any, key: Any, item: object) -> None:
+    """Set an item or an attribute, even of a frozen object. An ellipsis deletes it."""
+    if isinstance(container, list):
+        container[key : None if item is ... else key + 1] = [] if item is ... else [item]
+    elif not isinstance(container, (dict, BaseData, Fields)):
+        object.__delattr__(container, key) if item is ... else object.__setattr__(container, key, item)
+    elif item is ...:
+        del container[key]
+    else:
+        container[key] = item
 
 
 def map_leaves(fn: Callable[[Any], object], tree: Tree, is_leaf: IsLeaf = None) -> Any:
@@ -62,6 +88,31 @@ def keyed_leaves(tree: object, is_leaf: IsLeaf = None) -> List[Tuple[tuple, Any]
 def named_leaves(tree: object, name: str, is_leaf: IsLeaf = None) -> List[Tuple[str, Any]]:
     """The same, each with its path after ``name``, such as ``batch[0].x``."""
     return [(name + "".join(map(_in_path, keys)), leaf) for keys, leaf in keyed_leaves(tree, is_leaf)]
+
+
+def map_batch(fn: Callable[[Any], object], batch: Tree, outer: Tuple[object, ...] = ()) -> Any:
+    """As ``map_leaves``, for what any loader yields. It goes into objects too, and each container keeps its class."""
+    entries = _entries_in_batch(batch, outer)
+    if entries is None:
+        return fn(batch)
+    items = [map_batch(fn, item, (*outer, batch)) for _, item in entries]
+    return rebuilt(batch, items) if isinstance(batch, (list, tuple)) else _copy_with(batch, items)
+
+
+class Contents(NamedTuple):
+    """The leaves of a batch in the order of ``map_batch``, and its containers from the inside out, all by path."""
+
+    leaves: List[Tuple[str, Any]]
+    containers: List[Tuple[str, Any]]
+
+
+def contents_of(batch: object, path: str = "", outer: Tuple[object, ...] = ()) -> Contents:
+    entries, found = _entries_in_batch(batch, outer), Contents([], [])
+    for key, item in entries or ():
+        for own, inner in zip(found, contents_of(item, path + _in_path(key), (*outer, batch))):
+            own += inner
+    (found.leaves if entries is None else found.containers).append((path, batch))
+    return found
 
 
 def column_name(name: str, keys: tuple) -> str:
@@ -98,7 +149,25 @@ def _entries(tree: object) -> Optional[Entries]:
         return list(enumerate(tree))
     if isinstance(tree, BaseData):
         return [(_Field((store_of(key), base_name(key))), value) for key, value in fields_of(tree).items()]
-    return list(vars(tree).items()) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else None
+    return list(attributes_of(tree).items()) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else None
+
+
+def _entries_in_batch(tree: object, outer: Tuple[object, ...]) -> Optional[Entries]:
+    """As ``_entries``, and those of any object that holds tensors. ``outer`` has what lies around it."""
+    if isinstance(tree, (Tensor, str, int, float, ModuleType)) or any(tree is each for each in outer):
+        return None
+    if any(isinstance(each, BaseData) for each in outer) and not _holds_tensors(tree):
+        return None
+    entries = _entries(tree)
+    is_object = entries is None
+    entries = ([] if callable(tree) else list(attributes_of(tree).items())) if entries is None else entries
+    if not is_object and not (isinstance(tree, list) and entries):
+        return entries
+    # Names and the like are as many as the samples, and so must be one leaf.
+    kinds = (Tensor,) if is_object else (Tensor, int, float)
+    is_near = len(outer) < _DEEPEST
+    inside = (isinstance(x, kinds) or (is_near and _entries_in_batch(x, (*outer, tree))) for _, x in entries)
+    return entries if any(inside) else None
 
 
 def _in_path(key: object) -> str:
