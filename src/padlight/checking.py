@@ -58,7 +58,7 @@ class Report:
         >>> graphs = [Data(x=torch.randn(n, 4), edge_index=torch.tensor([[0], [1]])) for n in (2, 3)]
         >>> def branching(model, batch):
         ...     out = model(batch.x)
-        ...     return out if out.sum() > 0 else -out
+        ...     return out if torch.rand(()) > 0.5 else -out
         >>> report = padlight.check(torch.nn.Linear(4, 2), graphs, branching)
         >>> report.verdict, report.static, bool(report)
         ('exact', False, False)
@@ -161,7 +161,7 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
     for training in (True, False):
         if model.training != training:
             model.train(training)
-        retrace = functools.partial(trace_step, settings=TraceSettings(training, grad_enabled=True))
+        retrace = functools.partial(trace_step, settings=TraceSettings(training, grad_enabled=True, guards_values=True))
         try:
             trace = retrace(spec, inputs)
         except TraceError as error:

@@ -4,10 +4,8 @@ import copy
 import sys
 
 import pytest
-import pytorch_lightning
-import torch
 
-from padlight import IPUAccelerator, IPUStrategy, PaddedDataModule
+from padlight import IPUStrategy, PaddedDataModule
 
 from ipu_support import Ipu
 from support import Module, close, graphs, trainer
@@ -67,27 +65,3 @@ def test_float64_is_refused_by_poptorch_and_named_by_the_emulator(double):
         IPU.trainer().fit(Module(), PaddedDataModule(graphs(10)))
     with pytest.warns(UserWarning, match="float64.*PopTorch refuses it"):
         trainer("emulator", max_steps=1).fit(Module(), PaddedDataModule(graphs(10)))
-
-
-class Legacy(pytorch_lightning.LightningModule):
-    def training_step(self, batch):
-        raise AssertionError("trained on the CPU")
-
-    def configure_optimizers(self):
-        return None
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"accelerator": "ipu"},
-        {"accelerator": IPUAccelerator()},
-        {"strategy": "ipu"},
-        {"strategy": "static"},
-        {"accelerator": "ipu", "strategy": IPUStrategy()},
-        {"strategy": IPUStrategy()},
-    ],
-)
-def test_a_trainer_from_pytorch_lightning(arguments):
-    with pytest.raises(TypeError, match="import lightning as L"):
-        pytorch_lightning.Trainer(logger=False, **arguments).fit(Legacy(), [torch.ones(1)])

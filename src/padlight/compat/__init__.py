@@ -97,4 +97,23 @@ from padlight.compat.torch import (
     writes_in_place,
     written_arguments,
 )
-from padlight.compat.torchmetrics import forget_step_value, load_metric_state, state_names, sync_empty_lists
+from padlight.compat.torchmetrics import (
+    batch_value,
+    forget_step_value,
+    load_metric_state,
+    state_names,
+    sync_empty_lists,
+)
+from padlight.compat.torchscript import (
+    SCRIPTS,
+    Script,
+    ScriptBlock,
+    ScriptNode,
+    ScriptObject,
+    ScriptParameter,
+    binding_of,
+    compiled_part_with,
+    owners_of,
+    schema_of,
+    script_attribute,
+)

@@ -27,6 +27,13 @@ DEFAULT_STRATEGY = Patch(
     "Only `IPUAccelerator` gets a different answer.",
     f"{_LIGHTNING}/trainer/connectors/accelerator_connector.py",
 )
+TWINS = Patch(
+    "`__init__`, `fit`, `validate`, `test` and `predict` of `pytorch_lightning.Trainer`",
+    AT_IMPORT,
+    "That package has classes of its own, and takes no others. Each of padlight's objects that it is given gets a "
+    "subclass with those as bases. Other arguments pass unchanged.",
+    f"{_LIGHTNING}/trainer/trainer.py",
+)
 SPAWNED_RESULTS = Patch(
     "Lightning's `_MultiProcessingLauncher.get_extra_results` and `update_main_process_results`",
     AT_IMPORT,
@@ -154,6 +161,12 @@ EARLY_APPLY = Patch(
     "An `apply` that was looked up before the trace cannot be replaced. This notices its call, which is then refused.",
     f"{_TORCH}/autograd/function.py",
 )
+SCRIPTS = Patch(
+    "`__call__` of TorchScript's functions and methods",
+    IN_TRACE,
+    "Compiled code does not reach a function mode, so the script's graph is run in Python instead.",
+    f"{_TORCH}/csrc/jit/python/script_init.cpp",
+)
 CHECKPOINT = Patch(
     "`torch.utils.checkpoint.checkpoint`",
     IN_TRACE,
@@ -207,8 +220,8 @@ UNSEEN_STATE = Patch(
     f"{_PYTHON}/Doc/library/functions.rst",
 )
 SHADOWS = Patch(
-    "In the globals of the files that the step runs: `len`, `min`, `max`, `print`, `int`, `float`, `getattr` and its "
-    "kind, `math` and its functions, and any function above that the file has imported by name",
+    "In the globals of the files that the step runs: `len`, `min`, `max`, `sum`, `print`, `int`, `float`, `getattr` "
+    "and its kind, `math` and its functions, and any function above that the file has imported by name",
     IN_TRACE,
     "The builtins can only return plain numbers, which would fix a size, and a computed name has to be noted. "
     "Another thread gets stock results from the stand-ins, but `type(x) is int` is false in a file while its "

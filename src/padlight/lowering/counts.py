@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, NoReturn, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, List, NoReturn, Optional, Sequence, Union
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ _FRACTIONAL = ("truediv", "float", "sqrt", "exp", "log", "log2", "log10", "sin",
 _UFUNCS = {"multiply": "mul", "subtract": "sub", "divide": "truediv", "true_divide": "truediv", "power": "pow"}
 _UFUNCS.update({"maximum": "max", "minimum": "min", "floor_divide": "floordiv", "absolute": "abs"})
 UNBOUNDED = "a size is read from values that have no known bound"
-_USE_WHERE = "Replace `if tensor` and the like with torch.where"
+USE_WHERE = "Replace `if tensor` and the like with torch.where"
 
 
 class Number:
@@ -56,6 +56,8 @@ class Number:
         return not decide("eq", self, 0)
 
     def __hash__(self) -> int:
+        if _is_count(self) and not lowering().hints.may_pin:  # As for torch's symbols, so that caches step aside.
+            raise TypeError(f"unhashable: {outline(self)} changes from batch to batch")
         return hash(pin(self))
 
     def __index__(self) -> int:
@@ -226,7 +228,7 @@ def hint(number: Numeric) -> Any:
     state = lowering()
     if not all(leaf.name in state.hints.values for leaf in number.expression.leaves):
         if not state.is_guarded or state.has_values:
-            refuse(f"Python needs the value of {number}", _USE_WHERE)
+            refuse(f"Python needs the value of {number}", USE_WHERE)
         state.hints.needs_values = True
         raise Restart
     return number.expression.value(state.hints.values)
@@ -271,8 +273,11 @@ def decide(name: str, first: Numeric, second: Numeric) -> bool:
     condition = apply(name, first, second)
     if not isinstance(condition, Number):
         return bool(condition)
-    _refuse_learned_values(condition)
     state = lowering()
+    if state.guards_values:
+        state.branches += [(leaf.name, current_frames()) for leaf in _learned_leaves(condition)]
+    else:
+        _refuse_learned_values(condition)
     if condition.key not in state.guards:
         state.guard(condition, bool(hint(condition)))
     return bool(state.guards[condition.key].expected)
@@ -311,9 +316,17 @@ def learned_capacity(count: Size, wanted: float, most: float) -> Optional[int]:
     return slots
 
 
+def _learned_leaves(number: Number) -> List[Atom]:
+    return [leaf for leaf in number.expression.leaves if leaf.is_learned and leaf.span[1] == math.inf]
+
+
 def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> None:
-    if any(leaf.is_learned and leaf.span[1] == math.inf for leaf in number.expression.leaves):
-        refuse("Python needs the value of a tensor that depends on the weights or on chance", _USE_WHERE, frames)
+    if _learned_leaves(number):
+        refuse("Python needs the value of a tensor that depends on the weights or on chance", USE_WHERE, frames)
+
+
+def _is_count(number: Number) -> bool:
+    return any(leaf.span != ANY or not leaf.on_host for leaf in number.expression.leaves)
 
 
 def pin(number: Numeric, frames: Optional[Frames] = None) -> Any:
@@ -322,8 +335,7 @@ def pin(number: Numeric, frames: Optional[Frames] = None) -> Any:
         return number
     _refuse_learned_values(number, frames)
     state = lowering()
-    is_count = any(leaf.span != ANY or not leaf.on_host for leaf in number.expression.leaves)
-    if is_count and not state.hints.may_pin:
+    if _is_count(number) and not state.hints.may_pin:
         refuse(
             f"Python needs the value of {outline(number)}, which changes from batch to batch",
             "Work on all rows at once, with tensor operations, instead of a loop, a list or NumPy",

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Dict, Iterator, Set
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from padlight.compat import patches
@@ -37,6 +38,12 @@ def _extreme(stock: Stock) -> Callable[..., Any]:
         return stock(given, **options)
 
     return shadow
+
+
+def _sum(values: Any, /, start: Any = 0) -> object:
+    if isinstance(values, Padded) and 0 in values.padded_axes:
+        return start + values.sum(0, dtype=torch.long if values.dtype == torch.bool else values.dtype)
+    return sum(values, start)
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -87,7 +94,7 @@ IMPORTABLE[id(math)] = _MATH
 
 # Those of "len" change nothing for other values. `type(x) is int` tells the others apart, so they come on demand.
 SHADOWS: Dict[str, Dict[str, Any]] = {
-    "len": {"len": _len, "max": _extreme(max), "min": _extreme(min), "print": _print},
+    "len": {"len": _len, "max": _extreme(max), "min": _extreme(min), "sum": _sum, "print": _print},
     "int": {"int": Conversion("int", (int,), {"dtype": np.dtype(int)})},
     "float": {"float": Conversion("float", (float,), {"dtype": np.dtype(float)})},
 }

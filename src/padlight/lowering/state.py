@@ -107,6 +107,9 @@ class Lowering:
         defer: Has a call made on the host after the step, and returns a placeholder for its result.
         deferrals: Where the step made each of those calls, by its number.
         watch_object: Has the Python state of an object followed, under a label, although the step does not name it.
+        watch_item: Has one item of a holder guarded, under a label.
+        guards_values: Whether Python may branch on values that depend on weights, as a replay can be undone.
+        branches: The names of the numbers that such branches read, each with its place.
         mode: The function mode that lowers torch calls.
         watching: Makes a block in which each Python function that starts is noticed.
         leaves: What gives the tensor behind each number that is not computed from others.
@@ -130,6 +133,9 @@ class Lowering:
         self.sized: Set[int] = set()
         self.defer: Optional[Callable[..., Any]] = None
         self.watch_object: Optional[Callable[[Any, str], None]] = None
+        self.watch_item: Optional[Callable[[object, str, str], None]] = None
+        self.guards_values = False
+        self.branches: List[Tuple[Hashable, Frames]] = []
         self.mode: Any = None
         self.watching: Callable[[], ContextManager[None]] = nullcontext
         self.generators: List[Tuple[torch.Generator, Frames]] = []

@@ -22,7 +22,12 @@ def optimising(differentiate: bool, capacities: Capacities, least_saving: float 
     trimming = functools.partial(trim_rows, capacities, least_saving)
     passes = _remove_writes_or_decline, share_results, trimming, move_products, decline_if_unchanged
     return TraceSettings(
-        differentiate, guards_strides=True, passes=passes, least_rows=LEAST_ROWS, learned=capacities.of_rules
+        differentiate,
+        guards_strides=True,
+        passes=passes,
+        least_rows=LEAST_ROWS,
+        learned=capacities.of_rules,
+        guards_values=True,
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from padlight import compat
-from padlight.batching.schema.trees import map_leaves
+from padlight.batching.schema.trees import map_leaves, tensors_in
 from padlight.compat import patches
 from padlight.lowering.counts import shadow_in_caller
 from padlight.lowering.frames import is_library, origin_of
@@ -123,6 +123,8 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "neg", "abs", "
     setattr(Pending, f"__{_name}__", _deferring(getattr(operator, _name)))
 
 _EFFECTS: ContextVar[Optional[List[Effect]]] = ContextVar("padlight_effects", default=None)
+# None while a metric computes its value inside the step.
+_MAY_DEFER: ContextVar[Optional[Callable[[], bool]]] = ContextVar("padlight_may_defer", default=None)
 
 
 def is_recording() -> bool:
@@ -149,11 +151,15 @@ def _snapshot(leaf: object) -> object:
 
 
 @contextmanager
-def recording(model: torch.nn.Module) -> Iterator[List[Effect]]:
-    """Collect the ``on_host`` calls, all that is logged and all calls to metrics, instead of making them."""
+def recording(model: torch.nn.Module, may_defer: Callable[[], bool] = lambda: True) -> Iterator[List[Effect]]:
+    """Collect the ``on_host`` calls, all that is logged and all calls to metrics, instead of making them.
+
+    ``may_defer`` is asked whether the value of a metric that could be a loss may wait for the host.
+    """
     effects: List[Effect] = []
     with ExitStack() as stack:
         stack.enter_context(assigned(_EFFECTS, effects))
+        stack.enter_context(assigned(_MAY_DEFER, may_defer))
         for metric_class in (Metric, MetricCollection):
             stack.enter_context(patches.METRIC_CALLS.attribute(metric_class, "__getattribute__", _deferring_metric))
         for kind in set(map(type, model.modules())):
@@ -171,8 +177,9 @@ def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(metric: torch.nn.Module, name: str) -> object:
         value = stock(metric, name)
         if name in _METRIC_METHODS and is_recording():
-            return functools.partial(on_host, call_metric, metric, name)
-        if name in _METRIC_SUMMARIES or name in compat.state_names(stock(metric, "__dict__")):
+            call = functools.partial(on_host, call_metric, metric, name)
+            return functools.partial(_forward, metric, call) if name == "forward" else call
+        if _MAY_DEFER.get() and (name in _METRIC_SUMMARIES or name in compat.state_names(stock(metric, "__dict__"))):
             called = (effect.args[0] for effect in _EFFECTS.get() or () if effect.call is call_metric)
             callers = (origin_of(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
             # The metric's own `__hash__` reads its states too.
@@ -182,6 +189,19 @@ def _deferring_metric(stock: Callable[..., Any]) -> Callable[..., Any]:
         return value
 
     return look_up
+
+
+def _forward(metric: torch.nn.Module, on_the_host: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """The host updates the metric in any case. The step computes the batch's value too, if its loss needs that."""
+    pending, may_defer = on_the_host(*args, **kwargs), _MAY_DEFER.get()
+    if may_defer is None or not isinstance(metric, Metric) or type(metric).forward is not Metric.forward:
+        return pending
+    has_gradient = not torch.is_grad_enabled() or any(x.requires_grad for x in tensors_in((args, kwargs)))
+    is_shared = metric.dist_sync_on_step and metric.distributed_available_fn()
+    if metric.is_differentiable is False or is_shared or not has_gradient or may_defer():
+        return pending
+    with assigned(_MAY_DEFER, None):
+        return compat.batch_value(metric, *args, **kwargs)
 
 
 def _deferring_log(name: str, stock: Callable[..., None]) -> Callable[..., None]:
@@ -211,6 +231,17 @@ def _deferring_message(stock: Callable[..., None]) -> Callable[..., None]:
             stock(logger, *args, **{**kwargs, "stacklevel": kwargs.get("stacklevel", 1) + 1})
 
     return emit
+
+
+def read_clock(clock: Callable[[], float]) -> object:
+    """The host reads it after the replay, which is right for a timestamp, but not for the time between two."""
+    if LOWERING.get() is not None and any(each.call is _now for each in _EFFECTS.get() or ()):
+        refuse("it reads the clock twice", "Measure the time in hooks around the step")
+    return on_host(_now, clock)
+
+
+def _now(clock: Callable[[], float]) -> float:
+    return clock()
 
 
 def call_method(owner: object, name: str, /, *args: object, **kwargs: object) -> object:

@@ -55,6 +55,16 @@ def memory_owners(graph: Graph) -> Dict[Node, Node]:
     return owner
 
 
+def following_draws(graph: Graph) -> Set[Node]:
+    """The nodes whose values may depend on random numbers."""
+    owner = memory_owners(graph)
+    found: Set[Node] = set()
+    for node in graph.nodes:
+        if is_random(node.target, node.args, node.kwargs) or any(owner[x] in found for x in node.all_input_nodes):
+            found.update(owner[each] for each in (node, *targets_of(node)))
+    return {node for node in graph.nodes if owner[node] in found}
+
+
 def reshaped_in_place(graph: Graph) -> Set[Node]:
     """The owners of memory on which an operator like ``squeeze_`` changes one tensor's shape and not its aliases'."""
     owner = memory_owners(graph)

@@ -185,7 +185,7 @@ def record_step(
         edits = Edits(batch)
         dividing = nullcontext() if batch_weights is None else batch_weights.dividing(spec.returns_parts)
         without_new_metrics = patches.NEW_METRICS.attribute(Metric, "__init__", _refusing_new_metrics)
-        state.watch_object = record.watcher.reach
+        state.watch_object, state.watch_item = record.watcher.reach, record.watcher.guard_item
         with _indexing_seen(spec.model, state), without_new_metrics, resumed(state), dividing:
             result = spec.step(batch, *arguments)
         loss = result.get("loss") if isinstance(result, dict) else result
@@ -266,7 +266,7 @@ def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Ite
     whose ids are ``spared`` keep their changes.
     """
     copies = Copies(lambda tensor: tensor if tensor.requires_grad or is_lazy(tensor) else tensor.clone())
-    watched = _watched(model, StandIns(StateUsage(), None, copies), spared)
+    watched = _watched(model, StandIns(StateUsage(defers_metrics=False), None, copies), spared)
     with watched as (record, effects), on_each_call(record.watcher.notice):
         yield effects
 
@@ -275,7 +275,8 @@ def undoing_effects(model: torch.nn.Module, spared: Collection[int] = ()) -> Ite
 def _watched(
     model: torch.nn.Module, stand_ins: StandIns, spared: Collection[int] = ()
 ) -> Iterator[Tuple[Record, List[Effect]]]:
-    with _without_collecting(), recording(model) as effects, watching(model, stand_ins, spared) as watcher:
+    may_defer = stand_ins.state_usage.may_defer
+    with _without_collecting(), recording(model, may_defer) as effects, watching(model, stand_ins, spared) as watcher:
         yield Record(watcher), effects
 
 

@@ -14,7 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
-from padlight.lowering.counts import number_of
+from padlight.lowering.counts import USE_WHERE, number_of
 from padlight.lowering.expressions import ANY, Atom, Expression
 from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
@@ -24,6 +24,7 @@ from padlight.tracing.forward import ForwardRecorder, Pass, differentiate
 from padlight.tracing.fx_queries import inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, filling, refers_to_batch
 from padlight.tracing.inputs import Inputs, cloned
+from padlight.tracing.prune import following_draws
 from padlight.tracing.python_state.guards import Guards
 from padlight.tracing.python_state.objects import is_param_groups
 from padlight.tracing.python_state.slots import Slot, Write, find_slots, standing_in
@@ -68,6 +69,7 @@ class TraceSettings:
         needs_forward: Whether the device takes the forward graph. Then a checkpoint saves no memory, and other Python
             in the backward pass is refused. Otherwise the passes are left out for a step that one of them refuses.
         learned: As in ``Lowering``, if the step runs on a CPU.
+        guards_values: As in ``Lowering``.
         least_rows: The passes are left out unless some axis has so many slots.
     """
 
@@ -80,6 +82,7 @@ class TraceSettings:
     passes: Sequence[Pass] = ()
     needs_forward: bool = False
     least_rows: int = 0
+    guards_values: bool = False
     learned: Optional[Dict[str, int]] = None
 
     def is_too_small(self, inputs: Inputs) -> bool:
@@ -244,8 +247,10 @@ def trace_step(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights] = None
 ) -> Trace:
     """Trace ``spec`` on ``inputs``. Any ``batch_weights`` become the graph's last input."""
-    is_small = settings.is_too_small(inputs)
-    trace = _lowered(spec, inputs, replace(settings, passes=()) if is_small else settings, batch_weights)
+    is_small, hints, usage = settings.is_too_small(inputs), hints_for(inputs), spec.state_usage
+    hints.scopes, hints.needs_values = usage.scopes, usage.needs_values
+    trace = _lowered(spec, inputs, replace(settings, passes=()) if is_small else settings, batch_weights, hints)
+    usage.needs_values, hints.needs_values = hints.needs_values, False  # A second lowering finds them filled in.
     if trace.forward is None:
         return trace
     arguments = trace.arguments(inputs, trace.values(inputs, spec.arguments), batch_weights)
@@ -257,7 +262,7 @@ def trace_step(
     except TraceError:
         if settings.needs_forward:
             raise
-    return _lowered(spec, inputs, replace(settings, passes=()), batch_weights)
+    return _lowered(spec, inputs, replace(settings, passes=()), batch_weights, hints)
 
 
 def _rewrite(trace: Trace, forward: GraphModule, inputs: Inputs, arguments: List[Tensor]) -> None:
@@ -292,8 +297,9 @@ def _check_capacity(trace: Trace, output: Any, count: Node, capacity: int) -> No
     trace.checks.insert(0, Guard(fits, True, traceback.StackSummary(), is_capacity=True))
 
 
-def _lowered(spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights]) -> Trace:
-    hints = hints_for(inputs)
+def _lowered(
+    spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights], hints: Hints
+) -> Trace:
     while True:
         try:
             with torch.inference_mode(False), torch.no_grad():
@@ -340,7 +346,7 @@ def _keeping_weights(model: torch.nn.Module) -> Iterator[None]:
 
 def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hints, has_values: bool) -> Lowering:
     state = Lowering(hints, device_of(spec.model, inputs), has_values)
-    state.stock_ties = settings.stock_ties
+    state.stock_ties, state.guards_values = settings.stock_ties, settings.guards_values
     state.learned = settings.learned if state.device.type == "cpu" else None
     state.requirements = [] if settings.reports else None
     return state
@@ -406,6 +412,7 @@ def _traced(
     ]
     graph = compat.trace_with_fake_tensors(flat_step, examples)  # type: ignore[arg-type]
     (record,), (recorder,) = records, recorders
+    _refuse_branches_on_chance(graph, record, lowering)
     graph.meta.update(cut=(recorder and recorder.cut) or [], sized=lowering.sized)
     reads = record.watcher.reads
     found = {id(read.value): read.slot for read in reversed(reads.values()) if isinstance(read.value, Tensor)}
@@ -432,6 +439,14 @@ def _traced(
         graph if recorder and not recorder.has_gradients else None,
         len(vector),
     )
+
+
+def _refuse_branches_on_chance(graph: GraphModule, record: Record, lowering: Lowering) -> None:
+    """A replay that took the wrong way is made again, and other draws then would favour the likelier way."""
+    drawn = following_draws(graph.graph) if lowering.branches else set()
+    for name, frames in lowering.branches:
+        if outputs_of(graph)[record.leaves[name]] in drawn:
+            raise NoRuleError("Python needs the value of a tensor that depends on chance", USE_WHERE, frames)
 
 
 def materialize(spec: StepSpec, batch: object) -> None:

@@ -1,19 +1,12 @@
 """``accelerator="ipu"``."""
 
-from typing import Any, Dict, List, NoReturn
+from typing import Any, Dict, List
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 
 from padlight.utils.arguments import positive_int
-
-
-def refuse_pytorch_lightning() -> NoReturn:
-    raise TypeError(
-        "This Trainer is from pytorch_lightning, whose classes are separate from those that padlight extends. Use "
-        "`import lightning as L`, with L.Trainer and L.LightningModule."
-    )
 
 
 class IPUAccelerator(Accelerator):
@@ -26,8 +19,6 @@ class IPUAccelerator(Accelerator):
     """
 
     def setup(self, trainer: Trainer) -> None:
-        if not isinstance(trainer, Trainer):
-            refuse_pytorch_lightning()
         if getattr(trainer.strategy, "strategy_name", None) != self.name():
             raise ValueError(
                 f"accelerator='ipu' with {type(trainer.strategy).__name__} would run on the CPU. Leave the strategy "

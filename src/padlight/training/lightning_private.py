@@ -21,6 +21,7 @@ from torch import Tensor
 from padlight.batching.padding.metadata import padding_of
 from padlight.compat import patches
 from padlight.training.modules.predictions import batch_indices
+from padlight.training.packages import as_for
 from padlight.utils.patching import replaced
 
 _REFUSES_LOADER_INDEX = compare_version("lightning", operator.lt, "2.6")
@@ -36,7 +37,7 @@ _LOG_OPTIONS = (
 )
 
 
-def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
+def set_default_strategy(trainer_class: type, accelerator_class: type, strategy_name: str) -> None:
     """Make ``strategy_name`` the strategy that ``"auto"`` picks for an accelerator, until the process ends."""
 
     def choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,7 +47,7 @@ def set_default_strategy(accelerator_class: type, strategy_name: str) -> None:
 
         return choose_strategy
 
-    patches.DEFAULT_STRATEGY.for_good(_AcceleratorConnector, "_choose_strategy", choosing)
+    patches.DEFAULT_STRATEGY.for_good(as_for(trainer_class, _AcceleratorConnector), "_choose_strategy", choosing)
 
 
 def import_pytorch_lightning() -> Any:
@@ -104,7 +105,7 @@ class _UncopiedResult(ClosureResult):
 def take_loss_as_it_is(trainer: Trainer, is_wanted: bool) -> None:
     """Stop Lightning from dividing each loss by 1 and copying it, which takes two launches on a GPU."""
     loop: Any = trainer.fit_loop.epoch_loop.automatic_optimization
-    loop.output_result_cls = _UncopiedResult if is_wanted else ClosureResult
+    loop.output_result_cls = _UncopiedResult if is_wanted else as_for(trainer, ClosureResult)
 
 
 def subcommand_parser(cli: Any, name: str) -> Any:
@@ -178,7 +179,7 @@ def load_epoch_logs(trainer: Trainer, logs: List[Dict[str, Any]]) -> None:
         options, state = log["options"], log["state"]
         value: Any = module.get_submodule(options["metric_attribute"]) if state is None else state["value"]
         with replaced(module, "_current_fx_name", log["fx"]):
-            LightningModule.log(module, value=value, batch_size=1, **options)
+            as_for(module, LightningModule).log(module, value=value, batch_size=1, **options)
         vars(results[f"{log['fx']}.{options['name']}"]).update(state or {})
 
 
@@ -250,7 +251,7 @@ class IgnoringStoredHyperparameters:
         """Leave the checkpoint's hyperparameters unread. The command compares them with its own config instead."""
 
 
-def return_from_spawned_processes(names: Sequence[str]) -> None:
+def return_from_spawned_processes(trainer_class: type, names: Sequence[str]) -> None:
     """Have the module in the main process get these attributes from the first process that it launched."""
 
     def sending(stock: Callable[..., Dict[str, Any]]) -> Callable[..., Dict[str, Any]]:
@@ -270,5 +271,6 @@ def return_from_spawned_processes(names: Sequence[str]) -> None:
 
         return update_results
 
-    patches.SPAWNED_RESULTS.for_good(_MultiProcessingLauncher, "get_extra_results", sending)
-    patches.SPAWNED_RESULTS.for_good(_MultiProcessingLauncher, "update_main_process_results", receiving)
+    launcher_class = as_for(trainer_class, _MultiProcessingLauncher)
+    patches.SPAWNED_RESULTS.for_good(launcher_class, "get_extra_results", sending)
+    patches.SPAWNED_RESULTS.for_good(launcher_class, "update_main_process_results", receiving)

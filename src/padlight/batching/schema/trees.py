@@ -9,6 +9,7 @@ from types import MemberDescriptorType, ModuleType
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple, TypeVar
 
 from torch import Tensor
+from torch.nn import Module
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.field_names import Fields, base_name, fields_of, store_of
@@ -154,17 +155,17 @@ def _entries(tree: object) -> Optional[Entries]:
 
 def _entries_in_batch(tree: object, outer: Tuple[object, ...]) -> Optional[Entries]:
     """As ``_entries``, and those of any object that holds tensors. ``outer`` has what lies around it."""
-    if isinstance(tree, (Tensor, str, int, float, ModuleType)) or any(tree is each for each in outer):
+    if isinstance(tree, (Tensor, str, int, float, type, ModuleType, Module)) or any(tree is each for each in outer):
         return None
     if any(isinstance(each, BaseData) for each in outer) and not _holds_tensors(tree):
         return None
-    entries = _entries(tree)
-    is_object = entries is None
-    entries = ([] if callable(tree) else list(attributes_of(tree).items())) if entries is None else entries
-    if not is_object and not (isinstance(tree, list) and entries):
+    own = _entries(tree)
+    is_plain = own is not None and all(isinstance(each, (dict, list, tuple)) for each in outer)
+    entries = list(attributes_of(tree).items()) if own is None else own
+    if is_plain and not (isinstance(tree, list) and entries):
         return entries
     # Names and the like are as many as the samples, and so must be one leaf.
-    kinds = (Tensor,) if is_object else (Tensor, int, float)
+    kinds = (Tensor, int, float) if is_plain else (Tensor,)
     is_near = len(outer) < _DEEPEST
     inside = (isinstance(x, kinds) or (is_near and _entries_in_batch(x, (*outer, tree))) for _, x in entries)
     return entries if any(inside) else None

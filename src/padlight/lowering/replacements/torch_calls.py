@@ -18,6 +18,7 @@ from padlight.lowering.counts import Number, product
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.replacements.registry import REPLACEMENTS, replacing
 from padlight.lowering.rules.autograd import apply_function, checkpoint
+from padlight.lowering.scripts import run_script
 from padlight.lowering.state import LOWERING, refuse
 from padlight.lowering.tensor import Padded, Stock, flat_arguments
 
@@ -46,6 +47,10 @@ def _start_context(context: object) -> None:
 if not compat.APPLIES_IN_PYTHON:
     _CONTEXT = torch.autograd.function.BackwardCFunction
     REPLACEMENTS.append((patches.EARLY_APPLY, _CONTEXT, "__init__", lambda stock: _start_context))
+
+
+for _kind in compat.SCRIPTS:
+    replacing(patches.SCRIPTS, _kind, "__call__")(lambda stock, /, *args, **kwargs: run_script(*args, **kwargs))
 
 
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")

@@ -130,8 +130,6 @@ def apply_function(kind: Any, *args: Any) -> Any:
         return tuple(found)
 
     def backward(ctx: Any, *gradients: Optional[Tensor]) -> Any:
-        if torch.is_grad_enabled() and ours.saved_tensors:
-            no_rule("A second derivative of an autograd.Function")
         with resumed(state):
             found = _listed(kind.backward(ours, *map(_gradient_of, made[1:], gradients)))
             found = [g.sum_to_size(x.shape) if g is not None and x is not None else None for g, x in zip(found, args)]
@@ -140,6 +138,9 @@ def apply_function(kind: Any, *args: Any) -> Any:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "stands_for": kind}
     found = type(kind.__name__, (torch.autograd.Function,), methods).apply(*map(slots_of, args))  # type: ignore[attr-defined]
     results = [_learned(like(x, y)) if isinstance(x, Padded) else y for x, y in zip(made[1:], found)]
+    # A second derivative goes through a result that was saved.
+    connected = {id(x): y for x, y in zip(made[1:], results) if not any(x is arg for arg in args)}
+    ours.saved_tensors = tuple(connected.get(id(x), x) for x in ours.saved_tensors)
     return tuple(results) if isinstance(made[0], tuple) else results[0]
 
 

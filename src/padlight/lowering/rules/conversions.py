@@ -9,6 +9,7 @@ from torch import Tensor
 from padlight.lowering.counts import Number, Size, as_index, converted, new_leaf, span
 from padlight.lowering.expressions import ANY
 from padlight.lowering.masks import agreed, fitted
+from padlight.lowering.requirements import require
 from padlight.lowering.rules.registry import composite, no_rule, rule
 from padlight.lowering.state import lowering, refuse
 from padlight.lowering.strides import dense_strides
@@ -96,6 +97,13 @@ def item(func: Stock, input: Padded) -> Any:
 @rule("__bool__ is_nonzero")
 def _bool(func: Stock, input: Padded) -> bool:
     return bool(item(func, input))
+
+
+@rule("_is_all_true")
+def _is_all_true(func: Stock, input: Padded) -> bool:
+    """Torch asks this only to raise otherwise, as when a distribution checks its arguments."""
+    require(input, ValueError, "A value is not among those that torch allows, as for an argument of a distribution")
+    return True
 
 
 @rule("__int__ __float__")

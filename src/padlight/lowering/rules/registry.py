@@ -32,6 +32,8 @@ MAKES_SIZES: Dict[str, Callable[[List[Any], Dict[str, Any]], bool]] = {
     ),
     **dict.fromkeys(["unique", "unique_consecutive", "bincount", "tolist", "numpy"], lambda *_: True),
     **dict.fromkeys(("__getitem__", "__setitem__"), lambda rest, _: any(is_mask(value) for value in rest)),
+    **dict.fromkeys(["__bool__", "is_nonzero", "equal", "allclose"], lambda *_: lowering().guards_values),
+    "_is_all_true": lambda *_: True,
     "where": lambda rest, _: not rest,
     "repeat_interleave": lambda rest, _: not rest or isinstance(rest[0], Tensor),
 }

@@ -92,7 +92,8 @@ def is_scope(value: object) -> bool:
 def holders_of(value: Any) -> List[Dict[str, Any]]:
     """The dictionaries of an object's attributes. Its own comes last."""
     if is_a(value, torch.nn.Module) and vars(value):
-        return [compat.children_of(value), *compat.tensor_slots(value)]
+        holders = [compat.children_of(value), *compat.tensor_slots(value)]
+        return [each for each in holders if isinstance(each, dict)]  # A scripted module's are in compiled code.
     if is_a(value, threading.local):
         return [threading.local.__getattribute__(value, "__dict__")]  # type: ignore[arg-type]
     if is_a(value, (type, staticmethod, classmethod, *_BOUND)) or not type(value).__dictoffset__:
@@ -119,8 +120,9 @@ def parts_of(value: Any) -> Iterable[object]:
         entries = entries_of_cache(value)
         found = [*gc.get_referents(value), *(entries.values() if value.cache_info().maxsize is None else ())]
         return [each for each in found if each is not entries and each is not vars(value) and not is_a(each, type)]
-    if is_a(value, (tuple, frozenset, set, dict)):
-        return list(value.keys() if is_a(value, dict) else value)
+    for kind in (tuple, frozenset, set, dict):
+        if is_a(value, kind):
+            return list(kind.__iter__(value))  # type: ignore[attr-defined]
     if is_a(value, np.ndarray):
         return list(value.flat) if value.dtype == object else []
     return [each for each in gc.get_referents(value) if not is_a(each, type)] if is_a(value, _WRAPPERS) else ()

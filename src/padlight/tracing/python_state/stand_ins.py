@@ -2,6 +2,8 @@
 
 import functools
 import io
+import sys
+import time
 import types
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,10 +15,10 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.trees import map_leaves
-from padlight.lowering.frames import is_library
+from padlight.lowering.frames import is_library, is_part_of_step
 from padlight.lowering.state import LOWERING, Restart, lowering, refuse
 from padlight.masking.metrics import widen_integers
-from padlight.tracing.effects import Pending, call_method, is_recording, on_host
+from padlight.tracing.effects import Pending, call_method, is_recording, on_host, read_clock
 from padlight.tracing.python_state.objects import ATOMS, is_a, is_keyed_by_tensor, is_param_groups
 from padlight.tracing.python_state.slots import Identity, Read, Slot, Write, take_attributes
 from padlight.tracing.python_state.unseen import BY_TENSOR, GRAPHS, Problem, is_stream, problem_of, refusing
@@ -24,6 +26,7 @@ from padlight.tracing.trees import HostValue
 
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
 _PRINT = print
+_CLOCKS = (time.time, time.perf_counter, time.monotonic)
 _MANY_GRAPHS = 256  # Guarding each field of more would slow every step down.
 
 
@@ -39,7 +42,8 @@ class StateUsage:
         lifted: Numbers that change, and so are inputs of the graph.
         unread: Containers that the step only appends to or replaces, so that their contents do not matter.
         needed: Those that turned out to be read after all, and numbers that cannot be inputs.
-        defers_metrics: Whether functions that compute a metric run on the host. They cannot if a loss needs them.
+        defers_metrics: Whether the values of metrics come from the host. They cannot if a loss needs them.
+        scopes, needs_values: As in ``Hints``, so that a later trace need not find them out again.
     """
 
     lifted: Dict[Identity, Slot] = field(default_factory=dict)
@@ -48,6 +52,8 @@ class StateUsage:
     written: Set[Identity] = field(default_factory=set)
     defers_metrics: bool = True
     has_deferred: bool = False
+    scopes: Dict[int, Tuple[Dict[str, object], Set[str]]] = field(default_factory=dict)
+    needs_values: bool = False
 
     def lift(self, slot: Slot) -> bool:
         """Make the number in ``slot`` an input of the graph, unless it cannot be. Returns whether that is a change."""
@@ -55,6 +61,11 @@ class StateUsage:
             return False
         self.lifted[slot.identity] = slot
         return True
+
+    def may_defer(self) -> bool:
+        """Whether a metric's value is left to the host. If the run then fails, the next one computes it."""
+        self.has_deferred = True
+        return self.defers_metrics
 
     def relax(self) -> bool:
         """After a run that failed, give up what was only a convenience. True if there was any."""
@@ -183,6 +194,8 @@ class StandIns:
             return functools.partial(self._defer, value) if self.state_usage.defers_metrics else value
         if is_a(value, classmethod) and (value.__func__.__module__, read.slot.key) == ("tqdm.std", "write"):
             return classmethod(functools.partial(on_host, value.__func__))
+        if any(value is clock for clock in _CLOCKS):
+            return functools.partial(_read_clock, value)
         if identity in self.state_usage.unread and not (is_a(value, ATOMS) or is_shared):
             return Unread(read, self.state_usage)
         if self.number is None:
@@ -228,6 +241,10 @@ class StandIns:
             return function(*args, **kwargs)
         self.state_usage.has_deferred = True
         return on_host(_compute_metric, function, *args, **kwargs)
+
+
+def _read_clock(clock: Callable[[], float]) -> object:
+    return read_clock(clock) if is_part_of_step(sys._getframe(1)) else clock()
 
 
 def _print_unless_undone(*values: object, **options: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Callable, NamedTuple, Optional, Tuple
 import numpy as np
 import torch
 
+from padlight import compat
 from padlight.lowering.frames import DISPLACED, is_library, is_part_of_step, is_paused, on_each_call
 from padlight.lowering.state import LOWERING, refuse
 from padlight.tracing.python_state.objects import (
@@ -81,7 +82,7 @@ def problem_of(value: object) -> Optional[Problem]:
         return _DRAW
     if is_a(value, contextvars.ContextVar) and value.name.startswith("padlight_"):  # type: ignore[attr-defined]
         return None
-    if is_stream(value) or (is_a(value, CACHE) and is_library(module_of(value))):
+    if is_a(value, compat.SCRIPTS) or is_stream(value) or (is_a(value, CACHE) and is_library(module_of(value))):
         return None
     found = next(filter(None, map(problem_of, parts_of(value))), None)
     if found is not None or is_a(value, (types.MethodType, CACHE, staticmethod, Refusing)):

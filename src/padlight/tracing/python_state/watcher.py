@@ -17,6 +17,7 @@ from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, 
 import torch
 from torch import Tensor
 
+from padlight import compat
 from padlight.batching.schema.trees import map_leaves
 from padlight.compat import patches
 from padlight.compat.registry import is_patched
@@ -30,6 +31,7 @@ from padlight.lowering.frames import (
     on_each_call,
     origin_of,
 )
+from padlight.lowering.scripts import ScriptState
 from padlight.tracing.python_state.names import ALL, Names, imported_by, names_in, names_in_getter
 from padlight.tracing.python_state.objects import (
     ATOMS,
@@ -111,6 +113,12 @@ class Watcher:
     def reach(self, value: object, label: str) -> None:
         """Note an object that is older than the step."""
         self._follow(value, label, self.names, by_user=True)
+
+    def guard_item(self, holder: object, key: str, label: str) -> None:
+        """Note a read from compiled code's state, for which nothing can stand in."""
+        slot = Slot(holder, key)
+        self.reads[slot.identity] = Read(slot, slot.get(), label)
+        self.guarded_only.add(slot.identity)
 
     def notice(self, frame: types.FrameType) -> Optional[Callable[[object], None]]:
         """Look up what a function that starts can name. Returns what looks into its result for its caller."""
@@ -423,6 +431,8 @@ class Watcher:
                 self._read(Slot(holder, name), f"{label}.{name}", inherited, by_user, value)
             elif holder is None and is_a(value, types.ModuleType) and not is_library(value.__name__):
                 self._read(Slot(holders[-1], name), f"{label}.{name}", inherited, by_user)
+            elif holder is None and (compiled := compat.compiled_part_with(value, name)) is not None:
+                self.guard_item(ScriptState(compiled), name, f"{label}.{name}")
             self._try_classes(known, name, inherited, by_user)
 
     def _try_classes(self, known: _Known, name: str, names: Names, by_user: bool) -> None:
@@ -450,7 +460,7 @@ def _may_be_read_whole(value: object, by_user: bool) -> bool:
         return by_user
     if is_a(value, (type, types.ModuleType)):
         return by_user and not is_library(module_of(value))
-    return not module_of(value).startswith(("lightning.", "padlight."))
+    return not module_of(value).startswith(("lightning.", "pytorch_lightning.", "padlight."))
 
 
 def _every_name(value: object, holders: List[Dict[str, Any]]) -> List[str]:

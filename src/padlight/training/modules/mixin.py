@@ -34,6 +34,7 @@ from padlight.training.modules.wrappers import (
     save_split,
     step_on_real_rows,
 )
+from padlight.training.packages import as_for
 from padlight.training.run.distributed import allow_for_empty_processes
 from padlight.training.run.run import Run
 from padlight.training.run.steps import STEP_NAMES, step_spec, training_indices
@@ -82,17 +83,15 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        order = cls.__mro__
+        order, stock = cls.__mro__, as_for(cls, LightningModule)
         after = order[order.index(MaskedStepMixin) + 1 :]
-        if LightningModule in order and LightningModule not in after:
+        if stock in order and stock not in after:
             raise TypeError(f"List MaskedStepMixin first among the bases of {cls.__name__}, or its steps are unused.")
-        if any(base.__module__.startswith("pytorch_lightning.") for base in order):
-            raise TypeError(f"{cls.__name__} derives from pytorch_lightning. Use `import lightning as L` instead.")
         for stage, name in STEP_NAMES.items():
             step = getattr(cls, name)
             if step is getattr(MaskedStepMixin, name):
                 # The mixin's step must not hide one that a later base class wrote by hand.
-                bases = (base for base in after if base is not LightningModule)
+                bases = (base for base in after if base is not stock)
                 step = next((vars(base)[name] for base in bases if name in vars(base)), step)
             if callable(step) and not hasattr(step, "sees_real_rows"):
                 setattr(cls, name, step_on_real_rows(stage, step))
@@ -100,8 +99,8 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         for name, own in (("on_save_checkpoint", save_split), ("on_load_checkpoint", load_split)):
             if hasattr(cls, name) and not hasattr(getattr(cls, name), "keeps_split"):
                 setattr(cls, name, followed_by(getattr(cls, name), own))
-        forward = getattr(cls, "forward", LightningModule.forward)
-        if forward is not LightningModule.forward and not hasattr(forward, "sees_real_rows"):
+        forward = getattr(cls, "forward", stock.forward)
+        if forward is not stock.forward and not hasattr(forward, "sees_real_rows"):
             cls.forward = cutting_arguments(cls.forward)  # type: ignore[method-assign]
 
     @cutting_arguments
@@ -244,7 +243,7 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 
     @trainer.setter
     def trainer(self, trainer: Optional[Trainer]) -> None:
-        vars(LightningModule)["trainer"].fset(self, trainer)
+        vars(as_for(self, LightningModule))["trainer"].fset(self, trainer)
         if trainer is not None:
             Run.attach(self, trainer)
         if trainer is not None and self.input_grads:

@@ -5,8 +5,7 @@ import itertools
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import LightningModule, Trainer
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import planned, real_samples
@@ -17,6 +16,7 @@ from padlight.masking.batch_weights import BatchWeights, with_gradient_of
 from padlight.tracing.recording import loss_of
 from padlight.tracing.weighting.divisors import DivisorProbe, Divisors, weights_of_update
 from padlight.training.lightning_private import skips_backward
+from padlight.training.packages import overrides
 from padlight.training.run.distributed import gather_on_host
 from padlight.training.run.empty_step import zero_like
 from padlight.training.run.refusals import refuse_unfrozen, unsynchronised_parameters
@@ -138,8 +138,7 @@ class BatchWeigher:
 def _has_batch_hooks(module: Any) -> bool:
     """Whether code of the user's gets a training batch before its step."""
     foreign = [each for each in module.trainer.callbacks if not type(each).__module__.startswith("padlight.")]
-    owners: List[Any] = [(module, LightningModule), *((each, Callback) for each in foreign)]
-    return bool(transfer_hooks(module)) or any(is_overridden("on_train_batch_start", *owner) for owner in owners)
+    return bool(transfer_hooks(module)) or any(overrides(each, "on_train_batch_start") for each in (module, *foreign))
 
 
 def run_weighted(step: Callable[[], Any], batch_weights: BatchWeights) -> Any:

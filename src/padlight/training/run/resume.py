@@ -17,6 +17,7 @@ from padlight.datasets.table import tables_of
 from padlight.runtimes.ipu.optimizers import has_device_state, refuse_lost_state
 from padlight.training import lightning_private as loops
 from padlight.training.accelerator import IPUAccelerator
+from padlight.training.packages import is_instance
 from padlight.training.run import process_state
 from padlight.training.run.batch_weights import BatchWeigher
 from padlight.training.run.distributed import ranks_of
@@ -311,7 +312,7 @@ def _plateau_steps(trainer: Trainer) -> List[int]:
 
 def _saves_on_exception(trainer: Trainer) -> bool:
     savers = trainer.checkpoint_callbacks
-    return any(isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False) for each in savers)
+    return any(is_instance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False) for each in savers)
 
 
 def _changed_by_a_step(trainer: Trainer) -> Record:

@@ -11,6 +11,7 @@ from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import check_mode
 from padlight.training.lightning_private import running_loaders, tell_writers_the_indices
+from padlight.training.packages import as_for
 from padlight.training.run.batch_weights import BatchWeigher
 from padlight.training.run.distributed import (
     allow_for_empty_processes,
@@ -63,7 +64,7 @@ class Run(Callback):
         run = Run.of(trainer)
         if (run is None or run.module is not module) and trainer.lightning_module is module:
             trainer.callbacks = [each for each in trainer.callbacks if each is not run]
-            trainer.callbacks.insert(0 if first else len(trainer.callbacks), Run(module, trainer))
+            trainer.callbacks.insert(0 if first else len(trainer.callbacks), as_for(trainer, Run)(module, trainer))
 
     def start_training_step(self) -> None:
         """Call before the step changes anything."""

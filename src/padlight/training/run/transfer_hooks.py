@@ -3,14 +3,14 @@
 from typing import Any, List
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import LightningModule
 from torch_geometric.data import Batch
 
 from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.schema.trees import map_members
 from padlight.tracing.recording import undoing_effects
 from padlight.training.lightning_private import before_transfer
+from padlight.training.packages import overrides
 from padlight.training.run.empty_step import copy_on
 from padlight.utils.randomness import seeded
 
@@ -19,8 +19,7 @@ _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batc
 
 def transfer_hooks(module: Any) -> List[str]:
     """The names of the batch transfer hooks that the module or its datamodule overrides."""
-    owners = ((module, LightningModule), (module.trainer.datamodule, LightningDataModule))
-    return [name for name in _HOOKS if any(is_overridden(name, *owner) for owner in owners)]
+    return [name for name in _HOOKS if overrides(module, name) or overrides(module.trainer.datamodule, name)]
 
 
 def as_in_its_step(module: LightningModule, batch: Batch) -> Batch:

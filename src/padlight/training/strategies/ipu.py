@@ -36,6 +36,7 @@ from padlight.tracing.source_locations import definition_of
 from padlight.tracing.weighting.divisors import DivisorProbe, weights_of_update
 from padlight.training.accelerator import IPUAccelerator
 from padlight.training.modules.mixin import MaskedStepMixin
+from padlight.training.packages import is_instance
 from padlight.training.strategies.traced import TracedStrategy
 from padlight.utils.patching import replaced
 
@@ -284,9 +285,9 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
             )
         has_batch_norm = StochasticWeightAveraging.pl_module_contains_batch_norm(self._module)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, GradientAccumulationScheduler):
+            if is_instance(callback, GradientAccumulationScheduler):
                 raise NotImplementedError(_FIXED_ACCUMULATION)
-            if isinstance(callback, StochasticWeightAveraging) and has_batch_norm:
+            if is_instance(callback, StochasticWeightAveraging) and has_batch_norm:
                 raise NotImplementedError(
                     "StochasticWeightAveraging renews BatchNorm's statistics in steps without an update, which an IPU "
                     "cannot make. Use Lightning's WeightAveraging, or another normalisation."

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, SingleDeviceStrategy, Strategy
 
 from padlight.training.lightning_private import configure_launcher
+from padlight.training.packages import as_for, is_instance
 
 
 def _of_peer(name: str) -> Any:
@@ -28,7 +29,7 @@ class OneOrMoreProcesses(ParallelStrategy):
 
     @property
     def is_distributed(self) -> bool:
-        return isinstance(self.peer, DDPStrategy)
+        return is_instance(self.peer, DDPStrategy)
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
@@ -38,9 +39,9 @@ class OneOrMoreProcesses(ParallelStrategy):
         """Lightning calls this once it has filled in the devices."""
         devices = self.parallel_devices or [torch.device("cpu")]
         if len(devices) * self.num_nodes == 1:
-            self.peer = SingleDeviceStrategy(devices[0])
+            self.peer = as_for(self, SingleDeviceStrategy)(devices[0])
             return
-        self.peer = DDPStrategy(self.accelerator, devices, self.cluster_environment)
+        self.peer = as_for(self, DDPStrategy)(self.accelerator, devices, self.cluster_environment)
         self.peer.num_nodes = self.num_nodes
         self.peer.set_world_ranks()
         configure_launcher(self.peer)
@@ -55,4 +56,4 @@ class OneOrMoreProcesses(ParallelStrategy):
         self.model.to(self.root_device)
 
     def teardown(self) -> None:
-        (ParallelStrategy if self.is_distributed else Strategy).teardown(self)
+        as_for(self, ParallelStrategy if self.is_distributed else Strategy).teardown(self)

@@ -3,10 +3,9 @@
 from operator import attrgetter
 from typing import Any, Callable, ContextManager, Generic, Hashable, List, Optional, Sequence, TypeVar
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelPruning
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch_geometric.data import Batch
@@ -16,8 +15,8 @@ from padlight.batching.loading.micro_batches import MicroBatches
 from padlight.runtimes.base import Runtime
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.trace import GRADIENT_HOOK
-from padlight.training.accelerator import refuse_pytorch_lightning
 from padlight.training.lightning_private import detects_anomalies
+from padlight.training.packages import is_instance, overrides
 from padlight.training.run.refusals import has_sparse_gradients
 from padlight.training.run.run import Run
 from padlight.training.run.steps import step_spec
@@ -53,11 +52,6 @@ class TracedStrategy(Strategy, Generic[OwnRuntime]):
     def _evaluate(self, key: Hashable, spec: StepSpec, batch: Batch) -> Any:
         """Return the result of the step that ``key`` names."""
         raise NotImplementedError
-
-    def connect(self, model: LightningModule) -> None:
-        if not isinstance(model, LightningModule):
-            refuse_pytorch_lightning()
-        super().connect(model)
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -106,14 +100,8 @@ class TracedStrategy(Strategy, Generic[OwnRuntime]):
     def _overridden(self, methods: Sequence[str]) -> List[str]:
         """Which of the hooks around an update, and of the module's ``methods``, have code of the user's."""
         module: Any = self._module
-        owners: List[Any] = [(module, LightningModule, (*_UPDATE_HOOKS, *methods))]
-        owners += [(callback, Callback, _UPDATE_HOOKS) for callback in module.trainer.callbacks]
-        return [
-            f"{type(owner).__name__}.{name}"
-            for owner, parent, names in owners
-            for name in names
-            if is_overridden(name, owner, parent)
-        ]
+        owners = [(module, (*_UPDATE_HOOKS, *methods)), *((each, _UPDATE_HOOKS) for each in module.trainer.callbacks)]
+        return [f"{type(owner).__name__}.{name}" for owner, names in owners for name in names if overrides(owner, name)]
 
     def _optimizer_of_call(self, batch: Batch, per_call: int) -> Optimizer:
         """For a training step that makes its own updates, from ``per_call`` micro-batches."""
@@ -129,7 +117,7 @@ class TracedStrategy(Strategy, Generic[OwnRuntime]):
         return self._stepping
 
     def _refuse_hooks_on_whole_calls(self, updates: int) -> None:
-        if updates > 1 and is_overridden("optimizer_step", self._module, LightningModule):
+        if updates > 1 and overrides(self._module, "optimizer_step"):
             raise NotImplementedError(
                 f"optimizer_step would run once for the {updates} updates of a call. Set learning rates with a "
                 "scheduler, or leave device_iterations at 1."
@@ -156,10 +144,10 @@ class TracedStrategy(Strategy, Generic[OwnRuntime]):
         module, trainer = self._module, self._module.trainer
         features = {
             "manual optimisation": not module.automatic_optimization,
-            "an overridden backward()": is_overridden("backward", module, LightningModule),
+            "an overridden backward()": overrides(module, "backward"),
             "an embedding with sparse=True": has_sparse_gradients(module),
             "detect_anomaly=True": detects_anomalies(trainer),
-            **{type(each).__name__: isinstance(each, (BatchSizeFinder, ModelPruning)) for each in trainer.callbacks},  # type: ignore[attr-defined]
+            **{type(each).__name__: is_instance(each, BatchSizeFinder, ModelPruning) for each in trainer.callbacks},  # type: ignore[attr-defined]
         }
         weights = [weight for weight in module.parameters() if weight.requires_grad and not is_lazy(weight)]
         if any(compat.has_gradient_hook(weight) or compat.has_accumulator_hook(weight) for weight in weights):
