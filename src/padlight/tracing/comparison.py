@@ -302,7 +302,7 @@ class _Runs:
             # Of a tensor that the graph leaves alone, the sum shows whether the eager step does too.
             tensor = copies.made[key][1].detach()
             if tensor.layout == torch.strided:
-                results[f"the tensor {self.names[key]!r}"] = tensor if key in self.written else tensor.abs().sum()
+                results[f"the tensor {self.names[key]!r}"] = tensor if key in self.written else (tensor + 0).abs().sum()
         return results
 
 
