@@ -4,12 +4,13 @@ READY := .venv/.installed
 DEMO_READY := .venv/.demo-installed
 OLD := .venv-py38
 NEW := .venv-py313
+LIBRARIES := .venv-libraries
 # Tensors in tests are small, so two processes do more than two threads.
 PARALLEL := OMP_NUM_THREADS=1
 # The commit picks one of the shares of the rotated tests. Amending or rebasing it keeps its time, and so its share.
 SHARE ?= $(shell git log -1 --format=%at)
 
-.PHONY: env demo test test-slow test-share test-py38 test-py313 lint docs benchmark gpu-check
+.PHONY: env demo test test-slow test-share test-py38 test-py313 test-libraries lint docs benchmark gpu-check
 
 env: $(READY)
 
@@ -60,6 +61,17 @@ $(NEW)/.installed: pyproject.toml
 
 test-py313: $(NEW)/.installed
 	$(PARALLEL) $(NEW)/bin/pytest --numprocesses 2 tests/lowering tests/tracing
+
+# MACE needs an older e3nn than the others, which lies in a folder of its own.
+$(LIBRARIES)/.installed: $(READY) tests/libraries/requirements.txt
+	rm -rf $(LIBRARIES)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(LIBRARIES)/all --requirement tests/libraries/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(LIBRARIES)/mace e3nn==0.4.4
+	touch $@
+
+test-libraries: $(LIBRARIES)/.installed
+	$(PARALLEL) PYTHONPATH=$(LIBRARIES)/mace:$(LIBRARIES)/all $(BIN)/pytest tests/libraries -m libraries -k mace & mace=$$!; \
+	$(PARALLEL) PYTHONPATH=$(LIBRARIES)/all $(BIN)/pytest tests/libraries -m libraries -k "not mace" && wait $$mace
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Installed libraries as their users set them up: a Lightning package, a module, and loaders for training and validation.
+"""Installed libraries as their users set them up: a Lightning package, a module, and two loaders.
 
 Each function takes the number of molecules, the batch size and the model's width.
 """

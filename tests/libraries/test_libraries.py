@@ -1,4 +1,4 @@
-"""Each library, as it is installed, trains statically on its own loader with stock's results. See `make test-libraries`."""
+"""Each library, as it is installed, trains statically on its own loader with stock's results."""
 
 import pytest
 import torch

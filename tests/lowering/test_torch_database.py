@@ -8,7 +8,7 @@ import torch
 from replay_support import ALLOWED, EQUAL, REFUSED
 from torch_database_support import entries, outcomes_of
 
-FEWEST_EXACT = 550  # So that refusing is no way to pass.
+FEWEST_EXACT = 600  # So that refusing is no way to pass.
 # One or two for each family of rules.
 SHARE = [
     *("div.floor_rounding", "amax", "logsumexp", "median", "topk", "cat", "reshape", "narrow", "index_fill"),

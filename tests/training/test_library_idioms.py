@@ -1,19 +1,23 @@
 """What installed libraries do in a step, on their own loaders, against stock Lightning."""
 
 import functools
+import time
 import warnings
 from typing import Dict, List, Optional
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from torch import Tensor, nn
 from torch_geometric.loader import DataLoader
+from torch_geometric.utils import negative_sampling
 
 from padlight import TraceError
+from padlight.lowering.replacements import negatives
 
-from own_loader_support import Own, as_loader, assert_as_stock
+from own_loader_support import Losses, Own, as_loader, assert_as_stock
 from support import count_traces, graphs, trainer
 
 pytestmark = pytest.mark.filterwarnings("error:[^~]*eagerly, which is slower")
@@ -141,7 +145,16 @@ def with_distributions(module, batch):
     return 0.1 * (likelihood + torch.distributions.kl_divergence(normal, prior).mean())
 
 
+def with_spectra(module, batch):
+    h = module.linear(batch.x)
+    waves = torch.fft.rfft(h) * torch.view_as_complex(h.view(-1, 2, 2))[:, :1].conj()
+    factor = (h.view(-1, 2, 2).tril() + 3 * torch.eye(2)).abs()
+    normal = torch.distributions.MultivariateNormal(h[:, :2], factor @ factor.mT)
+    return 0.1 * (torch.fft.irfft(waves).mean() + (1j * waves).imag.mean() - normal.log_prob(batch.x[:, :2]).mean())
+
+
 IDIOMS = {
+    "spectra and solvers": with_spectra,
     "scripted functions": with_scripts,
     "scripted modules": lambda module, batch: module.traced(module.scripted(batch.x)).square().mean(),
     "a metric as the loss": with_metric,
@@ -179,6 +192,50 @@ def test_a_check_that_only_warns_costs_no_further_trace(monkeypatch):
     assert len(made) == 1
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"force_undirected": True}, {"num_neg_samples": 10_000}, {"num_nodes": (12, 13), "num_neg_samples": 0.5}],
+)
+def test_negative_edges_are_distinct_no_edges_and_as_many_as_pygs(options):
+    def loss(module, batch):
+        batch.drawn = negative_sampling(batch.edge_index, **{"num_nodes": batch.num_nodes, **options})
+        return module.linear(batch.x).mean() * batch.drawn.double().mean()
+
+    if "num_nodes" in options and not hasattr(torch, "compiler"):
+        pytest.skip("this PyG takes no share of the edges")
+    losses, data = Losses(lambda batch: batch), [each for each in graphs(12, largest=6) if each.num_edges]
+    trainer("static", callbacks=losses, max_epochs=1).fit(Own(loss), DataLoader(data, batch_size=2))
+    for _, batch in losses.found:
+        given = {"num_nodes": batch.num_nodes, **options}
+        drawn, stock = batch.drawn.t().tolist(), negative_sampling(batch.edge_index, **given)
+        free = negative_sampling(batch.edge_index, **{**given, "num_neg_samples": 10_000}).t().tolist()
+        assert len(set(map(tuple, drawn))) == len(drawn) and all(pair in free for pair in drawn)
+        assert len(drawn) == stock.size(1) if "num_nodes" not in options else len(drawn) == batch.num_edges // 2
+
+
+def test_each_negative_edge_is_as_likely():
+    edges = torch.tensor([[0, 0, 3], [1, 19, 2]])
+    drawn = torch.cat([negatives.negative_sampling(edges, 20, 40) for _ in range(300)], 1)
+    counts = torch.bincount(drawn[0] * 20 + drawn[1], minlength=400).double()
+    counts = counts[counts > 0]
+    assert len(counts) == 20 * 19 - 3 and 0.75 < counts.var() / counts.mean() < 1.1
+
+
+def test_a_step_may_return_one_timestamp_but_measure_no_time():
+    def stamped(module, batch):
+        return {"loss": module.linear(batch.x).mean(), "time": time.time()}
+
+    class Times(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *args):
+            times.append(outputs["time"])
+
+    times = [time.time()]
+    trainer("static", callbacks=Times(), max_epochs=1).fit(Own(stamped), batches())
+    assert len(times) == 5 and times == sorted(set(times))
+    with pytest.raises(TraceError, match="clock twice"):
+        trainer("static").fit(Own(lambda *args: {"start": time.time(), **stamped(*args)}), batches())
+
+
 def test_a_branch_on_chance_is_refused():
     def skipping(module, batch):
         h = module.linear(batch.x)
@@ -201,7 +258,7 @@ def test_a_distribution_rejects_what_it_rejects_in_stock():
 def test_a_refusal_inside_a_script_names_its_line():
     @torch.jit.script
     def spectrum(x: Tensor):
-        return torch.fft.fft(x, dim=0).real
+        return torch.fft.fft(x, dim=0).abs()
 
     with pytest.raises(TraceError, match=r"in TorchScript, File .*test_library_idioms.py\", line \d+"):
         trainer("static").fit(Own(lambda m, batch: spectrum(m.linear(batch.x)).mean()), batches())

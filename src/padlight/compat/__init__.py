@@ -29,6 +29,8 @@ from padlight.compat.pyg import (
     empty_batch,
     fields_dicts_of,
     filled_on_demand,
+    number_edges,
+    numbered_edges,
     plain_tensor,
     set_graph_boundaries,
     set_node_counts,

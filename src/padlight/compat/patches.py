@@ -167,6 +167,12 @@ SCRIPTS = Patch(
     "Compiled code does not reach a function mode, so the script's graph is run in Python instead.",
     f"{_TORCH}/csrc/jit/python/script_init.cpp",
 )
+SHAPES = Patch(
+    "`torch.broadcast_shapes`",
+    IN_TRACE,
+    "It takes no tensor, and so does not reach a function mode.",
+    f"{_TORCH}/functional.py",
+)
 CHECKPOINT = Patch(
     "`torch.utils.checkpoint.checkpoint`",
     IN_TRACE,

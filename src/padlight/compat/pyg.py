@@ -12,9 +12,13 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data, Dataset, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
+from torch_geometric.utils import _negative_sampling
 
 _BOOKKEEPING = {*vars(Data()), *vars(HeteroData()), "_mapping", "_parent", "_key", "_cached_attr", "_edge_attrs"}
 _BOOKKEEPING.update(["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_padding"])
+
+# They number the pairs of nodes that `negative_sampling` draws from, and turn such numbers into pairs again.
+number_edges, numbered_edges = _negative_sampling.edge_index_to_vector, _negative_sampling.vector_to_edge_index
 
 
 def become(batch: BaseData, other: BaseData) -> None:

@@ -255,7 +255,8 @@ class _OnCopies(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Optional[Dict[str, object]] = None,
     ) -> object:
-        return func(*map_arguments(self.copy, args), **map_arguments(self.copy, kwargs or {}))
+        given = (each if type(each) is torch.Size else map_arguments(self.copy, each) for each in args)
+        return func(*given, **map_arguments(self.copy, kwargs or {}))
 
 
 @contextmanager

@@ -25,7 +25,7 @@ _STEP_RUNNERS = ("record_step", "record_eagerly")
 
 # By the name of a helper that the user's code calls.
 _REMEDIES = {
-    "negative_sampling": "Draw negative edges in a dataset transform, or with PaddedLinkDataModule",
+    "batched_negative_sampling": "Draw negative edges in a dataset transform, or with PaddedLinkDataModule",
     "to_data_list": "Work on the whole batch, with its batch vector",
 }
 _IN_USER_CODE = "Replace `if tensor` and the like with torch.where"

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from importlib import import_module
-from typing import Callable, Type
+from typing import Callable, Sequence, Type
 
 import torch
 import torch.utils.checkpoint
@@ -14,13 +14,14 @@ from torch.overrides import handle_torch_function
 
 from padlight import compat
 from padlight.compat import patches
-from padlight.lowering.counts import Number, product
+from padlight.lowering.counts import Number, Size, product
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
+from padlight.lowering.masks import broadcast_dims
 from padlight.lowering.replacements.registry import REPLACEMENTS, replacing
 from padlight.lowering.rules.autograd import apply_function, checkpoint
 from padlight.lowering.scripts import run_script
 from padlight.lowering.state import LOWERING, refuse
-from padlight.lowering.tensor import Padded, Stock, flat_arguments
+from padlight.lowering.tensor import Padded, Stock, flat_arguments, shape_of
 
 
 def _apply(kind: Type[torch.autograd.Function], *args: object, **kwargs: object) -> object:
@@ -56,6 +57,12 @@ for _kind in compat.SCRIPTS:
 @replacing(patches.CHECKPOINT, torch.utils.checkpoint, "checkpoint")
 def _checkpoint(stock: Stock, function: Callable[..., object], *args: object, **kwargs: object) -> object:
     return checkpoint(function, *args, **kwargs)
+
+
+@replacing(patches.SHAPES, torch, "broadcast_shapes")
+def _broadcast_shapes(stock: Stock, *shapes: Sequence[Size]) -> object:
+    is_symbolic = any(isinstance(size, Number) for size in flat_arguments(shapes))
+    return shape_of(broadcast_dims(*shapes)) if is_symbolic else stock(*shapes)
 
 
 def _numpy_for_shapes(numpy: types.ModuleType) -> types.SimpleNamespace:

@@ -21,5 +21,6 @@ from padlight.lowering.rules import (  # noqa: F401
     selections,
     slices,
     sorting,
+    spectra,
     views,
 )

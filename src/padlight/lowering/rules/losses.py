@@ -1,6 +1,7 @@
 """Torch's losses. Each is computed entry by entry, and then reduced over the real ones."""
 
 import inspect
+import math
 from typing import Any, Dict, Optional, Tuple, Union
 
 import torch
@@ -71,6 +72,29 @@ def _loss(func: Stock, *args: object, **kwargs: object) -> Tensor:
     if func in _BY_ROW:
         return over_last(1, lambda *given: func(**dict(zip(named, given))), first, *others)
     return _by_class(func, **named)
+
+
+@rule(F.gaussian_nll_loss)
+@composite
+def _gaussian(
+    func: Stock,
+    input: Padded,
+    target: Padded,
+    var: Union[Tensor, float],
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Torch's own branches on whether a variance is negative."""
+    spread = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    require(~(spread < 0), ValueError, "gaussian_nll_loss got the negative variance {value}", spread)
+    spread = spread.unsqueeze(-1) if spread.ndim == input.ndim - 1 else spread
+    sizes = [own for own, size in zip(spread.shape, input.shape) if own != size]
+    if spread.ndim != input.ndim or sizes not in ([], [1]) or reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"gaussian_nll_loss got variances of size {list(spread.shape)} and reduction={reduction!r}.")
+    spread = torch.where(spread < eps, spread - spread.detach() + eps, spread)  # Torch's clamp passes the gradient.
+    values = (spread.log() + (input - target) ** 2 / spread + full * math.log(2 * math.pi)) / 2
+    return values if reduction == "none" else getattr(values, reduction)()
 
 
 def _as_probabilities(x: Padded, role: str) -> Padded:

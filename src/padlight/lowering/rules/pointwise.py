@@ -1,5 +1,6 @@
 """Functions of one entry at a time. Padding passes through, and only a broadcast over it needs care."""
 
+import cmath
 import functools
 import math
 from typing import Any, Dict, List, Optional, Sequence, Tuple
@@ -33,20 +34,20 @@ _OTHERS = (
     "polar polygamma pow rad2deg reciprocal round rsqrt sigmoid signbit sinc softplus sqrt threshold "
     "true_divide trunc xlogy __and__ __rand__ __or__ __ror__ __xor__ __rxor__ __invert__ __lshift__ __rshift__ "
     "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __pow__ __rpow__ __div__ __rdiv__ __rtruediv__ "
-    "special_digamma special_entr special_erf special_erfc special_erfcx special_erfinv special_exp2 special_expit "
-    "special_expm1 special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr "
-    "special_logit special_ndtr special_ndtri special_psi special_sinc special_xlog1py special_xlogy"
+    "isreal mvlgamma"
 )
+# Of torch.special, only these mix entries.
+_SPECIAL = [f"special_{name}" for name in torch.special.__all__ if "softmax" not in name and name != "logsumexp"]
 # Where a number may be a tensor instead. Any other, such as a slope, has to be a constant.
 _OPERANDS = ("input", "other", "min", "max", "exponent", "weight", "end")
 _WITH_SETTINGS = ["leaky_relu", "elu", "celu", "softplus", "threshold", "hardtanh", "softshrink", "nan_to_num", "logit"]
-_WITH_SETTINGS += ["polygamma", "hardshrink", "isclose", "special_logit"]
+_WITH_SETTINGS += ["polygamma", "hardshrink", "isclose", "special_logit", "special_polygamma", "mvlgamma"]
 _ARITHMETIC = {"floor_divide": "floordiv", "remainder": "mod", "maximum": "max", "minimum": "min", "radd": "add"}
 _ARITHMETIC.update({"clamp_min": "max", "clamp_max": "min", "rmul": "mul"})
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-@rule(_KEEP_ZERO, _ADDITIONS, _PRODUCTS, _STRICT, _OTHERS)
+@rule(_KEEP_ZERO, _ADDITIONS, _PRODUCTS, _STRICT, _OTHERS, *_SPECIAL)
 def pointwise(func: Stock, *args: Any, **kwargs: Any) -> Padded:
     name = func.__name__
     if not args and "input" in kwargs and name in ("clamp", "clip"):
@@ -126,7 +127,7 @@ def _keeps_zeros(name: str, given: List[Any], dims: Dims) -> bool:
     if name in _KEEP_ZERO.split():
         return is_zero(given[0])
     if name in _PRODUCTS.split():
-        finite = (v for v in given if not isinstance(v, (Number, Padded)) and math.isfinite(v))
+        finite = (v for v in given if not isinstance(v, (Number, Padded)) and cmath.isfinite(v))
         return any(map(is_zero, given)) and sum(map(is_zero, given)) + len(list(finite)) == len(given)
     return name in _ADDITIONS.split() and all(map(is_zero, given))
 
@@ -149,7 +150,7 @@ def _facts(name: str, args: Sequence[Any], kwargs: Dict[str, Any], dtype: torch.
         low, high = ({**dict(zip(("min", "max"), args[1:])), **kwargs}.get(key) for key in ("min", "max"))
         bounds = operands[0].span if low is None else span_of("max", operands[0].span, facts_of(low).span)
         return Facts(bounds if high is None else span_of("min", bounds, facts_of(high).span))
-    if dtype.is_floating_point or len(operands) != 2 or kwargs.keys() - {"rounding_mode"}:
+    if dtype.is_floating_point or dtype.is_complex or len(operands) != 2 or kwargs.keys() - {"rounding_mode"}:
         return Facts()
     name = "floordiv" if name == "div" and min(each.span[0] for each in operands) >= 0 else name
     if name not in ("add", "sub", "mul", "floordiv", "mod", "max", "min"):

@@ -25,7 +25,7 @@ _OWN_DIMENSIONS = {
 _OF_MATRICES = (
     "det linalg_det logdet slogdet linalg_slogdet inverse linalg_inv linalg_pinv pinverse linalg_cholesky cholesky "
     "linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp "
-    "matrix_power linalg_matrix_power"
+    "matrix_power linalg_matrix_power linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex qr"
 )
 
 
@@ -159,6 +159,13 @@ def _with_invertible_padding(x: Padded, what: str) -> Padded:
 @rule(_OF_MATRICES)
 def _of_matrices(func: Stock, input: Padded, *args: object, **kwargs: object) -> Results:
     return over_last(2, func, _with_invertible_padding(input, func.__name__), *args, **kwargs)
+
+
+@rule("linalg_solve_triangular cholesky_solve")
+def _of_two_matrices(func: Stock, input: Padded, other: Padded, *args: object, **kwargs: object) -> Results:
+    lead = broadcast_dims(input.dims[:-2], other.dims[:-2])
+    pair = (_with_invertible_padding(expanded(x, (*lead, *x.dims[-2:])), func.__name__) for x in (input, other))
+    return over_last(2, func, *pair, *args, **kwargs)
 
 
 @rule("linalg_solve")

@@ -12,10 +12,12 @@ from typing import Any, Callable, Container, Dict, Iterable, List, Mapping, Opti
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import utils
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.trees import map_leaves
 from padlight.lowering.frames import is_library, is_part_of_step
+from padlight.lowering.replacements.negatives import negative_sampling
 from padlight.lowering.state import LOWERING, Restart, lowering, refuse
 from padlight.masking.metrics import widen_integers
 from padlight.tracing.effects import Pending, call_method, is_recording, on_host, read_clock
@@ -26,6 +28,7 @@ from padlight.tracing.trees import HostValue
 
 _METRICS = ("torchmetrics.functional", "sklearn.metrics")
 _PRINT = print
+_NEGATIVE_SAMPLING = utils.negative_sampling
 _CLOCKS = (time.time, time.perf_counter, time.monotonic)
 _MANY_GRAPHS = 256  # Guarding each field of more would slow every step down.
 
@@ -194,6 +197,8 @@ class StandIns:
             return functools.partial(self._defer, value) if self.state_usage.defers_metrics else value
         if is_a(value, classmethod) and (value.__func__.__module__, read.slot.key) == ("tqdm.std", "write"):
             return classmethod(functools.partial(on_host, value.__func__))
+        if value is _NEGATIVE_SAMPLING:  # In the eager step too, so that both make the same draws.
+            return negative_sampling
         if any(value is clock for clock in _CLOCKS):
             return functools.partial(_read_clock, value)
         if identity in self.state_usage.unread and not (is_a(value, ATOMS) or is_shared):
