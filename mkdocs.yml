@@ -42,6 +42,7 @@ nav:
       - batching.md
       - sampling.md
       - modules.md
+      - libraries.md
       - running.md
       - optimiser.md
       - ipu.md

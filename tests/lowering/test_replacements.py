@@ -116,7 +116,7 @@ def test_all_is_stock_again_after_a_refusal():
 
     def call(conv, batch):
         out = conv(batch.x, batch.edge_index, batch.batch) / len(batch.x)
-        return out if out.sum() > 0 else -out
+        return out if torch.rand_like(out).sum() > 0 else -out
 
     stock = current()
     assert not padlight.check(gnn.GPSConv(4, None).double(), graphs(6), call).static

@@ -330,7 +330,7 @@ def swallowing(h, b, w):
     [
         (lambda h, b, w: torch.fft.fft(h, dim=0).real, "fft_fft has no rule"),
         (swallowing, "fft_fft has no rule"),
-        (lambda h, b, w: h if h.sum() > 0 else -h, "depends on the weights"),
+        (lambda h, b, w: h if torch.rand_like(h).sum() > 0 else -h, "depends on chance"),
         (lambda h, b, w: sum(h[n] for n in range(len(h))), "needs the value of <node>"),
         (lambda h, b, w: F.one_hot(b.node_class), "no known bound"),
         (lambda h, b, w: h if np.mean(h.detach().numpy()) > 0 else -h, "only after the step"),

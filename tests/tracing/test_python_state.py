@@ -20,9 +20,8 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
-from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GCN, GIN, SuperGATConv, global_add_pool
-from torch_geometric.utils import negative_sampling
+from torch_geometric.nn import GCN, SuperGATConv, global_add_pool
+from torch_geometric.utils import batched_negative_sampling
 
 from padlight import Budget, PaddedDataModule, TraceError, padded
 
@@ -422,7 +421,8 @@ REFUSED = {
     "NumPy's random": lambda *_: np.random.rand(),
     r"(?s)random generator.*_generator\.random": lambda m, *_: m._generator.random(),
     r"advances the iterator self\._numbers": lambda m, *_: next(m._numbers),
-    "reads the clock": lambda *_: time.perf_counter() % 1,
+    "reads the clock": lambda *_: time.process_time() % 1,
+    r"(?s)only after the step.*time\.time": lambda *_: 1 if time.time() > 0 else 2,
     "opens the file": lambda *_: len(Path(__file__).read_text()),
     r"(?s)uses a string.*SETTINGS": lambda m, batch, index: SETTINGS.get(f"step {index}", 1.0),
     r"(?s)only after the step.*for value": lambda m, batch, _: sum(1 for value in batch.y.tolist()),
@@ -430,9 +430,11 @@ REFUSED = {
     "sets the layer": lambda m, *_: setattr(m, "extra", nn.Tanh()) or 1,
     r"(?s)not static.*self\.read\(": lambda m, batch, _: m._history.append(1) or np.mean(batch.y.numpy()),
     r"(?s)not static.*tolist": lambda m, batch, _: setattr(m, "_plain", 2.0) or batch.number.tolist()[0],
-    r"(?s)not static.*Draw negative edges": lambda m, batch, _: negative_sampling(batch.edge_index).size(1),
+    r"(?s)not static.*Draw negative edges": lambda m, batch, _: batched_negative_sampling(
+        batch.edge_index, batch.batch
+    ),
     r"(?s)only after the step.*m\.mean": lambda m, batch, _: 1 if m.mean(batch.y) > 0 else 2,
-    r"(?s)depends on the weights.*m\(batch\)": lambda m, batch, _: 1 if m(batch).sum() > 0 else 2,
+    r"(?s)depends on chance.*m\(batch\)": lambda m, batch, _: 1 if F.dropout(m(batch)).sum() > 0 else 2,
 }
 
 
@@ -470,15 +472,6 @@ def test_a_layer_may_cache_what_it_computes_of_a_whole_graph():
             return F.cross_entropy(self.gnn(batch.x, batch.edge_index), batch.y)
 
     assert_trains_as_stock(Caching, full_graph, "static", max_epochs=3)
-
-
-def test_batches_of_changing_shape_are_refused():
-    module = Module(Pooled(GIN(4, 4, 1, 1)))
-    module.net.forward = lambda batch: global_add_pool(
-        module.net.gnn(batch.x, batch.edge_index), batch.batch, len(batch)
-    )
-    with pytest.raises(TraceError, match=r"traced for batch\.\w+ \[\d+, \d+\].*PaddedDataModule"):
-        trainer("static").fit(module, DataLoader(graphs(15), batch_size=5))
 
 
 def test_an_import_inside_a_step_is_not_taken_for_its_state(tmp_path, monkeypatch):

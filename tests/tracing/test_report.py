@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
-from torch_geometric.utils import degree, dropout_edge, negative_sampling, to_dense_batch
+from torch_geometric.utils import batched_negative_sampling, degree, dropout_edge, to_dense_batch
 
 from padlight import Budget, PaddedDataModule, check, pad
 
@@ -133,13 +133,15 @@ def test_an_infinite_slope_on_padding_rows_does_not_reach_the_gradients():
 
 
 def test_a_value_that_is_read_is_traced_to_its_module_and_line():
-    report = check(Model(Apply(lambda self, x: x if x[0, 0].item() < 99 else -x)), DATA)
+    report = check(Model(Apply(lambda self, x: x if torch.rand_like(x)[0, 0].item() < 99 else -x)), DATA)
     assert (report.verdict, report.static, report.module) == ("exact", False, "'middle' (Apply)")
     assert ".item()" in report.line and "torch.where" in report.remedy and not report
 
 
 def test_a_helper_that_is_not_static_gets_its_own_remedy():
-    report = check(gnn.SAGEConv(4, 4), DATA, lambda conv, b: conv(b.x, negative_sampling(b.edge_index)))
+    report = check(
+        gnn.SAGEConv(4, 4), DATA, lambda conv, b: conv(b.x, batched_negative_sampling(b.edge_index, b.batch))
+    )
     assert (report.verdict, report.static) == ("exact", False)
     assert "negative_sampling" in report.line and "Draw negative edges" in report.remedy
 

@@ -306,15 +306,14 @@ def test_bad_data_is_named():
         model.training_loss_closure(itertools.repeat(batch), compile=False)()
 
 
-def test_unpadded_batches_of_several_shapes_are_refused():
+def test_unpadded_batches_may_have_several_shapes():
     class Squares(padlight.ExternalDataTrainingLossMixin, nn.Linear):
         def training_loss(self, x):
             return self(x).square().mean()
 
-    closure = Squares(2, 1).training_loss_closure(iter([torch.ones(3, 2), torch.ones(4, 2)]), compile=False)
-    closure()
-    with pytest.raises(TraceError, match="batches of one shape"):
-        closure()
+    module, batches = Squares(2, 1), [torch.randn(3, 2), torch.randn(4, 2), torch.randn(1, 2)]
+    closure = module.training_loss_closure(iter(batches), compile=False)
+    close([closure() for _ in batches], list(map(module.training_loss, batches)), 1e-6)
 
 
 def test_bad_modules_are_named():

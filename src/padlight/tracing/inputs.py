@@ -124,12 +124,12 @@ def inputs_from(
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
     beside = [(name, holder[key]) for name, holder, key in _beside_fields(graphs)]
     specs = specs_of(padded) + [LeafSpec(name, [value] if _is_plain(value) else "") for name, value in beside]
-    specs += [LeafSpec(f"{name}.requires_grad", True) for name, leaf in leaves if _requires_grad(leaf)]
+    specs += [_with_gradient(name) for name, leaf in leaves if sizes and getattr(leaf, "requires_grad", None) is True]
     return found._replace(leaves=leaves + beside, tensors=tensors, leaf_specs=specs)
 
 
-def _requires_grad(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.requires_grad
+def _with_gradient(name: str) -> LeafSpec:
+    return LeafSpec(f"{name}.requires_grad", True)
 
 
 def cloned(batch: Batch) -> Batch:
@@ -206,7 +206,7 @@ def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
 
     def symbolic(leaf: Any) -> Any:
         name, slots = names.pop(), tensors.pop() if isinstance(leaf, Tensor) else None
-        if slots is not None and _requires_grad(leaf):
+        if slots is not None and _with_gradient(name) in inputs.leaf_specs:
             slots = slots.detach().requires_grad_()
         if name in inputs.fields:
             return field_of(inputs.fields[name], slots, counts)
