@@ -20,7 +20,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
-from torch_geometric.nn import GCN, SuperGATConv, global_add_pool
+from torch_geometric.nn import GCN, GraphUNet, global_add_pool
 from torch_geometric.utils import batched_negative_sampling
 
 from padlight import Budget, PaddedDataModule, TraceError, padded
@@ -458,8 +458,8 @@ class Pooled(nn.Module):
 
 
 def test_a_layer_that_is_not_static_is_named():
-    with pytest.raises(TraceError, match=r"(?s)'net\.gnn' \(SuperGATConv\).*self\.gnn\(.*supergat_conv\.py"):
-        trainer("static").fit(Module(Pooled(SuperGATConv(4, 1))), PaddedDataModule(graphs(15), batch_size=5))
+    with pytest.raises(TraceError, match=r"(?s)'net\.gnn' \(GraphUNet\).*self\.gnn\(.*graph_unet\.py"):
+        trainer("static").fit(Module(Pooled(GraphUNet(4, 4, 1, 1))), PaddedDataModule(graphs(15), batch_size=5))
 
 
 def test_a_layer_may_cache_what_it_computes_of_a_whole_graph():

@@ -115,7 +115,9 @@ from padlight.compat.torchscript import (
     ScriptParameter,
     binding_of,
     compiled_part_with,
-    owners_of,
+    parts_of_script,
     schema_of,
     script_attribute,
+    source_of_node,
+    stated_type,
 )

@@ -20,7 +20,7 @@ def fusing_groups(adam: Optimizer, suits: Callable[..., bool]) -> ContextManager
         has_complex, (*tensors, steps) = stock(group, *lists), lists
         if suits(group, *tensors):
             torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))  # A number would be wrapped for each.
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            kernel: Callable[..., None] = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             numbers = dict(zip(("lr", "beta1", "beta2"), map(float, (group["lr"], *group["betas"]))))
             kernel(*lists, **numbers, **{key: group[key] for key in ("weight_decay", "eps", "amsgrad", "maximize")})
             for each in lists:

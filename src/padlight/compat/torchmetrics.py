@@ -16,9 +16,9 @@ def load_metric_state(metric: Metric, state: Dict[str, Any]) -> None:
 
 def batch_value(metric: Metric, /, *args: object, **kwargs: object) -> object:
     """What ``metric.forward`` returns, without a change to its states."""
-    fresh = {name: [] if isinstance(x, list) else x.clone().to(metric.device) for name, x in metric._defaults.items()}
-    kept = {name: vars(metric)[name] for name in fresh}
-    vars(metric).update(fresh)
+    kept = {name: vars(metric)[name] for name in metric._defaults}
+    for name, default in metric._defaults.items():
+        vars(metric)[name] = [] if isinstance(default, list) else default.clone().to(metric.device)
     try:
         type(metric).update(metric, *args, **kwargs)
         return _squeeze_if_scalar(type(metric).compute(metric))

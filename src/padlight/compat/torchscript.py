@@ -1,13 +1,14 @@
 """The private interfaces of TorchScript that padlight uses."""
 
 import functools
-from typing import Callable, List, Optional, Union
+from typing import Callable, List, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
 
 ScriptObject = torch._C.ScriptObject  # Among these are the compiled parts of modules.
-ScriptNode, ScriptParameter = torch._C.Node, torch._C.Argument
+ScriptNode = torch._C.Node
+ScriptParameter = torch._C.Argument
 ScriptBlock = Union[torch._C.Graph, torch._C.Block]
 SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 Script = Union[torch._C.ScriptFunction, torch._C.ScriptMethod]
@@ -16,9 +17,20 @@ _parsed = functools.lru_cache(maxsize=None)(torch._C.parse_schema)
 _BINDINGS = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
 
 
-def owners_of(script: Script) -> List[ScriptObject]:
-    """The module that a method belongs to, which is its first argument."""
-    return [script.owner] if isinstance(script, torch._C.ScriptMethod) else []
+def parts_of_script(script: Script) -> Tuple[List[ScriptObject], List[ScriptParameter], ScriptBlock]:
+    """The module that a method belongs to, which is its first argument, its parameters, and its graph."""
+    owners = [script.owner] if isinstance(script, torch._C.ScriptMethod) else []
+    return owners, script.schema.arguments, script.inlined_graph  # type: ignore[union-attr,return-value]
+
+
+def source_of_node(node: ScriptNode) -> str:
+    """The file and the line that it was compiled from."""
+    return next(filter(None, map(str.strip, str(node.sourceRange()).splitlines())), "").rstrip(":")
+
+
+def stated_type(parameter: ScriptParameter) -> str:
+    """Such as ``ScalarType``, where its ``type`` is ``int``."""
+    return str(parameter.real_type)  # type: ignore[attr-defined]
 
 
 def script_attribute(module: ScriptObject, name: str) -> object:

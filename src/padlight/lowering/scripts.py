@@ -42,11 +42,12 @@ class ScriptState:
 
 def run_script(script: compat.Script, *args: object, **kwargs: object) -> object:
     """Call a scripted function, or a method of a scripted module."""
-    given = [*compat.owners_of(script), *args]
-    given += [kwargs.pop(each.name, each.default_value) for each in script.schema.arguments[len(given) :]]
-    if kwargs or len(given) != len(script.schema.arguments):
-        raise TypeError(f"{script.name} takes {script.schema.arguments}, but got further arguments.")
-    return _run_block(script.inlined_graph, given, {})[0]
+    owners, parameters, graph = compat.parts_of_script(script)
+    given = [*owners, *args]
+    given += [kwargs.pop(each.name, each.default_value) for each in parameters[len(given) :]]
+    if kwargs or len(given) != len(parameters):
+        raise TypeError(f"{script.name} takes {parameters}, but got further arguments.")
+    return _run_block(graph, given, {})[0]
 
 
 def _run_block(block: compat.ScriptBlock, given: Sequence[object], values: Values) -> List[Any]:
@@ -56,8 +57,8 @@ def _run_block(block: compat.ScriptBlock, given: Sequence[object], values: Value
         try:
             result = _run_node(node, [values[each.unique()] for each in node.inputs()], values)
         except NoRuleError as error:
-            place = next((line for line in node.sourceRange().splitlines() if line.strip()), "")
-            error.problem += f" (in TorchScript, {place.strip().rstrip(':')})" * ("in TorchScript" not in error.problem)
+            if "in TorchScript" not in error.problem:
+                error.problem += f" (in TorchScript, {compat.source_of_node(node)})"
             raise
         is_single = len(outputs) == 1 and node.kind() not in _WITH_RESULT_LISTS
         values.update(zip((each.unique() for each in outputs), [result] if is_single or not outputs else result))
@@ -105,7 +106,7 @@ def _call(function: Any, parameters: Sequence[compat.ScriptParameter], args: Seq
 
 
 def _decoded(parameter: compat.ScriptParameter, value: object) -> object:
-    codes = next((codes for name, codes in _CODES.items() if name in str(parameter.real_type)), None)
+    codes = next((codes for name, codes in _CODES.items() if name in compat.stated_type(parameter)), None)
     return codes[value] if codes and type(value) is int else value
 
 

@@ -116,10 +116,7 @@ def inputs_from(
         _pad_beside_graphs(found)
     numbers = [] if found.axes else _numbers_of_graphs(graphs)
     if sizes is not None and not found.axes:
-        for own, learned in zip(
-            (found.fields, found.counts, found.capacities), sizes(leaves + numbers, _cat_dims(graphs))
-        ):
-            own.update(learned)  # type: ignore[arg-type]
+        found = found._replace(**sizes(leaves + numbers, _cat_dims(graphs))._asdict())
     padded = [(name, found.fields[name].value if name in found.fields else leaf) for name, leaf in leaves + numbers]
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
     beside = [(name, holder[key]) for name, holder, key in _beside_fields(graphs)]

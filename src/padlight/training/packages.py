@@ -4,10 +4,9 @@ padlight's classes derive from the first. For a Trainer of the second, each gets
 """
 
 import copyreg
-import functools
 from abc import ABCMeta
 from importlib import import_module
-from typing import List, Type, TypeVar, cast
+from typing import Dict, List, Type, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -15,10 +14,10 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 T = TypeVar("T")
 
 _RENAMED = {"lightning.pytorch.": "pytorch_lightning.", "lightning.fabric.": "lightning_fabric."}
+_TWINS: Dict[type, type] = {}
 _WITH_HOOKS = (LightningModule, LightningDataModule, Callback)
 
 
-@functools.lru_cache(maxsize=None)
 def _counterpart(kind: type) -> type:
     """The class of ``pytorch_lightning`` that stands for one of ``lightning``. Any other stands for itself."""
     for old, new in _RENAMED.items():
@@ -36,17 +35,23 @@ class _Twin(ABCMeta):
         return list(dict.fromkeys([cls, *map(_counterpart, own), *theirs, object]))
 
 
-@functools.lru_cache(maxsize=None)
 def twin(kind: Type[T]) -> Type[T]:
     """``kind``, as if it had been derived from ``pytorch_lightning``."""
+    if kind not in _TWINS:
+        _TWINS[kind] = _new_twin(kind)
+    return _TWINS[kind]
+
+
+def _new_twin(kind: type) -> type:
     if isinstance(kind, _Twin) or all(_counterpart(base) is base for base in kind.__mro__):
         return kind
     if _counterpart(kind) is not kind:
         return _counterpart(kind)
-    return cast(Type[T], _Twin(kind.__name__, (kind,), {"__module__": kind.__module__, "__doc__": kind.__doc__}))
+    return _Twin(kind.__name__, (kind,), {"__module__": kind.__module__, "__doc__": kind.__doc__})
 
 
-copyreg.pickle(_Twin, lambda kind: (twin, kind.__bases__))  # A spawned process gets the Trainer as a pickle.
+# A spawned process gets the Trainer as a pickle.
+copyreg.pickle(_Twin, lambda kind: (twin, kind.__bases__))  # type: ignore[arg-type,return-value]
 
 
 def as_for(owner: object, kind: Type[T]) -> Type[T]:

@@ -109,7 +109,8 @@ class _Structure:
         dims = [place for place in numbers if type(place.dim) is int]
         varying = {place for place in dims if self._has_varied(place)}
         if guesses and (varying or self.deviation):
-            varying.update(Place(name, _joined_dim(name, leaf, cat_dims)) for name, leaf in leaves if _has_rows(leaf))
+            tensors = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+            varying.update(Place(name, _joined_dim(name, leaf, cat_dims)) for name, leaf in tensors)
         self._fit([place for place in dims if place in varying], numbers, is_first)
 
         result, axes = FixedSize({}, {}, {}), self._axes(numbers, dims)
@@ -233,10 +234,6 @@ def _entries_of(values: np.ndarray, may_be_sorted: bool) -> Optional[_Entries]:
     if not may_be_sorted or values.ndim != 1 or (values[1:] < values[:-1]).any():
         return _Entries(end, None)
     return _Entries(end, np.diff(np.flatnonzero(np.diff(values, prepend=-1, append=end))))
-
-
-def _has_rows(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dim() > 0
 
 
 def _joined_dim(name: str, leaf: Tensor, cat_dims: Mapping[str, int]) -> int:

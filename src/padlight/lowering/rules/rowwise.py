@@ -164,8 +164,8 @@ def _of_matrices(func: Stock, input: Padded, *args: object, **kwargs: object) ->
 @rule("linalg_solve_triangular cholesky_solve")
 def _of_two_matrices(func: Stock, input: Padded, other: Padded, *args: object, **kwargs: object) -> Results:
     lead = broadcast_dims(input.dims[:-2], other.dims[:-2])
-    pair = (_with_invertible_padding(expanded(x, (*lead, *x.dims[-2:])), func.__name__) for x in (input, other))
-    return over_last(2, func, *pair, *args, **kwargs)
+    input, other = (_with_invertible_padding(expanded(x, (*lead, *x.dims[-2:])), func.__name__) for x in (input, other))
+    return over_last(2, func, input, other, *args, **kwargs)
 
 
 @rule("linalg_solve")
