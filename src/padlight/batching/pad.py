@@ -157,6 +157,10 @@ def unpad(batch: Batch) -> List[Union[Data, HeteroData]]:
         for position, graph in enumerate(parts):
             sizes = {axis: int(padding.rows_per_graph(axis)[position]) for axis in padding.capacities}
             graph[key] = padding.matrix(key, graph[key], sizes)
+    for key in (key for key in padding.layout.carried if key in fields_of(batch)):
+        extent, value = padding.layout.carried[key], fields_of(batch)[key]
+        for graph in parts:
+            graph[key] = value if extent is None else value[: padding.real(extent.axis)]
     for key, axis in _added_levels(batch, padding).items():
         for graph, part in zip(parts, fields[key][: padding.real(axis)].split(padding.rows_per_graph(axis).tolist())):
             graph[key] = part
@@ -202,7 +206,7 @@ def _layout_again(batch: Batch, table: Table) -> Layout:
 
 def _added_levels(batch: Batch, padding: Padding) -> Dict[str, str]:
     """The axis of each tensor field with rows that was set after padding."""
-    own = {*padding.layout.fields, *padding.layout.bookkeeping_keys}
+    own = {*padding.layout.fields, *padding.layout.bookkeeping_keys, *padding.layout.carried}
     return {
         key: padding.axis_with(key, value)
         for key, value in fields_of(batch).items()

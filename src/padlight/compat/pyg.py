@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, Dataset, HeteroData, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
+from torch_geometric.typing import TensorFrame
 
 _BOOKKEEPING = {*vars(Data()), *vars(HeteroData()), "_mapping", "_parent", "_key", "_cached_attr", "_edge_attrs"}
 _BOOKKEEPING.update(["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_padding"])
@@ -118,6 +119,26 @@ def as_single_graph(batch: Batch) -> BaseData:
 def empty_batch(data_class: type) -> Batch:
     """Return a batch without fields, for graphs of ``data_class``."""
     return Batch(_base_cls=data_class)
+
+
+class SampleBatch(Batch):
+    """A padded sample of one large graph, whose ``batch_size`` counts its seeds and not its graphs."""
+
+    @property
+    def batch_size(self) -> int:
+        return self.stores[0].batch_size
+
+
+def empty_sample_batch() -> Batch:
+    """Return a homogeneous ``SampleBatch`` without fields."""
+    return SampleBatch(_base_cls=Data)
+
+
+def frame_without_length(frame: TensorFrame) -> TensorFrame:
+    """Return a shallow copy of a frame that tells its number of rows from its columns."""
+    result = copy.copy(frame)
+    result._num_rows = None
+    return result
 
 
 def set_graph_boundaries(

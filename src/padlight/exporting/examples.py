@@ -47,6 +47,7 @@ class Examples:
         padding = padding_of(first[0]) if first else None
         if padding is not None:  # Its loader has seen the whole dataset.
             levels, follow_batch = {**padding.layout.levels, **levels}, follow_batch or padding.layout.follow_batch
+            exclude_keys = [*exclude_keys, *padding.layout.carried]
         self.sample = real_rows(first[0]) if first and _has_seeds(first[0]) else None
         table = tabulate(given, _NAME, exclude_keys=exclude_keys, empty_stores=empty_stores)
         self.layout = settle_layout([table], levels, follow_batch)

@@ -13,7 +13,8 @@ from padlight.lowering.tensor import Facts, Padded
 def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, Any]) -> Any:
     """Return a field of a batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
     if slots is None:
-        return field.extents[0].rows(counts)
+        numbers = [extent.rows(counts) for extent in field.extents]
+        return numbers[0] if field.extents[0].dim is None else numbers
     dims: Dict[Any, Any] = dict(enumerate(slots.shape))
     dims.update({extent.dim: extent.rows(counts) for extent in field.extents})
     result = Padded(slots, list(dims.values()), _facts(field.indices, counts))

@@ -11,7 +11,7 @@ from torch_geometric.data.storage import BaseStorage
 from torchmetrics import Metric, MetricCollection, MinMaxMetric
 from torchmetrics.wrappers import Running
 
-from padlight.batching.padding.metadata import known_padding, padding_of
+from padlight.batching.padding.metadata import SEED_ROWS, known_padding, padding_of
 from padlight.batching.schema.field_names import LEVELS, axis_in, base_name, fields_of, is_store, stores_of, typed_name
 from padlight.batching.schema.layout import Field
 from padlight.batching.schema.trees import entries_of, graphs_in
@@ -152,7 +152,10 @@ class Target:
         seeds = getattr(padding_of(batch), "seed_axis", None)
         level = self.level or (base_name(seeds) if seeds else "link")  # Links are any rows that the labels have.
         real = scored_mask(batch, level, self.store)
-        preds, labels = self._rows(batch, self.predictions(output))
+        preds = self.predictions(output)
+        if self._is_of_seeds(batch):
+            preds, real = preds[: self._field(batch, self.key).size(0)], None
+        preds, labels = self._rows(batch, preds)
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
         level = self.level or base_name(self.axis_in(batch) or "node")
@@ -230,11 +233,16 @@ class Target:
             )
         return value
 
+    def _is_of_seeds(self, batch: BaseData) -> bool:
+        """Whether the labels have a row for each seed node alone, as when a transform attaches them."""
+        field = self._settled(batch, self.key)
+        return field is not None and base_name(field.level) == SEED_ROWS
+
     def _has_own_rows(self, batch: BaseData) -> bool:
         """Whether the labels lie on links, a second node set or hyperedges, which ``num_nodes`` does not count."""
         field = self._settled(batch, self.key)
         if field is None or self.level == "graph" or known_padding(batch).seed_axis:
-            return self.level == "link"
+            return self.level == "link" or self._is_of_seeds(batch)
         return self.level == "link" or base_name(field.level) not in LEVELS or field.rows > 1
 
     def _rows(self, batch: BaseData, preds: Tensor) -> Tuple[Tensor, Tensor]:

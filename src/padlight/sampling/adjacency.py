@@ -1,6 +1,6 @@
 """Each node's edges of one type, and drawing some of them."""
 
-from typing import Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -18,24 +18,35 @@ def at(values: Tensor, places: Tensor) -> Tensor:
     return values.index_select(0, places)
 
 
-def ragged_range(counts: Tensor) -> Tuple[Tensor, Tensor]:
-    """For groups of these sizes laid end to end: each entry's group, and its place in that group."""
-    group = torch.repeat_interleave(counts)
-    starts = counts.cumsum(0) - counts
-    return group, torch.arange(len(group), device=counts.device) - at(starts, group)
+def where(flags: Tensor) -> Tensor:
+    return flags.nonzero()[:, 0]
+
+
+def ranges(start: Tensor, counts: Tensor) -> Tuple[Tensor, Tensor]:
+    """For ranges of these lengths laid end to end: the number of each entry's range, and the entry."""
+    owner = torch.repeat_interleave(counts)
+    return owner, at(start + counts - counts.cumsum(0), owner).add_(torch.arange(len(owner), device=owner.device))
 
 
 class Adjacency:
-    """The edges grouped by one of their ends. It holds a permutation of the edges, and no copy of them.
+    """The edges grouped by one of their ends. A *place* is a position in that order.
 
     Args:
         near: For each edge, the end from which it is found.
         far: The other end.
         num_nodes: How many nodes ``near`` numbers.
         weight: For each edge, a number in proportion to which it is drawn.
+        time: For each edge, from when on it is seen.
+
+    Attributes:
+        ptr: The first place of each node.
+        order: The edge at each place. Those of a node ascend in time, and then in their ids.
+        others: Its far end. To look that up by the edge would miss the cache for each one.
     """
 
-    def __init__(self, near: Tensor, far: Tensor, num_nodes: int, weight: Optional[Tensor] = None) -> None:
+    def __init__(
+        self, near: Tensor, far: Tensor, num_nodes: int, weight: Optional[Tensor] = None, time: Optional[Tensor] = None
+    ) -> None:
         self.near = near
         self.far = far
         self.weight = weight
@@ -43,46 +54,83 @@ class Adjacency:
         for ends in near.split(CHUNK):
             self.ptr[1:].index_add_(0, ends.long(), torch.ones_like(ends, dtype=torch.long))
         self.ptr.cumsum_(0)
-        self.order = torch.empty(len(near), dtype=torch.int32 if len(near) < 2**31 else torch.long, device=near.device)
+        self.order = torch.empty(len(near), dtype=_dtype_for(len(near)), device=near.device)
         free = self.ptr[:-1].clone()
         for start in range(0, len(near), CHUNK):
             ends, edges = near[start : start + CHUNK].long().sort(stable=True)
             nodes, counts = ends.unique_consecutive(return_counts=True)
-            self.order[free[ends] + ragged_range(counts)[1]] = (edges + start).to(self.order.dtype)
+            self.order[ranges(free[nodes], counts)[1]] = (edges + start).to(self.order.dtype)
             free[nodes] += counts
+        if time is not None:
+            self._sort_by(time)
+        self.others = self._by_place(far, _dtype_for(int(far.max()) if len(far) else 0))
+        self.times = None if time is None else self._by_place(time, time.dtype)
         self.cumulative = None if weight is None else self._cumulative_shares(weight)
 
-    def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
-        """Every edge of each node: the place in ``nodes``, ascending, and the edge's id."""
-        start = at(self.ptr, nodes)
-        owner, place = ragged_range(at(self.ptr, nodes + 1) - start)
-        return owner, at(self.order, at(start, owner) + place).long()
+    def index(self) -> Dict[str, Tensor]:
+        """The tensors that drawing reads, by the name of their attribute."""
+        held = vars(self).items()
+        return {name: each for name, each in held if isinstance(each, Tensor) and name not in ("near", "far")}
 
-    def draw(self, nodes: Tensor, fan_out: int, replace: bool, generator: torch.Generator) -> Tuple[Tensor, Tensor]:
-        """Up to ``fan_out`` edges of each node, or all for -1, in the form that ``all`` returns."""
+    def span(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
+        """The first place of each node, and the number of its edges."""
+        start = at(self.ptr, nodes)
+        return start, at(self.ptr, nodes + 1) - start
+
+    def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
+        """Every edge of each node: the position in ``nodes``, ascending, and the edge's id."""
+        owner, places = ranges(*self.span(nodes))
+        return owner, at(self.order, places).long()
+
+    def count_until(self, start: Tensor, degree: Tensor, time: Tensor, inclusive: bool = True) -> Tensor:
+        """How many edges of each span lie before its ``time``, or at it. All spans are bisected at once."""
+        assert self.times is not None
+        last, end = start - 1, (start + degree - 1).clamp_(min=0)
+        for bit in reversed(range(int(degree.max()).bit_length() if len(degree) else 0)):
+            found = at(self.times, torch.minimum(last + (1 << bit), end))
+            last.add_(found <= time if inclusive else found < time, alpha=1 << bit)
+        return torch.minimum(last + 1 - start, degree)
+
+    def draw(
+        self, start: Tensor, degree: Tensor, fan_out: int, replace: bool, generator: torch.Generator
+    ) -> Tuple[Tensor, Tensor]:
+        """Up to ``fan_out`` places of each span, or all for -1, in the form that ``ranges`` returns."""
         if fan_out < 0:
-            return self.all(nodes)
-        draws = len(nodes) * fan_out if replace else 0
+            return ranges(start, degree)
+        draws = len(start) * fan_out if replace else 0
         if draws > CHUNK and draws * _BYTES_PER_DRAW > machine_memory():
             raise MemoryError(
-                f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(nodes):,} nodes, "
+                f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(start):,} nodes, "
                 "which do not fit in memory. Lower it, or pass -1 to take each edge once."
             )
-        start = at(self.ptr, nodes)
-        degree = at(self.ptr, nodes + 1) - start
-        crowded = degree > fan_out
         counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
-        owner, place = ragged_range(counts)
+        owner, places = ranges(start, counts)
         if replace:
-            place = self._independent(at(start, owner), at(degree, owner), generator)
-        elif fan_out and crowded.any():
-            chosen = self._distinct(start[crowded], degree[crowded], fan_out, generator)
-            place.masked_scatter_(at(crowded, owner), chosen.contiguous())
-        edges = at(self.order, at(start, owner) + place).long()
+            first = at(start, owner)
+            places = first + self._independent(first, at(degree, owner), generator)
+        elif fan_out and len(crowded := where(degree > fan_out)):
+            first = at(start, crowded)
+            chosen = first + self._distinct(first, at(degree, crowded), fan_out, generator)
+            slots = at(counts.cumsum(0), crowded) + torch.arange(-fan_out, 0, device=start.device)[:, None]
+            places.scatter_(0, slots.flatten(), chosen.flatten())
         if self.weight is None:
-            return owner, edges
-        possible = self.weight[edges] > 0
-        return owner[possible], edges[possible]
+            return owner, places
+        possible = at(self.weight, at(self.order, places)) > 0
+        return owner[possible], places[possible]
+
+    def _sort_by(self, time: Tensor) -> None:
+        marks = torch.arange(0, len(self.order), CHUNK, device=self.ptr.device)
+        bounds = [*self.ptr[torch.searchsorted(self.ptr, marks)].tolist(), len(self.order)]
+        for start, stop in zip(bounds, bounds[1:]):
+            edges = self.order[start:stop]
+            nodes, by_time = at(self.near, edges), at(time, edges).sort(stable=True)[1]
+            edges.copy_(at(edges, at(by_time, at(nodes, by_time).sort(stable=True)[1])))
+
+    def _by_place(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        placed = torch.empty_like(self.order, dtype=dtype)
+        for part, edges in zip(placed.split(CHUNK), self.order.split(CHUNK)):
+            part.copy_(at(values, edges))
+        return placed
 
     def _cumulative_shares(self, weight: Tensor) -> Tensor:
         """Each node's weights are scaled to add up to one, or heavy nodes would round away those of light ones."""
@@ -95,8 +143,8 @@ class Adjacency:
         return shares.cumsum_(0)
 
     def _independent(self, start: Tensor, degree: Tensor, generator: torch.Generator) -> Tensor:
-        """One place among each node's edges."""
-        chance = _uniform(start.shape, generator)
+        """One offset into each span."""
+        chance = _uniform(start, generator)
         if self.cumulative is None:
             return (chance * degree).long()
         low, high = self.cumulative[start], self.cumulative[start + degree]
@@ -104,7 +152,7 @@ class Adjacency:
         return torch.minimum(place, degree - 1)
 
     def _distinct(self, start: Tensor, degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """``[nodes, count]``: different places among the edges of nodes that have more than ``count``."""
+        """``[count, spans]``: different offsets into spans that have more than ``count`` edges."""
         if self.weight is None and count <= _FLOYD_LIMIT:
             return _floyd(degree, count, generator)
         # Independent draws, less their repeats, are draws without replacement. So a hub's edges need not be read.
@@ -114,32 +162,38 @@ class Adjacency:
         is_new = torch.ones_like(tries, dtype=torch.bool).scatter(1, turn[:, 1:], ordered[:, 1:] != ordered[:, :-1])
         rank = is_new.cumsum(1)
         enough = rank[:, -1] >= count
-        places = tries.new_empty(len(start), count)
-        places[enough] = tries[is_new & (rank <= count) & enough[:, None]].view(-1, count)
-        places[~enough] = self._race(start[~enough], degree[~enough], tries[~enough], count, generator)
-        return places
+        offsets = tries.new_empty(len(start), count)
+        offsets[enough] = tries[is_new & (rank <= count) & enough[:, None]].view(-1, count)
+        offsets[~enough] = self._race(start[~enough], degree[~enough], tries[~enough], count, generator)
+        return offsets.t()
 
     def _race(self, start: Tensor, degree: Tensor, won: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """Add to the places already ``won`` the edges that arrive first, at a rate of their weight."""
-        owner, place = ragged_range(degree)
-        time = -torch.log1p(-_uniform(owner.shape, generator))
+        """Add to the offsets already ``won`` the edges that arrive first, at a rate of their weight."""
+        owner, offset = ranges(torch.zeros_like(start), degree)
+        time = -torch.log1p(-_uniform(owner, generator))
         if self.weight is not None:
-            time = time / self.weight[self.order[start[owner] + place].long()].abs()  # A weight may be -0.0.
+            time = time / self.weight[self.order[start[owner] + offset].long()].abs()  # A weight may be -0.0.
         time[(degree.cumsum(0) - degree)[:, None] + won] = -1
         by_time = time.argsort()
         by_node = by_time[owner[by_time].sort(stable=True)[1]]
-        return place[by_node[place < count]].view(-1, count)
+        return offset[by_node[offset < count]].view(-1, count)
 
 
-def _uniform(shape: Tuple[int, ...], generator: torch.Generator) -> Tensor:
+def _dtype_for(largest: int) -> torch.dtype:
+    return torch.int32 if largest < 2**31 else torch.long
+
+
+def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Drawn on the host, so that every device gets the same samples."""
     # Single precision has too few values to treat a hub's edges alike.
-    return torch.rand(shape, generator=generator, dtype=torch.float64, device=generator.device)
+    return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.device)
 
 
 def _floyd(degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Floyd's uniform subsets, for all nodes at once and in a time that does not depend on the degree."""
-    last = degree - count + torch.arange(count, device=degree.device)[:, None]
-    places = (_uniform(last.shape, generator) * (last + 1)).long()
+    last = degree + torch.arange(-count, 0, device=degree.device)[:, None]
+    offsets = _uniform(last, generator).mul_(last + 1).long()
     for turn in range(1, count):
-        places[turn] = torch.where((places[:turn] == places[turn]).any(0), last[turn], places[turn])
-    return places.t()
+        later = offsets[turn:]
+        torch.where(later == offsets[turn - 1], last[turn:], later, out=later)
+    return offsets

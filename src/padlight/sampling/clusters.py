@@ -1,6 +1,6 @@
 """Steps that are whole parts of a graph, as in Cluster-GCN."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, Optional
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch_geometric.utils import remove_self_loops, to_undirected
 
 from padlight.sampling.adjacency import Adjacency
 from padlight.sampling.graph import EDGE, NODE, LargeGraph, Sample, describe
-from padlight.sampling.samplers import Sampler
+from padlight.sampling.numbering import edges_among
+from padlight.sampling.samplers import Drawn, Sampler
 from padlight.sampling.seeds import NodeSeeds, PartSeeds, Seeds
 from padlight.sampling.splits import tensor_or_field
 from padlight.utils.arguments import positive_int
@@ -24,7 +25,7 @@ class Clusters(Sampler):
             raise NotImplementedError("loader='cluster' needs a homogeneous graph. Use loader='neighbor'.")
         if (partitions is None) == (num_parts is None):
             raise ValueError("loader='cluster' needs either partitions, with each node's part, or num_parts for METIS.")
-        self.graph = graph
+        super().__init__(graph)
         count = graph.num_nodes[NODE]
         edges = graph.edge_index[EDGE].cpu()
         if partitions is None:
@@ -37,14 +38,12 @@ class Clusters(Sampler):
         self.part = part.long()
         self.members = Adjacency(self.part, torch.arange(count), int(part.max()) + 1)
         self.incoming = Adjacency(edges[1], edges[0], count)
-        self._rows = torch.full((count,), -1)
 
     def units(self, seeds: Seeds) -> Seeds:
         assert isinstance(seeds, NodeSeeds)
         owners = self.part[seeds.ids]
-        return PartSeeds(
-            seeds.name, seeds.kind, owners.unique(), Adjacency(owners, seeds.ids, len(self.members.ptr) - 1)
-        )
+        by_part = Adjacency(owners, seeds.ids, len(self.members.ptr) - 1)
+        return PartSeeds(seeds.name, seeds.kind, owners.unique(), None, by_part)
 
     def largest(self, seeds: Seeds) -> Dict[Any, int]:
         assert isinstance(seeds, PartSeeds)
@@ -55,19 +54,12 @@ class Clusters(Sampler):
             ("edge", EDGE): int(edges[seeds.ids].max()),
         }
 
-    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Tuple[Sample, Tensor]:
+    def __call__(self, seeds: Seeds, items: Tensor, random_seed: int) -> Drawn:
         assert isinstance(seeds, PartSeeds)
         first, members = seeds.by_part.far[seeds.places(items)], self.members.all(items[:, 1])[1]
         nodes = torch.cat([first, members[~torch.isin(members, first)]])
-        owner, edges = self.incoming.all(nodes)
-        try:
-            self._rows[nodes] = torch.arange(len(nodes))
-            source = self._rows[self.incoming.far[edges].long()]
-        finally:
-            self._rows[nodes] = -1
-        inside = source >= 0
-        sample = Sample({NODE: nodes}, {EDGE: edges[inside]}, {EDGE: torch.stack([source[inside], owner[inside]])})
-        return sample, torch.arange(len(first))[None]
+        edges, target, source = edges_among(self.incoming, nodes, nodes)
+        return Sample({NODE: nodes}, {EDGE: edges}, {EDGE: torch.stack([source, target])}), [torch.arange(len(first))]
 
 
 def _metis(edges: Tensor, count: int, num_parts: int) -> Tensor:

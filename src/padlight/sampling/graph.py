@@ -1,7 +1,7 @@
 """One large graph as node types and edge types. A homogeneous graph has one of each."""
 
 import copy
-from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple, Union
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 import torch
@@ -15,15 +15,24 @@ from padlight.batching.schema.field_names import typed_name
 from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, whole
 
 EdgeType = Tuple[str, str, str]
+Kind = Union[str, EdgeType]
 NODE, EDGE = "node", ("node", "to", "node")
 
 
 class Sample(NamedTuple):
-    """A subgraph. ``edge_index`` counts within ``nodes``; ``nodes`` and ``edges`` hold ids in the whole graph."""
+    """A subgraph. ``edge_index`` counts within ``nodes``; ``nodes`` and ``edges`` hold ids in the whole graph.
+
+    Attributes:
+        edges: It lacks a type whose edges are not those of the graph.
+        batch: If each seed has a subgraph of its own, the seed of each node.
+        hops: By node and edge type, the rows that each hop has added, if the rows are in that order.
+    """
 
     nodes: Dict[str, Tensor]
     edges: Dict[EdgeType, Tensor]
     edge_index: Dict[EdgeType, Tensor]
+    batch: Optional[Dict[str, Tensor]] = None
+    hops: Optional[Dict[Kind, List[int]]] = None
 
 
 class LargeGraph:
@@ -56,7 +65,7 @@ class LargeGraph:
 
     def of_kept(self, kind: EdgeType, edges: Tensor) -> Tensor:
         """The ids in ``data`` of these places in ``edge_index``."""
-        return self.kept[kind][edges] if kind in self.kept else edges
+        return self.kept[kind][edges.to(self.device)] if kind in self.kept else edges
 
     def name(self, kind: Any) -> str:
         """Return how messages refer to the store of a node or edge type."""
@@ -124,6 +133,11 @@ class LargeGraph:
 def axis_name(graph: LargeGraph, level: str, kind: Any) -> str:
     """What a batch calls this level, or field, of the type ``kind``."""
     return typed_name(kind if graph.is_hetero else None, level)
+
+
+def is_named_reverse(kind: EdgeType, other: EdgeType) -> bool:
+    """Whether one of the two has the name that ``ToUndirected`` gives to the reverse of the other."""
+    return other[::2] == kind[::-2] and (other[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{other[1]}")
 
 
 def is_pairs(value: Any) -> bool:

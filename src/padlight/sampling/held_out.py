@@ -1,30 +1,33 @@
 """Keeping validation and test links out of training and out of the edges that messages pass over."""
 
-from typing import Dict, List, Mapping, Sequence
+from typing import List, Mapping, Tuple
 
 import torch
 from torch import Tensor
 
 from padlight.sampling.adjacency import CHUNK
-from padlight.sampling.graph import EdgeType, LargeGraph
+from padlight.sampling.graph import EdgeType, LargeGraph, is_named_reverse
 from padlight.sampling.seeds import LinkSeeds
 
 
-def hidden_pairs(
-    graph: LargeGraph, scored: Sequence[LinkSeeds], splits: Mapping[str, LinkSeeds]
-) -> Dict[EdgeType, Tensor]:
-    """By edge type, the pairs that would give ``scored`` away.
+def revealing_types(graph: LargeGraph, seeds: LinkSeeds, splits: Mapping[str, LinkSeeds]) -> Tuple[EdgeType, ...]:
+    """The edge types that would give ``seeds`` away.
 
     Labels play no part. If only links of label 1 were hidden, an edge's absence would tell its label.
     """
-    hidden: Dict[EdgeType, List[Tensor]] = {}
-    for seeds in scored:
-        given = [other.pairs for other in splits.values() if other.kind == seeds.kind]
-        links = torch.cat([graph.edge_index[seeds.kind].cpu().long(), *given], 1)
-        for kind in graph.edge_index:
-            if kind == seeds.kind or _repeats(graph, kind, seeds.kind, links) or _reverses(graph, kind, seeds, links):
-                hidden.setdefault(kind, []).extend(_turned(seeds.pairs, seeds.kind, kind))
-    return {kind: torch.cat(parts, 1) for kind, parts in hidden.items()}
+    given = [other.pairs for other in splits.values() if other.kind == seeds.kind]
+    links = torch.cat([graph.edge_index[seeds.kind].cpu().long(), *given], 1)
+    return tuple(
+        kind
+        for kind in graph.edge_index
+        if kind == seeds.kind or _repeats(graph, kind, seeds.kind, links) or _reverses(graph, kind, seeds, links)
+    )
+
+
+def positives(seeds: LinkSeeds) -> Tensor:
+    """Which links are not labelled 0."""
+    labels = torch.ones(seeds.given) if seeds.labels is None else seeds.labels
+    return labels.reshape(seeds.given, -1).ne(0).any(1)
 
 
 def is_among(graph: LargeGraph, kind: EdgeType, edges: Tensor, pairs: Tensor) -> Tensor:
@@ -39,7 +42,7 @@ def is_among(graph: LargeGraph, kind: EdgeType, edges: Tensor, pairs: Tensor) ->
     return torch.cat([known[torch.searchsorted(known, part, right=True) - 1] == part for part in parts])
 
 
-def _turned(pairs: Tensor, kind: EdgeType, other: EdgeType) -> List[Tensor]:
+def turned(pairs: Tensor, kind: EdgeType, other: EdgeType) -> List[Tensor]:
     """``pairs`` of ``kind`` in each direction in which they could be edges of ``other``."""
     return [pairs.flip(0) if step < 0 else pairs for step in (2, -2) if kind[::step] == other[::2]]
 
@@ -57,20 +60,18 @@ def _reverses(graph: LargeGraph, other: EdgeType, scored: LinkSeeds, links: Tens
     kind = scored.kind
     if other[::2] != kind[::-2]:
         return False
-    turned = graph.edge_index[other].flip(0)
+    flipped = graph.edge_index[other].flip(0)
 
     def is_mostly_among(edges: Tensor, pairs: Tensor) -> bool:
         return 2 * int(is_among(graph, kind, edges, pairs).sum()) > edges.size(1)
 
     # The name that ToUndirected gives is reason enough, but no other name is a reason to spare a relation.
-    if other[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{other[1]}" or is_mostly_among(turned, links):
+    if is_named_reverse(kind, other) or is_mostly_among(flipped, links):
         return True
     # A far larger relation may hold the links too, as views hold purchases. The reverse of that is not theirs.
     for third, edges in graph.edge_index.items():
         is_parallel = third not in (kind, other) and third[::2] == kind[::2]
-        if is_parallel and is_among(graph, kind, turned, edges).all() and is_among(graph, kind, edges, turned).all():
+        if is_parallel and is_among(graph, kind, flipped, edges).all() and is_among(graph, kind, edges, flipped).all():
             return False
-    positives = scored.pairs
-    if scored.labels is not None:
-        positives = positives[:, scored.labels.reshape(scored.given, -1).ne(0).any(1)]
-    return is_mostly_among(graph.edge_index[kind], turned) or is_mostly_among(positives, turned)
+    candidates = graph.edge_index[kind], scored.pairs[:, positives(scored)]
+    return any(is_mostly_among(edges, flipped) for edges in candidates)

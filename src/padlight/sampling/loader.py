@@ -8,9 +8,11 @@ from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import CallShape
 from padlight.batching.loading.planned_loader import PlannedLoader
+from padlight.batching.padding.metadata import SEED_ROWS
 from padlight.batching.schema.digest import digest_of
 from padlight.batching.schema.field_names import base_name, typed_name
 from padlight.batching.schema.fingerprint import Fingerprint
+from padlight.batching.schema.trees import tensors_in
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
 from padlight.sampling.seeds import LinkSeeds, Seeds
@@ -86,13 +88,18 @@ class SampledLoader(PlannedLoader):
     def digest(self) -> str:
         seeds, fields = self.seeds, self.batcher.fields
         covered = sorted(filter(fields.in_digest, fields.fields), key=lambda field: (str(field.kind), field.key))
-        given = (seeds.pairs, seeds.labels) if isinstance(seeds, LinkSeeds) else (seeds.ids,)
+        given: Tuple[object, ...] = (seeds.pairs, seeds.labels) if isinstance(seeds, LinkSeeds) else (seeds.ids,)
+        given += () if seeds.times is None else (seeds.times,)
         return self._digest_of("", [*given, *self.batcher.graph.edge_index.values(), *(f.values for f in covered)])
 
     def contents(self) -> Dict[str, str]:
         fields = self.batcher.fields
-        others = {str(typed_name(f.kind, f.key)): f.values for f in fields.fields if not fields.in_digest(f)}
-        return {name: self._digest_of(name, [values]) for name, values in others.items()}
+        others = {str(typed_name(f.kind, f.key)): [f.values] for f in fields.fields if not fields.in_digest(f)}
+        nested = (field for field in fields.carried if not isinstance(field.values, (list, tuple)))
+        others.update({str(typed_name(field.kind, field.key)): tensors_in(field.values) for field in nested})
+        times = self.batcher.sampler.neighbors and self.batcher.sampler.neighbors.times
+        others.update({"time_attr": [*times.nodes.values(), *times.edges.values()]} if times else {})
+        return {name: self._digest_of(name, parts) for name, parts in others.items() if parts}
 
     def _digest_of(self, name: str, parts: List[object]) -> str:
         """Each checkpoint asks again, and a digest takes far longer than a fingerprint."""
@@ -105,7 +112,7 @@ class SampledLoader(PlannedLoader):
         """The share of node, edge and link slots that is real, in the first steps of the first epoch."""
         loads = [step.load for step in itertools.islice(self.steps(0), _STEPS_MEASURED)]
         sizes, shares = self.budget.sizes, {}
-        for level in dict.fromkeys(level for level, _ in loads[0]):
+        for level in dict.fromkeys(level for level, _ in loads[0] if level != SEED_ROWS):
             axes = [axis for axis in loads[0] if axis[0] == level]
             names = [axis_name(self.batcher.graph, *axis) for axis in axes]
             slots = sum(sizes[name if name in sizes else base_name(name)] for name in names)

@@ -2,19 +2,47 @@
 
 import copy
 import numbers
-from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from padlight.sampling.adjacency import CHUNK, Adjacency, at
-from padlight.sampling.graph import EdgeType, LargeGraph, Sample
+from padlight.batching.schema.trees import map_leaves
+from padlight.sampling.adjacency import CHUNK, Adjacency, at, ranges, where
+from padlight.sampling.graph import EdgeType, Kind, LargeGraph, Sample
+from padlight.sampling.numbering import edges_among, number
+from padlight.sampling.times import Times
 
-_DIRECTIONS = ("forward", "backward")
+_CHOICES = {
+    "sample_direction": ("forward", "backward"),
+    "temporal_strategy": ("uniform", "last"),
+    "subgraph_type": ("directional", "induced", "bidirectional"),
+}
+
+
+class Limits(NamedTuple):
+    """What the subgraph of each seed node may hold. The tensors have an entry for each, in their last dimension.
+
+    Attributes:
+        until: The latest time that it sees.
+        hidden: By edge type, pairs of nodes whose edges it does not see.
+        since: If a type's edges have times, only those from this time on are hidden.
+    """
+
+    until: Tensor
+    hidden: Dict[EdgeType, List[Tensor]]
+    since: Optional[Tensor] = None
+
+
+class _Nodes(NamedTuple):
+    """Nodes of one type. In a disjoint sample, ``roots`` has the seed node in whose subgraph each is."""
+
+    ids: Tensor
+    roots: Tensor
 
 
 class NeighborSampler:
-    """Runs on the device of the graph's edges. A call's time depends on the sample's size, not on the graph's.
+    """Runs on the device of its index. A call's time depends on the sample's size, not on the graph's.
 
     Args:
         graph: The graph.
@@ -23,6 +51,10 @@ class NeighborSampler:
         weight_attr: A field of the edges, in proportion to which they are drawn.
         sample_direction: ``"forward"`` draws the edges that point at a node, ``"backward"`` those that leave it.
             Edges keep their direction in the sample.
+        times: Those of the nodes or edges. They make the samples disjoint.
+        temporal_strategy: ``"last"`` takes the latest edges instead of drawing them.
+        disjoint: Whether each seed node gets a subgraph of its own.
+        subgraph_type: ``"induced"`` takes all edges among the sampled nodes. ``"bidirectional"`` is up to the caller.
     """
 
     def __init__(
@@ -32,18 +64,50 @@ class NeighborSampler:
         replace: bool = False,
         weight_attr: Optional[str] = None,
         sample_direction: str = "forward",
+        times: Optional[Times] = None,
+        temporal_strategy: str = "uniform",
+        disjoint: bool = False,
+        subgraph_type: str = "directional",
     ) -> None:
-        if sample_direction not in _DIRECTIONS:
-            raise ValueError(f"sample_direction is {sample_direction!r}. Use one of {_DIRECTIONS}.")
+        for (name, choices), given in zip(_CHOICES.items(), (sample_direction, temporal_strategy, subgraph_type)):
+            if given not in choices:
+                raise ValueError(f"{name} is {given!r}. Use one of {choices}.")
         self.graph = graph
         self.near = int(sample_direction == "forward")  # The row of edge_index from which edges are found.
-        self.adjacency: Dict[EdgeType, Adjacency] = {}
-        for kind, edges in graph.edge_index.items():
-            count, weight = graph.num_nodes[self.ends(kind)[0]], graph.weights(kind, weight_attr)
-            self.adjacency[kind] = Adjacency(edges[self.near], edges[1 - self.near], count, weight)
+        self.times = times
+        self.takes_last = temporal_strategy == "last"
+        self.disjoint = disjoint or times is not None
+        self.subgraph_type = subgraph_type
+        if self.takes_last and times is None:
+            raise ValueError("temporal_strategy='last' needs times. Pass time_attr, or leave it out.")
+        if times is not None and weight_attr is not None:
+            raise ValueError("Got time_attr as well as weight_attr, which PyG cannot combine either. Pass one.")
+        if self.disjoint and subgraph_type == "induced":
+            raise ValueError(
+                "As in PyG, subgraph_type='induced' goes with neither disjoint=True nor time_attr. Use 'directional' "
+                "or 'bidirectional'."
+            )
+        self.adjacency = {kind: self._index(kind, graph.weights(kind, weight_attr)) for kind in graph.edge_index}
         self._set_fan_outs(num_neighbors, replace)
-        # Each node's row in the sample being drawn, else -1. Only the entries that a call has set are cleared.
-        self._rows = {kind: torch.full((count,), -1, device=graph.device) for kind, count in graph.num_nodes.items()}
+
+    def _index(self, kind: EdgeType, weight: Optional[Tensor]) -> Adjacency:
+        (near, far), edges, time = self.ends(kind), self.graph.edge_index[kind], None
+        if self.times is not None and kind in self.times.edges:
+            time = self.times.edges[kind].to(edges.device)
+        elif self.times is not None and far in self.times.nodes:
+            time = at(self.times.nodes[far].to(edges.device), edges[1 - self.near])
+        return Adjacency(edges[self.near], edges[1 - self.near], self.graph.num_nodes[near], weight, time)
+
+    @property
+    def device(self) -> torch.device:
+        return next((adjacency.ptr.device for adjacency in self.adjacency.values()), self.graph.device)
+
+    def move_to(self, device: torch.device, room: float) -> None:
+        """Sample on ``device`` from now on, if the index takes less than ``room`` bytes. The samples stay the same."""
+        tensors = [each for adjacency in self.adjacency.values() for each in adjacency.index().values()]
+        if sum(each.numel() * each.element_size() for each in tensors) < room:
+            for adjacency in self.adjacency.values():
+                vars(adjacency).update({name: each.to(device) for name, each in adjacency.index().items()})
 
     def with_fan_outs(self, num_neighbors: Any, replace: bool) -> "NeighborSampler":
         """Another sampler on the same index."""
@@ -68,35 +132,112 @@ class NeighborSampler:
     def is_random(self) -> bool:
         return any(count > 0 for counts in self.fan_outs.values() for count in counts)
 
-    def __call__(self, seed_nodes: Mapping[str, Tensor], random_seed: int) -> Sample:
-        """The neighbourhood of distinct ``seed_nodes``, which come first. ``random_seed`` settles every draw.
+    def __call__(self, seed_nodes: Mapping[str, Tensor], random_seed: int, limits: Optional[Limits] = None) -> Sample:
+        """The neighbourhood of ``seed_nodes``, which come first. ``random_seed`` settles every draw.
 
-        A node's edges are drawn once, in the hop after the one that first reached it.
+        A node's edges are drawn once, in the hop after the one that first reached it. The seed nodes must be distinct
+        unless the sample is disjoint. Its ``batch`` then counts them through all types.
         """
-        generator = torch.Generator(self.graph.device).manual_seed(random_seed)
-        nothing = torch.zeros(0, dtype=torch.long, device=self.graph.device)
-        nodes = {kind: [seed_nodes.get(kind, nothing).to(nothing)] for kind in self._rows}
-        edges: Dict[EdgeType, List[Tensor]] = {kind: [nothing] for kind in self.adjacency}
-        pairs: Dict[EdgeType, List[Tensor]] = {kind: [nothing.expand(2, 0)] for kind in self.adjacency}
-        try:
-            for kind, (first,) in nodes.items():
-                self._rows[kind][first] = torch.arange(len(first), device=first.device)
-            done = dict.fromkeys(nodes, 0)
-            for hop in range(self.hops):
-                frontier = {kind: torch.cat(parts)[done[kind] :] for kind, parts in nodes.items()}
-                for relation, adjacency in self.adjacency.items():
-                    near, far = self.ends(relation)
-                    owner, drawn = adjacency.draw(frontier[near], self.fan_outs[relation][hop], self.replace, generator)
-                    ends = [owner + done[near], self._number(far, at(adjacency.far, drawn).long(), nodes[far])]
-                    edges[relation].append(drawn)
-                    pairs[relation].append(torch.stack(ends[::-1] if self.near else ends))
-                done = {kind: done[kind] + len(frontier[kind]) for kind in done}
-        finally:
-            reached = {kind: torch.cat(parts) for kind, parts in nodes.items()}
-            for kind, ids in reached.items():
-                self._rows[kind].index_fill_(0, ids, -1)
-        edge_index = {kind: torch.cat(parts, 1) for kind, parts in pairs.items()}
-        return Sample(reached, {kind: torch.cat(parts) for kind, parts in edges.items()}, edge_index)
+        generator = torch.Generator().manual_seed(random_seed)
+        nothing = torch.zeros(0, dtype=torch.long, device=self.device)
+        limits = limits and map_leaves(lambda each: each if each is None else each.to(self.device), limits)
+        nodes, count = dict.fromkeys(self.graph.num_nodes, _Nodes(nothing, nothing)), 0
+        for kind, ids in seed_nodes.items():
+            roots = torch.arange(count, count + len(ids), device=self.device) if self.disjoint else nothing
+            nodes[kind], count = _Nodes(ids.to(nothing), roots), count + len(ids)
+        hops: Dict[Kind, List[int]] = {kind: [len(each.ids)] for kind, each in nodes.items()}
+        # For each hop, the ids of its edges, and the rows of their near and far ends.
+        found: Dict[EdgeType, List[Tuple[Tensor, Tensor, Tensor]]] = {kind: [] for kind in self.adjacency}
+        for hop in range(self.hops):
+            for relation, edges in self._grow(nodes, hops, hop, generator, limits).items():
+                found[relation].append(edges)
+        if self.subgraph_type == "induced":
+            for relation, adjacency in self.adjacency.items():
+                found[relation] = [edges_among(adjacency, *(nodes[end].ids for end in self.ends(relation)))]
+        sample = Sample({kind: each.ids for kind, each in nodes.items()}, {}, {})
+        for relation, parts in found.items():
+            edge_ids, near, far = zip(*parts or [(nothing,) * 3])
+            sample.edges[relation] = torch.cat(edge_ids).long()
+            pairs = torch.cat(far + near if self.near else near + far)
+            sample.edge_index[relation] = pairs.view(2, len(pairs) // 2)
+            hops[relation] = list(map(len, edge_ids))
+        batch = {kind: each.roots for kind, each in nodes.items()} if self.disjoint else None
+        return sample._replace(batch=batch, hops=None if self.subgraph_type == "induced" else hops)
+
+    def _grow(
+        self,
+        nodes: Dict[str, _Nodes],
+        hops: Dict[Kind, List[int]],
+        hop: int,
+        generator: torch.Generator,
+        limits: Optional[Limits],
+    ) -> Dict[EdgeType, Tuple[Tensor, Tensor, Tensor]]:
+        """Make one hop. Its nodes join ``nodes``, and their numbers ``hops``. Its edges are returned."""
+        reached: Dict[str, Dict[EdgeType, _Nodes]] = {kind: {} for kind in nodes}
+        drawn, rows = {}, {}
+        for relation, adjacency in self.adjacency.items():
+            near, far = self.ends(relation)
+            done, fan_out = len(nodes[near].ids) - hops[near][-1], self.fan_outs[relation][hop]
+            frontier = _Nodes(*(each[done:] for each in nodes[near]))
+            owner = places = frontier.ids[:0]
+            if fan_out and len(frontier.ids):
+                owner, places = self._draw(relation, frontier, fan_out, generator, limits)
+            roots = at(frontier.roots, owner) if self.disjoint else frontier.roots
+            reached[far][relation] = _Nodes(at(adjacency.others, places).long(), roots)
+            drawn[relation] = at(adjacency.order, places), owner + done
+        for kind, parts in reached.items():
+            known, counts = nodes[kind], [len(part.ids) for part in parts.values()]
+            if not any(counts):
+                rows.update({relation: part.ids for relation, part in parts.items()})
+                hops[kind].append(0)
+                continue
+            new = _Nodes(*map(_joined, zip(*parts.values())))
+            numbers, fresh = number(self._keys(kind, known), self._keys(kind, new))
+            rows.update(zip(parts, numbers.split(counts)))
+            roots = torch.cat([known.roots, at(new.roots, fresh)]) if self.disjoint else known.roots
+            nodes[kind] = _Nodes(torch.cat([known.ids, at(new.ids, fresh)]), roots)
+            hops[kind].append(len(fresh))
+        return {relation: (*drawn[relation], rows[relation]) for relation in drawn}
+
+    def _keys(self, kind: str, nodes: _Nodes) -> Tensor:
+        return nodes.ids.add(nodes.roots, alpha=self.graph.num_nodes[kind]) if self.disjoint else nodes.ids
+
+    def _draw(
+        self, kind: EdgeType, frontier: _Nodes, fan_out: int, generator: torch.Generator, limits: Optional[Limits]
+    ) -> Tuple[Tensor, Tensor]:
+        """As ``Adjacency.draw``, from the edges that each node's subgraph may hold."""
+        adjacency = self.adjacency[kind]
+        (start, degree), hidden = adjacency.span(frontier.ids), None
+        if limits is not None and adjacency.times is not None:
+            degree = adjacency.count_until(start, degree, at(limits.until, frontier.roots))
+        if limits is not None and kind in limits.hidden:
+            hidden = self._hidden(kind, frontier, start, degree, limits)
+            degree = degree - hidden[0].bincount(minlength=len(degree))
+        if self.takes_last and adjacency.times is not None and fan_out >= 0:
+            older = (degree - fan_out).clamp_(min=0)
+            start, degree = start + older, degree - older
+        owner, places = adjacency.draw(start, degree, fan_out, self.replace, generator)
+        if hidden is None or not len(hidden[0]):
+            return owner, places
+        return owner, _skipping(owner, places, *hidden, len(adjacency.order))
+
+    def _hidden(
+        self, kind: EdgeType, frontier: _Nodes, start: Tensor, degree: Tensor, limits: Limits
+    ) -> Tuple[Tensor, Tensor]:
+        """The positions in ``frontier`` and the places of the hidden edges in these spans, in ascending order."""
+        adjacency, codes = self.adjacency[kind], []
+        size = len(adjacency.order) + 1
+        for pairs in limits.hidden[kind]:
+            ends = where(at(pairs[self.near], frontier.roots) == frontier.ids)
+            roots, first, count = (at(each, ends) for each in (frontier.roots, start, degree))
+            if self.times is not None and kind in self.times.edges and limits.since is not None:
+                earlier = adjacency.count_until(first, count, at(limits.since, roots), inclusive=False)
+                first, count = first + earlier, count - earlier
+            owner, places = ranges(first, count)
+            is_hidden = at(adjacency.others, places) == at(pairs[1 - self.near], at(roots, owner))
+            codes.append((at(ends, owner) * size + places)[is_hidden])
+        ordered = torch.cat(codes).unique()
+        return ordered // size, ordered % size
 
     def most_edges(self, counted: EdgeType) -> Dict[str, Tensor]:
         """For each node as a lone seed, an upper bound on the edges of type ``counted`` in its sample."""
@@ -121,17 +262,16 @@ class NeighborSampler:
         """The node type from which edges of this type are found, and the type that they lead to."""
         return (kind[2], kind[0]) if self.near else (kind[0], kind[2])
 
-    def _number(self, kind: str, ids: Tensor, known: List[Tensor]) -> Tensor:
-        """The sample's row for each of ``ids``. Nodes that are new join ``known``."""
-        rows, count = self._rows[kind], sum(map(len, known))
-        unseen = at(ids, (at(rows, ids) < 0).nonzero()[:, 0])
-        known.append(unseen)  # So that they are cleared even after an interrupt.
-        # The highest ticket wins, which picks one mention of each node without sorting, and alike on every run.
-        tickets = torch.arange(len(unseen), 0, -1, device=ids.device)
-        rows.scatter_reduce_(0, unseen, tickets, "amax")
-        known[-1] = fresh = at(unseen, (at(rows, unseen) == tickets).nonzero()[:, 0])
-        rows.scatter_(0, fresh, torch.arange(count, count + len(fresh), device=ids.device))
-        return at(rows, ids)
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _skipping(owner: Tensor, places: Tensor, hidden_owner: Tensor, hidden: Tensor, size: int) -> Tensor:
+    """Turn ``places`` that were counted without their owner's ``hidden`` ones into true places, below ``size``."""
+    rank = torch.arange(len(hidden), device=hidden.device) - torch.searchsorted(hidden_owner, hidden_owner)
+    gaps, base = hidden_owner * size + hidden - rank, owner * size
+    return places + torch.searchsorted(gaps, base + places, right=True) - torch.searchsorted(gaps, base)
 
 
 def _fan_outs(graph: LargeGraph, num_neighbors: Any) -> Dict[EdgeType, List[int]]:

@@ -1,7 +1,8 @@
 """Reading each split's seed nodes from the arguments that PyG's ``LightningNodeData`` takes."""
 
 import copy
-from typing import Any, Dict
+from dataclasses import replace
+from typing import Any, Dict, Mapping, Optional
 
 import torch
 from torch import Tensor
@@ -10,13 +11,16 @@ from padlight.batching.schema.field_names import store_in
 from padlight.sampling.graph import NODE, LargeGraph, describe
 from padlight.sampling.seeds import NodeSeeds
 from padlight.sampling.splits import SCORED_SPLITS, Splits, tensor_or_field
+from padlight.sampling.times import GivenTimes, Times, lacking_times, seed_times
 
 _SPELLINGS = {"val": ("val", "valid")}
 # Where a split's nodes come from. Training gives way to a scored split that was stated more explicitly.
 _BY_DEFAULT, _BY_FIELD, _BY_ARGUMENT = range(3)
 
 
-def node_splits(graph: LargeGraph, inputs: Dict[str, Any]) -> Splits:
+def node_splits(
+    graph: LargeGraph, inputs: Dict[str, Any], given_times: Mapping[str, GivenTimes], times: Optional[Times]
+) -> Splits:
     """Read the seed nodes of each split from its argument in ``inputs``, or else from a field such as ``val_mask``.
 
     With neither, training takes the nodes that are not scored, and prediction takes all.
@@ -27,7 +31,7 @@ def node_splits(graph: LargeGraph, inputs: Dict[str, Any]) -> Splits:
         name = f"input_{split}_nodes"
         value = _field_of_split(graph, split, name) if given is None else given
         if value is not None:
-            splits[split] = _node_seeds(graph, value, name)
+            splits[split] = _node_seeds(graph, value, name, may_repeat=given_times[split] is not None)
             stated[split] = _BY_FIELD if given is None else _BY_ARGUMENT
     kind = next((seeds.kind for seeds in splits.values()), None if graph.is_hetero else NODE)
     if kind is None:
@@ -35,32 +39,65 @@ def node_splits(graph: LargeGraph, inputs: Dict[str, Any]) -> Splits:
             f"There are no seeds. Pass input_train_nodes=(node_type, seeds), with one of {list(graph.num_nodes)}."
         )
     everything = torch.arange(graph.num_nodes[kind])
-    splits = {**{split: NodeSeeds(f"input_{split}_nodes", kind, everything) for split in ("train", "pred")}, **splits}
-    train, refusals = splits.pop("train"), {}
-    scored = {
-        split: splits[split].ids for split in SCORED_SPLITS if split in splits and splits[split].kind == train.kind
-    }
-    ids = train.ids
-    for split in (split for split in scored if stated[split] > stated["train"]):
-        ids = ids[~torch.isin(ids, scored[split])]
-    for split, others in scored.items():
-        shared, are_peers = others[torch.isin(others, ids)], stated[split] == stated["train"]
-        if len(shared) and not (are_peers and len(shared) == len(others) == len(train.ids)):
+    splits = {**{s: NodeSeeds(f"input_{s}_nodes", kind, everything, None) for s in ("train", "pred")}, **splits}
+    refusals = _add_times(graph, times, splits, given_times, stated)
+    whole = train = splits.pop("train")
+    scored = {split: splits[split] for split in SCORED_SPLITS if split in splits and splits[split].kind == train.kind}
+    # A node's own time makes no other seed of it, and times that are given belong to all of their split's nodes.
+    is_by_time = given_times["train"] is not None
+    for split in (split for split in scored if stated[split] > stated["train"] and not is_by_time):
+        train = train.keeping(~torch.isin(train.ids, scored[split].ids))
+    for split, seeds in scored.items():
+        others, are_peers = seeds.ids, stated[split] == stated["train"]
+        shared = others[is_trained_on(seeds, train.ids, train.times if is_by_time else None)]
+        if len(shared) and not (are_peers and len(shared) == len(others) == whole.given):
             first, second = (
-                f"input_{s}_nodes" if stated[s] == _BY_ARGUMENT else _origin(graph, s) for s in ("train", split)
+                _origin(graph, s) if stated[s] == _BY_FIELD else f"input_{s}_nodes" for s in ("train", split)
             )
             refusals[split] = (
                 f"{len(shared)} of the {len(others)} nodes of {second}, such as {int(shared[0])}, are also in {first}, "
                 f"so they would be scored after being trained on. Pass input_train_nodes and input_{split}_nodes that "
-                "share no node."
+                f"share no node{' at the same time' * is_by_time}."
             )
             if are_peers:
                 raise ValueError(refusals[split])
-    if stated["train"] == _BY_FIELD and len(ids) < len(train.ids):
-        graph = _with_train_mask(graph, train.kind, ids)
-    return Splits(
-        graph, {**splits, "train": NodeSeeds(train.name, train.kind, ids)} if len(ids) else {**splits}, refusals
-    )
+    if stated["train"] == _BY_FIELD and train.given < whole.given:
+        graph = _with_train_mask(graph, train.kind, train.ids)
+    return Splits(graph, {**splits, "train": train} if train.given else {**splits}, refusals)
+
+
+def is_trained_on(seeds: NodeSeeds, ids: Tensor, times: Optional[Tensor]) -> Tensor:
+    """Which of ``seeds`` are among these training nodes. If both have times, a node at another time is not."""
+    if times is None or seeds.times is None:
+        return torch.isin(seeds.ids, ids)
+    distinct, ranks = torch.cat([seeds.times, times]).unique(return_inverse=True)
+    codes = torch.cat([seeds.ids, ids]) * len(distinct) + ranks
+    return torch.isin(codes[: seeds.given], codes[seeds.given :])
+
+
+def _add_times(
+    graph: LargeGraph,
+    times: Optional[Times],
+    splits: Dict[str, NodeSeeds],
+    given_times: Mapping[str, GivenTimes],
+    stated: Mapping[str, int],
+) -> Dict[str, str]:
+    """Give each split the times of its argument, or else of its nodes. Returns why the others cannot be served."""
+    refusals = {}
+    for split, given in given_times.items():
+        name, seeds = f"input_{split}_time", splits.get(split)
+        if seeds is None:
+            if given is not None:
+                raise ValueError(f"Got {name} without input_{split}_nodes. Pass both.")
+        elif given is not None:
+            splits[split] = replace(seeds, times=seed_times(graph, times, seeds.kind, given, name, seeds.ids))
+        elif times is not None and seeds.kind in times.nodes:
+            splits[split] = replace(seeds, times=times.nodes[seeds.kind][seeds.ids])
+        elif times is not None:
+            refusals[split] = lacking_times(times, split, seeds.name)
+            if stated[split] == _BY_ARGUMENT:
+                raise ValueError(refusals[split])
+    return refusals
 
 
 def _with_train_mask(graph: LargeGraph, kind: str, ids: Tensor) -> LargeGraph:
@@ -86,7 +123,7 @@ def _field_of_split(graph: LargeGraph, split: str, name: str) -> Any:
     return None
 
 
-def _node_seeds(graph: LargeGraph, value: Any, name: str) -> NodeSeeds:
+def _node_seeds(graph: LargeGraph, value: Any, name: str, may_repeat: bool) -> NodeSeeds:
     kind = NODE
     if isinstance(value, (tuple, list)) and len(value) == 2 and isinstance(value[0], str):
         kind, value = graph.node_type(value[0], name), value[1]
@@ -109,9 +146,9 @@ def _node_seeds(graph: LargeGraph, value: Any, name: str) -> NodeSeeds:
         )
     graph.check_ids(ids, kind, name)
     distinct, times = ids.unique(return_counts=True)
-    if len(distinct) < len(ids):
+    if len(distinct) < len(ids) and not may_repeat:
         raise ValueError(
             f"{name} lists the node {int(distinct[times.argmax()])} {int(times.max())} times, but a seed is scored "
             "once. Remove the repeats; if it is a mask of 0 and 1, make it boolean."
         )
-    return NodeSeeds(name, kind, ids.long())
+    return NodeSeeds(name, kind, ids.long(), None)

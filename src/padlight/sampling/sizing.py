@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padlight.batching.padding.metadata import SEED_ROWS
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.samplers import Sampler, WholeGraph
 from padlight.sampling.seeds import End, LinkSeeds, Seeds
@@ -14,6 +15,7 @@ from padlight.sampling.steps import TAIL, Axis, SeedPacker, derive_seed, draw, l
 
 _TRIALS, _TRIAL_EPOCHS, _MOST_LONE_DRAWS, _SUSPECTS = 32, 4, 256, 8
 _CAUTION = 0.85  # On a tight budget, the share of what was seen to fit that a step is planned to take.
+_UNBOUNDED = 1.5  # The margin on a hub's sample, where no bound on it is known.
 
 
 def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, int]]:
@@ -28,12 +30,11 @@ def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, i
 def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, shuffle: bool) -> Dict[Axis, int]:
     """Real rows on each axis: enough for nearly every step of the first split, and for any lone seed of them all."""
     if isinstance(sampler, WholeGraph):
-        capacity = load_of(sampler(splits[0], torch.zeros(0, 2), 0)[0])
-        return {**capacity, **link_capacity(sampler, splits, batch_size)}
-    capacity = {}
+        return {**load_of(sampler.sample), **seed_capacity(splits, batch_size, is_whole=True)}
+    capacity: Dict[Axis, int] = {}
     company: Dict[Axis, int] = {}  # What the other seeds of a step bring, in the first split.
     # A split of another type is a different load, while one of the same type can make do with fewer seeds a step.
-    for seeds in {seeds.kind: seeds for seeds in reversed(splits)}.values():
+    for seeds in {(each.kind, sampler.transforms.get(each.name)): each for each in reversed(splits)}.values():
         steps = math.ceil(seeds.given / batch_size)
         loads = [draw(sampler, seeds, items, random_seed).load for items, random_seed in _trials(seeds, steps, shuffle)]
         for axis in loads[0]:
@@ -52,27 +53,38 @@ def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, s
             share = {axis: rows // sum(end.per_seed for end in seeds.ends()) for axis, rows in capacity.items()}
             ends = [_largest(sampler.neighbors, bounds, end, share) for end in seeds.ends()]
             for axis in bounds:
+                growth = 2 if axis[0] == "edge" and sampler.adds_edges(seeds) else 1  # Such as by their reverses.
                 # A hub that the trials missed must not crowd out a step's other seeds. Evaluation can add a step.
-                needed = sum(end[axis] for end in ends) + (company[axis] if seeds is splits[0] else 0)
-                capacity[axis] = max(capacity[axis], needed)
-        capacity.update({axis: max(min(capacity[axis], _limit(sampler.neighbors, axis)), 1) for axis in bounds})
+                needed = sum(end[axis] for end in ends) * growth
+                capacity[axis] = max(capacity[axis], needed + (company[axis] if seeds is splits[0] else 0))
+            for item in _suspects(bounds, seeds, dict.fromkeys(bounds, 0)) if sampler.adds_edges(seeds) else ():
+                for axis, count in draw(sampler, seeds, item, 0).load.items():
+                    if axis[0] not in ("link", SEED_ROWS):
+                        others = company.get(axis, 0) if seeds is splits[0] else 0
+                        capacity[axis] = max(capacity[axis], math.ceil(_UNBOUNDED * count) + others)
+        if not (sampler.neighbors.disjoint or sampler.transforms or sampler.neighbors.subgraph_type == "bidirectional"):
+            capacity.update({axis: max(min(capacity[axis], _limit(sampler.neighbors, axis)), 1) for axis in bounds})
     return capacity
 
 
-def link_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int) -> Dict[Axis, int]:
-    """The links of a step, negatives included."""
-    links: Dict[Axis, int] = {}
-    for seeds in (seeds for seeds in splits if isinstance(seeds, LinkSeeds)):
-        count = seeds.given if isinstance(sampler, WholeGraph) else min(math.ceil(1.02 * batch_size), seeds.given)
-        links["link", seeds.kind] = max(links.get(("link", seeds.kind), 0), seeds.with_negatives(count))
-    return links
+def seed_capacity(splits: Sequence[Seeds], batch_size: int, is_whole: bool) -> Dict[Axis, int]:
+    """The seeds of a step, negatives included. Unless it ``is_whole``, it may have to take over some of another."""
+    found: Dict[Axis, int] = {}
+    most = batch_size if is_whole else math.ceil(1.02 * batch_size)
+    for seeds in splits:
+        if isinstance(seeds, LinkSeeds):
+            found["link", seeds.kind] = max(found.get(("link", seeds.kind), 0), seeds.rows(min(most, seeds.given)))
+        elif not is_whole:
+            rows = math.ceil(1.02 * min(batch_size, seeds.given))
+            found[SEED_ROWS, seeds.kind] = max(found.get((SEED_ROWS, seeds.kind), 0), rows)
+    return found
 
 
 def plan_epoch(packer: SeedPacker, batch_size: int, shuffle: bool, is_learned: bool) -> List[int]:
     """Each training step's share of the seeds. There are more steps than ``batch_size`` makes if those overflow."""
     seeds, steps = packer.seeds, math.ceil(packer.seeds.given / batch_size)
     if isinstance(packer.sampler, WholeGraph):
-        return [1]
+        return [1] * steps
     if not shuffle:
         # The large neighbourhoods may lie side by side, and they do so in every epoch.
         return list(map(len, packer.in_order(seeds.items(0, False), math.ceil(seeds.given / steps), 0, _CAUTION)))
@@ -92,10 +104,10 @@ def plan_epoch(packer: SeedPacker, batch_size: int, shuffle: bool, is_learned: b
     return [1] * steps
 
 
-def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Axis, int]) -> None:
+def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Axis, int], batch_size: int) -> None:
     """Try the seeds that can have the largest neighbourhoods, so that a budget that is too small shows at set-up."""
     if isinstance(sampler, WholeGraph):
-        for axis, rows in learn_capacity(sampler, splits, 1, False).items():
+        for axis, rows in learn_capacity(sampler, splits, batch_size, False).items():
             if rows > capacity[axis]:
                 raise overflow_error(sampler.graph, "The batch of loader='full'", axis, rows, capacity[axis])
         return
@@ -104,14 +116,18 @@ def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Ax
         for axis, rows in sampler.largest(seeds).items():
             if rows > capacity[axis]:
                 raise overflow_error(sampler.graph, "The largest part", axis, rows, capacity[axis])
-        items, packer = seeds.items(0, False), SeedPacker(sampler, seeds, capacity)
-        suspects = {0}
-        for axis, by_type in bounds.items():
-            most = sum(by_type[end.kind][items[:, 1 + side :: 3]].sum(1) for side, end in enumerate(seeds.ends()))
-            highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
-            suspects.update(places[highest > capacity[axis]].tolist())
-        for place in sorted(suspects):
-            packer.fit(items[place : place + 1], 0)
+        for item in _suspects(bounds, seeds, capacity):
+            SeedPacker(sampler, seeds, capacity).fit(item, 0)
+
+
+def _suspects(bounds: Mapping[Axis, Mapping[str, Tensor]], seeds: Seeds, above: Mapping[Axis, int]) -> List[Tensor]:
+    """The first item, and those whose bounds are the highest ``above`` these rows, each by itself."""
+    items, suspects = seeds.items(0, False), {0}
+    for axis, by_type in bounds.items():
+        most = sum(by_type[end.kind][items[:, 1 + side :: 3]].sum(1) for side, end in enumerate(seeds.ends()))
+        highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
+        suspects.update(places[highest > above[axis]].tolist())
+    return [items[place : place + 1] for place in sorted(suspects)]
 
 
 def _limit(neighbors: NeighborSampler, axis: Axis) -> int:
@@ -155,4 +171,6 @@ def _largest(
         seen = [load_of(neighbors({kind: node[None]}, 0)) for node in ids[places]]
         for axis, rows in most.items():
             rows[places] = rows.new_tensor([load[axis] for load in seen])
+    if neighbors.disjoint:  # One node may come several times.
+        return {axis: count * int(rows.max()) for axis, rows in most.items()}
     return {axis: int(rows.topk(min(count, len(rows)))[0].sum()) for axis, rows in most.items()}

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padlight.batching.padding.metadata import SEED_ROWS
+from padlight.sampling.contents import Content
 from padlight.sampling.graph import LargeGraph, Sample
 from padlight.sampling.samplers import Sampler
 from padlight.sampling.seeds import LinkSeeds, Seeds
 
-Axis = Tuple[str, Any]  # "node", "edge" or "link", and the type.
+Axis = Tuple[str, Any]  # A level, such as "node", "edge" or "link", and the type.
 TAIL, _ATTEMPTS = 16, 64
 
 
@@ -26,28 +28,30 @@ class SampledStep(NamedTuple):
 
     items: Tensor
     sample: Sample
-    rows: Tensor  # As from a `Sampler`.
+    rows: List[Tensor]  # As from a `Sampler`.
     load: Dict[Axis, int]
+    content: Optional[Content] = None  # What a transform has made of it.
 
 
 def draw(sampler: Sampler, seeds: Seeds, items: Tensor, random_seed: int) -> SampledStep:
     """Sample the subgraph around ``items``, however large it turns out."""
-    scored = seeds.scored(items) if isinstance(seeds, LinkSeeds) else items
-    sample, rows = sampler(seeds, scored, random_seed)
-    load = load_of(sample)
+    sample, rows = sampler(seeds, items, random_seed)
+    step, transform = SampledStep(items, sample, rows, load_of(sample)), sampler.transforms.get(seeds.name)
     if isinstance(seeds, LinkSeeds):
-        load["link", seeds.kind] = len(scored)
-    return SampledStep(items, sample, rows, load)
+        step.load["link", seeds.kind] = len(rows[0])
+    elif sample.batch is not None or seeds.times is not None or transform is not None:
+        step.load[SEED_ROWS, seeds.kind] = len(items)
+    return step if transform is None else transform(step, random_seed)
 
 
 def load_of(sample: Sample) -> Dict[Axis, int]:
     load: Dict[Axis, int] = {("node", kind): len(ids) for kind, ids in sample.nodes.items()}
-    return {**load, **{("edge", kind): len(ids) for kind, ids in sample.edges.items()}}
+    return {**load, **{("edge", kind): pairs.size(1) for kind, pairs in sample.edge_index.items()}}
 
 
 def overflow_error(graph: LargeGraph, what: str, axis: Axis, needed: int, capacity: int) -> ValueError:
     level, kind = axis
-    setting = "extra['link']" if level == "link" else f"num_{level}s" + f"[{kind!r}]" * graph.is_hetero
+    setting = f"num_{level}s" + f"[{kind!r}]" * graph.is_hetero if level in ("node", "edge") else f"extra[{level!r}]"
     return ValueError(
         f"{what} has {needed} {level}s, but the budget holds {max(capacity, 0)} beside its padding, and padlight cuts "
         f"no neighbourhood. Pass a budget whose {setting} is larger by {needed - capacity} or more."

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, TensorAttr
+from torch_geometric.sampler import NegativeSampling
 
 from padlight.batching.schema.digest import pieces_of
 from padlight.batching.schema.fingerprint import Fingerprint
+from padlight.batching.schema.frames import frame_tensors, is_frame
 
 
 class Stored:
@@ -48,7 +50,9 @@ def _inside(item: object) -> object:
         edges = item.get_all_edge_attrs() if isinstance(item, GraphStore) else []
         shapes = [(each.group_name, each.attr_name, Stored(item, each).shape) for each in features]
         return shapes, Fingerprint([item.get_edge_index(each) for each in edges], by_place=()).value
-    return vars(item) if isinstance(item, Dataset) else item
+    if is_frame(item):
+        return frame_tensors(item)
+    return vars(item) if isinstance(item, (Dataset, NegativeSampling)) else item
 
 
 def is_pair_of_stores(data: Any) -> bool:

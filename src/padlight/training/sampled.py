@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union, cast
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Union, cast
 
 import numpy as np
 import torch
@@ -17,15 +17,19 @@ from padlight.datasets.graph import GraphCSV
 from padlight.datasets.table import TableDataset
 from padlight.masking.maskers import Masker
 from padlight.sampling.batches import Batcher, make_batcher
+from padlight.sampling.contents import Reader
 from padlight.sampling.fields import Fields
 from padlight.sampling.graph import LargeGraph, only_graph
 from padlight.sampling.loader import EvaluationLoader, SampledLoader, TrainingLoader, Watched
 from padlight.sampling.neighbors import NeighborSampler
+from padlight.sampling.node_splits import is_trained_on
 from padlight.sampling.samplers import Custom, Neighbors, Sampler, WholeGraph
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.sizing import plan_epoch
 from padlight.sampling.splits import SCORED_SPLITS, Splits
 from padlight.sampling.steps import SeedPacker, derive_seed
+from padlight.sampling.times import GivenTimes, Times, graph_times
+from padlight.sampling.transforms import Transform, Transformed
 from padlight.training.datamodules.base import SPLITS, PaddedDataBase
 from padlight.training.datamodules.fill import budget_line
 from padlight.training.datamodules.overlap import NO_ROWS
@@ -42,15 +46,24 @@ OneGraph = Union[Dataset, Data, HeteroData, Sequence[Any]]
 _MIXER = 0x2545F4914F6CDD1D  # Large and odd, so that a pair of hashes makes a hash.
 _NEIGHBOR_LOADERS = ("neighbor", "link_neighbor")
 _EVALUATION_OPTIONS = ("loader", "batch_size", "budget", "num_neighbors", "replace")
+# The arguments of the built-in sampler, with their defaults.
+_SAMPLER_OPTIONS = {
+    **{"num_neighbors": None, "replace": False, "weight_attr": None, "sample_direction": "forward", "time_attr": None},
+    **{"temporal_strategy": "uniform", "disjoint": False, "subgraph_type": "directional"},
+}
+_RESIDENT_SHARE = 0.25  # Of a GPU's free memory. A larger index stays on the host.
 # If one of these attributes is replaced or edited, the graph is read and indexed again.
 _WATCHED_ARGUMENTS = (
-    *("data", "levels", "exclude_keys", "graph_sampler", "weight_attr", "sample_direction", "shuffle", "split_seed"),
-    *("neg_sampling_ratio", "partitions", "num_parts", "link_split", "eval_loader_kwargs", *_EVALUATION_OPTIONS),
+    *("data", "levels", "exclude_keys", "graph_sampler", "transform", "shuffle", "split_seed", *_SAMPLER_OPTIONS),
+    *("neg_sampling_ratio", "neg_sampling", "partitions", "num_parts", "link_split", "eval_loader_kwargs"),
+    *_EVALUATION_OPTIONS,
 )
 # Beside those that start with `input_`, these arguments may name a field of the graph.
-_FIELD_ARGUMENTS = ("weight_attr", "partitions")
-# Arguments of PyG's loaders that are taken with these values only, which ask for what padlight does anyway.
-_SUPPORTED_VALUES = {"subgraph_type": "directional", "directed": True, "disjoint": False, "drop_last": False}
+_FIELD_ARGUMENTS = ("weight_attr", "time_attr", "partitions")
+
+
+class _NotGiven(int):
+    """The default ``batch_size``, which ``loader="full"`` does not take up."""
 
 
 class SampledDataModule(PaddedDataBase):
@@ -60,15 +73,24 @@ class SampledDataModule(PaddedDataBase):
 
     Args:
         data: A ``Data``, a ``HeteroData``, a dataset that holds one, or ``(feature_store, graph_store)``.
-        loader: ``"neighbor"`` samples around the seeds. ``"full"`` makes one batch of the whole graph.
+        loader: ``"neighbor"`` samples around the seeds. ``"full"`` gives every step the whole graph.
         num_neighbors: The edges to draw for each node in each hop, -1 for all; or such a list for each edge type.
         replace: Whether an edge can be drawn several times.
         weight_attr: A field of the edges, in proportion to which they are drawn.
         sample_direction: ``"forward"`` draws the edges that point at a node, ``"backward"`` those that leave it.
-        batch_size: The seeds in a step. A step that overflows leaves some to later ones.
+        time_attr: A field with the time of each node, or of each edge. Every seed then has a subgraph of its own,
+            with nothing later than its time.
+        temporal_strategy: ``"uniform"`` draws among the edges up to that time, and ``"last"`` takes the latest.
+        disjoint: Whether every seed has a subgraph of its own. The field ``batch`` then has each node's seed.
+        subgraph_type: ``"directional"`` keeps the drawn edges, ``"bidirectional"`` adds their reverses, and
+            ``"induced"`` takes all edges among the sampled nodes.
+        transform: Changes each sample before it is padded. A dict has one for each of ``"train"``, ``"val"``,
+            ``"test"`` and ``"pred"`` that needs it.
+        batch_size: The seeds in a step, by default 32. A step that overflows leaves some to later ones. With
+            ``loader="full"``, a step has all nodes, and all links unless this is given.
         budget: The padded sizes. Otherwise learned in ``setup``.
-        eval_loader_kwargs: Another ``loader``, ``num_neighbors``, ``replace``, ``batch_size`` or ``budget`` for
-            the stages other than training.
+        eval_loader_kwargs: Another ``loader``, ``num_neighbors``, ``replace``, ``batch_size``, ``budget`` or
+            ``transform`` for the stages other than training.
         shuffle: Whether the training seeds are dealt anew in each epoch.
         seed: The random seed of the shuffle, all draws and a random split. If None, the split uses 0 and the others
             ``seed_everything``'s seed.
@@ -96,7 +118,12 @@ class SampledDataModule(PaddedDataBase):
         replace: bool = False,
         weight_attr: Optional[str] = None,
         sample_direction: str = "forward",
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        time_attr: Optional[str] = None,
+        temporal_strategy: str = "uniform",
+        disjoint: bool = False,
+        subgraph_type: str = "directional",
+        transform: Union[Callable, Dict[str, Callable], None] = None,
+        batch_size: Optional[int] = None,
         budget: Optional[Budget] = None,
         eval_loader_kwargs: Optional[Dict[str, Any]] = None,
         shuffle: bool = True,
@@ -114,7 +141,15 @@ class SampledDataModule(PaddedDataBase):
         self.replace = replace
         self.weight_attr = weight_attr
         self.sample_direction = sample_direction
-        self.batch_size = positive_int("batch_size", batch_size)
+        self.time_attr = time_attr
+        self.temporal_strategy = temporal_strategy
+        self.disjoint = disjoint
+        # PyG has an enum for it, and an older argument.
+        self.subgraph_type = getattr(subgraph_type, "value", subgraph_type)
+        if loader_options.pop("directed", True) is False:
+            self.subgraph_type = "induced"
+        self.transform = transform
+        self.batch_size = _batch_size(batch_size)
         self.budget = budget
         self.shuffle = shuffle
         self.eval_loader_kwargs = dict(eval_loader_kwargs or {})
@@ -126,6 +161,7 @@ class SampledDataModule(PaddedDataBase):
         self.split_seed: int = self.seed or 0
         self.split_is_drawn = False
         self._drawn_from: Optional[Record] = None  # Generator states that a recorded split has in place of a seed.
+        self._ignores_batch_size = False  # With the whole graph, to go on with a fit of an earlier release.
         self._check_options()
         self._prepared_for: Dict[str, Any] = {}
         self._chosen: Optional[Budget] = None
@@ -150,6 +186,8 @@ class SampledDataModule(PaddedDataBase):
             "graph": digest_of(self._graph.edge_index.values()),
             "seeds": {split: _digest_of_seeds(seeds) for split, seeds in self._seeds.items()},
             "trained": (train.kind, train.ids) if isinstance(train, NodeSeeds) else None,
+            "times": train.times if isinstance(train, NodeSeeds) and self._given_times()["train"] is not None else None,
+            "ignores_batch_size": self._ignores_batch_size,
         }
 
     def _tables(self, split: str) -> List[TableDataset]:
@@ -181,6 +219,9 @@ class SampledDataModule(PaddedDataBase):
         record = trained.record(self._train_digests(), self._split_state)
         if "seed" in record and (self.split_is_drawn or self._drawn_from is not None):
             self._redraw(record["seed"], record["generators"])
+        if is_fitting and record.get("ignores_batch_size", True) and self._has_links_in_batches():
+            self._ignores_batch_size = True
+            self._split_again()
         is_scored = not is_fitting and split in SCORED_SPLITS and split in self._seeds
         if is_scored and not self._cannot_leak(record, split, trained.is_from_checkpoint):
             raise ValueError(
@@ -196,7 +237,8 @@ class SampledDataModule(PaddedDataBase):
                 return True
             if isinstance(seeds, NodeSeeds) and record["trained"] is not None:
                 kind, ids = record["trained"]
-                return kind != seeds.kind or not torch.isin(seeds.ids, ids.cpu()).any()
+                times = None if record.get("times") is None else record["times"].cpu()
+                return kind != seeds.kind or not is_trained_on(seeds, ids.cpu(), times).any()
         # Other data is the user's own choice, unless it comes from a random split that has turned out differently.
         return not (record.get("is_drawn") and self.split_is_drawn and is_from_checkpoint)
 
@@ -240,7 +282,16 @@ class SampledDataModule(PaddedDataBase):
         """Read each split's seed nodes or links from the subclass's arguments."""
         raise NotImplementedError
 
-    def _input_fields(self) -> List[Any]:
+    def _given_times(self) -> Dict[str, GivenTimes]:
+        return {split: getattr(self, f"input_{split}_time", None) for split in SPLITS}
+
+    def _read_times(self, graph: LargeGraph) -> Optional[Times]:
+        for split, given in self._given_times().items():
+            if given is not None and self.time_attr is None and self.graph_sampler is None:
+                raise ValueError(f"Got input_{split}_time without time_attr. Name the field with the graph's times.")
+        return None if self.time_attr is None else graph_times(graph, self.time_attr, self.levels or {})
+
+    def _input_fields(self, graph: LargeGraph) -> List[Any]:
         """The arguments that may be fields of the graph, or their names."""
         given = [
             value for name, value in self._arguments().items() if name.startswith("input_") or name in _FIELD_ARGUMENTS
@@ -252,15 +303,14 @@ class SampledDataModule(PaddedDataBase):
 
     def _check_options(self) -> None:
         for name, value in self.loader_options.items():
-            is_usual = name in _SUPPORTED_VALUES and getattr(value, "value", value) == _SUPPORTED_VALUES[name]
+            is_usual = name == "drop_last" and value is False
             if not is_usual and name not in (*LOADER_OPTIONS, "is_sorted") and value is not None:
                 raise TypeError(
-                    f"{type(self).__name__} does not support {name}={value!r}. It samples directional subgraphs "
-                    "without regard to time, and scores every seed once. For other samples, pass one of PyG's "
-                    "samplers; to change batches, use on_after_batch_transfer."
+                    f"{type(self).__name__} does not support {name}={value!r}. It scores every seed once. For "
+                    "other samples, pass one of PyG's samplers; to change them, pass a transform."
                 )
-        for name in self.eval_loader_kwargs.keys() - {*_EVALUATION_OPTIONS, *LOADER_OPTIONS}:
-            raise TypeError(f"eval_loader_kwargs has {name!r}. It can set {', '.join(_EVALUATION_OPTIONS)}.")
+        for name in self.eval_loader_kwargs.keys() - {*_EVALUATION_OPTIONS, "transform", *LOADER_OPTIONS}:
+            raise TypeError(f"eval_loader_kwargs has {name!r}. It can set {', '.join(_EVALUATION_OPTIONS)}, transform.")
 
     def _arguments(self) -> Dict[str, Any]:
         return {
@@ -277,17 +327,18 @@ class SampledDataModule(PaddedDataBase):
         # The sampler writes to its index, which it could not do later if that was made in inference mode.
         with torch.inference_mode(False):
             data = self._read_data()
-            graph, found, self._refusals = self._read_splits(LargeGraph(data))
+            graph = LargeGraph(data)
+            self._times: Optional[Times] = self._read_times(graph)
+            graph, found, self._refusals = self._read_splits(graph)
             for split in found.keys() & SCORED_SPLITS if self.split_is_drawn and self._tables("train") else ():
                 is_left_out = self._overlap.left_out(split, self._hashes(found[split]))
                 if is_left_out.any():
                     found[split] = found[split].keeping(torch.from_numpy(np.flatnonzero(~is_left_out)))
             self._seeds: Dict[str, Seeds] = found
-            fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields())
+            fields = Fields(graph, self.levels, self.exclude_keys or (), self._input_fields(graph))
             self._make_batchers(fields, {split: found[split] for split in SPLITS if split in found})
         is_whole = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
-        is_padded_once = is_whole and any(isinstance(seeds, NodeSeeds) for seeds in found.values())
-        copied = {id(field.values) for field in fields.fields if is_padded_once}
+        copied = {id(field.values) for field in fields.fields + fields.carried if is_whole}
         uncopied = [values for values in fields.uncopied if id(values) not in copied]
         self._watched: Watched = Watched([data, *self._arguments().values()], uncopied)
         self._evaluation = {}
@@ -300,8 +351,29 @@ class SampledDataModule(PaddedDataBase):
         eval_options = {name: value for name, value in self.eval_loader_kwargs.items() if name in _EVALUATION_OPTIONS}
         sampler = self._sampler(fields.graph)
         eval_sampler = self._eval_sampler(sampler, eval_options)
+        for each in (sampler, eval_sampler):
+            has_times = any(seeds.times is not None for seeds in splits.values()) or self._times is not None
+            if (
+                (has_times or self.disjoint)
+                and not isinstance(each, Custom)
+                and not (each.neighbors and each.neighbors.disjoint)
+            ):
+                raise ValueError(
+                    "Times and disjoint=True give each seed a subgraph of its own, which needs loader='neighbor' in "
+                    "every stage. For all edges up to a seed's time, pass num_neighbors=[-1, -1]."
+                )
         self._splits = {s: (sampler if s == "train" else eval_sampler).units(seeds) for s, seeds in splits.items()}
-        self._eval_size = positive_int("batch_size", eval_options.get("batch_size", self.batch_size))
+        batch_size = self._step_size(sampler, splits, self.batch_size)
+        inherited = (
+            self.batch_size
+            if isinstance(eval_sampler, type(sampler)) or not isinstance(eval_sampler, WholeGraph)
+            else None
+        )
+        self._eval_size = self._step_size(eval_sampler, splits, _batch_size(eval_options.get("batch_size", inherited)))
+        reader, eval_reader = (Reader(fields, each.without_ids()) for each in (sampler, eval_sampler))
+        for split, transform in self._transforms().items():
+            own = (reader, sampler, batch_size) if split == "train" else (eval_reader, eval_sampler, self._eval_size)
+            self._add_transform(transform, self._splits[split], *own)
         given = None if self.budget is self._chosen else self.budget
         self._batchers: Dict[str, Batcher] = {}
         # With eval_loader_kwargs, the splits other than training have a budget of their own.
@@ -310,25 +382,58 @@ class SampledDataModule(PaddedDataBase):
         if together:
             seeds = [self._splits[split] for split in together]
             shuffle = self.shuffle and "train" in together
-            batcher = make_batcher(fields, sampler, seeds, given, self.batch_size, shuffle)
+            batcher = make_batcher(reader, sampler, seeds, given, batch_size, shuffle)
             self._batchers.update(dict.fromkeys(together, batcher))
         if apart:
             seeds = [self._splits[split] for split in apart]
             budget = eval_options.get("budget", given if eval_sampler is sampler else None)
-            batcher = make_batcher(fields, eval_sampler, seeds, budget, self._eval_size, shuffle=False)
+            batcher = make_batcher(eval_reader, eval_sampler, seeds, budget, self._eval_size, shuffle=False)
             self._batchers.update(dict.fromkeys(apart, batcher))
         if "train" in splits:
             packer = SeedPacker(sampler, self._splits["train"], self._batchers["train"].capacity)
-            self._shares = plan_epoch(packer, self.batch_size, self.shuffle, is_learned=given is None)
+            self._shares = plan_epoch(packer, batch_size, self.shuffle, is_learned=given is None)
         budgets = [batcher.budget for batcher in self._batchers.values()]
         self.budget = budgets[0]
         self.eval_budget = budgets[-1]
         self._chosen = self.budget if given is None else None
 
+    def _has_links_in_batches(self) -> bool:
+        """Whether ``batch_size`` divides the training links among steps that each have the whole graph."""
+        return (
+            "train" in self._batchers
+            and isinstance(self._batchers["train"].sampler, WholeGraph)
+            and len(self._shares) > 1
+        )
+
+    def _step_size(self, sampler: Sampler, splits: Mapping[str, Seeds], batch_size: int) -> int:
+        has_links = any(isinstance(seeds, LinkSeeds) for seeds in splits.values())
+        is_taken_up = has_links and not isinstance(batch_size, _NotGiven) and not self._ignores_batch_size
+        is_one_step = isinstance(sampler, WholeGraph) and not is_taken_up
+        return max(seeds.given for seeds in splits.values()) if is_one_step else batch_size
+
+    def _transforms(self) -> Dict[str, Transform]:
+        found = {}
+        for split in self._splits:
+            given = self.transform if split == "train" else self.eval_loader_kwargs.get("transform", self.transform)
+            if isinstance(given, Mapping) and not given.keys() <= set(SPLITS):
+                raise ValueError(f"transform has the keys {list(given)}. The splits are {list(SPLITS)}.")
+            found[split] = given.get(split) if isinstance(given, Mapping) else given
+        return {split: each for split, each in found.items() if each is not None and split not in self._refusals}
+
+    def _add_transform(self, transform: Transform, seeds: Seeds, reader: Reader, sampler: Sampler, size: int) -> None:
+        if not isinstance(sampler, (Neighbors, Custom)):
+            raise ValueError("transform is for sampled neighbourhoods. With this loader, apply it to data instead.")
+        sampler.transforms[seeds.name] = Transformed(transform, reader, sampler, seeds, size)
+
+    def _neighbors(self, graph: LargeGraph, num_neighbors: object, replace: bool) -> Neighbors:
+        options = self._times, self.temporal_strategy, self.disjoint, self.subgraph_type
+        return Neighbors(
+            NeighborSampler(graph, num_neighbors, replace, self.weight_attr, self.sample_direction, *options)
+        )
+
     def _sampler(self, graph: LargeGraph) -> Sampler:
         if self.graph_sampler is None and self.loader in _NEIGHBOR_LOADERS:
-            options = self.replace, self.weight_attr, self.sample_direction
-            return Neighbors(NeighborSampler(graph, self.num_neighbors, *options))
+            return self._neighbors(graph, self.num_neighbors, self.replace)
         if self.graph_sampler is None and self.loader == "full":
             return WholeGraph(graph)
         if self.graph_sampler is None or self.loader not in (*_NEIGHBOR_LOADERS, "custom"):
@@ -336,11 +441,9 @@ class SampledDataModule(PaddedDataBase):
                 f"loader is {self.loader!r}. Use 'neighbor', 'full' or, for nodes, 'cluster'; or leave it out and pass "
                 "one of PyG's samplers."
             )
-        if self.num_neighbors is not None or self.replace or self.weight_attr or self.sample_direction != "forward":
-            raise ValueError(
-                "num_neighbors, replace, weight_attr and sample_direction have no effect on a sampler that you pass. "
-                "Give them to that sampler."
-            )
+        for name, default in _SAMPLER_OPTIONS.items():
+            if getattr(self, name) != default:
+                raise ValueError(f"{name} has no effect on a sampler that you pass. Give it to that sampler.")
         return Custom(graph, self.graph_sampler)
 
     def _eval_sampler(self, sampler: Sampler, eval_options: Mapping[str, Any]) -> Sampler:
@@ -353,16 +456,15 @@ class SampledDataModule(PaddedDataBase):
         options = eval_options.get("num_neighbors", self.num_neighbors), eval_options.get("replace", self.replace)
         if sampler.neighbors is not None:
             return Neighbors(sampler.neighbors.with_fan_outs(*options))
-        return Neighbors(NeighborSampler(sampler.graph, *options, self.weight_attr, self.sample_direction))
+        return self._neighbors(sampler.graph, *options)
 
     def _make_loader(self, split: str, random_seed: int) -> SampledLoader:
         batcher, seeds = self._batchers[split], self._splits[split]
         if split == "train":
             return TrainingLoader(batcher, seeds, random_seed, self._shares, self.shuffle)
         if (split, random_seed) not in self._evaluation:
-            size = seeds.given if isinstance(batcher.sampler, WholeGraph) else self._eval_size
             self._evaluation[split, random_seed] = EvaluationLoader(
-                batcher, seeds, derive_seed(random_seed, SPLITS.index(split)), size
+                batcher, seeds, derive_seed(random_seed, SPLITS.index(split)), self._eval_size
             )
         return self._evaluation[split, random_seed]
 
@@ -373,10 +475,24 @@ class SampledDataModule(PaddedDataBase):
         loader.watched = self._watched
         loader.renew = partial(self._served, split)
         loader.device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
-        pinned = bool(self.loader_options.get("pin_memory")) and not isinstance(loader.batcher.sampler, WholeGraph)
-        loader.pin_memory = pinned and torch.cuda.is_available()
+        neighbors = loader.batcher.sampler.neighbors
+        if neighbors is not None and neighbors.device != loader.device and loader.device.type != "cpu":
+            with torch.inference_mode(False):
+                neighbors.move_to(loader.device, _RESIDENT_SHARE * free_bytes(loader.device))
+        is_on_host = loader.batcher.devices(loader.device).batches.type == "cpu"
+        loader.pin_memory = bool(self.loader_options.get("pin_memory")) and is_on_host and torch.cuda.is_available()
         return loader
 
 
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def _batch_size(given: Optional[int]) -> int:
+    is_default = given is None or isinstance(given, _NotGiven)
+    return _NotGiven(DEFAULT_BATCH_SIZE) if is_default else positive_int("batch_size", given)
+
+
 def _digest_of_seeds(seeds: Seeds) -> str:
-    return digest_of([seeds.kind, seeds.ids if isinstance(seeds, NodeSeeds) else seeds.pairs])
+    times = [] if seeds.times is None else [seeds.times]
+    return digest_of([seeds.kind, seeds.ids if isinstance(seeds, NodeSeeds) else seeds.pairs, *times])

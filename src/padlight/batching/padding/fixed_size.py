@@ -10,8 +10,9 @@ from torch_geometric.data import Batch
 
 from padlight.batching.padding.metadata import Padding, known_padding
 from padlight.batching.schema.field_names import base_name
+from padlight.batching.schema.frames import frame_tensors, is_frame
 from padlight.batching.schema.layout import Extent
-from padlight.batching.schema.nesting import flat_fields
+from padlight.batching.schema.nesting import flat_fields, inner_name
 
 _GROWTH = 1.5
 
@@ -27,7 +28,7 @@ class Indices(NamedTuple):
 
 
 class PaddedField(NamedTuple):
-    value: Optional[Tensor]  # None for a field that is a count.
+    value: Optional[Tensor]  # None for a count, or for a list of counts, whose extents have a dimension.
     extents: Tuple[Extent, ...]
     indices: Optional[Indices] = None
     key: Optional[str] = None  # Its name in the batch, if it lies along the same axis as when a step gives it.
@@ -70,7 +71,7 @@ class FieldPadder:
         result, extents = FixedSize({}, padding.real_counts(), dict(padding.capacities)), padding.extents
         if padding.seeds is not None:
             result.capacities["seed"] = padding.capacities[padding.seeds.axis]
-        for key, value in flat_fields(batch).items():
+        for key, value in _with_frames_opened(flat_fields(batch)).items():
             extent, indices = extents.get(key), self._known[1].get(key)
             if isinstance(value, Tensor) and value.layout == torch.strided:
                 field = self._padded(key, value, extent, result)
@@ -80,6 +81,8 @@ class FieldPadder:
                 result.fields[key] = field._replace(indices=indices)
             elif extent is not None and extent.dim is None and value == extent.rows(result.counts):
                 result.fields[key] = PaddedField(None, (extent,))
+            elif key in padding.layout.hops and value == [result.counts[axis] for axis in padding.layout.hops[key]]:
+                result.fields[key] = PaddedField(None, tuple(Extent(axis, 0) for axis in padding.layout.hops[key]))
         for name, axis in ends_of(result.fields).items():
             result.counts[name], result.capacities[name] = graphs_in_use(padding, axis), padding.capacities["graph"]
         return result
@@ -130,6 +133,11 @@ class FieldPadder:
         repeats = _loosened(indices.repeats) if "repeats" in broken else indices.repeats
         end, into = None if "end" in broken else indices.end, () if "into" in broken else indices.into
         return indices._replace(repeats=None if "more repeats" in broken else repeats, end=end, into=into)
+
+
+def _with_frames_opened(fields: Dict[str, object]) -> Dict[str, object]:
+    frames = {key: frame_tensors(value) for key, value in fields.items() if is_frame(value)}
+    return {**fields, **{inner_name(key, name): each for key in frames for name, each in frames[key].items()}}
 
 
 def filled_up(value: Tensor, dim: int, slots: int) -> Tensor:

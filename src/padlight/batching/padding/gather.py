@@ -1,6 +1,5 @@
 """Gathering the rows of several batches from a table at once, on the host or on a device."""
 
-import copy
 import math
 from functools import cached_property
 from typing import Callable, Dict, List, Mapping, Optional, Sequence, Tuple, Union
@@ -28,26 +27,14 @@ class CheckedTable:
 
     Attributes:
         counts: Each graph's rows, by axis.
-        is_of_one_step: Whether it is one graph that only one step gathers, so that its columns need not be copied.
         parts: For items that are tuples or dicts of graphs, each part by its path.
     """
-
-    is_of_one_step = False
 
     def __init__(self, table: Table, layout: Layout) -> None:
         self.table = table
         self.layout = layout
         self.counts = count_rows(table, layout)
         self.parts = {path: CheckedTable(part, layout.parts[path]) for path, part in table.parts.items()}
-
-    def with_table(self, table: Table, counts: Dict[str, np.ndarray]) -> "CheckedTable":
-        """One step's graph with the same fields, unchecked. Its columns may be padded beyond its ``counts``."""
-        other = copy.copy(self)
-        vars(other).update(table=table, counts=counts, blank=self.blank, keys=self.keys, needs=self.needs)
-        other.is_of_one_step = True
-        for name in ("starts", "entries"):
-            vars(other).pop(name, None)
-        return other
 
     def bounds(self, positions: np.ndarray) -> Bounds:
         counts = {axis: per_graph[positions] for axis, per_graph in self.counts.items()}
@@ -169,7 +156,7 @@ class Gatherer:
         ptr = {rows: torch.from_numpy(each[number, : slots + 1]) for rows, each in self.ptr.items()}
         slices = {key: ptr[self.checked.keys[key]] for key in self.layout.fields}
         offsets = {key: self._offsets(key, number, slots) if key in self.shifts else None for key in slices}
-        compat.set_graph_boundaries(batch, self._by_store(slices), self._by_store(offsets))
+        compat.set_graph_boundaries(batch, by_store(self.layout, slices), by_store(self.layout, offsets))
 
     def _share_out(self, spare: Mapping[str, np.ndarray]) -> None:
         """Give the padding slots of each batch its ``spare`` rows."""
@@ -216,8 +203,6 @@ class Gatherer:
     def _read(self, key: str, rows: Rows) -> Tensor:
         """A column's rows as the table has them: along the first dimension, and with indices within each graph."""
         values = self.checked.table.columns[key].values if self.on_device is None else self.on_device.column(key)
-        if self.checked.is_of_one_step and len(values) > self.checked.counts[rows[0]][0] * rows[1]:
-            return values[: self._firsts[rows][-1]]
         if rows not in self._sources:
             self._sources[rows] = self._find_sources(rows)
         if len(values):
@@ -263,12 +248,13 @@ class Gatherer:
             return offsets[:, 0].to(field.spec.dtype)
         return offsets.view(slots, *field.spec.shape).unsqueeze(1 + (field.spec.dim or 0)).to(field.spec.dtype)
 
-    def _by_store(self, notes: Mapping[str, Optional[Tensor]]) -> dict:
-        """Nested as PyG has them."""
-        nested: dict = {store: {} for store in self.layout.stores}
-        for key, note in notes.items():
-            assign(nested[key.store] if isinstance(key, Typed) else nested, base_name(key), note)
-        return nested
+
+def by_store(layout: Layout, notes: Mapping[str, Optional[Tensor]]) -> dict:
+    """Notes on each field, nested as PyG has them."""
+    nested: dict = {store: {} for store in layout.stores}
+    for key, note in notes.items():
+        assign(nested[key.store] if isinstance(key, Typed) else nested, base_name(key), note)
+    return nested
 
 
 def _pointers(lengths: np.ndarray) -> np.ndarray:

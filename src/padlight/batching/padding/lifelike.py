@@ -66,6 +66,7 @@ def unmark_seeds(batch: Batch, padding: Padding) -> None:
     """No padding row is a seed, though it may be the copy of one."""
     if padding.seeds is not None:
         fields, axis = fields_of(batch), padding.seeds.axis
+        padding.add_numbers(batch)
         fields[typed_name(store_of(axis), "input_id")][padding.real(axis) :] = -1
         if base_name(axis) == "node":
             fields[typed_name(store_of(axis), "seed_mask")][padding.real(axis) :] = False

@@ -19,6 +19,7 @@ from padlight.batching.schema.nesting import flat_fields
 from padlight.batching.schema.trees import entries_of
 
 Size = TypeVar("Size")  # An integer, or in a trace a symbol.
+SEED_ROWS = "seed_row"  # The axis of a sample's fields that have a row for each seed node alone, such as `seed_time`.
 
 
 class PaddingError(ValueError):
@@ -100,7 +101,8 @@ class Padding:
     def _numbers(self) -> Dict[str, Extent]:
         numbers = {"num_graphs": Extent("graph", None)} if self.seeds and not self.layout.stores else {}
         if self.seeds and self.seeds.come_first:
-            numbers[typed_name(store_of(self.seeds.axis), "batch_size")] = Extent("seed", None)
+            size, rows = (typed_name(store_of(self.seeds.axis), name) for name in ("batch_size", SEED_ROWS))
+            numbers[size] = Extent(rows if rows in self.capacities else "seed", None)
         return numbers
 
     def complete_real_rows(self, batch: BaseData) -> None:
@@ -109,8 +111,17 @@ class Padding:
         for key in self.layout.matrices:
             if key in fields:
                 fields[key] = self.matrix(key, fields[key], self.sizes)
+        self.add_numbers(batch)
+
+    def add_numbers(self, batch: BaseData) -> None:
+        """Give a sample its counts. Padding goes with the last hop, so that trimming by layer takes it off first."""
+        fields, counts = fields_of(batch), self.real_counts()
         for key, extent in self._numbers().items():
-            fields[key] = extent.rows(self.real_counts())
+            if not self.is_padded or extent.axis != "graph":
+                fields[key] = extent.rows(counts)
+        for key, axes in self.layout.hops.items():
+            *first, last = (counts[axis] for axis in axes)
+            fields[key] = [*first, self.sizes[axes[-1]] - sum(first) if self.is_padded else last]
 
     def matrix(self, key: str, entries: Mapping[str, Tensor], sizes: Mapping[str, int]) -> Tensor:
         """The sparse field ``key``, for these ``sizes`` of the axes."""

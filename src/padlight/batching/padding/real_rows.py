@@ -13,7 +13,7 @@ from padlight.batching.padding.steps import Item, like, step_of
 from padlight.batching.schema.field_names import base_name, fields_of
 from padlight.batching.schema.layout import Extent
 from padlight.batching.schema.matrices import entries_in, is_matrix
-from padlight.batching.schema.nesting import assign, flat_fields
+from padlight.batching.schema.nesting import assign, field_name, flat_fields
 from padlight.batching.schema.trees import entries_of, graphs_in, rebuilt
 
 
@@ -47,7 +47,8 @@ def cut(batch: Batch, real: Padding) -> Batch:
     padded, result = known_padding(batch), like(batch, real)
     fields = fields_of(result)
     for key, value in flat_fields(batch).items():
-        extent = padded.layout.extents.get(key) or _extent_of_added(padded, key, value)
+        is_known = key in padded.layout.extents or field_name(key) in padded.layout.carried
+        extent = padded.layout.extents.get(key) if is_known else _extent_of_added(padded, key, value)
         if extent is not None:
             assign(fields, key, _first_rows(key, value, extent, real))
     real.complete_real_rows(result)

@@ -14,8 +14,8 @@ from torch_geometric.data import Batch, HeteroData
 
 from padlight import compat
 from padlight.batching.padding.gather import CheckedTable, DeviceTable, Gatherer
-from padlight.batching.padding.lifelike import LifelikeGatherer, unmark_seeds
-from padlight.batching.padding.metadata import Padding, ScoredRows, set_padding
+from padlight.batching.padding.lifelike import LifelikeGatherer
+from padlight.batching.padding.metadata import Padding, set_padding
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import BESIDE, fields_of, of_part, store_in, store_of
 from padlight.batching.schema.layout import overflow_error
@@ -92,9 +92,7 @@ class TableSteps(Steps):
                 self._gatherers = dict([*list(self._gatherers.items())[-1:], ((group, padding.is_padded), gatherer)])
         batch = self.empty_batch(padding)
         gatherer.fill(batch, place, padding.sizes)
-        if padding.is_padded:
-            unmark_seeds(batch, padding)
-        else:
+        if not padding.is_padded:
             padding.complete_real_rows(batch)
         return batch
 
@@ -166,7 +164,6 @@ def batches_of(
     bounds: Optional[Bounds] = None,
     per_call: int = 1,
     is_kept: bool = False,
-    seeds: Optional[ScoredRows] = None,
 ) -> Iterator[Batch]:
     """The padded batch of each step in ``plan``, not yet gathered.
 
@@ -177,7 +174,6 @@ def batches_of(
         bounds: What holds for all of the caller's batches. By default, what follows from ``sizes``.
         per_call: So many steps make one call to a device, and are gathered together.
         is_kept: Whether the graphs serve every epoch.
-        seeds: For a sample of one large graph.
     """
     count = per_call * max(_fitting(checked, sizes, _MOST_ENTRIES, _MOST_STEPS) // per_call, 1)
     for positions in (plan[first : first + count] for first in range(0, len(plan), count)):
@@ -185,7 +181,7 @@ def batches_of(
         if checked.parts:
             yield from _items(checked, positions, ids, sizes, bounds)
             continue
-        steps = _steps(checked, positions, ids, sizes, bounds, seeds)
+        steps = _steps(checked, positions, ids, sizes, bounds)
         steps.kept_table = checked.table if is_kept else None
         yield from (Step(steps, *each).as_batch() for each in enumerate(steps.paddings))
 
@@ -207,13 +203,12 @@ def _steps(
     ids: Sequence[np.ndarray],
     sizes: Mapping[str, int],
     bounds: Optional[Bounds],
-    seeds: Optional[ScoredRows] = None,
     depth: int = 0,
 ) -> TableSteps:
     sizes, bounds, paddings = dict(sizes), bounds or Bounds.of_sizes(sizes), []
     for step, own in zip(positions, ids):
         counts = {axis: rows[step] for axis, rows in checked.counts.items()}
-        paddings.append(Padding(checked.layout, sizes, sizes, bounds, own, counts, True, seeds, depth))
+        paddings.append(Padding(checked.layout, sizes, sizes, bounds, own, counts, True, depth=depth))
         for axis, needed in paddings[-1].real_sizes.items():
             if needed >= sizes[axis]:
                 raise overflow_error("The batch", axis, needed, sizes[axis], ", or pass fewer graphs")

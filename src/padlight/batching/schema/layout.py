@@ -60,6 +60,9 @@ class Layout:
     # The further axes that a budget need not size, each with the most rows that a graph has on it.
     widths: Dict[str, int] = attribute(default_factory=dict)
     parts: Dict[str, "Layout"] = attribute(default_factory=dict)  # By path, for tuples and dicts of graphs.
+    # The fields of a sample that PyG's batching knows nothing of, such as a frame. None is for one that stays whole.
+    carried: Dict[str, Optional[Extent]] = attribute(default_factory=dict)
+    hops: Dict[str, Tuple[str, ...]] = attribute(default_factory=dict)  # The axes whose counts a field lists.
 
     @classmethod
     def of_parts(cls, parts: Dict[str, "Layout"]) -> "Layout":
@@ -112,12 +115,13 @@ class Layout:
             found[key] = Extent(field.level, field.spec.dim or 0, field.rows)
             if key in self.follow_batch:
                 found.update({suffixed(key, "batch"): found[key]._replace(dim=0), suffixed(key, "ptr"): pointers})
-        return found
+        return {**found, **{key: extent for key, extent in self.carried.items() if extent}}
 
     @property
     def levels(self) -> Dict[str, str]:
         """The ``levels=`` argument that declares this layout."""
-        return {key: f"{base_name(f.selects)}_index" if f.selects else f.level for key, f in self.fields.items()}
+        own = {key: field for key, field in self.fields.items() if key not in self.carried}
+        return {key: f"{base_name(f.selects)}_index" if f.selects else f.level for key, f in own.items()}
 
     def num_entries(self, sizes: Mapping[str, int]) -> int:
         """How many values the fields of one batch of these ``sizes`` hold."""

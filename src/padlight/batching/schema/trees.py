@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.batching.schema.frames import frame_tensors, is_frame, with_tensors
 
 Tree = TypeVar("Tree")
 IsLeaf = Optional[Callable[[Any], bool]]
@@ -34,6 +35,8 @@ def rebuilt(tree: Any, items: List[Any]) -> Any:
         return dict(zip(tree, items))
     if isinstance(tree, (list, tuple)):
         return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
+    if is_frame(tree):
+        return with_tensors(tree, items)
     result = copy.copy(tree)
     holder = fields_of(result) if isinstance(result, BaseData) else vars(result)
     for (key, _), item in zip(list(holder.items()), items):
@@ -98,6 +101,8 @@ def _entries(tree: object) -> Optional[Entries]:
         return list(enumerate(tree))
     if isinstance(tree, BaseData):
         return [(_Field((store_of(key), base_name(key))), value) for key, value in fields_of(tree).items()]
+    if is_frame(tree):
+        return list(frame_tensors(tree).items())
     return list(vars(tree).items()) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else None
 
 
@@ -111,7 +116,7 @@ def _inside(tree: object, is_leaf: IsLeaf) -> IsLeaf:
     """In a PyG object, a container without tensors, such as a list of names, is one leaf."""
     if not isinstance(tree, BaseData):
         return is_leaf
-    return lambda field: not _holds_tensors(field) or bool(is_leaf and is_leaf(field))
+    return lambda field: not (_holds_tensors(field) or is_frame(field)) or bool(is_leaf and is_leaf(field))
 
 
 def _holds_tensors(field: object) -> bool:

@@ -4,15 +4,17 @@ import copy
 from typing import Any, Dict, List, Optional, Tuple
 
 import torch
+from torch_geometric.sampler import NegativeSampling
 from torch_geometric.transforms import RandomLinkSplit
 from torch_geometric.utils import coalesce
 
 from padlight.datasets.graph import GraphCSV
 from padlight.sampling.fields import OF_LINKS
-from padlight.sampling.graph import LargeGraph
+from padlight.sampling.graph import LargeGraph, axis_name
 from padlight.sampling.link_splits import link_splits
 from padlight.sampling.negatives import negative_ratio
 from padlight.sampling.splits import Splits
+from padlight.sampling.times import GivenTimes
 from padlight.training.datamodules.base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
@@ -37,12 +39,18 @@ class PaddedLinkDataModule(SampledDataModule):
         input_test_labels: The labels of ``input_test_edges``.
         input_pred_edges: The links to predict, given like ``input_train_edges``. There are none by default.
         input_pred_labels: The labels of ``input_pred_edges``.
+        input_train_time: With ``time_attr``, the time up to which each training link sees, or a field's name. It
+            never sees itself.
+        input_val_time: The times of the validation links.
+        input_test_time: The times of the test links.
+        input_pred_time: The times of the links to predict.
         link_split: Draws the training, validation and test links from ``data``, instead of those arguments. It is
             seeded by ``seed``, or 0. Every stage passes messages over the edges that it leaves for training, and
             the test links are predicted unless ``input_pred_edges`` is given.
         neg_sampling_ratio: Negatives for each link, with label 0. They are new in each training epoch, fixed in
             validation and testing, and absent from prediction.
-        neg_sampling: The same as PyG's ``NegativeSampling("binary", amount)``, or a dict of its arguments.
+        neg_sampling: PyG's ``NegativeSampling``, its mode, or a dict of its arguments. With ``"triplet"``, a batch has
+            ``src_index``, ``dst_pos_index`` and ``dst_neg_index``, with a row for each link.
         link_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
         **kwargs: ``loader``, ``num_neighbors``, ``batch_size`` and the other arguments of ``SampledDataModule``.
 
@@ -71,6 +79,10 @@ class PaddedLinkDataModule(SampledDataModule):
         input_test_labels: Any = None,
         input_pred_edges: Any = None,
         input_pred_labels: Any = None,
+        input_train_time: GivenTimes = None,
+        input_val_time: GivenTimes = None,
+        input_test_time: GivenTimes = None,
+        input_pred_time: GivenTimes = None,
         link_split: Optional[RandomLinkSplit] = None,
         neg_sampling_ratio: Optional[float] = None,
         neg_sampling: Any = None,
@@ -86,7 +98,12 @@ class PaddedLinkDataModule(SampledDataModule):
         self.input_test_labels = input_test_labels
         self.input_pred_edges = input_pred_edges
         self.input_pred_labels = input_pred_labels
-        self.neg_sampling_ratio = negative_ratio(neg_sampling, neg_sampling_ratio)
+        self.input_train_time = input_train_time
+        self.input_val_time = input_val_time
+        self.input_test_time = input_test_time
+        self.input_pred_time = input_pred_time
+        self.neg_sampling = NegativeSampling.cast(neg_sampling)
+        self.neg_sampling_ratio = negative_ratio(self.neg_sampling, neg_sampling_ratio)
         self.graph_sampler = link_sampler
         self.link_split = link_split
 
@@ -96,12 +113,25 @@ class PaddedLinkDataModule(SampledDataModule):
     def _inputs(self) -> Dict[str, Tuple[Any, Any]]:
         return {s: (getattr(self, f"input_{s}_edges"), getattr(self, f"input_{s}_labels")) for s in SPLITS}
 
-    def _input_fields(self) -> List[Any]:
-        return [*super()._input_fields(), *OF_LINKS]
+    def _input_fields(self, graph: LargeGraph) -> List[Any]:
+        """The labels of another type's edges are a feature, unless links have been set aside there too."""
+        scored = {seeds.kind for seeds in self._seeds.values()}
+        kinds = [kind for kind, store in graph.edge_stores.items() if kind in scored or "edge_label_index" in store]
+        labels = [axis_name(graph, "edge_label", kind) for kind in kinds]
+        return [*super()._input_fields(graph), *labels, *(key for key in OF_LINKS if key != "edge_label")]
 
     def _read_splits(self, graph: LargeGraph) -> Splits:
-        graph, drawn = self._draw_links(graph)
-        splits = link_splits(graph, {**self._inputs(), **drawn}, self.neg_sampling_ratio)
+        options, times = NegativeSampling.cast(self.neg_sampling or "binary"), self._given_times()
+        if self.link_split is not None and self._times is not None:
+            raise ValueError(
+                "link_split draws links without regard to time. Pass each split's edges and times instead."
+            )
+        if self.graph_sampler is not None and self.neg_sampling_ratio and any(t is not None for t in times.values()):
+            raise ValueError(
+                "Negatives cannot follow the times that link_sampler holds. Use time_attr and num_neighbors."
+            )
+        graph, drawn = self._draw_links(graph, options.is_triplet())
+        splits = link_splits(graph, {**self._inputs(), **drawn}, times, self._times, self.neg_sampling_ratio, options)
         if splits.graph.kept and self.graph_sampler is not None:
             raise ValueError(
                 "Some validation or test links, or their reverses, are edges of data, and link_sampler would pass "
@@ -113,7 +143,7 @@ class PaddedLinkDataModule(SampledDataModule):
             splits = splits._replace(graph=LargeGraph(data).keeping(splits.graph.kept))
         return splits
 
-    def _draw_links(self, graph: LargeGraph) -> Tuple[LargeGraph, Dict[str, Tuple[Any, Any]]]:
+    def _draw_links(self, graph: LargeGraph, for_triplets: bool) -> Tuple[LargeGraph, Dict[str, Tuple[Any, Any]]]:
         """The graph that ``link_split`` leaves, and the links and labels of each split."""
         drawn: Dict[str, Tuple[Any, Any]] = {}
         is_given = any(part is not None for split in SPLITS[:3] for part in self._inputs()[split])
@@ -132,6 +162,8 @@ class PaddedLinkDataModule(SampledDataModule):
         for split, part in zip(SPLITS, parts):
             store = part if kind is None else part[kind]
             pairs, labels = store.pop(f"{key}_index"), store.pop(key)
+            if for_triplets:  # They bring their own negatives.
+                pairs, labels = pairs[:, labels.reshape(len(labels), -1).ne(0).any(1)] if len(labels) else pairs, None
             if pairs.numel():
                 drawn[split] = pairs if kind is None else (kind, pairs), labels
         if self.input_pred_edges is None and "test" in drawn:

@@ -7,6 +7,7 @@ from padlight.sampling.graph import LargeGraph
 from padlight.sampling.node_splits import node_splits
 from padlight.sampling.samplers import Sampler
 from padlight.sampling.splits import Splits
+from padlight.sampling.times import GivenTimes
 from padlight.training.datamodules.base import SPLITS
 from padlight.training.sampled import OneGraph, SampledDataModule
 
@@ -27,6 +28,11 @@ class PaddedNodeDataModule(SampledDataModule):
             nodes are given for both.
         input_test_nodes: The nodes to test on, given like ``input_val_nodes``.
         input_pred_nodes: The nodes to predict. Without it and a field such as ``pred_mask``, those are all nodes.
+        input_train_time: With ``time_attr``, the time up to which each training node sees, or a field's name. A node
+            may then come several times. By default it is the node's own time.
+        input_val_time: The times of the validation nodes.
+        input_test_time: The times of the test nodes.
+        input_pred_time: The times of the nodes to predict.
         node_sampler: One of PyG's ``BaseSampler``s, instead of the built-in one.
         partitions: For ``loader="cluster"``, each node's part, or such a field's name. ``batch_size`` counts parts.
         num_parts: Instead, how many parts METIS is to make. That needs ``pyg-lib`` or ``torch-sparse``.
@@ -52,6 +58,10 @@ class PaddedNodeDataModule(SampledDataModule):
         input_val_nodes: Any = None,
         input_test_nodes: Any = None,
         input_pred_nodes: Any = None,
+        input_train_time: GivenTimes = None,
+        input_val_time: GivenTimes = None,
+        input_test_time: GivenTimes = None,
+        input_pred_time: GivenTimes = None,
         node_sampler: Any = None,
         partitions: Any = None,
         num_parts: Optional[int] = None,
@@ -62,6 +72,10 @@ class PaddedNodeDataModule(SampledDataModule):
         self.input_val_nodes = input_val_nodes
         self.input_test_nodes = input_test_nodes
         self.input_pred_nodes = input_pred_nodes
+        self.input_train_time = input_train_time
+        self.input_val_time = input_val_time
+        self.input_test_time = input_test_time
+        self.input_pred_time = input_pred_time
         self.graph_sampler = node_sampler
         self.partitions = partitions
         self.num_parts = num_parts
@@ -77,4 +91,5 @@ class PaddedNodeDataModule(SampledDataModule):
         return f"input_{split}_nodes"
 
     def _read_splits(self, graph: LargeGraph) -> Splits:
-        return node_splits(graph, {split: getattr(self, self._argument_of(split)) for split in SPLITS})
+        inputs = {split: getattr(self, self._argument_of(split)) for split in SPLITS}
+        return node_splits(graph, inputs, self._given_times(), self._times)

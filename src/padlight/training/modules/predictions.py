@@ -9,7 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.pad import unpad
-from padlight.batching.padding.metadata import Padding, padding_of
+from padlight.batching.padding.metadata import SEED_ROWS, Padding, padding_of
 from padlight.batching.schema.field_names import base_name, fields_of, in_part, store_of, typed_name
 from padlight.batching.schema.trees import map_leaves, members_of
 from padlight.lowering.counts import identical
@@ -139,9 +139,8 @@ def _rows_per_graph(batch: Batch, ids: np.ndarray) -> Dict[str, np.ndarray]:
     for path, part in members_of(batch):
         padding = padding_of(part)
         if padding is not None and padding.ids is ids:
-            found.update(
-                {in_part(path, a) if path else a: padding.rows_per_graph(a) for a in padding.layout.masked_axes}
-            )
+            axes = [axis for axis in padding.layout.masked_axes if base_name(axis) != SEED_ROWS]
+            found.update({in_part(path, a) if path else a: padding.rows_per_graph(a) for a in axes})
             found.update({key: found["graph"] * f.rows for key, f in padding.layout.fields.items() if f.rows > 1})
     return found
 
