@@ -68,6 +68,29 @@ def typed_graph():
     return data
 
 
+BUYS, BOUGHT = ("user", "buys", "item"), ("item", "rev_buys", "user")
+
+
+def shop(users=14, items=11, purchases=70, seed=0, level="edge"):
+    """Times from 0 to 19, of the purchases or of the items. Some purchases are repeated."""
+    generator, data = torch.Generator().manual_seed(seed), HeteroData()
+    for kind, count in (("user", users), ("item", items)):
+        data[kind].x = torch.randn(count, 4, generator=generator, dtype=torch.float64)
+    data[BUYS].edge_index = torch.stack([torch.randint(n, (purchases,), generator=generator) for n in (users, items)])
+    data[BOUGHT].edge_index = data[BUYS].edge_index.flip(0)
+    if level == "edge":
+        data[BUYS].time = data[BOUGHT].time = torch.randint(20, (purchases,), generator=generator)
+    else:
+        data["item"].time = torch.randint(20, (items,), generator=generator) * (torch.arange(items) > 0)
+    return data
+
+
+def timed_graph(nodes=20, edges=70, seed=0, level="edge"):
+    data, count = graph(nodes, edges, seed=seed), edges if level == "edge" else nodes
+    time = torch.randint(20, (count,), generator=torch.Generator().manual_seed(seed)) * (torch.arange(count) > 0)
+    return Data(x=data.x, edge_index=data.edge_index, time=time)
+
+
 class Encoder(nn.Module):
     def __init__(self, norm=True):
         super().__init__()

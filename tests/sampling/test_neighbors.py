@@ -11,6 +11,7 @@ from torch_geometric.utils import k_hop_subgraph
 from padlight.sampling import adjacency
 from padlight.sampling.graph import EDGE, NODE, LargeGraph
 from padlight.sampling.neighbors import NeighborSampler
+from padlight.sampling.numbering import first_mentions
 
 from support import graph
 
@@ -50,7 +51,7 @@ def test_sampled_edges_exist_and_fan_outs_hold(nodes, edges, fan_outs, replace, 
     seeds = torch.randperm(nodes, generator=torch.Generator().manual_seed(edges))[:2]
     sampler = NeighborSampler(LargeGraph(data), fan_outs, replace, weight_attr, "forward" if forward else "backward")
     sampler({NODE: torch.arange(nodes)}, 1)  # Must leave nothing behind.
-    n_id, e_id, edge_index = (next(iter(part.values())) for part in sampler({NODE: seeds}, 0))
+    n_id, e_id, edge_index = (next(iter(part.values())) for part in sampler({NODE: seeds}, 0)[:3])
     assert torch.equal(n_id[: len(seeds)], seeds)
     assert torch.equal(n_id[edge_index], data.edge_index[:, e_id])
     assert replace or len(e_id.unique()) == len(e_id)
@@ -137,7 +138,18 @@ def test_a_call_makes_no_tensor_that_grows_with_the_graph_or_a_hub(options):
     sampler = NeighborSampler(LargeGraph(stars(2, [1] * 50_000)), [5, 5], **options)
     with Sizes() as sizes:
         sampler({NODE: torch.arange(2)}, 0)
-    assert 10 <= sizes.largest < 100
+    assert 10 <= sizes.largest <= 4096  # The slots of a hash table.
+
+
+@given(st.lists(st.integers(0, 40), max_size=300), st.sampled_from([1, 2**20, 2**40 + 1]))
+def test_equal_keys_find_their_first_mention(values, spread):
+    keys = torch.tensor(values, dtype=torch.long) * spread
+    assert first_mentions(keys, 41 * spread).tolist() == [values.index(value) for value in values]
+
+
+def test_keys_that_share_slots_stay_apart():
+    keys = torch.randperm(50_000) * 977
+    assert torch.equal(first_mentions(keys.repeat(2), 2**40), torch.arange(50_000).repeat(2))
 
 
 def test_each_edge_type_has_its_own_fan_outs():

@@ -1,18 +1,22 @@
+import itertools
 import pickle
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 from torch_geometric.typing import WITH_METIS, WITH_TORCH_SPARSE
-from torch_geometric.utils import k_hop_subgraph
+from torch_geometric.utils import coalesce, k_hop_subgraph, to_undirected
 
 import padlight
 from padlight import Budget, PaddedNodeDataModule
+from padlight.batching.padding.real_rows import real_rows
 
-from sampling_support import combinations, large_graph, slow, subgraph_of, typed_graph, with_hubs
+from sampling_support import BOUGHT, BUYS, combinations, large_graph, shop, slow, subgraph_of, typed_graph, with_hubs
+from support import close
 
 
 def seeds_of(loader):
@@ -71,6 +75,74 @@ def test_no_tensor_of_a_typed_graph_is_dropped():
     data["user", "to", "item"].road_index = torch.arange(130)
     with pytest.raises(ValueError, match="Rename it"):
         PaddedNodeDataModule(data, loader="full").setup()
+
+
+@pytest.mark.parametrize("loader", ["neighbor", "full"])
+def test_no_value_is_dropped_for_its_kind(loader):
+    rows = {"names": [f"node {n}" for n in range(120)], "codes": np.array(list("abc") * 40)}
+    whole = {"title": "papers", "classes": 3, "meta": {"mean": torch.ones(122)}, "nothing": torch.ones(0)}
+    data = changed(notes=tuple(range(400)), **rows, **whole)
+    for batch in PaddedNodeDataModule(data, loader=loader, num_neighbors=[2]).train_dataloader():
+        for each in (batch, real_rows(batch), *padlight.unpad(batch)):
+            assert all(list(each[key]) == [values[n] for n in each.n_id] for key, values in rows.items())
+            assert each.notes == each.e_id.tolist()
+            assert (each.title, each.classes, each.meta["mean"].shape, each.nothing.shape) == (
+                "papers",
+                3,
+                (122,),
+                (0,),
+            )
+
+
+@pytest.mark.parametrize("data", [large_graph(), typed_graph()], ids=["homogeneous", "typed"])
+def test_a_padded_batch_counts_its_seeds_and_hops(data):
+    is_typed = isinstance(data, HeteroData)
+    for batch in PaddedNodeDataModule(data, num_neighbors=[3, 2], batch_size=16).train_dataloader():
+        seeds = pickle.loads(pickle.dumps(batch)) if not is_typed else batch["user"]
+        assert seeds.batch_size == seeds.seed_mask.sum() == seeds.num_sampled_nodes[0]
+        for each in (batch, real_rows(batch)):
+            assert all(sum(store.num_sampled_nodes) == store.num_nodes for store in each.node_stores)
+            assert all(sum(store.num_sampled_edges) == store.num_edges for store in each.edge_stores)
+        if not is_typed:
+            model = GraphSAGE(4, 5, 2).double()
+            trimmed = model(batch.x, batch.edge_index, None, None, None, None, *hops_of(batch))
+            close(trimmed[: batch.batch_size], model(batch.x, batch.edge_index)[: batch.batch_size])
+            real, padding = batch.to_data_list()
+            assert real.num_nodes == batch.node_mask.sum() and padding.edge_index.max() == padding.num_nodes - 1
+
+
+def hops_of(batch):
+    return batch.num_sampled_nodes, batch.num_sampled_edges
+
+
+@pytest.mark.parametrize("options", [{"subgraph_type": "induced"}, {"directed": False}])
+def test_an_induced_sample_has_all_edges_among_its_nodes(options):
+    data = with_hubs()
+    for batch in PaddedNodeDataModule(data, num_neighbors=[2, 1], batch_size=50, **options).train_dataloader():
+        (real,) = padlight.unpad(batch)
+        inside = torch.isin(data.edge_index, real.n_id).all(0)
+        assert torch.equal(real.e_id.sort()[0], inside.nonzero()[:, 0]) and "num_sampled_nodes" not in batch
+        assert all(torch.equal(real[key], value) for key, value in subgraph_of(data, batch).items())
+
+
+def test_a_bidirectional_sample_has_each_drawn_edge_once_in_each_direction():
+    def samples(data, **options):
+        loader = PaddedNodeDataModule(data, num_neighbors=[-1, -1], batch_size=10, **options).predict_dataloader()
+        return [real_rows(batch) for batch in itertools.islice(loader, 3)]
+
+    data = large_graph()
+    for both, one in zip(samples(data, subgraph_type="bidirectional"), samples(data)):
+        assert torch.equal(both.edge_index, coalesce(to_undirected(one.edge_index), sort_by_row=False))
+        assert torch.equal(both.n_id[both.edge_index].sort(0)[0], data.edge_index[:, both.e_id].sort(0)[0])
+        assert torch.equal(both.edge_attr, data.edge_attr[both.e_id])
+    data = shop()
+    with pytest.raises(ValueError, match=r"exclude_keys=\['time'\]"):
+        samples(data, input_pred_nodes="user", subgraph_type="bidirectional")
+    options = {"input_pred_nodes": "user", "exclude_keys": ["time"]}
+    for both, one in zip(samples(data, subgraph_type="bidirectional", **options), samples(data, **options)):
+        joined = torch.cat([one[BUYS].edge_index, one[BOUGHT].edge_index.flip(0)], 1)
+        assert torch.equal(both[BUYS].edge_index, coalesce(joined, sort_by_row=False))
+        assert torch.equal(both[BOUGHT].edge_index, both[BUYS].edge_index.flip(0))
 
 
 @pytest.mark.cuda
@@ -312,7 +384,10 @@ def changed(**fields):
         ({"loader": "cluster", "partitions": [0, 1]}, "each of 120 nodes"),
         ({"loader": "cluster", "partitions": "y", "budget": Budget(20, 400, 2)}, "The largest part has"),
         ({"num_parts": 3}, "need loader='cluster'"),
-        ({"disjoint": True}, "does not support disjoint=True"),
+        ({"disjoint": True, "loader": "full"}, "needs loader='neighbor'"),
+        ({"disjoint": True, "subgraph_type": "induced"}, "goes with neither"),
+        ({"subgraph_type": "both"}, "subgraph_type is 'both'"),
+        ({"data": changed(bags=[torch.ones(2)] * 120)}, "Stack them"),
         ({"drop_last": True}, "does not support drop_last=True"),
         ({"eval_loader_kwargs": {"shuffle": True}}, "eval_loader_kwargs has 'shuffle'"),
         ({"budget": Budget(6, 100, 2)}, "neighbourhood of the seed .* num_nodes is larger"),

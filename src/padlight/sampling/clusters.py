@@ -58,7 +58,7 @@ class Clusters(Sampler):
         assert isinstance(seeds, PartSeeds)
         first, members = seeds.by_part.far[seeds.places(items)], self.members.all(items[:, 1])[1]
         nodes = torch.cat([first, members[~torch.isin(members, first)]])
-        edges, target, source = edges_among(self.incoming, nodes, nodes)
+        edges, target, source = edges_among(self.incoming, nodes, nodes, len(self.part))
         return Sample({NODE: nodes}, {EDGE: edges}, {EDGE: torch.stack([source, target])}), [torch.arange(len(first))]
 
 

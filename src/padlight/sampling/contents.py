@@ -15,7 +15,7 @@ from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.table import Table
 from padlight.batching.schema.tabulate import tabulate
 from padlight.sampling.fields import Fields, read_rows
-from padlight.sampling.graph import NODE, EdgeType, LargeGraph, Sample, axis_name
+from padlight.sampling.graph import NODE, EdgeType, Kind, LargeGraph, Sample, axis_name
 from padlight.sampling.seeds import LinkSeeds, NodeSeeds, Seeds
 from padlight.sampling.stores import whole
 
@@ -115,7 +115,10 @@ class Reader:
                 )
         for kind, key, level, _ in self.fields.fields + self.fields.carried:
             values, axis = store_in(graph.data, kind)[key], axis_name(graph, level, kind)  # It may have been replaced.
-            if axis in ids:  # A store or a file is asked for the real rows only.
+            known = (sample.known or {}).get((kind, key))
+            if known is not None and isinstance(values, Tensor) and (values.dim(), values.dtype) == (1, known.dtype):
+                content.placed[axis_name(graph, key, kind)] = Placed(known, axis)
+            elif axis in ids:  # A store or a file is asked for the real rows only.
                 rows = read_rows(values, ids[axis][isinstance(values, Tensor)])
                 content.placed[axis_name(graph, key, kind)] = Placed(rows, axis)
             elif level != "graph":
@@ -142,7 +145,7 @@ def seed_fields(
         return found if times is None else {**found, axis_name(graph, "seed_time", seeds.kind): Placed(times, axis)}
     count, (source, _, target) = len(rows[0]), seeds.kind
     places, ends = seeds.scored(items)[:count, 0], _ends(graph, seeds.kind)
-    named = [("input_id", seeds.kind, seeds.input_ids_at(places), ())]
+    named: List[Tuple[str, Kind, Tensor, Tuple[str, ...]]] = [("input_id", seeds.kind, seeds.input_ids_at(places), ())]
     if seeds.are_triplets:
         negatives = rows[1][count:].view(-1, count).t().squeeze(1)
         named += [("src_index", source, rows[0], ends[:1]), ("dst_pos_index", target, rows[1][:count], ends[-1:])]

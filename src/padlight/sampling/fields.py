@@ -9,6 +9,7 @@ from torch_geometric import Index
 from torch_geometric.typing import TensorFrame
 from torch_geometric.utils import is_sparse
 
+from padlight.batching.padding.gather import take
 from padlight.batching.schema.field_names import as_name, fields_of, meant_by, typed_name
 from padlight.batching.schema.levels import FIXED_LEVELS
 from padlight.sampling.graph import LargeGraph, describe
@@ -71,6 +72,8 @@ class Fields:
                 is_input = any(each in known_as if isinstance(each, str) else _is(each, values) for each in inputs)
                 is_excluded = bool(excluded & {key, typed_name(own, key)})
                 is_of_split = key in _OF_NODES or (is_input and (is_indices(key) or key in OF_LINKS))
+                if key == "edge_label":  # Another type's may be the very same tensor.
+                    is_of_split = any(isinstance(each, str) and each == typed_name(own, key) for each in inputs)
                 found = None
                 if not is_excluded and key not in ("edge_index", "num_nodes") and (declared or not is_of_split):
                     found = self._level(kinds, key, values, declared, is_input)
@@ -156,7 +159,7 @@ def read_rows(values: Any, ids: Tensor) -> object:
     """``values[ids]``, on the device of the values. Numbers in an array become a tensor."""
     if isinstance(values, Tensor):
         plain = values.as_tensor() if isinstance(values, Index) else values
-        return plain.detach().index_select(0, ids.to(values.device))
+        return take(plain.detach(), ids.to(values.device))
     if isinstance(values, Stored):
         return values[ids.cpu()].detach()
     if isinstance(values, TensorFrame):

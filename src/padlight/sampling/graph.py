@@ -26,6 +26,7 @@ class Sample(NamedTuple):
         edges: It lacks a type whose edges are not those of the graph.
         batch: If each seed has a subgraph of its own, the seed of each node.
         hops: By node and edge type, the rows that each hop has added, if the rows are in that order.
+        known: By type and name, the rows of a field that the sampler had at hand, which spares a slow read.
     """
 
     nodes: Dict[str, Tensor]
@@ -33,6 +34,7 @@ class Sample(NamedTuple):
     edge_index: Dict[EdgeType, Tensor]
     batch: Optional[Dict[str, Tensor]] = None
     hops: Optional[Dict[Kind, List[int]]] = None
+    known: Optional[Dict[Tuple[Kind, str], Tensor]] = None
 
 
 class LargeGraph:

@@ -94,10 +94,15 @@ def _hiding_itself(graph: LargeGraph, times: Times, splits: Mapping[str, LinkSee
     # Of edges without times, `_hold_out` removes the validation and test links, and a prediction may see itself.
     kinds = [kind for kind in revealing_types(graph, seeds, splits) if kind in times.edges or split == "train"]
     since = seeds.times
-    if split in SCORED_SPLITS and seeds.kind in times.edges:
-        index = PairIndex(seeds.pairs, graph.num_nodes[seeds.kind[2]])
-        is_edge, latest = index.reduce(graph.edge_index[seeds.kind], times.edges[seeds.kind], "amax")
-        if is_edge[positives(seeds)].all():  # They were taken from the edges, perhaps with one late time for all.
+    if seeds.kind in times.edges:
+        index, is_positive = PairIndex(seeds.pairs, graph.num_nodes[seeds.kind[2]]), positives(seeds)
+        edges = graph.edge_index[seeds.kind], times.edges[seeds.kind]
+        is_edge, latest = index.reduce(*edges, "amax")
+        are_edges = is_positive.any() and is_edge[is_positive].all()
+        if are_edges and (latest > since)[is_positive].all() and not index.has_value(*edges, since)[is_positive].all():
+            # Each link is an edge that is still to come, as with `time - 1`. So one at its time is history too.
+            kinds = [kind for kind in kinds if kind not in times.edges]
+        elif are_edges and split in SCORED_SPLITS:  # They may have got one late time for all.
             since = torch.where(is_edge & (latest < since), latest, since)
     return seeds._replace(hidden_in=tuple(kinds), since=since)
 

@@ -40,7 +40,8 @@ class Candidates:
                 "with none below 0 and one above."
             )
         if not self.is_uniform:
-            self.times, self.order = (None, torch.arange(count)) if time is None else time.sort(stable=True)
+            self.order = torch.arange(count) if time is None else time.sort(stable=True)[1]
+            self.times = None if time is None else time[self.order]
             weights = torch.ones(count) if weight is None else weight[self.order]
             self.cumulative = torch.cat([weights.new_zeros(1), weights]).double().cumsum(0)
 

@@ -41,6 +41,15 @@ class _Nodes(NamedTuple):
     roots: Tensor
 
 
+class _Edges(NamedTuple):
+    """Edges of one type, with the rows of their ends in the sample, and their places in the index."""
+
+    ids: Tensor
+    near: Tensor
+    far: Tensor
+    places: Tensor
+
+
 class NeighborSampler:
     """Runs on the device of its index. A call's time depends on the sample's size, not on the graph's.
 
@@ -146,23 +155,27 @@ class NeighborSampler:
             roots = torch.arange(count, count + len(ids), device=self.device) if self.disjoint else nothing
             nodes[kind], count = _Nodes(ids.to(nothing), roots), count + len(ids)
         hops: Dict[Kind, List[int]] = {kind: [len(each.ids)] for kind, each in nodes.items()}
-        # For each hop, the ids of its edges, and the rows of their near and far ends.
-        found: Dict[EdgeType, List[Tuple[Tensor, Tensor, Tensor]]] = {kind: [] for kind in self.adjacency}
+        found: Dict[EdgeType, List[_Edges]] = {kind: [] for kind in self.adjacency}
         for hop in range(self.hops):
             for relation, edges in self._grow(nodes, hops, hop, generator, limits).items():
                 found[relation].append(edges)
         if self.subgraph_type == "induced":
             for relation, adjacency in self.adjacency.items():
-                found[relation] = [edges_among(adjacency, *(nodes[end].ids for end in self.ends(relation)))]
+                near, far = self.ends(relation)
+                among = edges_among(adjacency, nodes[near].ids, nodes[far].ids, self.graph.num_nodes[far])
+                found[relation] = [_Edges(*among, nothing)]
         sample = Sample({kind: each.ids for kind, each in nodes.items()}, {}, {})
+        known: Dict[Tuple[Kind, str], Tensor] = {}
         for relation, parts in found.items():
-            edge_ids, near, far = zip(*parts or [(nothing,) * 3])
-            sample.edges[relation] = torch.cat(edge_ids).long()
-            pairs = torch.cat(far + near if self.near else near + far)
+            edge_ids, near_rows, far_rows, places = zip(*parts)
+            sample.edges[relation] = torch.cat(edge_ids)
+            pairs = torch.cat(far_rows + near_rows if self.near else near_rows + far_rows)
             sample.edge_index[relation] = pairs.view(2, len(pairs) // 2)
-            hops[relation] = list(map(len, edge_ids))
+            hops[relation], times = list(map(len, edge_ids)), self.adjacency[relation].times
+            if times is not None and self.times is not None and relation in self.times.edges:
+                known[relation, self.times.key] = at(times, torch.cat(places))
         batch = {kind: each.roots for kind, each in nodes.items()} if self.disjoint else None
-        return sample._replace(batch=batch, hops=None if self.subgraph_type == "induced" else hops)
+        return sample._replace(batch=batch, hops=None if self.subgraph_type == "induced" else hops, known=known)
 
     def _grow(
         self,
@@ -171,10 +184,10 @@ class NeighborSampler:
         hop: int,
         generator: torch.Generator,
         limits: Optional[Limits],
-    ) -> Dict[EdgeType, Tuple[Tensor, Tensor, Tensor]]:
+    ) -> Dict[EdgeType, _Edges]:
         """Make one hop. Its nodes join ``nodes``, and their numbers ``hops``. Its edges are returned."""
         reached: Dict[str, Dict[EdgeType, _Nodes]] = {kind: {} for kind in nodes}
-        drawn, rows = {}, {}
+        drawn, rows, seeds = {}, {}, sum(hops[kind][0] for kind in nodes)
         for relation, adjacency in self.adjacency.items():
             near, far = self.ends(relation)
             done, fan_out = len(nodes[near].ids) - hops[near][-1], self.fan_outs[relation][hop]
@@ -183,8 +196,8 @@ class NeighborSampler:
             if fan_out and len(frontier.ids):
                 owner, places = self._draw(relation, frontier, fan_out, generator, limits)
             roots = at(frontier.roots, owner) if self.disjoint else frontier.roots
-            reached[far][relation] = _Nodes(at(adjacency.others, places).long(), roots)
-            drawn[relation] = at(adjacency.order, places), owner + done
+            edges, others = adjacency.edges_at(places)
+            reached[far][relation], drawn[relation] = _Nodes(others, roots), _Edges(edges, owner + done, others, places)
         for kind, parts in reached.items():
             known, counts = nodes[kind], [len(part.ids) for part in parts.values()]
             if not any(counts):
@@ -192,12 +205,13 @@ class NeighborSampler:
                 hops[kind].append(0)
                 continue
             new = _Nodes(*map(_joined, zip(*parts.values())))
-            numbers, fresh = number(self._keys(kind, known), self._keys(kind, new))
+            bound = self.graph.num_nodes[kind] * (seeds if self.disjoint else 1)
+            numbers, fresh = number(self._keys(kind, known), self._keys(kind, new), bound)
             rows.update(zip(parts, numbers.split(counts)))
             roots = torch.cat([known.roots, at(new.roots, fresh)]) if self.disjoint else known.roots
             nodes[kind] = _Nodes(torch.cat([known.ids, at(new.ids, fresh)]), roots)
             hops[kind].append(len(fresh))
-        return {relation: (*drawn[relation], rows[relation]) for relation in drawn}
+        return {relation: edges._replace(far=rows[relation]) for relation, edges in drawn.items()}
 
     def _keys(self, kind: str, nodes: _Nodes) -> Tensor:
         return nodes.ids.add(nodes.roots, alpha=self.graph.num_nodes[kind]) if self.disjoint else nodes.ids
@@ -219,14 +233,14 @@ class NeighborSampler:
         owner, places = adjacency.draw(start, degree, fan_out, self.replace, generator)
         if hidden is None or not len(hidden[0]):
             return owner, places
-        return owner, _skipping(owner, places, *hidden, len(adjacency.order))
+        return owner, _skipping(owner, places, *hidden, len(adjacency.entries))
 
     def _hidden(
         self, kind: EdgeType, frontier: _Nodes, start: Tensor, degree: Tensor, limits: Limits
     ) -> Tuple[Tensor, Tensor]:
         """The positions in ``frontier`` and the places of the hidden edges in these spans, in ascending order."""
         adjacency, codes = self.adjacency[kind], []
-        size = len(adjacency.order) + 1
+        size = len(adjacency.entries) + 1
         for pairs in limits.hidden[kind]:
             ends = where(at(pairs[self.near], frontier.roots) == frontier.ids)
             roots, first, count = (at(each, ends) for each in (frontier.roots, start, degree))
@@ -234,7 +248,7 @@ class NeighborSampler:
                 earlier = adjacency.count_until(first, count, at(limits.since, roots), inclusive=False)
                 first, count = first + earlier, count - earlier
             owner, places = ranges(first, count)
-            is_hidden = at(adjacency.others, places) == at(pairs[1 - self.near], at(roots, owner))
+            is_hidden = adjacency.edges_at(places)[1] == at(pairs[1 - self.near], at(roots, owner))
             codes.append((at(ends, owner) * size + places)[is_hidden])
         ordered = torch.cat(codes).unique()
         return ordered // size, ordered % size
@@ -263,7 +277,7 @@ class NeighborSampler:
         return (kind[2], kind[0]) if self.near else (kind[0], kind[2])
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _joined(parts: Tuple[Tensor, ...]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 

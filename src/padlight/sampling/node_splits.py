@@ -9,6 +9,7 @@ from torch import Tensor
 
 from padlight.batching.schema.field_names import store_in
 from padlight.sampling.graph import NODE, LargeGraph, describe
+from padlight.sampling.pairs import are_among
 from padlight.sampling.seeds import NodeSeeds
 from padlight.sampling.splits import SCORED_SPLITS, Splits, tensor_or_field
 from padlight.sampling.times import GivenTimes, Times, lacking_times, seed_times
@@ -70,9 +71,7 @@ def is_trained_on(seeds: NodeSeeds, ids: Tensor, times: Optional[Tensor]) -> Ten
     """Which of ``seeds`` are among these training nodes. If both have times, a node at another time is not."""
     if times is None or seeds.times is None:
         return torch.isin(seeds.ids, ids)
-    distinct, ranks = torch.cat([seeds.times, times]).unique(return_inverse=True)
-    codes = torch.cat([seeds.ids, ids]) * len(distinct) + ranks
-    return torch.isin(codes[: seeds.given], codes[seeds.given :])
+    return are_among(seeds.ids, seeds.times, ids, times)
 
 
 def _add_times(

@@ -22,7 +22,7 @@ from padlight.batching.schema.layout import Extent, Field, Layout, overflow_erro
 from padlight.batching.schema.nesting import assign, inner_name, outer_name
 from padlight.batching.schema.table import TENSOR, FieldSpec
 from padlight.sampling.contents import Content, cycled, row_dim
-from padlight.sampling.fields import read_rows
+from padlight.sampling.fields import read_rows, rows_in
 
 _FILLS = {"seed_mask": False, "input_id": -1}  # No padding row is a seed.
 # PyG's `Batch` cannot cut these out of a batch again.
@@ -45,6 +45,8 @@ class Form:
         masks = [suffixed(axis, "mask") for axis in layout.masked_axes]
         self.keys = list(dict.fromkeys([*layout.fields, *content.placed, *counters, *masks]))
         self.typed_keys = {key: key for key in layout.extents}
+        self.axes, self.node_axes = layout.masked_axes, layout.axes_of("node")
+        self.batched = {key: field for key, field in layout.fields.items() if key not in layout.carried}
         self.positions = position_keys(layout)
 
 
@@ -78,6 +80,7 @@ class PaddedSample(Steps):
                 raise overflow_error("The batch", axis, counts[axis], size)
         per_graph = {axis: np.array([counts[axis]]) for axis in sizes}
         self.padding = Padding(layout, sizes, sizes, form.bounds, np.zeros(1, np.int64), per_graph, True, seeds)
+        self.padding.real_sizes = {axis: counts[axis] for axis in sizes}
         super().__init__(form.blank, form.keys, [self.padding])
         # A trace takes a number among the fields for a constant.
         constants = [each.values for each in content.placed.values() if isinstance(each.values, (int, float))]
@@ -93,10 +96,13 @@ class PaddedSample(Steps):
         batch, layout = self.empty_batch(self.padding), padding.layout
         fields = fields_of(batch)
         for key in self.shared.keys:
-            value, field = self._field(key), layout.fields.get(key)
+            field = layout.fields.get(key)
+            # Traces rely on the bounds of indices and masks, so no edit may reach those that a replay gets.
+            is_made_anew = self.kept is None and key in layout.extents and (field is None or bool(field.points))
+            value = self._padded(key, layout.extents[key]) if is_made_anew else self._field(key)
             if isinstance(value, Tensor) or (key in layout.extents and is_frame(value)):
                 value = value.to(self.devices.batches)  # type: ignore[attr-defined]
-            if isinstance(value, Tensor) and self._needs_copy(field, padding):
+            if isinstance(value, Tensor) and self.kept is not None and self._needs_copy(field, padding):
                 value = value.clone()
             assign(fields, key, value)
         self._note_boundaries(batch)
@@ -111,10 +117,10 @@ class PaddedSample(Steps):
         return [each.to(self.devices.replay)[None] for each in found]  # type: ignore[attr-defined]
 
     def _needs_copy(self, field: Optional[Field], padding: Padding) -> bool:
-        """Traces rely on the bounds of indices and masks. An edit of a step with links is not to reach the next."""
+        """For the whole graph. An edit of one step's features is not to reach the next, if those have links."""
         if field is not None and field.spec.dim and not padding.is_padded:
             return False  # Cutting copies it.
-        has_links = self.kept is not None and padding.seeds is not None and base_name(padding.seeds.axis) == "link"
+        has_links = padding.seeds is not None and base_name(padding.seeds.axis) == "link"
         return field is None or bool(field.points) or has_links
 
     def _field(self, key: str) -> object:
@@ -150,46 +156,52 @@ class PaddedSample(Steps):
         return cycled(values, dim, size)
 
     def _bookkeeping(self, key: str, size: int, real: int) -> object:
-        name, last = base_name(key), self.padding.sizes["graph"] - 1
+        name = base_name(key)
         if name == "num_nodes":
             return size
         if name == "ptr":
-            return self._pointers(typed_name(store_of(key), "node"))
-        values = torch.zeros(size, dtype=torch.long if name == "batch" else torch.bool)
-        (values[real:] if name == "batch" else values[:real]).fill_(last if name == "batch" else True)
-        return values
+            return torch.from_numpy(self._pointers(typed_name(store_of(key), "node")))
+        by_row = [0, self.padding.sizes["graph"] - 1] if name == "batch" else [True, False]
+        return torch.from_numpy(np.concatenate([np.full(*each) for each in zip((real, size - real), by_row)]))
 
     def _links_among_padding(self, values: Tensor, dim: int, count: int, points: Sequence[Optional[str]]) -> Tensor:
         """They run round a ring of the padding rows. Some aggregations insist on an order, so the real one goes on."""
-        turns = torch.arange(1, count + 1, device=values.device)
 
-        def ring(axis: Optional[str], ahead: int) -> Tensor:
-            real, spare = (0, 1) if axis is None else (self.counts[axis], self.padding.sizes[axis] - self.counts[axis])
-            return (real + ((turns * spare - 1) // count + ahead) % spare).to(values.dtype)
+        def ring(axis: Optional[str], ahead: bool) -> np.ndarray:
+            real, size = (0, 1) if axis is None else (self.counts[axis], self.padding.sizes[axis])
+            rows = real + ahead + (np.arange(1, count + 1) * (size - real) - 1) // count
+            return np.where(rows < size, rows, real)
 
         if not dim:
-            return ring(points[0], 0).view(-1, *[1] * (values.dim() - 1)).expand(-1, *values.shape[1:])
-        is_by_target = not values.is_cpu or not (np.diff(values[1].numpy()) < 0).any()
-        return torch.stack([ring(points[0], is_by_target), ring(points[-1], not is_by_target)])
-
-    def _pointers(self, axis: str, factor: int = 1) -> Tensor:
-        slots = self.padding.sizes["graph"]
-        ends = (
-            range(1, slots + 1) if axis == "graph" else [self.counts[axis]] * (slots - 1) + [self.padding.sizes[axis]]
+            rows = torch.from_numpy(ring(points[0], False)).to(values)
+            return rows.view(-1, *[1] * (values.dim() - 1)).expand(-1, *values.shape[1:])
+        targets = values.numpy()[1] if values.is_cpu else np.zeros(0)
+        is_by_target = not (targets[1:] < targets[:-1]).any()
+        return torch.from_numpy(np.stack([ring(points[0], is_by_target), ring(points[-1], not is_by_target)])).to(
+            values
         )
-        return torch.from_numpy(np.array([0, *ends]) * factor)
+
+    def _pointers(self, axis: Optional[str]) -> np.ndarray:
+        """Where each graph's rows begin, and their end. The last graph has all padding."""
+        slots = self.padding.sizes["graph"]
+        if axis in (None, "graph"):
+            return np.arange(slots + 1) * bool(axis)
+        return np.array([0, *[self.counts[axis]] * (slots - 1), self.padding.sizes[axis]])
 
     def _note_boundaries(self, batch: Batch) -> None:
         """What ``Batch.get_example`` reads."""
-        layout, slices, offsets = self.padding.layout, {}, {}
-        for key, field in layout.fields.items():
-            if key not in layout.carried:
-                slices[key] = self._pointers(field.level, field.rows)
-                starts = [self._pointers(axis or "graph", bool(axis))[:-1] for axis in field.points]
-                offsets[key] = torch.stack(starts, 1)[..., None] if len(starts) > 1 else next(iter(starts), None)
+        layout, slices = self.padding.layout, {}
+        offsets: Dict[str, Optional[Tensor]] = {}
+        pointers = {axis: self._pointers(axis) for axis in (None, *self.shared.axes)}
+        for key, field in self.shared.batched.items():
+            slices[key], offsets[key] = torch.from_numpy(pointers[field.level] * field.rows), None
+            if field.points:
+                starts = np.array([pointers[axis][:-1] for axis in field.points])
+                offsets[key] = torch.from_numpy(starts.T[..., None] if len(starts) > 1 else starts[0])
         compat.set_graph_boundaries(batch, by_store(layout, slices), by_store(layout, offsets))
-        for axis in layout.axes_of("node"):
-            compat.set_node_counts(store_in(batch, store_of(axis)), self._pointers(axis).diff().tolist())
+        for axis in self.shared.node_axes:
+            counts = pointers[axis]
+            compat.set_node_counts(store_in(batch, store_of(axis)), (counts[1:] - counts[:-1]).tolist())
 
     def _spread_positions(self, batch: Batch) -> None:
         for turn, key in enumerate(self.shared.positions):
@@ -223,10 +235,10 @@ def _layout_of(content: Content) -> Layout:
     return replace(content.table.layout, fields=fields, carried=carried, hops=hops)
 
 
-def _cycled_rows(values: Sequence[object], size: int) -> object:
+def _cycled_rows(values: object, size: int) -> object:
     """As ``cycled``, for a list, an array or a frame."""
-    if len(values):
-        return read_rows(values, torch.arange(size) % len(values))
+    if count := rows_in(values):
+        return read_rows(values, torch.arange(size) % count)
     if isinstance(values, np.ndarray):
         return np.zeros((size, *values.shape[1:]), values.dtype)
     return blank_frame(values, size) if is_frame(values) else [""] * size

@@ -13,9 +13,9 @@ from padlight.sampling.samplers import Sampler, WholeGraph
 from padlight.sampling.seeds import End, LinkSeeds, Seeds
 from padlight.sampling.steps import TAIL, Axis, SeedPacker, derive_seed, draw, load_of, overflow_error
 
+Bounds = Mapping[Axis, Mapping[str, Tensor]]  # As from `_lone_bounds`.
 _TRIALS, _TRIAL_EPOCHS, _MOST_LONE_DRAWS, _SUSPECTS = 32, 4, 256, 8
 _CAUTION = 0.85  # On a tight budget, the share of what was seen to fit that a step is planned to take.
-_UNBOUNDED = 1.5  # The margin on a hub's sample, where no bound on it is known.
 
 
 def _trials(seeds: Seeds, steps: int, shuffle: bool) -> Iterator[Tuple[Tensor, int]]:
@@ -57,11 +57,8 @@ def learn_capacity(sampler: Sampler, splits: Sequence[Seeds], batch_size: int, s
                 # A hub that the trials missed must not crowd out a step's other seeds. Evaluation can add a step.
                 needed = sum(end[axis] for end in ends) * growth
                 capacity[axis] = max(capacity[axis], needed + (company[axis] if seeds is splits[0] else 0))
-            for item in _suspects(bounds, seeds, dict.fromkeys(bounds, 0)) if sampler.adds_edges(seeds) else ():
-                for axis, count in draw(sampler, seeds, item, 0).load.items():
-                    if axis[0] not in ("link", SEED_ROWS):
-                        others = company.get(axis, 0) if seeds is splits[0] else 0
-                        capacity[axis] = max(capacity[axis], math.ceil(_UNBOUNDED * count) + others)
+            for load in _with_hubs(sampler, seeds, bounds, batch_size) if sampler.adds_edges(seeds) else ():
+                capacity.update({axis: max(capacity[axis], rows) for axis, rows in load.items()})
         if not (sampler.neighbors.disjoint or sampler.transforms or sampler.neighbors.subgraph_type == "bidirectional"):
             capacity.update({axis: max(min(capacity[axis], _limit(sampler.neighbors, axis)), 1) for axis in bounds})
     return capacity
@@ -116,18 +113,31 @@ def check_budget(sampler: Sampler, splits: Sequence[Seeds], capacity: Mapping[Ax
         for axis, rows in sampler.largest(seeds).items():
             if rows > capacity[axis]:
                 raise overflow_error(sampler.graph, "The largest part", axis, rows, capacity[axis])
-        for item in _suspects(bounds, seeds, capacity):
-            SeedPacker(sampler, seeds, capacity).fit(item, 0)
+        items, packer = seeds.items(0, False), SeedPacker(sampler, seeds, capacity)
+        # A transform may not be made for a lone seed.
+        for place in (
+            [] if seeds.name in sampler.transforms else {0, *_suspects(bounds, seeds, items, capacity, _SUSPECTS)}
+        ):
+            packer.fit(items[place : place + 1], 0)
 
 
-def _suspects(bounds: Mapping[Axis, Mapping[str, Tensor]], seeds: Seeds, above: Mapping[Axis, int]) -> List[Tensor]:
-    """The first item, and those whose bounds are the highest ``above`` these rows, each by itself."""
-    items, suspects = seeds.items(0, False), {0}
+def _suspects(bounds: Bounds, seeds: Seeds, items: Tensor, above: Mapping[Axis, int], count: int) -> List[int]:
+    """The places of up to ``count`` items for each axis, whose bounds are the highest ``above`` its rows."""
+    suspects = set()
     for axis, by_type in bounds.items():
         most = sum(by_type[end.kind][items[:, 1 + side :: 3]].sum(1) for side, end in enumerate(seeds.ends()))
-        highest, places = torch.as_tensor(most).topk(min(_SUSPECTS, len(items)))
-        suspects.update(places[highest > above[axis]].tolist())
-    return [items[place : place + 1] for place in sorted(suspects)]
+        highest, places = torch.as_tensor(most).topk(min(count, len(items)))
+        suspects.update(places[highest > above.get(axis, 0)].tolist())
+    return sorted(suspects)
+
+
+def _with_hubs(sampler: Sampler, seeds: Seeds, bounds: Bounds, batch_size: int) -> Iterator[Dict[Axis, int]]:
+    """The rows for steps that each have a hub, where nothing bounds them. Few seeds vary more, and get more margin."""
+    items, margin = seeds.items(0, True), 1 + 0.5 / math.sqrt(batch_size)
+    for place in _suspects(bounds, seeds, items, {}, 2):
+        start = max(place + 1 - batch_size, 0)
+        load = draw(sampler, seeds, items[start : start + batch_size], 0).load
+        yield {axis: math.ceil(margin * rows) for axis, rows in load.items() if axis[0] not in ("link", SEED_ROWS)}
 
 
 def _limit(neighbors: NeighborSampler, axis: Axis) -> int:
@@ -155,7 +165,7 @@ def _lone_bounds(neighbors: NeighborSampler) -> Dict[Axis, Dict[str, Tensor]]:
 
 def _largest(
     neighbors: NeighborSampler,
-    bounds: Mapping[Axis, Mapping[str, Tensor]],
+    bounds: Bounds,
     end: End,
     enough: Mapping[Axis, int],
 ) -> Dict[Axis, int]:

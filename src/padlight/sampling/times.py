@@ -87,4 +87,4 @@ def _checked(values: Tensor, name: str, count: int, rows: str) -> Tensor:
         raise ValueError(f"{name} is {describe(values)}, but needs a time for each of the {count} {rows}.")
     if values.is_floating_point() and values.isnan().any():
         raise ValueError(f"{name} holds NaN, which is neither early nor late. Give every row a time.")
-    return values.reshape(count)
+    return (values.float() if values.dtype == torch.bfloat16 else values).reshape(count)

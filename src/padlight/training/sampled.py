@@ -219,7 +219,7 @@ class SampledDataModule(PaddedDataBase):
         record = trained.record(self._train_digests(), self._split_state)
         if "seed" in record and (self.split_is_drawn or self._drawn_from is not None):
             self._redraw(record["seed"], record["generators"])
-        if is_fitting and record.get("ignores_batch_size", True) and self._has_links_in_batches():
+        if is_fitting and trained.state.get("ignores_batch_size", True) and self._has_links_in_batches():
             self._ignores_batch_size = True
             self._split_again()
         is_scored = not is_fitting and split in SCORED_SPLITS and split in self._seeds
@@ -351,44 +351,19 @@ class SampledDataModule(PaddedDataBase):
         eval_options = {name: value for name, value in self.eval_loader_kwargs.items() if name in _EVALUATION_OPTIONS}
         sampler = self._sampler(fields.graph)
         eval_sampler = self._eval_sampler(sampler, eval_options)
-        for each in (sampler, eval_sampler):
-            has_times = any(seeds.times is not None for seeds in splits.values()) or self._times is not None
-            if (
-                (has_times or self.disjoint)
-                and not isinstance(each, Custom)
-                and not (each.neighbors and each.neighbors.disjoint)
-            ):
-                raise ValueError(
-                    "Times and disjoint=True give each seed a subgraph of its own, which needs loader='neighbor' in "
-                    "every stage. For all edges up to a seed's time, pass num_neighbors=[-1, -1]."
-                )
         self._splits = {s: (sampler if s == "train" else eval_sampler).units(seeds) for s, seeds in splits.items()}
-        batch_size = self._step_size(sampler, splits, self.batch_size)
-        inherited = (
-            self.batch_size
-            if isinstance(eval_sampler, type(sampler)) or not isinstance(eval_sampler, WholeGraph)
-            else None
-        )
-        self._eval_size = self._step_size(eval_sampler, splits, _batch_size(eval_options.get("batch_size", inherited)))
-        reader, eval_reader = (Reader(fields, each.without_ids()) for each in (sampler, eval_sampler))
-        for split, transform in self._transforms().items():
-            own = (reader, sampler, batch_size) if split == "train" else (eval_reader, eval_sampler, self._eval_size)
-            self._add_transform(transform, self._splits[split], *own)
         given = None if self.budget is self._chosen else self.budget
-        self._batchers: Dict[str, Batcher] = {}
+        batch_size = self._step_size(sampler, self.batch_size)
+        # The size of a sampled step says nothing about one that has the whole graph.
+        inherited = None if isinstance(eval_sampler, WholeGraph) and self.loader != "full" else self.batch_size
+        self._eval_size = self._step_size(eval_sampler, _batch_size(eval_options.get("batch_size", inherited)))
         # With eval_loader_kwargs, the splits other than training have a budget of their own.
         apart = [split for split in splits if split != "train" and eval_options]
         together = [split for split in splits if split not in apart]
-        if together:
-            seeds = [self._splits[split] for split in together]
-            shuffle = self.shuffle and "train" in together
-            batcher = make_batcher(reader, sampler, seeds, given, batch_size, shuffle)
-            self._batchers.update(dict.fromkeys(together, batcher))
-        if apart:
-            seeds = [self._splits[split] for split in apart]
-            budget = eval_options.get("budget", given if eval_sampler is sampler else None)
-            batcher = make_batcher(eval_reader, eval_sampler, seeds, budget, self._eval_size, shuffle=False)
-            self._batchers.update(dict.fromkeys(apart, batcher))
+        self._batchers: Dict[str, Batcher] = {}
+        self._add_batcher(fields, sampler, together, given, batch_size)
+        budget = eval_options.get("budget", given if eval_sampler is sampler else None)
+        self._add_batcher(fields, eval_sampler, apart, budget, self._eval_size)
         if "train" in splits:
             packer = SeedPacker(sampler, self._splits["train"], self._batchers["train"].capacity)
             self._shares = plan_epoch(packer, batch_size, self.shuffle, is_learned=given is None)
@@ -397,33 +372,42 @@ class SampledDataModule(PaddedDataBase):
         self.eval_budget = budgets[-1]
         self._chosen = self.budget if given is None else None
 
+    def _add_batcher(
+        self, fields: Fields, sampler: Sampler, splits: List[str], budget: Optional[Budget], batch_size: int
+    ) -> None:
+        """Make the one that these ``splits`` share."""
+        if not splits:
+            return
+        is_sampled = isinstance(sampler, (Neighbors, Custom))
+        if not is_sampled and (self.disjoint or self._times is not None):
+            raise ValueError(
+                "time_attr and disjoint=True give each seed a subgraph of its own, which needs loader='neighbor' in "
+                "every stage. For all edges up to a seed's time, pass num_neighbors=[-1, -1]."
+            )
+        reader, seeds = Reader(fields, sampler.without_ids()), [self._splits[split] for split in splits]
+        for own, transform in zip(seeds, map(self._transform_of, splits)):
+            if transform is not None and not is_sampled:
+                raise ValueError("transform is for sampled neighbourhoods. With this loader, apply it to data instead.")
+            if transform is not None:
+                sampler.transforms[own.name] = Transformed(transform, reader, sampler, own, batch_size)
+        batcher = make_batcher(reader, sampler, seeds, budget, batch_size, self.shuffle and "train" in splits)
+        self._batchers.update(dict.fromkeys(splits, batcher))
+
     def _has_links_in_batches(self) -> bool:
         """Whether ``batch_size`` divides the training links among steps that each have the whole graph."""
-        return (
-            "train" in self._batchers
-            and isinstance(self._batchers["train"].sampler, WholeGraph)
-            and len(self._shares) > 1
-        )
+        return self.loader == "full" and self._has("train") and len(self._shares) > 1
 
-    def _step_size(self, sampler: Sampler, splits: Mapping[str, Seeds], batch_size: int) -> int:
-        has_links = any(isinstance(seeds, LinkSeeds) for seeds in splits.values())
+    def _step_size(self, sampler: Sampler, batch_size: int) -> int:
+        has_links = any(isinstance(seeds, LinkSeeds) for seeds in self._splits.values())
         is_taken_up = has_links and not isinstance(batch_size, _NotGiven) and not self._ignores_batch_size
         is_one_step = isinstance(sampler, WholeGraph) and not is_taken_up
-        return max(seeds.given for seeds in splits.values()) if is_one_step else batch_size
+        return max(seeds.given for seeds in self._splits.values()) if is_one_step else batch_size
 
-    def _transforms(self) -> Dict[str, Transform]:
-        found = {}
-        for split in self._splits:
-            given = self.transform if split == "train" else self.eval_loader_kwargs.get("transform", self.transform)
-            if isinstance(given, Mapping) and not given.keys() <= set(SPLITS):
-                raise ValueError(f"transform has the keys {list(given)}. The splits are {list(SPLITS)}.")
-            found[split] = given.get(split) if isinstance(given, Mapping) else given
-        return {split: each for split, each in found.items() if each is not None and split not in self._refusals}
-
-    def _add_transform(self, transform: Transform, seeds: Seeds, reader: Reader, sampler: Sampler, size: int) -> None:
-        if not isinstance(sampler, (Neighbors, Custom)):
-            raise ValueError("transform is for sampled neighbourhoods. With this loader, apply it to data instead.")
-        sampler.transforms[seeds.name] = Transformed(transform, reader, sampler, seeds, size)
+    def _transform_of(self, split: str) -> Optional[Transform]:
+        given = self.transform if split == "train" else self.eval_loader_kwargs.get("transform", self.transform)
+        if isinstance(given, Mapping) and not given.keys() <= set(SPLITS):
+            raise ValueError(f"transform has the keys {list(given)}. The splits are {list(SPLITS)}.")
+        return None if split in self._refusals else given.get(split) if isinstance(given, Mapping) else given
 
     def _neighbors(self, graph: LargeGraph, num_neighbors: object, replace: bool) -> Neighbors:
         options = self._times, self.temporal_strategy, self.disjoint, self.subgraph_type

@@ -206,7 +206,7 @@ class Gatherer:
         if rows not in self._sources:
             self._sources[rows] = self._find_sources(rows)
         if len(values):
-            return _take(values, self._sources[rows])
+            return take(values, self._sources[rows])
         # A float may be a length or a weight, to be divided by.
         return values.new_full((len(self._sources[rows]), *values.shape[1:]), int(values.is_floating_point()))
 
@@ -263,7 +263,7 @@ def _pointers(lengths: np.ndarray) -> np.ndarray:
     return ptr
 
 
-def _take(values: Tensor, index: Tensor) -> Tensor:
+def take(values: Tensor, index: Tensor) -> Tensor:
     """NumPy copies short rows faster than torch does."""
     is_plain = type(values) is Tensor and values.is_cpu and values.is_contiguous() and not values.requires_grad
     if is_plain and values.dtype in _NUMPY_TYPES:
