@@ -16,7 +16,7 @@ from padlight.batching.schema.trees import tensors_in
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
 from padlight.sampling.seeds import LinkSeeds, Seeds
-from padlight.sampling.steps import TAIL, SampledStep, SeedPacker, derive_seed, draw
+from padlight.sampling.steps import TAIL, SampledStep, SeedPacker, derive_seed
 from padlight.sampling.stores import fingerprint_of_graph
 
 _STEPS_MEASURED = 32
@@ -178,4 +178,4 @@ class EvaluationLoader(SampledLoader):
     def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
         for part in self.plan[first::stride]:
             items = self.items[part.start : part.stop]
-            yield draw(self.batcher.sampler, self.seeds, items, derive_seed(self.sampling_seed, part.start))
+            yield self.packer.fit(items, derive_seed(self.sampling_seed, part.start))

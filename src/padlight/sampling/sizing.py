@@ -133,7 +133,7 @@ def _suspects(bounds: Bounds, seeds: Seeds, items: Tensor, above: Mapping[Axis, 
 
 def _with_hubs(sampler: Sampler, seeds: Seeds, bounds: Bounds, batch_size: int) -> Iterator[Dict[Axis, int]]:
     """The rows for steps that each have a hub, where nothing bounds them. Few seeds vary more, and get more margin."""
-    items, margin = seeds.items(0, True), 1 + 0.5 / math.sqrt(batch_size)
+    items, margin = seeds.items(0, True), 1 + 1 / math.sqrt(batch_size)
     for place in _suspects(bounds, seeds, items, {}, 2):
         start = max(place + 1 - batch_size, 0)
         load = draw(sampler, seeds, items[start : start + batch_size], 0).load

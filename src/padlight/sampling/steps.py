@@ -71,12 +71,15 @@ class SeedPacker:
 
     def fit(self, items: Tensor, random_seed: int) -> SampledStep:
         """A step of as many of the first ``items`` as were found to fit."""
+        redraws = 0
         for attempt in itertools.count():
-            step = draw(self.sampler, self.seeds, items, random_seed)
+            step = draw(self.sampler, self.seeds, items, random_seed + redraws)
             share, axis = min((self.capacity[axis] / max(rows, 1e-9), axis) for axis, rows in step.load.items())
             if step.load[axis] <= self.capacity[axis]:
                 break
-            if len(items) == 1:
+            if len(items) == 1 and self.sampler.adds_edges(self.seeds) and redraws < _ATTEMPTS:
+                redraws += 1  # No bound on such a sample is known, so even a learned budget may be too small for it.
+            elif len(items) == 1:
                 what = self.seeds.describe(items[0])
                 raise overflow_error(self.sampler.graph, what, axis, step.load[axis], self.capacity[axis])
             # Shedding seeds does little while a hub is among those that stay, so each attempt sheds more.
@@ -86,7 +89,7 @@ class SeedPacker:
     def in_order(self, items: Tensor, most: int, random_seed: int, caution: float = 1.0) -> List[range]:
         """Plan consecutive steps of up to ``most`` items each, and return the range of each.
 
-        Drawing a step with ``derive_seed(random_seed, start)`` repeats it. For other draws, a ``caution`` below 1
+        Fitting a step with ``derive_seed(random_seed, start)`` repeats it. For other draws, a ``caution`` below 1
         keeps only that share of a step that is limited by the budget.
         """
         steps: List[range] = []
