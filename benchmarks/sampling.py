@@ -1,7 +1,8 @@
 """Time and memory of neighbour sampling on a power-law graph, then with ten times the edges, then the nodes too.
 
-    python benchmarks/sampling.py [--nodes 1000000] [--edges 10000000]
+    python benchmarks/sampling.py [--nodes 1000000] [--edges 10000000] [--time] [--kinds]
 
+--time gives the edges and the seeds times. --kinds takes the sampled workloads of kinds.py in place of these graphs.
 With pyg-lib or torch-sparse installed, PyG's NeighborLoader is timed too. Memory is read from /proc, so on Linux only.
 """
 
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterable, Iterator, List
 
+import kinds
 import torch
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
@@ -19,7 +21,7 @@ from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 import padlight
 
-SEEDS, FAN_OUTS, ROUNDS, STEPS = 512, [10, 5], 30, 10
+SEEDS, FAN_OUTS, ROUNDS, STEPS = 512, [10, 5], 15, 16  # A loader draws the last 16 steps of an epoch at once.
 OURS, PEER = "padded batch", "PyG's NeighborLoader"
 
 
@@ -55,25 +57,48 @@ def resident(name: str) -> int:
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
-def measure(nodes: int, edges: int, features: int) -> None:
+def measure(nodes: int, edges: int, features: int, has_time: bool) -> None:
     torch.set_num_threads(1)
     before = resident("VmRSS")
     data = power_law_graph(nodes, edges, features)
-    own = sum(tensor.numel() * tensor.element_size() for tensor in (data.x, data.edge_index))
+    by_time = {}
+    if has_time:  # A seed sees between half of the edges and all.
+        data.time = torch.randint(10**6, (edges,))
+        by_time = {"time_attr": "time", "input_train_time": torch.randint(10**6 // 2, 10**6, (nodes,))}
+    own = sum(tensor.numel() * tensor.element_size() for _, tensor in data.items())
     start = time.process_time()
-    module = padlight.PaddedNodeDataModule(data, num_neighbors=FAN_OUTS, batch_size=SEEDS)
-    loader = module.train_dataloader()
+    module = padlight.PaddedNodeDataModule(data, num_neighbors=FAN_OUTS, batch_size=SEEDS, **by_time)
+    module.setup()
     print(f"{nodes:,} nodes, {edges:,} edges, {own / 2**20:,.0f} MiB; set-up takes {time.process_time() - start:.0f} s")
-    rows = statistics.mean(int(batch.edge_mask.sum()) for batch in itertools.islice(loader, 4 * STEPS))
-    fill = ", ".join(f"{share:.0%} of {level} slots" for level, share in module.fill.items())
-    print(f"  {rows:,.0f} real edges in a batch; real rows fill {fill}")
     # Read before PyG makes its own index.
     print(f"  peak memory, graph included: {(resident('VmHWM') - before) / own:.2f} times the graph's")
+    compare(module)
 
+
+def measure_kinds() -> None:
+    torch.set_num_threads(1)
+    for name, make, sizes in (
+        ("three-hops", kinds.three_hops, (128, 512)),
+        ("heterogeneous", kinds.heterogeneous, (256, 1024)),
+    ):
+        for batch_size in sizes:
+            print(f"{name}, {batch_size:,} seeds")
+            compare(make(batch_size, None)[0])
+
+
+def compare(module: padlight.PaddedNodeDataModule) -> None:
+    loader = module.train_dataloader()
+    batches = itertools.islice(loader, 4 * STEPS)
+    rows = statistics.mean(sum(int(store.edge_mask.sum()) for store in batch.edge_stores) for batch in batches)
+    fill = ", ".join(f"{share:.0%} of {level} slots" for level, share in module.fill.items())
+    print(f"  {rows:,.0f} real edges in a batch; real rows fill {fill}")
     # Each has an epoch of its own, or it would find in the cache what the other has just read.
-    contenders = {"sampling alone": endless(lambda: loader.steps(1000)), OURS: endless(lambda: loader)}
+    epochs = itertools.count(1000)
+    contenders = {"sampling alone": endless(lambda: loader.steps(next(epochs))), OURS: endless(lambda: loader)}
     if WITH_PYG_LIB or WITH_TORCH_SPARSE:
-        stock = NeighborLoader(data, FAN_OUTS, batch_size=SEEDS, shuffle=True)
+        seeds = {"input_nodes": module.input_train_nodes, "input_time": module.input_train_time}
+        options = {"time_attr": module.time_attr, "batch_size": module.batch_size, "shuffle": True}
+        stock = NeighborLoader(module.data, module.num_neighbors, **seeds, **options)
         contenders[PEER] = endless(lambda: stock)
     times = milliseconds(contenders)
     for name, rounds in times.items():
@@ -89,11 +114,15 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--edges", type=int, default=10_000_000)
     parser.add_argument("--features", type=int, default=32)
+    parser.add_argument("--time", action="store_true")
+    parser.add_argument("--kinds", action="store_true")
     options = parser.parse_args()
+    if options.kinds:
+        raise SystemExit(measure_kinds())
     # More edges on the same nodes also make a batch larger, until the fan-outs are reached. With more nodes, it stays.
     for more_nodes, more_edges in ((1, 1), (1, 10), (10, 10)):
         # A process of its own, so that the peak is this graph's.
-        arguments = more_nodes * options.nodes, more_edges * options.edges, options.features
+        arguments = more_nodes * options.nodes, more_edges * options.edges, options.features, options.time
         process = torch.multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
         process.start()
         process.join()

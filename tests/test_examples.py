@@ -121,6 +121,11 @@ def test_the_cora_script_learns_a_small_graph(task, example):
     assert main([task, "unused", "--epochs", "15"]) > 0.75
 
 
+def test_the_recommender_finds_the_planted_preference(example):
+    recall = example("recommender")["main"](["--users", "400", "--epochs", "3"])
+    assert recall["model"] > 2.5 * recall["popularity"] > 0
+
+
 @pytest.mark.slow
 def test_the_imdb_script_learns_a_small_graph(example):
     graph, (nodes, edges) = HeteroData(), communities()
