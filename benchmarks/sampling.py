@@ -20,9 +20,11 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 import padlight
+from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.padding.steps import gathered
 
 SEEDS, FAN_OUTS, ROUNDS, STEPS = 512, [10, 5], 15, 16  # A loader draws the last 16 steps of an epoch at once.
-OURS, PEER = "padded batch", "PyG's NeighborLoader"
+REAL, PADDED, PEER = "real rows", "padded batch", "PyG's NeighborLoader"
 
 
 def power_law_graph(nodes: int, edges: int, features: int) -> Data:
@@ -94,7 +96,11 @@ def compare(module: padlight.PaddedNodeDataModule) -> None:
     print(f"  {rows:,.0f} real edges in a batch; real rows fill {fill}")
     # Each has an epoch of its own, or it would find in the cache what the other has just read.
     epochs = itertools.count(1000)
-    contenders = {"sampling alone": endless(lambda: loader.steps(next(epochs))), OURS: endless(lambda: loader)}
+    contenders = {
+        "sampling alone": endless(lambda: loader.steps(next(epochs))),
+        REAL: endless(lambda: (gathered(real_rows(step)) for step in loader.batches(next(epochs), 0, 1, 0))),
+        PADDED: endless(lambda: loader),
+    }
     if WITH_PYG_LIB or WITH_TORCH_SPARSE:
         seeds = {"input_nodes": module.input_train_nodes, "input_time": module.input_train_time}
         options = {"time_attr": module.time_attr, "batch_size": module.batch_size, "shuffle": True}
@@ -104,9 +110,9 @@ def compare(module: padlight.PaddedNodeDataModule) -> None:
     for name, rounds in times.items():
         median = statistics.median(rounds)
         print(f"  {name + ':':22}{median:5.1f} ms a step, {1e6 * median / rows:.0f} ns an edge")
-    if PEER in times:
-        low, median, high = statistics.quantiles(ours / peer for ours, peer in zip(times[OURS], times[PEER]))
-        print(f"  padded batch over PyG's: {median:.2f}, with quartiles {low:.2f} and {high:.2f}")
+    for name in (REAL, PADDED) if PEER in times else ():
+        low, median, high = statistics.quantiles(ours / peer for ours, peer in zip(times[name], times[PEER]))
+        print(f"  {name} over PyG's: {median:.2f}, with quartiles {low:.2f} and {high:.2f}")
 
 
 if __name__ == "__main__":

@@ -161,7 +161,7 @@ class Adjacency:
     def _distinct(self, start: Tensor, degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """``[count, spans]``: different offsets into spans that have more than ``count`` edges."""
         if self.weight is None and count <= _FLOYD_LIMIT:
-            return _floyd(degree, count, generator)
+            return _floyd(degree.int() if len(self.entries) < 2**31 else degree, count, generator)
         # Independent draws, less their repeats, are draws without replacement. So a hub's edges need not be read.
         shape = (len(start), _TRIES_PER_DRAW * count)
         tries = self._independent(start[:, None].expand(shape), degree[:, None].expand(shape), generator)
@@ -199,8 +199,8 @@ def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
 
 def _floyd(degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Floyd's uniform subsets, for all nodes at once and in a time that does not depend on the degree."""
-    last = degree + torch.arange(-count, 0, device=degree.device)[:, None]
-    offsets = _uniform(last, generator).mul_(last + 1).long()
+    last = degree + torch.arange(-count, 0, dtype=degree.dtype, device=degree.device)[:, None]
+    offsets = _uniform(last, generator).mul_(last + 1).to(last.dtype)
     xp, (chosen, spare) = _quickest(offsets, last)
     for turn in range(1, count):
         chosen[turn:] = xp.where(chosen[turn:] == chosen[turn - 1], spare[turn:], chosen[turn:])

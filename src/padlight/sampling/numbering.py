@@ -20,7 +20,7 @@ def first_mentions(keys: Tensor, bound: int) -> Tensor:
     count = keys.numel()
     bits = max(2 * count, min(_SLOTS_PER_KEY * count, _SLOTS_IN_CACHE), 1).bit_length()
     size, slots = bound, keys
-    if bound > 2 << bits:
+    if bound > 4 << bits:
         size = 1 << bits
         slots = (keys * (_MIXER + 2 * count * count)).bitwise_right_shift_(64 - bits).bitwise_and_(size - 1)
     table = torch.full((size,), count, dtype=torch.int32, device=keys.device)

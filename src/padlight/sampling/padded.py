@@ -2,31 +2,31 @@
 
 import math
 from dataclasses import replace
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch
+from torch_geometric.typing import TensorFrame
 
 from padlight import compat
 from padlight.batching.padding.gather import DeviceTable, by_store
 from padlight.batching.padding.metadata import SEED_ROWS, Padding, ScoredRows
 from padlight.batching.padding.positions import place_on_ellipsoid, position_keys
-from padlight.batching.padding.real_rows import cut
 from padlight.batching.padding.steps import Steps
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import base_name, fields_of, store_in, store_of, suffixed, typed_name
 from padlight.batching.schema.frames import blank_frame, frame_tensors, is_frame, tensors_with_rows
 from padlight.batching.schema.layout import Extent, Field, Layout, overflow_error
-from padlight.batching.schema.nesting import assign, inner_name, outer_name
+from padlight.batching.schema.nesting import assign, collated_as, inner_name, outer_name
 from padlight.batching.schema.table import TENSOR, FieldSpec
 from padlight.sampling.contents import Content, cycled, row_dim
 from padlight.sampling.fields import read_rows, rows_in
 
 _FILLS = {"seed_mask": False, "input_id": -1}  # No padding row is a seed.
-# PyG's `Batch` cannot cut these out of a batch again.
-_BESIDE_BATCHING = ("batch", "dst_neg_index")
+_COUNTERS = ("num_nodes", "batch", "ptr")
+_BESIDE_BATCHING = ("batch", "dst_neg_index")  # PyG's `Batch` cannot cut these out of a batch again.
 
 
 class Form:
@@ -34,18 +34,17 @@ class Form:
 
     def __init__(self, content: Content, sizes: Mapping[str, int], max_degree: int) -> None:
         self.layout = layout = _layout_of(content)
-        self.sizes = {axis: sizes.get(axis) or sizes[base_name(axis)] for axis in layout.masked_axes}
+        self.axes = layout.masked_axes
+        self.node_axes = layout.axes_of("node")
+        self.sizes = {axis: sizes.get(axis) or sizes[base_name(axis)] for axis in self.axes}
         bounds = Bounds.of_sizes(self.sizes)
         self.bounds = replace(bounds, max_degree=min(bounds.max_degree, max_degree))
         self.sizes.update({hop: self.sizes[hop_axis(key)] for key, hops in layout.hops.items() for hop in hops})
         self.blank = content.table.blank if layout.stores else compat.empty_sample_batch()
-        counters = [
-            typed_name(store_of(a), name) for a in layout.axes_of("node") for name in ("num_nodes", "batch", "ptr")
-        ]
-        masks = [suffixed(axis, "mask") for axis in layout.masked_axes]
+        counters = [typed_name(store_of(axis), name) for axis in self.node_axes for name in _COUNTERS]
+        masks = [suffixed(axis, "mask") for axis in self.axes]
         self.keys = list(dict.fromkeys([*layout.fields, *content.placed, *counters, *masks]))
         self.typed_keys = {key: key for key in layout.extents}
-        self.axes, self.node_axes = layout.masked_axes, layout.axes_of("node")
         self.batched = {key: field for key, field in layout.fields.items() if key not in layout.carried}
         self.positions = position_keys(layout)
 
@@ -58,96 +57,94 @@ class Devices(NamedTuple):
 
 
 class PaddedSample(Steps):
-    """Pads each field when it is first needed.
+    """Makes only the fields that are asked for, with or without their padding.
 
     Args:
-        form: That of the split.
+        shared: What all steps of the split have in common.
         content: The fields.
         seeds: What is scored.
         devices: Where they are wanted.
-        kept: If every step has the whole graph, the padded fields that they share.
+        kept: If every step has the whole graph, its padded fields as far as they have been made.
     """
 
     def __init__(
-        self, form: Form, content: Content, seeds: ScoredRows, devices: Devices, kept: Optional[Dict[str, object]]
+        self, shared: Form, content: Content, seeds: ScoredRows, devices: Devices, kept: Optional[Dict[str, object]]
     ) -> None:
-        layout, sizes = form.layout, form.sizes
-        counts = dict(content.counts)
+        layout, sizes, counts = shared.layout, shared.sizes, dict(content.counts)
         for key, axes in layout.hops.items():
             counts.update(zip(axes, content.hops[key]))
         for axis, size in sizes.items():
             if counts[axis] >= size:
                 raise overflow_error("The batch", axis, counts[axis], size)
         per_graph = {axis: np.array([counts[axis]]) for axis in sizes}
-        self.padding = Padding(layout, sizes, sizes, form.bounds, np.zeros(1, np.int64), per_graph, True, seeds)
-        self.padding.real_sizes = {axis: counts[axis] for axis in sizes}
-        super().__init__(form.blank, form.keys, [self.padding])
+        self.padding = Padding(layout, sizes, sizes, shared.bounds, np.zeros(1, np.int64), per_graph, True, seeds)
+        self.counts = self.padding.real_sizes = {axis: counts[axis] for axis in sizes}
+        super().__init__(shared.blank, shared.keys, [self.padding])
         # A trace takes a number among the fields for a constant.
         constants = [each.values for each in content.placed.values() if isinstance(each.values, (int, float))]
         self.form += (constants,)  # type: ignore[assignment]
-        self.shared = form
+        self.shared = shared
         self.content = content
-        self.counts = counts
         self.devices = devices
         self.kept = kept
-        self.own: Dict[str, object] = {}
+        # A step may edit its batch, which must reach no other step of the same split.
+        self.copies_features = kept is not None and base_name(seeds.axis) == "link"
 
     def batch(self, number: int, padding: Padding) -> Batch:
-        batch, layout = self.empty_batch(self.padding), padding.layout
+        batch, layout = self.empty_batch(padding), padding.layout
         fields = fields_of(batch)
         for key in self.shared.keys:
-            field = layout.fields.get(key)
-            # Traces rely on the bounds of indices and masks, so no edit may reach those that a replay gets.
-            is_made_anew = self.kept is None and key in layout.extents and (field is None or bool(field.points))
-            value = self._padded(key, layout.extents[key]) if is_made_anew else self._field(key)
-            if isinstance(value, Tensor) or (key in layout.extents and is_frame(value)):
-                value = value.to(self.devices.batches)  # type: ignore[attr-defined]
-            if isinstance(value, Tensor) and self.kept is not None and self._needs_copy(field, padding):
-                value = value.clone()
+            field, value = layout.fields.get(key), self._field(key, padding.sizes)
+            if isinstance(value, Tensor) and key in layout.extents:
+                # Traces rely on the bounds of indices and masks, so no edit may reach those that a replay gets.
+                is_relied_on = field is None or bool(field.points)
+                is_made_anew = self.kept is None and (padding.is_padded or field is None)
+                is_copied = (is_relied_on and not is_made_anew) or self.copies_features
+                value = value.to(self.devices.batches, copy=is_copied).contiguous()
+            elif is_frame(value):
+                value = cast(TensorFrame, value).to(self.devices.batches)
             assign(fields, key, value)
-        self._note_boundaries(batch)
-        if not padding.is_padded:
-            return cut(batch, padding)
-        self._spread_positions(batch)
-        self.padding.add_numbers(batch)
+        self._note_boundaries(batch, padding.sizes)
+        if padding.is_padded:
+            self._spread_positions(batch)
+            padding.add_numbers(batch)
+        else:
+            padding.complete_real_rows(batch)
         return batch
 
     def fixed_size(self, keys: Sequence[str], on_device: Optional[DeviceTable] = None) -> List[Tensor]:
-        found = (self._field(self.shared.typed_keys[key]) for key in keys)
-        return [each.to(self.devices.replay)[None] for each in found]  # type: ignore[attr-defined]
+        found = (self._field(self.shared.typed_keys[key], self.padding.sizes) for key in keys)
+        return [cast(Tensor, each).to(self.devices.replay)[None] for each in found]
 
-    def _needs_copy(self, field: Optional[Field], padding: Padding) -> bool:
-        """For the whole graph. An edit of one step's features is not to reach the next, if those have links."""
-        if field is not None and field.spec.dim and not padding.is_padded:
-            return False  # Cutting copies it.
-        has_links = padding.seeds is not None and base_name(padding.seeds.axis) == "link"
-        return field is None or bool(field.points) or has_links
-
-    def _field(self, key: str) -> object:
+    def _field(self, key: str, sizes: Mapping[str, int]) -> object:
+        """A field of the batch that has these ``sizes``."""
         extent = self.padding.layout.extents.get(key)
-        is_of_seeds = base_name(key) in _FILLS or extent is None or base_name(extent.axis) == "link"
-        known = self.own if self.kept is None or is_of_seeds else self.kept
-        if key not in known:
-            value = self.content.placed[key].values if extent is None else self._padded(key, extent)
-            known[key] = value.to(self.devices.replay) if known is self.kept and isinstance(value, Tensor) else value
-        return known[key]
+        if extent is None:
+            return self.content.placed[key].values
+        is_of_seeds = base_name(key) in _FILLS or base_name(extent.axis) == "link"
+        if self.kept is None or is_of_seeds or extent.dim is None or extent.extra:
+            return self._made(key, extent, sizes)
+        if key not in self.kept:
+            value = self._made(key, extent, self.padding.sizes)
+            self.kept[key] = value.to(self.devices.replay) if isinstance(value, Tensor) else value
+        return _first_rows(self.kept[key], extent.dim, extent.rows(sizes))
 
-    def _padded(self, key: str, extent: Extent) -> object:
-        sizes, table = self.padding.sizes, self.content.table.table
+    def _made(self, key: str, extent: Extent, sizes: Mapping[str, int]) -> object:
+        columns = self.content.table.table.columns
         size, real, dim = extent.rows(sizes), extent.rows(self.counts), extent.dim or 0
         if key in self.content.placed:
             values = self.content.placed[key].values
-        elif key in table.columns:
-            values = table.columns[key].values
-            values = values.movedim(0, dim) if dim else values
+        elif key in columns:
+            values = columns[key].values
+            values = values.movedim(0, dim).clone() if isinstance(values, Tensor) else list(values)
         elif outer_name(key) != key:
-            return frame_tensors(self._field(outer_name(key)))[base_name(key).key]  # type: ignore[attr-defined]
+            return frame_tensors(self._field(outer_name(key), sizes))[collated_as(key)]
         else:
-            return self._bookkeeping(key, size, real)
+            return self._bookkeeping(key, extent, sizes)
         if not isinstance(values, Tensor):
-            return _cycled_rows(values, size)
-        if values.size(dim) == size:
-            return values
+            return values if size == real else _cycled_rows(values, size)
+        if values.size(dim) >= size:
+            return _first_rows(values, dim, size)
         points = self.padding.layout.fields[key].points
         if points:
             return torch.cat([values, self._links_among_padding(values, dim, size - real, points)], dim)
@@ -155,62 +152,61 @@ class PaddedSample(Steps):
             return torch.cat([values, values.new_full((size - real,), _FILLS[base_name(key)])])
         return cycled(values, dim, size)
 
-    def _bookkeeping(self, key: str, size: int, real: int) -> object:
-        name = base_name(key)
-        if name == "num_nodes":
-            return size
-        if name == "ptr":
-            return torch.from_numpy(self._pointers(typed_name(store_of(key), "node")))
-        by_row = [0, self.padding.sizes["graph"] - 1] if name == "batch" else [True, False]
-        return torch.from_numpy(np.concatenate([np.full(*each) for each in zip((real, size - real), by_row)]))
+    def _bookkeeping(self, key: str, extent: Extent, sizes: Mapping[str, int]) -> object:
+        if extent.dim is None:
+            return sizes[extent.axis]
+        if extent.extra:
+            return torch.from_numpy(self._pointers(typed_name(store_of(key), "node"), sizes))
+        is_batch = base_name(key) == "batch"
+        values, real = np.empty(sizes[extent.axis], np.int64 if is_batch else bool), self.counts[extent.axis]
+        values[:real], values[real:] = (0, sizes["graph"] - 1) if is_batch else (True, False)
+        return torch.from_numpy(values)
 
     def _links_among_padding(self, values: Tensor, dim: int, count: int, points: Sequence[Optional[str]]) -> Tensor:
         """They run round a ring of the padding rows. Some aggregations insist on an order, so the real one goes on."""
 
         def ring(axis: Optional[str], ahead: bool) -> np.ndarray:
             real, size = (0, 1) if axis is None else (self.counts[axis], self.padding.sizes[axis])
-            rows = real + ahead + (np.arange(1, count + 1) * (size - real) - 1) // count
-            return np.where(rows < size, rows, real)
+            spare = size - real
+            first = (real + ahead) * count + spare - 1
+            rows = np.arange(first, first + spare * count, spare) // count
+            rows[rows.searchsorted(size) :] = real
+            return rows
 
         if not dim:
             rows = torch.from_numpy(ring(points[0], False)).to(values)
             return rows.view(-1, *[1] * (values.dim() - 1)).expand(-1, *values.shape[1:])
         targets = values.numpy()[1] if values.is_cpu else np.zeros(0)
-        is_by_target = not (targets[1:] < targets[:-1]).any()
-        return torch.from_numpy(np.stack([ring(points[0], is_by_target), ring(points[-1], not is_by_target)])).to(
-            values
-        )
+        by_target = not (targets[1:] < targets[:-1]).any()
+        return torch.from_numpy(np.array([ring(points[0], by_target), ring(points[-1], not by_target)])).to(values)
 
-    def _pointers(self, axis: Optional[str]) -> np.ndarray:
+    def _pointers(self, axis: Optional[str], sizes: Mapping[str, int]) -> np.ndarray:
         """Where each graph's rows begin, and their end. The last graph has all padding."""
-        slots = self.padding.sizes["graph"]
-        if axis in (None, "graph"):
-            return np.arange(slots + 1) * bool(axis)
-        return np.array([0, *[self.counts[axis]] * (slots - 1), self.padding.sizes[axis]])
+        if axis is None or axis == "graph":
+            return np.arange(sizes["graph"] + 1) * bool(axis)
+        return np.array([0, *[self.counts[axis]] * (sizes["graph"] - 1), sizes[axis]])
 
-    def _note_boundaries(self, batch: Batch) -> None:
+    def _note_boundaries(self, batch: Batch, sizes: Mapping[str, int]) -> None:
         """What ``Batch.get_example`` reads."""
-        layout, slices = self.padding.layout, {}
-        offsets: Dict[str, Optional[Tensor]] = {}
-        pointers = {axis: self._pointers(axis) for axis in (None, *self.shared.axes)}
+        pointers = {axis: self._pointers(axis, sizes) for axis in (None, *self.shared.axes)}
+        slices, offsets = {}, cast(Dict[str, Optional[Tensor]], dict.fromkeys(self.shared.batched))
         for key, field in self.shared.batched.items():
-            slices[key], offsets[key] = torch.from_numpy(pointers[field.level] * field.rows), None
+            slices[key] = torch.from_numpy(pointers[field.level] * field.rows)
             if field.points:
                 starts = np.array([pointers[axis][:-1] for axis in field.points])
                 offsets[key] = torch.from_numpy(starts.T[..., None] if len(starts) > 1 else starts[0])
-        compat.set_graph_boundaries(batch, by_store(layout, slices), by_store(layout, offsets))
+        compat.set_graph_boundaries(batch, by_store(self.shared.layout, slices), by_store(self.shared.layout, offsets))
         for axis in self.shared.node_axes:
-            counts = pointers[axis]
-            compat.set_node_counts(store_in(batch, store_of(axis)), (counts[1:] - counts[:-1]).tolist())
+            compat.set_node_counts(store_in(batch, store_of(axis)), (pointers[axis][1:] - pointers[axis][:-1]).tolist())
 
     def _spread_positions(self, batch: Batch) -> None:
         for turn, key in enumerate(self.shared.positions):
-            field, name = self.padding.layout.fields[key], typed_name(None, "edge_index")
-            edges = self.content.placed[name].values if name in self.content.placed and field.level == "node" else None
-            values: Tensor = self._field(key).to("cpu", copy=True)  # type: ignore[attr-defined]
+            field = self.shared.layout.fields[key]
+            values = cast(Tensor, self._field(key, self.padding.sizes)).to("cpu", copy=True)
+            has_edges = field.level == "node" and "edge_index" in self.shared.batched
+            edges = cast(Tensor, self._field("edge_index", self.counts)).cpu() if has_edges else None
             numbers = np.arange(self.padding.sizes[field.level] - self.counts[field.level])
-            joining = edges.cpu() if isinstance(edges, Tensor) else None
-            place_on_ellipsoid(values.movedim(field.spec.dim or 0, 0), numbers, joining, turn / math.pi)
+            place_on_ellipsoid(values.movedim(field.spec.dim or 0, 0), numbers, edges, turn / math.pi)
             assign(fields_of(batch), key, values.to(self.devices.batches))
 
 
@@ -233,6 +229,12 @@ def _layout_of(content: Content) -> Layout:
             carried.update({inner_name(key, name): extent for name in tensors_with_rows(values)})
     hops = {key: tuple(f"hop {n} of {hop_axis(key)}" for n in range(len(each))) for key, each in content.hops.items()}
     return replace(content.table.layout, fields=fields, carried=carried, hops=hops)
+
+
+def _first_rows(values: object, dim: int, size: int) -> object:
+    if isinstance(values, Tensor):
+        return values if values.size(dim) == size else values.narrow(dim, 0, size)
+    return cast(Sequence[object], values)[:size]
 
 
 def _cycled_rows(values: object, size: int) -> object:
