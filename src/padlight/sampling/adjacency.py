@@ -203,5 +203,7 @@ def _floyd(degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
     offsets = _uniform(last, generator).mul_(last + 1).to(last.dtype)
     xp, (chosen, spare) = _quickest(offsets, last)
     for turn in range(1, count):
-        chosen[turn:] = xp.where(chosen[turn:] == chosen[turn - 1], spare[turn:], chosen[turn:])
+        later = chosen[turn:]
+        # A repeat takes its spare offset, which is never lower. This is faster than `where`, which branches.
+        xp.maximum(later, (later == chosen[turn - 1]) * spare[turn:], out=later)
     return offsets
