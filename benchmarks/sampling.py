@@ -124,7 +124,8 @@ if __name__ == "__main__":
     parser.add_argument("--kinds", action="store_true")
     options = parser.parse_args()
     if options.kinds:
-        raise SystemExit(measure_kinds())
+        measure_kinds()
+        raise SystemExit
     # More edges on the same nodes also make a batch larger, until the fan-outs are reached. With more nodes, it stays.
     for more_nodes, more_edges in ((1, 1), (1, 10), (10, 10)):
         # A process of its own, so that the peak is this graph's.

@@ -152,6 +152,13 @@ def test_keys_that_share_slots_stay_apart():
     assert torch.equal(first_mentions(keys.repeat(2), 2**40), torch.arange(50_000).repeat(2))
 
 
+def test_the_index_moves_to_a_device_only_if_it_fits():
+    sampler = NeighborSampler(LargeGraph(graph(50, 900)), [2])
+    for room, device in ((8 * 900, "cpu"), (8 * 1000, "meta")):
+        sampler.move_to(torch.device("meta"), room)
+        assert sampler.device.type == device
+
+
 def test_each_edge_type_has_its_own_fan_outs():
     data = HeteroData()
     data["a"].num_nodes, data["b"].num_nodes, data["c"].num_nodes = 5, 40, 3

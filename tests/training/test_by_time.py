@@ -228,14 +228,25 @@ def test_a_fit_from_before_batch_size_counted_for_the_whole_graph_goes_on_in_one
     def served(**options):
         return PaddedLinkDataModule(timed_graph(), loader="full", neg_sampling_ratio=1, **options)
 
-    first, run = trainer(max_epochs=1), trainer(max_epochs=3)
+    first, run, anew, given = trainer(max_epochs=1), trainer(max_epochs=3), trainer(max_epochs=1), served(batch_size=32)
     first.fit(ByLoss(Linked()), served())
     first.save_checkpoint(tmp_path / "old.ckpt")
     checkpoint = torch.load(tmp_path / "old.ckpt")
     del checkpoint["padlight"]["split"]["ignores_batch_size"]
     torch.save(checkpoint, tmp_path / "old.ckpt")
-    run.fit(ByLoss(Linked()), served(batch_size=32), ckpt_path=tmp_path / "old.ckpt")
-    assert run.global_step == 3
+    run.fit(ByLoss(Linked()), given, ckpt_path=tmp_path / "old.ckpt")
+    anew.fit(ByLoss(Linked()), given)
+    assert (run.global_step, anew.global_step) == (1 + 2, 3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("runtime", ["cuda eager", "cuda"])
+def test_a_graph_that_fits_a_gpu_is_sampled_there_as_on_the_host(runtime):
+    (module, served), (expected, on_host) = ranking(num_neighbors=[2, 2]), ranking(num_neighbors=[2, 2])
+    trainer(runtime).fit(module, served)
+    trainer().fit(expected, on_host)
+    assert served.train_dataloader().batcher.sampler.neighbors.device.type == "cuda"
+    close(module.state_dict(), expected.state_dict())
 
 
 def train_in_two(runtime):

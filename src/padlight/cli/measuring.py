@@ -9,9 +9,10 @@ from typing import Any, Dict, Union
 import numpy as np
 
 from padlight.batching.loading.padded_loader import PaddedLoader
+from padlight.batching.padding.metadata import SEED_ROWS
 from padlight.batching.schema.field_names import base_name
 from padlight.cli.messages import without_info_logs
-from padlight.sampling.batches import axis_name
+from padlight.sampling.graph import axis_name
 from padlight.sampling.loader import SampledLoader
 from padlight.training.datamodules.fill import fill_of, rows_per_step
 
@@ -24,7 +25,8 @@ def step_rows(loader: Loader) -> Dict[str, np.ndarray]:
     if isinstance(loader, PaddedLoader):
         return rows_per_step(loader)
     loads = [step.load for step in itertools.islice(loader.steps(0), _STEPS)]
-    rows = {axis_name(loader.batcher.graph, *axis): np.array([load[axis] for load in loads]) for axis in loads[0]}
+    axes = [axis for axis in loads[0] if axis[0] != SEED_ROWS]
+    rows = {axis_name(loader.batcher.graph, *axis): np.array([load[axis] for load in loads]) for axis in axes}
     return {name if name in loader.budget.sizes else base_name(name): counts for name, counts in rows.items()}
 
 

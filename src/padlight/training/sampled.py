@@ -144,10 +144,8 @@ class SampledDataModule(PaddedDataBase):
         self.time_attr = time_attr
         self.temporal_strategy = temporal_strategy
         self.disjoint = disjoint
-        # PyG has an enum for it, and an older argument.
-        self.subgraph_type = getattr(subgraph_type, "value", subgraph_type)
-        if loader_options.pop("directed", True) is False:
-            self.subgraph_type = "induced"
+        is_undirected = any(name == "directed" and value is False for name, value in loader_options.items())
+        self.subgraph_type = "induced" if is_undirected else getattr(subgraph_type, "value", subgraph_type)
         self.transform = transform
         self.batch_size = _batch_size(batch_size)
         self.budget = budget
@@ -161,7 +159,7 @@ class SampledDataModule(PaddedDataBase):
         self.split_seed: int = self.seed or 0
         self.split_is_drawn = False
         self._drawn_from: Optional[Record] = None  # Generator states that a recorded split has in place of a seed.
-        self._ignores_batch_size = False  # With the whole graph, to go on with a fit of an earlier release.
+        self._ignores_batch_size = False
         self._check_options()
         self._prepared_for: Dict[str, Any] = {}
         self._chosen: Optional[Budget] = None
@@ -219,9 +217,8 @@ class SampledDataModule(PaddedDataBase):
         record = trained.record(self._train_digests(), self._split_state)
         if "seed" in record and (self.split_is_drawn or self._drawn_from is not None):
             self._redraw(record["seed"], record["generators"])
-        if is_fitting and trained.state.get("ignores_batch_size", True) and self._has_links_in_batches():
-            self._ignores_batch_size = True
-            self._split_again()
+        # Earlier releases ignored it with the whole graph, and saved the default in their configs.
+        self._ignore_batch_size(trained.state.get("ignores_batch_size", True))
         is_scored = not is_fitting and split in SCORED_SPLITS and split in self._seeds
         if is_scored and not self._cannot_leak(record, split, trained.is_from_checkpoint):
             raise ValueError(
@@ -304,7 +301,7 @@ class SampledDataModule(PaddedDataBase):
     def _check_options(self) -> None:
         for name, value in self.loader_options.items():
             is_usual = name == "drop_last" and value is False
-            if not is_usual and name not in (*LOADER_OPTIONS, "is_sorted") and value is not None:
+            if not is_usual and name not in (*LOADER_OPTIONS, "is_sorted", "directed") and value is not None:
                 raise TypeError(
                     f"{type(self).__name__} does not support {name}={value!r}. It scores every seed once. For "
                     "other samples, pass one of PyG's samplers; to change them, pass a transform."
@@ -393,13 +390,22 @@ class SampledDataModule(PaddedDataBase):
         batcher = make_batcher(reader, sampler, seeds, budget, batch_size, self.shuffle and "train" in splits)
         self._batchers.update(dict.fromkeys(splits, batcher))
 
-    def _has_links_in_batches(self) -> bool:
-        """Whether ``batch_size`` divides the training links among steps that each have the whole graph."""
-        return self.loader == "full" and self._has("train") and len(self._shares) > 1
+    def _ignore_batch_size(self, is_ignored: bool) -> None:
+        is_whole = "full" in (self.loader, self.eval_loader_kwargs.get("loader"))
+        if is_ignored != self._ignores_batch_size and is_whole and self._has_links:
+            self._ignores_batch_size = is_ignored
+            self._split_again()
+
+    def _start_fit(self, earlier: Optional[TrainedSplit]) -> None:
+        super()._start_fit(earlier)
+        self._ignore_batch_size(False)
+
+    @property
+    def _has_links(self) -> bool:
+        return any(isinstance(seeds, LinkSeeds) for seeds in self._seeds.values())
 
     def _step_size(self, sampler: Sampler, batch_size: int) -> int:
-        has_links = any(isinstance(seeds, LinkSeeds) for seeds in self._splits.values())
-        is_taken_up = has_links and not isinstance(batch_size, _NotGiven) and not self._ignores_batch_size
+        is_taken_up = self._has_links and not isinstance(batch_size, _NotGiven) and not self._ignores_batch_size
         is_one_step = isinstance(sampler, WholeGraph) and not is_taken_up
         return max(seeds.given for seeds in self._splits.values()) if is_one_step else batch_size
 

@@ -55,7 +55,7 @@ class PaddedDataModule(PaddedDataBase):
         folds: Instead of ``split``, the number of equal folds to deal the graphs or groups to.
         fold: The fold to test on, from 0 on. The next one is for validation, and the others are for training.
         seed: Seeds the split and the shuffle. If None, the split uses 0 and the shuffle ``seed_everything``'s seed.
-        batch_size: The mean number of real graphs in a step.
+        batch_size: The mean number of real graphs in a step, by default 32.
         budget: The padded sizes. Overrides ``batch_size``, and is otherwise chosen in ``setup``. For tuples or dicts
             of graphs, it may be a tuple or dict of budgets.
         shuffle: Whether training graphs are dealt anew in each epoch.
@@ -100,7 +100,7 @@ class PaddedDataModule(PaddedDataBase):
         folds: Optional[int] = None,
         fold: int = 0,
         seed: Optional[int] = None,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: Optional[int] = None,
         budget: Optional[Budget] = None,
         shuffle: bool = True,
         sampler: Union[Type[Sampler], Any] = None,
@@ -129,7 +129,8 @@ class PaddedDataModule(PaddedDataBase):
         self.dataset = dataset
         self.split = tuple(split)
         self.shuffle = shuffle
-        self.batch_size = positive_int("batch_size", batch_size)
+        # The command hands this class's defaults on to any other datamodule, which would take 32 for a given size.
+        self.batch_size = positive_int("batch_size", DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
         self.budget = as_budget(budget)
         self._drawing = Drawing(sampler, drop_last)
         self._made: Tuple[Any, Drawing] = None, self._drawing  # The training graphs, and the sampler that is for them.
