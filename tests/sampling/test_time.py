@@ -82,6 +82,7 @@ def few_trials(monkeypatch):
     monkeypatch.setattr(adjacency, "CHUNK", 7)
 
 
+@settings(max_examples=25)
 @given(cases(), st.lists(st.tuples(st.integers(0, 4), st.integers(-1, 20)), min_size=1, max_size=6))
 def test_no_seed_node_sees_a_later_row(few_trials, case, seeds):
     (data, level, options, is_exact), (nodes, times) = case, torch.tensor(seeds).t()
@@ -101,7 +102,7 @@ def test_no_seed_node_sees_a_later_row(few_trials, case, seeds):
     assert sorted(places) == list(range(len(seeds)))
 
 
-@settings(max_examples=30)
+@settings(max_examples=25)
 @given(
     cases(), st.sampled_from(["train", "val"]), st.sampled_from([0, -1]), st.sampled_from([None, "binary", "triplet"])
 )

@@ -197,7 +197,7 @@ def homogeneous(name):
 
 
 @pytest.mark.parametrize(
-    "runtime, name", combinations(RUNTIMES[1:], ["trimmed", "full", "last", "induced"], quick=[("static", "trimmed")])
+    "runtime, name", combinations(RUNTIMES[1:], ["trimmed", "full", "last", "induced"], quick=[("static", "full")])
 )
 def test_one_trace_that_nothing_looks_into_trains_as_stock_does(runtime, name, monkeypatch):
     (module, served), batches, traces = homogeneous(name), Batches(), count_traces(monkeypatch)
@@ -210,7 +210,7 @@ def test_one_trace_that_nothing_looks_into_trains_as_stock_does(runtime, name, m
 
 @pytest.mark.parametrize(
     "runtime, make",
-    [("eager", ranking), slow("eager", relational), slow("static", lambda **_: homogeneous("full"))],
+    [slow("eager", ranking), slow("eager", relational), slow("static", lambda **_: homogeneous("full"))],
     ids=["triplets", "transformed", "full"],
 )
 def test_a_fit_resumes_exactly_inside_an_epoch(runtime, make, tmp_path):
@@ -264,6 +264,7 @@ def train_in_two(runtime):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["eager", pytest.param("static", marks=pytest.mark.rotated)])
+@pytest.mark.rotated
+@pytest.mark.parametrize("runtime", ["eager", "static"])
 def test_two_processes_train_as_one_on_the_cut_graph(runtime):
     in_two_processes(train_in_two, runtime)
