@@ -4,9 +4,9 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 """
 
 # ruff: noqa: F401
+from padlight.compat.adam import FUSES_ON_CPU, fusing_groups
 from padlight.compat.inductor import (
     CAN_COMPILE,
-    FUSES_ON_CPU,
     build_library,
     cache_folder,
     compile_with_inductor,
@@ -31,6 +31,7 @@ from padlight.compat.pyg import (
     fields_dicts_of,
     filled_on_demand,
     frame_without_length,
+    plain_tensor,
     set_graph_boundaries,
     set_node_counts,
     set_num_graphs,
@@ -98,4 +99,23 @@ from padlight.compat.torch import (
     writes_in_place,
     written_arguments,
 )
-from padlight.compat.torchmetrics import forget_step_value, load_metric_state, state_names, sync_empty_lists
+from padlight.compat.torchmetrics import (
+    batch_value,
+    forget_step_value,
+    load_metric_state,
+    state_names,
+    sync_empty_lists,
+)
+from padlight.compat.torchscript import (
+    SCRIPTS,
+    Script,
+    ScriptBlock,
+    ScriptNode,
+    ScriptObject,
+    ScriptParameter,
+    binding_of,
+    compiled_part_with,
+    owners_of,
+    schema_of,
+    script_attribute,
+)

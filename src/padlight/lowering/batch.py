@@ -13,7 +13,7 @@ from padlight.lowering.tensor import Facts, Padded
 def field_of(field: PaddedField, slots: Optional[Tensor], counts: Mapping[str, Any]) -> Any:
     """Return a field of a batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
     if slots is None:
-        numbers = [extent.rows(counts) for extent in field.extents]
+        numbers = [counts[each.axis] if each[2:] == (1, 0) else each.rows(counts) for each in field.extents]
         return numbers[0] if field.extents[0].dim is None else numbers
     dims: Dict[Any, Any] = dict(enumerate(slots.shape))
     dims.update({extent.dim: extent.rows(counts) for extent in field.extents})
@@ -30,4 +30,5 @@ def _facts(indices: Optional[Indices], counts: Mapping[str, Any]) -> Facts:
     span = (int(indices.are_true), indices.high)
     axes = (*indices.into, indices.end) if len(indices.into) == 1 else ()
     below = tuple(counts[axis] for axis in axes if axis is not None and axis in counts)
-    return Facts(span, math.inf if indices.repeats is None else indices.repeats, largest, largest is not None, below)
+    repeats = math.inf if indices.repeats is None else indices.repeats
+    return Facts(span, repeats, largest, largest is not None and indices.is_sorted, below)

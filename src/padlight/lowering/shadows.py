@@ -1,14 +1,15 @@
 """Stand-ins for the builtins that can only return a plain number, such as ``len``, in the files that a step runs."""
 
 import functools
+import inspect
 import math
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Dict, Iterator, Set
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from padlight import compat
 from padlight.compat import patches
 from padlight.compat.registry import stock_globals
 from padlight.lowering.counts import Number, Size, apply, is_number
@@ -23,7 +24,8 @@ IMPORTABLE: Dict[int, Any] = {}
 def _len(value: Any) -> Size:
     if isinstance(value, Padded) and value.dims:
         return value.dims[0]
-    return value.num_graphs if isinstance(compat.stored_num_graphs(value), Number) else len(value)
+    own = getattr(type(value), "__len__", None)  # The builtin would make a plain number of what that returns.
+    return own(value) if inspect.isfunction(own) and LOWERING.get() is not None else len(value)
 
 
 def _extreme(stock: Stock) -> Callable[..., Any]:
@@ -36,6 +38,12 @@ def _extreme(stock: Stock) -> Callable[..., Any]:
         return stock(given, **options)
 
     return shadow
+
+
+def _sum(values: Any, /, start: Any = 0) -> object:
+    if isinstance(values, Padded) and 0 in values.padded_axes:
+        return start + values.sum(0, dtype=torch.long if values.dtype == torch.bool else values.dtype)
+    return sum(values, start)
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -86,7 +94,7 @@ IMPORTABLE[id(math)] = _MATH
 
 # Those of "len" change nothing for other values. `type(x) is int` tells the others apart, so they come on demand.
 SHADOWS: Dict[str, Dict[str, Any]] = {
-    "len": {"len": _len, "max": _extreme(max), "min": _extreme(min), "print": _print},
+    "len": {"len": _len, "max": _extreme(max), "min": _extreme(min), "sum": _sum, "print": _print},
     "int": {"int": Conversion("int", (int,), {"dtype": np.dtype(int)})},
     "float": {"float": Conversion("float", (float,), {"dtype": np.dtype(float)})},
 }
