@@ -1,7 +1,9 @@
 """Each node's edges of one type, and drawing some of them."""
 
-from typing import Optional, Tuple
+from types import ModuleType
+from typing import Dict, List, Optional, Tuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,24 +20,36 @@ def at(values: Tensor, places: Tensor) -> Tensor:
     return values.index_select(0, places)
 
 
-def ragged_range(counts: Tensor) -> Tuple[Tensor, Tensor]:
-    """For groups of these sizes laid end to end: each entry's group, and its place in that group."""
-    group = torch.repeat_interleave(counts)
-    starts = counts.cumsum(0) - counts
-    return group, torch.arange(len(group), device=counts.device) - at(starts, group)
+def where(flags: Tensor) -> Tensor:
+    """The positions that are True. On a CPU, NumPy finds them several times faster."""
+    return torch.from_numpy(np.flatnonzero(flags.numpy())) if flags.is_cpu else flags.nonzero()[:, 0]
+
+
+def ranges(start: Tensor, counts: Tensor) -> Tuple[Tensor, Tensor]:
+    """For ranges of these lengths laid end to end: the number of each entry's range, and the entry."""
+    owner = torch.repeat_interleave(counts)
+    return owner, at(start + counts - counts.cumsum(0), owner).add_(torch.arange(len(owner), device=owner.device))
 
 
 class Adjacency:
-    """The edges grouped by one of their ends. It holds a permutation of the edges, and no copy of them.
+    """The edges grouped by one of their ends. A *place* is a position in that order.
 
     Args:
         near: For each edge, the end from which it is found.
         far: The other end.
         num_nodes: How many nodes ``near`` numbers.
         weight: For each edge, a number in proportion to which it is drawn.
+        time: For each edge, from when on it is seen.
+
+    Attributes:
+        ptr: The first place of each node.
+        entries: For each place, its edge and that edge's far end in one number, which halves the misses of the cache.
+            The edges of a node ascend in time, and then in their ids.
     """
 
-    def __init__(self, near: Tensor, far: Tensor, num_nodes: int, weight: Optional[Tensor] = None) -> None:
+    def __init__(
+        self, near: Tensor, far: Tensor, num_nodes: int, weight: Optional[Tensor] = None, time: Optional[Tensor] = None
+    ) -> None:
         self.near = near
         self.far = far
         self.weight = weight
@@ -43,60 +57,101 @@ class Adjacency:
         for ends in near.split(CHUNK):
             self.ptr[1:].index_add_(0, ends.long(), torch.ones_like(ends, dtype=torch.long))
         self.ptr.cumsum_(0)
-        self.order = torch.empty(len(near), dtype=torch.int32 if len(near) < 2**31 else torch.long, device=near.device)
+        order = torch.empty(len(near), dtype=torch.long, device=near.device)
         free = self.ptr[:-1].clone()
         for start in range(0, len(near), CHUNK):
             ends, edges = near[start : start + CHUNK].long().sort(stable=True)
             nodes, counts = ends.unique_consecutive(return_counts=True)
-            self.order[free[ends] + ragged_range(counts)[1]] = (edges + start).to(self.order.dtype)
+            order[ranges(free[nodes], counts)[1]] = edges + start
             free[nodes] += counts
-        self.cumulative = None if weight is None else self._cumulative_shares(weight)
+        self.times = None if time is None else self._sort_by(time, order)
+        self.cumulative = None if weight is None else self._cumulative_shares(weight, order)
+        self._far_bits = int(far.max()).bit_length() if len(far) else 0
+        for edges in order.split(CHUNK):
+            edges.copy_((edges << self._far_bits) + at(far, edges))
+        self.entries = order
+
+    def index(self) -> Dict[str, Tensor]:
+        """The tensors that drawing reads, by the name of their attribute."""
+        held = vars(self).items()
+        return {name: each for name, each in held if isinstance(each, Tensor) and name not in ("near", "far")}
+
+    def span(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
+        """The first place of each node, and the number of its edges."""
+        start = at(self.ptr, nodes)
+        return start, at(self.ptr, nodes + 1) - start
+
+    def edges_at(self, places: Tensor) -> Tuple[Tensor, Tensor]:
+        """The ids of the edges, and their far ends."""
+        entries = at(self.entries, places)
+        return entries >> self._far_bits, entries.bitwise_and_((1 << self._far_bits) - 1)
 
     def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
-        """Every edge of each node: the place in ``nodes``, ascending, and the edge's id."""
-        start = at(self.ptr, nodes)
-        owner, place = ragged_range(at(self.ptr, nodes + 1) - start)
-        return owner, at(self.order, at(start, owner) + place).long()
+        """Every edge of each node: the position in ``nodes``, ascending, and the edge's id."""
+        owner, places = ranges(*self.span(nodes))
+        return owner, self.edges_at(places)[0]
 
-    def draw(self, nodes: Tensor, fan_out: int, replace: bool, generator: torch.Generator) -> Tuple[Tensor, Tensor]:
-        """Up to ``fan_out`` edges of each node, or all for -1, in the form that ``all`` returns."""
+    def count_until(self, start: Tensor, degree: Tensor, time: Tensor, inclusive: bool = True) -> Tensor:
+        """How many edges of each span lie before its ``time``, or at it. All spans are bisected at once."""
+        assert self.times is not None
+        given = start - 1, (start + degree - 1).clamp_(min=0), time, self.times
+        xp, (last, end, until, times) = _quickest(*given)
+        for bit in reversed(range(int(degree.max()).bit_length() if degree.numel() else 0)):
+            found = times[xp.minimum(last + (1 << bit), end)]
+            last += (found <= until if inclusive else found < until) * (1 << bit)
+        return torch.minimum(given[0] + 1 - start, degree)
+
+    def draw(
+        self, start: Tensor, degree: Tensor, fan_out: int, replace: bool, generator: torch.Generator
+    ) -> Tuple[Tensor, Tensor]:
+        """Up to ``fan_out`` places of each span, or all for -1, in the form that ``ranges`` returns."""
         if fan_out < 0:
-            return self.all(nodes)
-        draws = len(nodes) * fan_out if replace else 0
+            return ranges(start, degree)
+        draws = len(start) * fan_out if replace else 0
         if draws > CHUNK and draws * _BYTES_PER_DRAW > machine_memory():
             raise MemoryError(
-                f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(nodes):,} nodes, "
+                f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(start):,} nodes, "
                 "which do not fit in memory. Lower it, or pass -1 to take each edge once."
             )
-        start = at(self.ptr, nodes)
-        degree = at(self.ptr, nodes + 1) - start
-        crowded = degree > fan_out
         counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
-        owner, place = ragged_range(counts)
+        owner, places = ranges(start, counts)
         if replace:
-            place = self._independent(at(start, owner), at(degree, owner), generator)
-        elif fan_out and crowded.any():
-            chosen = self._distinct(start[crowded], degree[crowded], fan_out, generator)
-            place.masked_scatter_(at(crowded, owner), chosen.contiguous())
-        edges = at(self.order, at(start, owner) + place).long()
+            first = at(start, owner)
+            places = first + self._independent(first, at(degree, owner), generator)
+        elif fan_out and len(crowded := where(degree > fan_out)):
+            first = at(start, crowded)
+            chosen = first + self._distinct(first, at(degree, crowded), fan_out, generator)
+            slots = at(counts.cumsum(0), crowded) + torch.arange(-fan_out, 0, device=start.device)[:, None]
+            places.scatter_(0, slots.flatten(), chosen.flatten())
         if self.weight is None:
-            return owner, edges
-        possible = self.weight[edges] > 0
-        return owner[possible], edges[possible]
+            return owner, places
+        possible = at(self.weight, self.edges_at(places)[0]) > 0
+        return owner[possible], places[possible]
 
-    def _cumulative_shares(self, weight: Tensor) -> Tensor:
+    def _sort_by(self, time: Tensor, order: Tensor) -> Tensor:
+        """Sort each node's edges in ``order``, and return their times."""
+        times, marks = torch.empty_like(time), torch.arange(0, len(order), CHUNK, device=order.device)
+        bounds = [*self.ptr[torch.searchsorted(self.ptr, marks)].tolist(), len(order)]
+        for start, stop in zip(bounds, bounds[1:]):
+            edges = order[start:stop]
+            ascending, by_time = at(time, edges).sort(stable=True)
+            by_node = at(at(self.near, edges), by_time).sort(stable=True)[1]
+            times[start:stop], order[start:stop] = at(ascending, by_node), at(edges, at(by_time, by_node))
+        return times
+
+    def _cumulative_shares(self, weight: Tensor, order: Tensor) -> Tensor:
         """Each node's weights are scaled to add up to one, or heavy nodes would round away those of light ones."""
         totals = torch.zeros(len(self.ptr) - 1, dtype=torch.float64, device=weight.device)
         for ends, weights in zip(self.near.split(CHUNK), weight.split(CHUNK)):
             totals.index_add_(0, ends.long(), weights.double())
         shares = totals.new_zeros(len(weight) + 1)
-        for part, edges in zip(shares[1:].split(CHUNK), self.order.split(CHUNK)):
-            part.copy_((weight[edges.long()] / totals[self.near[edges.long()].long()]).nan_to_num(0))
+        for part, edges in zip(shares[1:].split(CHUNK), order.split(CHUNK)):
+            part.copy_((weight[edges] / totals[self.near[edges].long()]).nan_to_num(0))
         return shares.cumsum_(0)
 
     def _independent(self, start: Tensor, degree: Tensor, generator: torch.Generator) -> Tensor:
-        """One place among each node's edges."""
-        chance = _uniform(start.shape, generator)
+        """One offset into each span."""
+        chance = _uniform(start, generator)
         if self.cumulative is None:
             return (chance * degree).long()
         low, high = self.cumulative[start], self.cumulative[start + degree]
@@ -104,9 +159,9 @@ class Adjacency:
         return torch.minimum(place, degree - 1)
 
     def _distinct(self, start: Tensor, degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """``[nodes, count]``: different places among the edges of nodes that have more than ``count``."""
+        """``[count, spans]``: different offsets into spans that have more than ``count`` edges."""
         if self.weight is None and count <= _FLOYD_LIMIT:
-            return _floyd(degree, count, generator)
+            return _floyd(degree.int() if len(self.entries) < 2**31 else degree, count, generator)
         # Independent draws, less their repeats, are draws without replacement. So a hub's edges need not be read.
         shape = (len(start), _TRIES_PER_DRAW * count)
         tries = self._independent(start[:, None].expand(shape), degree[:, None].expand(shape), generator)
@@ -114,32 +169,41 @@ class Adjacency:
         is_new = torch.ones_like(tries, dtype=torch.bool).scatter(1, turn[:, 1:], ordered[:, 1:] != ordered[:, :-1])
         rank = is_new.cumsum(1)
         enough = rank[:, -1] >= count
-        places = tries.new_empty(len(start), count)
-        places[enough] = tries[is_new & (rank <= count) & enough[:, None]].view(-1, count)
-        places[~enough] = self._race(start[~enough], degree[~enough], tries[~enough], count, generator)
-        return places
+        offsets = tries.new_empty(len(start), count)
+        offsets[enough] = tries[is_new & (rank <= count) & enough[:, None]].view(-1, count)
+        offsets[~enough] = self._race(start[~enough], degree[~enough], tries[~enough], count, generator)
+        return offsets.t()
 
     def _race(self, start: Tensor, degree: Tensor, won: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """Add to the places already ``won`` the edges that arrive first, at a rate of their weight."""
-        owner, place = ragged_range(degree)
-        time = -torch.log1p(-_uniform(owner.shape, generator))
+        """Add to the offsets already ``won`` the edges that arrive first, at a rate of their weight."""
+        owner, offset = ranges(torch.zeros_like(start), degree)
+        time = -torch.log1p(-_uniform(owner, generator))
         if self.weight is not None:
-            time = time / self.weight[self.order[start[owner] + place].long()].abs()  # A weight may be -0.0.
+            time = time / self.weight[self.edges_at(start[owner] + offset)[0]].abs()  # A weight may be -0.0.
         time[(degree.cumsum(0) - degree)[:, None] + won] = -1
         by_time = time.argsort()
         by_node = by_time[owner[by_time].sort(stable=True)[1]]
-        return place[by_node[place < count]].view(-1, count)
+        return offset[by_node[offset < count]].view(-1, count)
 
 
-def _uniform(shape: Tuple[int, ...], generator: torch.Generator) -> Tensor:
+def _quickest(*tensors: Tensor) -> Tuple[ModuleType, List[Tensor]]:
+    """A library, and the tensors as its arrays. On a CPU, a loop of small calls takes NumPy a third of the time."""
+    return (np, [cast(Tensor, each.numpy()) for each in tensors]) if tensors[0].is_cpu else (torch, list(tensors))
+
+
+def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Drawn on the host, so that every device gets the same samples."""
     # Single precision has too few values to treat a hub's edges alike.
-    return torch.rand(shape, generator=generator, dtype=torch.float64, device=generator.device)
+    return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.device)
 
 
 def _floyd(degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Floyd's uniform subsets, for all nodes at once and in a time that does not depend on the degree."""
-    last = degree - count + torch.arange(count, device=degree.device)[:, None]
-    places = (_uniform(last.shape, generator) * (last + 1)).long()
+    last = degree + torch.arange(-count, 0, dtype=degree.dtype, device=degree.device)[:, None]
+    offsets = _uniform(last, generator).mul_(last + 1).to(last.dtype)
+    xp, (chosen, spare) = _quickest(offsets, last)
     for turn in range(1, count):
-        places[turn] = torch.where((places[:turn] == places[turn]).any(0), last[turn], places[turn])
-    return places.t()
+        later = chosen[turn:]
+        # A repeat takes its spare offset, which is never lower. This is faster than `where`, which branches.
+        xp.maximum(later, (later == chosen[turn - 1]) * spare[turn:], out=later)
+    return offsets

@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch_geometric.data.data import BaseData
 
 from padlight.batching.schema.field_names import Fields, base_name, fields_of, store_of
+from padlight.batching.schema.frames import frame_tensors, is_frame, with_tensors
 
 Tree = TypeVar("Tree")
 IsLeaf = Optional[Callable[[Any], bool]]
@@ -42,6 +43,8 @@ def rebuilt(tree: Any, items: List[Any]) -> Any:
 
 
 def _copy_with(tree: Tree, items: List[object]) -> Tree:
+    if is_frame(tree):
+        return with_tensors(tree, items)
     result = copy.copy(tree)
     holder = fields_of(result) if isinstance(result, BaseData) else result if isinstance(result, dict) else None
     for (key, _), item in zip(list((attributes_of(result) if holder is None else holder).items()), items):
@@ -150,6 +153,8 @@ def _entries(tree: object) -> Optional[Entries]:
         return list(enumerate(tree))
     if isinstance(tree, BaseData):
         return [(_Field((store_of(key), base_name(key))), value) for key, value in fields_of(tree).items()]
+    if is_frame(tree):
+        return list(frame_tensors(tree).items())
     return list(attributes_of(tree).items()) if dataclasses.is_dataclass(tree) and not isinstance(tree, type) else None
 
 
@@ -157,7 +162,7 @@ def _entries_in_batch(tree: object, outer: Tuple[object, ...]) -> Optional[Entri
     """As ``_entries``, and those of any object that holds tensors. ``outer`` has what lies around it."""
     if isinstance(tree, (Tensor, str, int, float, type, ModuleType, Module)) or any(tree is each for each in outer):
         return None
-    if any(isinstance(each, BaseData) for each in outer) and not _holds_tensors(tree):
+    if any(isinstance(each, BaseData) for each in outer) and not (_holds_tensors(tree) or is_frame(tree)):
         return None
     own = _entries(tree)
     is_plain = own is not None and all(isinstance(each, (dict, list, tuple)) for each in outer)
@@ -181,7 +186,7 @@ def _inside(tree: object, is_leaf: IsLeaf) -> IsLeaf:
     """In a PyG object, a container without tensors, such as a list of names, is one leaf."""
     if not isinstance(tree, BaseData):
         return is_leaf
-    return lambda field: not _holds_tensors(field) or bool(is_leaf and is_leaf(field))
+    return lambda field: not (_holds_tensors(field) or is_frame(field)) or bool(is_leaf and is_leaf(field))
 
 
 def _holds_tensors(field: object) -> bool:
