@@ -136,7 +136,8 @@ def replay_one_batch(module, data, args, pass_turn):
     # Here, as a baseline may not have them.
     from padlight.batching.padding.real_rows import real_rows
     from padlight.runtimes.base import Update
-    from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+    from padlight.runtimes.captures import CudaGraphs
+    from padlight.runtimes.cuda import CudaRuntime
     from padlight.runtimes.replay import Call, ReplayRuntime
     from padlight.runtimes.step_inputs import Stacked
     from padlight.tracing.recording import StepSpec
@@ -156,7 +157,7 @@ def replay_one_batch(module, data, args, pass_turn):
     for _ in range(2):
         runtime.run("train", StepSpec(module, module.training_step), batch, True)
     stage = runtime.stages["train"]
-    (trace,), ((execute, read, _),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
+    (trace,), ((execute, read, *_),), inputs = stage.traces.known, stage.prepared.values(), stage.traces.inputs(batch)
     state, tensors = trace.state(), trace.arguments(inputs, trace.values(inputs, {}))
     call = Call(Stacked([tensors[place][None] for place in (*read, -1)]), None, [])
     parameters = [slot.get() for slot in trace.trained]

@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import sys
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -29,17 +30,28 @@ COLUMNS = (
 
 
 def race(model, batch_size, args):
-    """The settings take turns epoch by epoch, so that a slow spell of the machine meets them all."""
-    context, waiting, processes, results = multiprocessing.get_context("spawn"), {}, {}, {}
+    """The settings take turns epoch by epoch, so that a slow spell of the machine meets them all.
+
+    Returns the results by name, and the names of those that failed or overran their turn.
+    """
+    context, waiting, processes, results, failed = multiprocessing.get_context("spawn"), {}, {}, {}, []
 
     def finish_turn(name):
-        found = waiting[name].recv()
-        if found is not None:
+        try:
+            found = waiting[name].recv() if waiting[name].poll(args.turn_limit) else False
+        except (EOFError, ConnectionError):
+            found = False
+        if found is False:
+            print(f"{name!r} has failed, or has taken over {args.turn_limit} s for one turn.", flush=True)
+            failed.append(name)
+            processes[name].kill()
+        elif found is not None:
             results[name] = found
+        if found is not None:
             del waiting[name]
-            processes[name].join()  # Its exit would take time from the next one's turn.
+            processes[name].join(args.turn_limit)  # Its exit would take time from the next one's turn.
 
-    with tempfile.TemporaryDirectory() as caches:
+    with tempfile.TemporaryDirectory() as caches, ExitStack() as at_the_end:
         chosen = [name for name in names(model, args.workers, args.jax) if name in (args.settings or [name])]
         earlier = [name + BASELINE for name in (EAGER, STATIC) if name in chosen and args.baseline]
         for name in chosen + earlier + [WITHOUT + part for part in args.without]:
@@ -52,6 +64,7 @@ def race(model, batch_size, args):
             # A new process takes over this one's search path.
             with mock.patch("sys.path", [str(args.baseline / "src"), *sys.path] if name in earlier else sys.path):
                 processes[name].start()
+            at_the_end.callback(processes[name].kill)  # Python would wait for it at its own exit.
             theirs.close()
             if not args.brief:
                 finish_turn(name)
@@ -59,9 +72,10 @@ def race(model, batch_size, args):
             finish_turn(name)
         while waiting:
             for name, pipe in list(waiting.items()):
-                pipe.send(None)
+                with suppress(ConnectionError):
+                    pipe.send(None)
                 finish_turn(name)
-    return results
+    return results, failed
 
 
 def peers(results):
@@ -127,6 +141,7 @@ def main():
     parser.add_argument("--without", nargs="+", choices=SWITCHES, default=[], help="also run with each of these off")
     parser.add_argument("--jax", action="store_true", help="race the GINE in jitted JAX too, which you must install")
     parser.add_argument("--brief", action="store_true", help="start the settings together, and compare training only")
+    parser.add_argument("--turn-limit", type=int, default=1800, help="seconds after which a setting's turn is ended")
     parser.add_argument("--limit", type=int, help="use only this many molecules")
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     parser.add_argument("--results", type=Path, default=Path("runs/epochs.jsonl"), help="gets a line for each table")
@@ -137,12 +152,16 @@ def main():
     if not args.graphs.exists():
         torch.save(featurise(), args.graphs)
     device = torch.cuda.get_device_name() if args.accelerator == "gpu" else f"{torch.get_num_threads()} CPU threads"
-    rows = []
+    rows, has_failed = [], False
     sizes = {
         model: args.batch_sizes or (KINDS[model].sizes if model in KINDS else (32, 128, 1024)) for model in args.models
     }
     for model, batch_size in ((each, size) for each in args.models for size in sizes[each]):
-        results = race(model, batch_size, args)
+        results, failed = race(model, batch_size, args)
+        has_failed |= bool(failed)
+        if not any(name.startswith("stock") or name == EAGER for name in results):
+            print(f"{model} at batch size {batch_size} has no peer to be compared with.", flush=True)
+            continue
         rows.append((model, batch_size, results))
         print(f"\n{model}, batch size {batch_size}, {device}, torch {torch.__version__}\n")
         print(brief_table(rows) if args.brief else table(results, batch_size), flush=True)
@@ -150,6 +169,7 @@ def main():
             print(
                 json.dumps({"model": model, "batch_size": batch_size, "device": device, "results": results}), file=file
             )
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 python benchmarks/host.py
 python benchmarks/host.py --counts
+python benchmarks/host.py --processes
 """
 
 import argparse
@@ -11,19 +12,23 @@ import time
 import warnings
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import lightning as L
 import torch
 from torch_geometric.loader import DataLoader
-from workloads import Padded, featurise, molecules
+from torch_geometric.nn import GIN, global_add_pool
+from workloads import MODELS, Padded, Stock, featurise, molecules
 
 import padlight
 from padlight.runtimes.cuda import CudaRuntime
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from cuda_double import OnRecordedGraphs, Traffic
+from process_support import in_two_processes
 
 ROUNDS = 9
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather_object")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -37,7 +42,7 @@ class IdleGraphs:
         return 1 << 40
 
     def warm_up(self, work):
-        return work()
+        return work(), False
 
     def capture(self, work):
         return lambda: None, work()
@@ -54,13 +59,69 @@ def per_batch(loader):
     return (time.perf_counter() - start) / count
 
 
+class Clock(L.Callback):
+    """Times whole epochs, and the pause from the end of an epoch's last call to the end of the next one's first."""
+
+    def __init__(self):
+        self.ends, self.pauses, self.latest = [], [], None
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        before, self.latest = self.latest, time.perf_counter()
+        if batch_idx == 0 and before is not None:
+            self.pauses.append(self.latest - before)
+
+    def on_train_epoch_end(self, *args):
+        self.ends.append(time.perf_counter())
+
+    @property
+    def epoch(self):
+        return median(end - start for start, end in zip(self.ends, self.ends[1:]))
+
+
+def timed(module, data, **options):
+    clock = Clock()
+    L.Trainer(accelerator="cpu", max_epochs=ROUNDS + 1, callbacks=[clock], **QUIET, **options).fit(module, data)
+    return clock
+
+
 def per_update(graphs, batch_size, iterations):
-    marks, data = [], padlight.PaddedDataModule(graphs, batch_size=batch_size)
-    clock = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: marks.append(time.perf_counter()))
-    strategy = OnIdleGraphs(device_iterations=iterations)
-    trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=ROUNDS + 1, callbacks=[clock], **QUIET)
-    trainer.fit(Padded("gine"), data)
-    return median(end - start for start, end in zip(marks, marks[1:])) / len(data.train_dataloader())
+    data = padlight.PaddedDataModule(graphs, batch_size=batch_size)
+    clock = timed(Padded("gine"), data, strategy=OnIdleGraphs(device_iterations=iterations))
+    return clock.epoch / len(data.train_dataloader())
+
+
+class SmallGIN(torch.nn.Module):
+    fields = ()
+
+    def __init__(self):
+        super().__init__()
+        self.convs, self.head = GIN(9, 32, 3, norm="batch_norm"), torch.nn.Linear(32, 1)
+
+    def forward(self, x, edge_index, batch, num_graphs):
+        return self.head(global_add_pool(self.convs(x, edge_index), batch, num_graphs))
+
+
+def race_processes(path):
+    """Runs in both processes. The settings take turns twice."""
+    quieten()
+    torch.set_num_threads(1)
+    MODELS["gin"] = SmallGIN
+    graphs, seconds = molecules(path, "gin"), {}
+    for name, iterations in [("Stock DDP", 0), ("Static", 1), ("Static, 16 iterations", 16)] * 2:
+        if iterations:
+            module, data = Padded("gin"), padlight.PaddedDataModule(graphs, batch_size=32)
+        else:
+            module, data = Stock("gin", False), DataLoader(graphs, 32, shuffle=True)
+        strategy = padlight.StaticStrategy(True, iterations) if iterations else "ddp"
+        seconds.setdefault(name, []).append(timed(module, data, strategy=strategy, devices=2).epoch)
+    for name, own in seconds.items() if torch.distributed.get_rank() == 0 else ():
+        rates = ", ".join(f"{len(graphs) / each:,.0f}" for each in own)
+        print(f"| {name} | {rates} | {sum(seconds['Stock DDP']) / sum(own):.2f} |", flush=True)
+
+
+def print_processes(path):
+    print("| Two processes of one thread | Graphs per second, in two runs | Ratio |", "|---" * 3 + "|", sep="\n")
+    in_two_processes(race_processes, path, seconds=900)
 
 
 class Empty(L.LightningModule):
@@ -91,10 +152,17 @@ def python_calls(module, data, **options):
 
 
 class Calls(L.Callback):
-    """The launches and the reads of each call, from the end of one to the end of the next, in the second epoch."""
+    """The launches, reads, collectives and replays of each call, up to its end, in the second epoch."""
 
     def __init__(self):
-        self.traffic, self.totals = None, []
+        self.traffic, self.totals, self.sent = None, [], 0
+
+    def counting(self, collective):
+        def call(*args, **kwargs):
+            self.sent += 1
+            return collective(*args, **kwargs)
+
+        return call
 
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 1:
@@ -104,32 +172,53 @@ class Calls(L.Callback):
     def on_train_batch_end(self, *args):
         if self.traffic is not None:
             graphs = self.traffic.graphs
-            self.totals.append((len(self.traffic.launches) + graphs.uploads, len(self.traffic.reads)))
+            launches = len(self.traffic.launches) + graphs.uploads
+            self.totals.append((graphs.replays, launches, self.sent, len(self.traffic.reads)))
 
     def on_train_end(self, *args):
         self.traffic.stop()
 
 
-def traffic(graphs, iterations=1, **options):
+class Cycling(Padded):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+def print_traffic(name, graphs, iterations=1, kind=Padded, **options):
     """Of the median call. It does not gather the next steps, which is done once in 64 updates."""
     calls, strategy = Calls(), OnRecordedGraphs(device_iterations=iterations)
     trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=2, callbacks=[calls], **QUIET, **options)
-    updates = 20 if iterations == 1 else 112
-    trainer.fit(Padded("gine"), padlight.PaddedDataModule(graphs[: 2 * updates], batch_size=2))
-    return list(map(str, torch.tensor(calls.totals).diff(dim=0).median(0).values.tolist()))
+    data = padlight.PaddedDataModule(graphs[: 40 if iterations == 1 else 224], batch_size=2)
+    counting = {each: calls.counting(getattr(torch.distributed, each)) for each in COLLECTIVES}
+    with mock.patch.multiple(torch.distributed, **counting):
+        trainer.fit(kind("gine"), data)
+    counts = torch.tensor(calls.totals).diff(dim=0).median(0).values.tolist()
+    if trainer.is_global_zero:
+        print(f"| {name} | {' | '.join(map(str, counts))} | {'yes' if any(strategy.graphs.holds_update()) else 'no'} |")
+
+
+def count_in_processes(graphs):
+    quieten()
+    print_traffic("Two processes", graphs, devices=2)
 
 
 def print_counts(graphs):
+    print("| A steady call | Replays | Other launches | Collectives | Host reads | Update in a graph |")
+    print("|---" * 6 + "|")
+    print_traffic("One update", graphs)
+    print_traffic("16 updates", graphs, 16)
+    print_traffic("Clipping", graphs, gradient_clip_val=1.0)
+    print_traffic("`OneCycleLR`", graphs, kind=Cycling)
+    print_traffic("One of four accumulated batches", graphs, accumulate_grad_batches=4)
+    sys.stdout.flush()
+    in_two_processes(count_in_processes, graphs[:40])
     data = padlight.PaddedDataModule(graphs, batch_size=32)
     calls = [python_calls(Padded("gine"), data, strategy=OnIdleGraphs(device_iterations=count)) for count in (1, 16)]
     updates = len(data.train_dataloader())
-    empty = python_calls(Empty(), range(updates))
-    launches, reads = zip(traffic(graphs), traffic(graphs, 16), traffic(graphs, accumulate_grad_batches=4))
-    print("| Measure | One update in a call | 16 iterations | Accumulating 4 batches |", "|---" * 4 + "|", sep="\n")
-    print(f"| Python calls for each update | {calls[0] / updates:,.0f} | {calls[1] / updates:,.0f} | |")
-    print(f"| Launches and copies outside the CUDA graph, in a steady call | {' | '.join(launches)} |")
-    print(f"| Host reads in a steady call | {' | '.join(reads)} |")
-    print(f"\nAn empty Lightning step makes {empty / updates:,.0f} Python calls.")
+    one, sixteen, empty = (f"{each / updates:,.0f}" for each in (*calls, python_calls(Empty(), range(updates))))
+    print(f"\nAn update makes {one} Python calls, and {sixteen} among 16. An empty Lightning step makes {empty}.")
 
 
 def print_times(graphs):
@@ -145,17 +234,27 @@ def print_times(graphs):
         stock, ours = map(median, zip(*(list(map(per_batch, loaders)) for _ in range(ROUNDS))))
         steps = " | ".join(f"{1000 * per_update(graphs * 4, size, count):.2f}" for count in (1, 16))
         print(f"| {size} | {1000 * stock:.2f} | {1000 * ours:.2f} | {stock / ours:.1f} | {steps} |", flush=True)
+    pauses = timed(Padded("gine"), padlight.PaddedDataModule(graphs, batch_size=128), strategy=OnIdleGraphs()).pauses
+    print(f"\nBetween two epochs at batch size 128, the host pauses for {1000 * median(pauses):.1f} ms.")
+
+
+def quieten():
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "padlight could not|(?s:.*)eagerly, which is slower")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--counts", action="store_true", help="count calls, launches and reads instead of timing")
+    parser.add_argument("--processes", action="store_true", help="time a small GIN in two CPU processes, beside DDP")
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "padlight could not|(?s:.*)eagerly, which is slower")
+    quieten()
     if not args.graphs.exists():
         args.graphs.parent.mkdir(parents=True, exist_ok=True)
         torch.save(featurise(), args.graphs)
-    (print_counts if args.counts else print_times)(molecules(args.graphs, "gine"))
+    if args.processes:
+        print_processes(args.graphs)
+    else:
+        (print_counts if args.counts else print_times)(molecules(args.graphs, "gine"))

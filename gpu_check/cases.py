@@ -22,15 +22,18 @@ from torch_geometric.utils import to_dense_adj, to_dense_batch
 
 import padlight
 from padlight.batching.padding.metadata import padding_of
+from padlight.batching.padding.real_rows import real_rows
 from padlight.batching.padding.steps import step_of
 from padlight.lowering.tensor import Padded
-from padlight.runtimes.cuda import CudaGraphs, CudaRuntime
+from padlight.runtimes.captures import CudaGraphs
+from padlight.runtimes.cuda import CudaRuntime
 
 from cuda_double import RecordedGraphs, Traffic, host_work_on_meta
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 WIDTH = 16
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 on_both_paths = pytest.mark.parametrize("path", ["planned", "built"])
 
 
@@ -138,20 +141,20 @@ def _seeded():
 def fit(module, data, path="planned", iterations=1, compile=False, callbacks=(), ckpt_path=None, **options):
     """Train in batches of four, and require that the steps took ``path``."""
     steps, strategy = Steps(), Captured(compile, iterations)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     callbacks = [steps, *callbacks, *[Looking()] * (path == "built")]
-    options = {"max_epochs": 1, "num_sanity_val_steps": 0, **quiet, **options}
+    options = {"max_epochs": 1, "num_sanity_val_steps": 0, **QUIET, **options}
     trainer = L.Trainer(accelerator=DEVICE, devices=1, strategy=strategy, callbacks=callbacks, **options)
     trainer.fit(module, padlight.PaddedDataModule(data, graphs(16), batch_size=4), ckpt_path=ckpt_path)
     assert {"planned": steps.built <= iterations + 1, "built": steps.built == len(steps.ids), "any": True}[path]
     return trainer, steps
 
 
+def flat(net):
+    return torch.cat([each.detach().flatten().double().cpu() for each in net.parameters()])
+
+
 def assert_stock_agrees(module, start, data, updates, tolerance=1e-3, dtype=None):
     """Train ``start`` on the graphs of each update. The tolerance is a share of the way that the weights have come."""
-
-    def flat(net):
-        return torch.cat([each.detach().flatten().double().cpu() for each in net.parameters()])
 
     stock = copy.deepcopy(start).to(DEVICE)
     optimizer, losses = module.make_optimizer(stock.parameters()), []
@@ -324,13 +327,100 @@ def test_a_cpu_tensor_in_a_global_is_named_and_the_step_runs_without_a_capture()
             assert_trains_as_stock(net, is_captured=False)
 
 
-def test_after_a_failed_capture_the_step_runs_and_the_next_capture_works():
+@pytest.mark.parametrize("is_noticed", [True, False], ids=["noticed", "unnoticed"])
+def test_a_step_that_waits_runs_without_a_capture_and_the_next_capture_works(is_noticed, monkeypatch):
+    kind = CudaGraphs if ON_GPU else RecordedGraphs
+    if not is_noticed:  # So that the capture fails.
+        monkeypatch.setattr(kind, "warm_up", lambda self, work, stock=kind.warm_up: (stock(self, work)[0], False))
+
     def call(layer, h, batch):
         return pooled(h @ torch.linalg.inv(layer.weight / 4 + torch.eye(WIDTH, device=h.device)), batch)
 
     with pytest.warns(UserWarning, match="could not capture.*waits for the GPU"):
         assert_trains_as_stock(Net(nn.Linear(WIDTH, WIDTH, bias=False), call), is_captured=False)
     test_dropout_differs_between_replays("planned", 1, False)
+
+
+@pytest.mark.parametrize("compile", [True])
+@pytest.mark.parametrize("name", ["GatedGraphConv", "Set2Set"])
+def test_recurrent_layers(name, compile):
+    """Without cuDNN, CUDA has fused cells that a CPU never meets."""
+    gated = name == "GatedGraphConv"
+    net = Net(gnn.GatedGraphConv(WIDTH, 2), convolved) if gated else Net(gnn.aggr.Set2Set(WIDTH, 2), aggregated)
+    assert_trains_as_stock(net, compile=compile)
+
+
+def by_forces(layer, h, batch):
+    with torch.enable_grad():
+        pos, (row, col) = batch.x.detach().requires_grad_(), batch.edge_index
+        energy = layer((pos[row] - pos[col]).square()).tanh().sum()
+        (forces,) = torch.autograd.grad(energy, pos, create_graph=True)
+    return pooled(h * forces.square().sum(1, keepdim=True).tanh(), batch)
+
+
+@pytest.mark.parametrize("compile", [True])
+def test_forces(compile):
+    assert_trains_as_stock(Net(nn.Linear(4, 3), by_forces), compile=compile, inference_mode=False)
+
+
+@pytest.mark.parametrize("compile", [True])
+def test_a_sampled_graph(compile):
+    class Sampled(Module):
+        def forward(self, batch):
+            return self.net(batch.x, batch.edge_index)
+
+        def configure_targets(self):
+            return padlight.Target("y", "node", nn.MSELoss())
+
+    graph = Data(x=torch.randn(400, 4), edge_index=torch.randint(400, (2, 2000)), y=torch.randn(400, 1))
+    start, served = gnn.GraphSAGE(4, WIDTH, 2, 1), {"num_neighbors": [4, 3], "batch_size": 16}
+    module, strategy = Sampled(copy.deepcopy(start)), Captured(compile)
+    trainer = L.Trainer(accelerator=DEVICE, devices=1, strategy=strategy, max_epochs=1, **QUIET)
+    trainer.fit(module, padlight.PaddedNodeDataModule(graph, torch.arange(320), **served))
+    loader = trainer.train_dataloader
+    loader.sampler.set_epoch(0)
+    stock = copy.deepcopy(start).to(DEVICE)
+    optimizer = sgd(stock.parameters())
+    for batch in (real_rows(each).to(DEVICE) for each in loader):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(stock(batch.x, batch.edge_index)[batch.seed_mask], batch.y[batch.seed_mask]).backward()
+        optimizer.step()
+    assert (flat(module.net) - flat(stock)).norm() < 1e-3 * (flat(stock) - flat(start)).norm()
+    assert strategy.graphs.replays >= len(loader) - 3
+
+
+def test_clipping_a_changing_momentum_and_a_hook_on_data_keep_the_capture():
+    class Cycling(Module):
+        def configure_optimizers(self):
+            optimizer = adam(self.parameters())
+            cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 24)
+            return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+        def on_train_batch_end(self, *args):
+            self.net.head.weight.data = self.net.head.weight.data.clamp(-0.2, 0.2)
+
+    start, data = gcn(), graphs(96)
+    module, stock = Cycling(copy.deepcopy(start)), Cycling(copy.deepcopy(start)).to(DEVICE)
+    trainer, steps = fit(module, data, gradient_clip_val=0.1)
+    (optimizer,), (schedule,) = stock.configure_optimizers()
+    for batch in (Batch.from_data_list([data[number] for number in ids]).to(DEVICE) for ids in steps.ids):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(stock.net(batch), batch.y).backward()
+        nn.utils.clip_grad_norm_(stock.parameters(), 0.1)
+        optimizer.step()
+        schedule["scheduler"].step()
+        stock.on_train_batch_end()
+    assert (flat(module) - flat(stock)).norm() < 1e-3 * (flat(stock) - flat(start)).norm()
+    assert trainer.strategy.graphs.replays >= 20
+
+
+def test_a_fit_leaves_no_memory_behind():
+    kept = [fit(Module(gcn(), adam), graphs(48))]
+    before = torch.cuda.memory_allocated() if ON_GPU else 0
+    kept.append(fit(Module(gcn(), adam), graphs(4800), limit_train_batches=12))
+    graphs_in_use = kept[1][0].strategy.graphs
+    assert not (graphs_in_use.sharing if ON_GPU else graphs_in_use.alive)
+    assert not ON_GPU or torch.cuda.memory_allocated() - before < 200_000  # The dataset has five times that.
 
 
 def densely(layer, h, batch):
@@ -358,6 +448,7 @@ LAYERS = {
     "HypergraphConv": lambda: Net(gnn.HypergraphConv(WIDTH, WIDTH), convolved),
     "SortAggregation": lambda: Net(gnn.aggr.SortAggregation(2), aggregated),
     "SetTransformerAggregation": lambda: Net(gnn.aggr.SetTransformerAggregation(WIDTH, heads=2), aggregated),
+    "ChebConv": lambda: Net(gnn.ChebConv(WIDTH, WIDTH, 2), convolved),
     "constants": lambda: Net(None, with_host_tensors),
 }
 

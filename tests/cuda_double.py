@@ -1,6 +1,8 @@
 """Stand-ins for a GPU that run on the CPU. `make gpu-check` imports them too, so they need no development tools."""
 
 import copy
+import gc
+import weakref
 from contextlib import ExitStack
 
 import torch
@@ -24,6 +26,14 @@ def memory_of(tree):
     return {StorageWeakRef(each.untyped_storage()) for each in tree_flatten(tree)[0] if torch.is_tensor(each)}
 
 
+class _Waits(TorchDispatchMode):
+    has_waited = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.has_waited |= func is aten._linalg_check_errors.default
+        return func(*args, **(kwargs or {}))
+
+
 class RecordedGraphs(TorchDispatchMode):
     """Behaves as a capture does: nothing runs, numbers and addresses are fixed, and host reads are errors."""
 
@@ -32,6 +42,7 @@ class RecordedGraphs(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.captured, self.replays, self.uploads = [], 0, 0
+        self.outputs, self.alive = [], weakref.WeakSet()
         self.on_device, self.is_busy = set(), False  # For `Traffic`.
 
     def upload(self, parts):
@@ -46,7 +57,8 @@ class RecordedGraphs(TorchDispatchMode):
         return 1 << 30
 
     def warm_up(self, work):
-        return work()
+        with _Waits() as waits:
+            return work(), waits.has_waited
 
     def capture(self, work):
         calls, self.before = [], {}
@@ -57,21 +69,27 @@ class RecordedGraphs(TorchDispatchMode):
         finally:
             for tensor, value in reversed(self.before.values()):
                 tensor.copy_(value)
-        self.on_device |= memory_of([result for *_, result in calls])
+        self.on_device |= memory_of([call[1:] for call in calls])
+        self.outputs += [weakref.ref(each) for each in outputs if each.is_floating_point()]
 
         def replay():
             self.replays += 1
             self.is_busy = True
+            for output in (each() for each in self.outputs):  # All graphs share their memory.
+                if output is not None:
+                    output.data.fill_(torch.nan)
             for func, args, kwargs, result in calls:
                 for old, new in zip(tree_flatten(result)[0], tree_flatten(func(*args, **kwargs))[0]):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
             self.is_busy = False
 
+        self.alive.add(replay)
         return replay, outputs
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func is not aten._local_scalar_dense.default, "a host read during capture"
+        assert not gc.isenabled(), "the collector could destroy a graph during the capture"
         if func is aten._linalg_check_errors.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         for argument, value in zip(func._schema.arguments, args):
@@ -84,7 +102,9 @@ class RecordedGraphs(TorchDispatchMode):
         return result
 
     def holds_update(self):
-        return [any("_fused_" in str(func) for func, *_ in calls) for calls in self.captured]
+        return [
+            any("_fused_" in str(func) or "_foreach_sub_" in str(func) for func, *_ in calls) for calls in self.captured
+        ]
 
 
 class OnRecordedGraphs(StaticStrategy):
@@ -96,7 +116,7 @@ class OnRecordedGraphs(StaticStrategy):
 class Traffic(TorchDispatchMode):
     """Notes the operators that would start work on a GPU outside a replay, and those that would wait for it.
 
-    A tensor counts as the GPU's if it is a weight, an upload, a result of a capture, or was computed from one of those
+    A tensor counts as the GPU's if it is a weight, an upload, in a capture, or was computed from one of those
     while this mode was on.
     """
 

@@ -130,12 +130,13 @@ def test_inductor_draws_what_the_trace_draws(precision):
     close(*losses, 1e-4 if precision == "32-true" else 0.05)
 
 
-@pytest.mark.parametrize(("epochs", "compiled"), [(2, 1), (600, 2)])
-def test_an_evaluation_is_compiled_only_if_it_is_long_enough(monkeypatch, epochs, compiled):
+@pytest.mark.parametrize(("epochs", "compiled"), [(2, 0), (100_000, 2)])
+def test_a_stage_is_compiled_only_if_it_is_long_enough(monkeypatch, epochs, compiled):
     made = []
     monkeypatch.setattr(compile, "rewrite_and_compile", lambda graph, *_: made.append(None) or graph.forward)
     module, data = Module(Plain()), PaddedDataModule(graphs(10), graphs(10), graphs(10), batch_size=5)
-    run = trainer(strategy="static", max_epochs=epochs, max_steps=1)
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    run = trainer(strategy="static", max_epochs=epochs, callbacks=[stop])
     run.fit(module, data)
     run.test(module, data, verbose=False)
     assert len(made) == compiled

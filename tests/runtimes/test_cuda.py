@@ -52,6 +52,10 @@ def decay(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
 
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 20)
+
+
 def two_groups(parameters):
     first, *rest = parameters
     return torch.optim.AdamW([{"params": [first], "lr": 0.03}, {"params": rest}], lr=0.01, amsgrad=True)
@@ -63,7 +67,7 @@ RECIPES = {
     "AdamW in groups": (two_groups, decay, True),
     "SGD": (lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, nesterov=True), decay, True),
     "RMSprop": (lambda parameters: torch.optim.RMSprop(parameters, lr=0.001), decay, False),
-    "changing momentum": (adam, lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 20), False),
+    "changing momentum": (adam, one_cycle, True),
 }
 DATA = [part.apply(lambda t: t.float() if t.is_floating_point() else t) for part in graphs(30)]
 
@@ -170,7 +174,7 @@ def test_a_retrace_that_gives_the_same_graph_keeps_its_capture():
 
     run = trainer("static", strategy=OnRecordedGraphs(), max_epochs=4)
     run.fit(Scheduled(adam, decay), PaddedDataModule(DATA, batch_size=6))
-    assert run.strategy.graphs.holds_update() == [True, True]  # On built batches, and on planned ones.
+    assert run.strategy.graphs.holds_update() == [True, True]  # On planned batches, and on built ones.
 
 
 @pytest.mark.parametrize(
@@ -180,6 +184,7 @@ def test_a_retrace_that_gives_the_same_graph_keeps_its_capture():
         (lambda x, host: x * torch.tensor([1.0, 2.0]).to(x.device), "_to_copy"),
         (lambda x, host: x * host.to(x.device), "_to_copy"),
         (lambda x, host: x * host.add_(1), "add_"),
+        (lambda x, host: torch.where(x > 0, x, host), "where"),
         (lambda x, host: x * torch.rand_like(x), None),
         (lambda x, host: x * (host + 1), None),
         (lambda x, host: x * int(torch.tensor(3)), None),
@@ -192,8 +197,10 @@ def test_work_on_the_host_is_found(step, operator):
 
 
 def test_a_step_with_work_on_the_host_runs_without_a_capture(monkeypatch):
-    monkeypatch.setattr(RecordedGraphs, "device", torch.device("meta"))  # The whole step is now on the host.
-    monkeypatch.setattr(RecordedGraphs, "free_bytes", lambda self: 0)
+    def on_another_device(graph, device, state):  # The whole step is then on the host.
+        return host_operator(graph, torch.device("meta"), state)
+
+    monkeypatch.setattr("padlight.runtimes.cuda.host_operator", on_another_device)
     module = Configured(adam, decay)
     expected, _ = eager_twin(module)
     run = trainer("static", strategy=OnRecordedGraphs())
@@ -205,7 +212,10 @@ def test_a_step_with_work_on_the_host_runs_without_a_capture(monkeypatch):
 
 def test_after_a_failed_capture_the_step_runs_without_one(monkeypatch):
     def fail(self, work):
-        raise RuntimeError("operation not permitted when stream is capturing")
+        try:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
 
     monkeypatch.setattr(RecordedGraphs, "capture", fail)
     module = Configured(adam, decay)

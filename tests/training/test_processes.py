@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +12,36 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
+from torch_geometric.nn import GCNConv, global_mean_pool
 
-from padlight import PaddedDataModule, PaddedLinkDataModule, PaddedNodeDataModule, collect, create_dataloader
-from padlight.training.run import epoch_metrics
+from padlight import (
+    PaddedDataModule,
+    PaddedLinkDataModule,
+    PaddedNodeDataModule,
+    StaticStrategy,
+    collect,
+    create_dataloader,
+)
+from padlight.batching.padding.metadata import padding_of
+from padlight.training.run import epoch_metrics, termination
 
-from ipu_support import Plain, Updates, by_micro_batch, train_stock, two_losses, two_targets, with_missing_labels
+from cuda_double import OnRecordedGraphs, Traffic
+from ipu_support import (
+    Plain,
+    Updates,
+    by_micro_batch,
+    in_dtype,
+    slow,
+    train_stock,
+    two_losses,
+    two_targets,
+    with_missing_labels,
+)
 from process_support import in_two_processes
 from sampling_support import (
     Batches,
@@ -106,6 +128,150 @@ def test_processes_agree_on_when_to_share_their_scores():
 @pytest.mark.rotated
 def test_the_compiled_step_is_kept():
     in_two_processes(every_stage, "compiled", 27, 11, 3, 1)
+
+
+class Collectives(L.Callback):
+    """Keeps each call's graphs without looking into its batches, and what it has sent, launched and read."""
+
+    def __init__(self):
+        self.updates, self.sent, self.counts, self.traffic = [], [], [], None
+
+    def on_train_start(self, trainer, module):
+        for name in ("all_reduce", "broadcast", "all_gather_object"):
+            stock = getattr(torch.distributed, name)
+            setattr(torch.distributed, name, lambda *a, s=stock, n=name, **k: self.sent.append(n) or s(*a, **k))
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1 and hasattr(trainer.strategy, "graphs"):
+            self.traffic = Traffic(trainer.strategy.graphs, module).start()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.updates += [[padding_of(each).ids.tolist()] for each in (batch if isinstance(batch, list) else [batch])]
+        launches, reads = (self.traffic.launches, self.traffic.reads) if self.traffic else ([], [])
+        self.counts.append((self.sent[:], len(launches), len(reads)))
+        for each in (self.sent, launches, reads):
+            each.clear()
+
+    def on_train_end(self, *args):
+        if self.traffic:
+            self.traffic.stop()
+
+
+class Normalising(nn.Module):
+    """Its loss depends on buffers of two dtypes that each step changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = GCNConv(4, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 1)
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("rows", torch.tensor(300))
+
+    def forward(self, batch):
+        h = self.norm(self.conv(batch.x - self.total / self.rows, batch.edge_index))
+        self.total += batch.x.sum(0)
+        self.rows += batch.num_nodes
+        return {"y": self.head(global_mean_pool(h.tanh(), batch.batch))}
+
+
+def from_the_first_ones_buffers(net, parts):
+    before, outputs = copy.deepcopy(dict(net.named_buffers())), []
+    for part in reversed(parts):
+        buffers = copy.deepcopy(before) if part is not parts[0] else {}
+        outputs.insert(0, torch.func.functional_call(net, buffers, Batch.from_data_list(part))["y"])
+    return {"y": torch.cat(outputs)}
+
+
+def labelled_loss(output, batch):
+    return F.mse_loss(output["y"][~batch.y.isnan()], batch.y[~batch.y.isnan()])
+
+
+def one_collective(is_captured, iterations):
+    termination._SECONDS = float("inf")
+    dtype, tolerance = (torch.float32, 2e-5) if is_captured else (torch.float64, 1e-9)
+    train = in_dtype(with_missing_labels(graphs(78)), dtype)
+    module, seen = Module(Normalising(), dtype=dtype), Collectives()
+    stock, kind = copy.deepcopy(module.net), OnRecordedGraphs if is_captured else StaticStrategy
+    run = two("static", strategy=kind(False, iterations), callbacks=[seen], gradient_clip_val=0.01)
+    run.fit(module, PaddedDataModule(train, batch_size=6))
+    updates = merged(seen)
+    assert sorted(number for update in updates for part in update for number in part) == sorted([*range(78)] * 2)
+    train_stock(updates, stock, train, labelled_loss, sgd(stock.parameters()), from_the_first_ones_buffers, 0.01)
+    close(module.net.state_dict(), stock.state_dict(), tolerance)
+    sent, launches, reads = seen.counts[-2]
+    assert sent == ["all_reduce"] * iterations and reads == 0, seen.counts
+    # Two copies into the graph and one out of it, and for a call the mean of its losses.
+    assert launches == (3 * iterations + 2 * (iterations > 1)) * is_captured, seen.counts
+
+
+@pytest.mark.parametrize("is_captured, iterations", [(True, 1), slow(True, 2), slow(False, 1), slow(False, 3)], ids=str)
+def test_an_update_has_one_collective_and_equals_one_batch(is_captured, iterations):
+    if is_captured and torch.__version__ < "2.11":
+        pytest.skip("CUDA graphs need torch 2.11")
+    in_two_processes(one_collective, is_captured, iterations)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+
+    def forward(self, batch):
+        head = self.heads[0] if batch.num_nodes % 2 else self.heads[1]
+        return {"y": head(global_mean_pool(batch.x, batch.batch))}
+
+
+class Switching(Module):
+    def training_step(self, batch):
+        errors = (self(batch)["y"] - batch.y).square()
+        return errors[batch.y > 0].mean() if self.global_step > 4 else errors.mean()
+
+
+def other_branches():
+    train, module, seen = graphs(60), Switching(TwoHeads()), Collectives()
+    stock, steps = copy.deepcopy(module.net), itertools.count()
+    two("static", callbacks=[seen], max_epochs=1).fit(module, PaddedDataModule(train, batch_size=4))
+    updates = merged(seen)
+    assert any(len({sum(train[n].num_nodes for n in part) % 2 for part in update}) == 2 for update in updates)
+
+    def forward(net, parts):
+        return torch.cat([net(Batch.from_data_list(part))["y"] for part in parts])
+
+    def loss(output, batch):
+        errors = (output - batch.y).square()
+        return errors[batch.y > 0].mean() if next(steps) > 4 else errors.mean()
+
+    train_stock(updates, stock, train, loss, sgd(stock.parameters()), forward)
+    close(module.net.state_dict(), stock.state_dict())
+
+
+@pytest.mark.slow
+def test_processes_may_train_other_weights_and_change_their_labels_by_the_step():
+    in_two_processes(other_branches)
+
+
+def terminated(folder):
+    def fit(callbacks=(), ckpt_path=None):
+        torch.manual_seed(0)
+        options = {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+        module, run = Module(Plain()), two("static", strategy=StaticStrategy(False, 2), **options)
+        run.fit(module, PaddedDataModule(graphs(60), batch_size=3), ckpt_path=ckpt_path)
+        return module.state_dict()
+
+    def ask(trainer, module, outputs, batch, index):
+        if trainer.global_rank == index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    termination._MOST_STEPS = 2
+    with pytest.raises(SystemExit):
+        fit([LambdaCallback(on_train_batch_end=ask), OnExceptionCheckpoint(folder)])
+    assert torch.load(folder / "on_exception.ckpt")["global_step"] in (3, 4)
+    close(fit(ckpt_path=folder / "on_exception.ckpt"), fit(), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(L.__version__ < "2.6", reason="in this Lightning, each process stops by itself")
+def test_all_processes_stop_after_the_same_step_if_one_is_asked_to(tmp_path):
+    in_two_processes(terminated, tmp_path, seconds=60)
 
 
 def batch_norm(runtime):

@@ -265,8 +265,15 @@ DEFAULT_DTYPE = Patch(
 GARBAGE_COLLECTOR = Patch(
     "Python's garbage collector",
     SETTING,
-    "It is off while a step is recorded. It calls Python functions at any time, which would pass for the step's.",
+    "It is off while a step is recorded. It calls Python functions at any time, which would pass for the step's. "
+    "During the capture of a CUDA graph, it could destroy another.",
     f"{_PYTHON}/Doc/library/gc.rst",
+)
+SYNC_DEBUG_MODE = Patch(
+    "`torch.cuda.set_sync_debug_mode`",
+    SETTING,
+    "It warns while a step warms up, so that one that waits for the GPU is not captured.",
+    f"{_TORCH}/cuda/__init__.py",
 )
 BYTECODE = Patch(
     "`sys.dont_write_bytecode`",
@@ -288,6 +295,13 @@ RESUMED_LOOP = Patch(
     ON_INSTANCE,
     "A resumed fit starts its epoch afresh and skips ahead, since Lightning's own way back skips or repeats work. The "
     "methods are replaced for one call.",
+    f"{_LIGHTNING}/loops/training_epoch_loop.py",
+)
+SIGTERM = Patch(
+    "`_broadcast_sigterm_tensor` of a Trainer's epoch loop, and `_sigterm_notifier_fn` of its signal connector",
+    ON_INSTANCE,
+    "Under the static strategy, several processes agree on SIGTERM a few times a second and through the host. "
+    "Lightning would make each wait for its GPU in every step. Both stay on the Trainer.",
     f"{_LIGHTNING}/loops/training_epoch_loop.py",
 )
 METRIC_SYNC = Patch(

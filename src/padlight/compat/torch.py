@@ -4,7 +4,7 @@ import functools
 from contextlib import contextmanager
 from operator import attrgetter
 from types import FrameType
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Type
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Type
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ HAS_HALF_ON_CPU = torch.__version__ >= "2.2"
 # A base for modes that see each operator, after torch has decomposed what it can.
 OperatorMode: Any = _python_dispatch.TorchDispatchMode
 Operator = OpOverload
+Group = Dict[str, Any]  # One of an optimizer's `param_groups`.
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 # Each `apply` of a custom autograd.Function ends in that of the base class, however early it was looked up. From torch
@@ -184,14 +185,18 @@ def autocast_dtypes() -> Dict[str, torch.dtype]:
     return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
 
 
-def add_all(first: Sequence[Tensor], second: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the sum of each pair, made in as few kernels as possible."""
-    return torch._foreach_add(list(first), list(second))
-
-
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:
     """Copy each source into its target, in as few kernels as possible."""
-    torch._foreach_copy_(targets, sources)
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def foreach(name: str) -> Callable[..., List[Tensor]]:
+    """Return the operator ``name`` for lists of tensors, which takes as few kernels as possible."""
+    return getattr(torch, f"_foreach_{name}")
 
 
 def writes_in_place(operator: object) -> bool:
@@ -273,6 +278,11 @@ def assert_on_device(holds: Tensor, message: str) -> None:
 def drop_cublas_workspaces() -> None:
     """Free the scratch memory of cuBLAS, which must not be shared between a CUDA graph and other work."""
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def end_allocating_to_pool(device: torch.device, pool: Tuple[int, int]) -> None:
+    """Do what the end of a capture leaves undone if that has failed. It raises if nothing is left to do."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def tensor_slots(module: torch.nn.Module) -> List[Dict[str, Any]]:

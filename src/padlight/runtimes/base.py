@@ -23,11 +23,12 @@ class StepOutput(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An optimizer's step, with the clipping by norm before it. ``where`` is the line that made the optimizer."""
+    """An optimizer's step, with the clipping before it. ``where`` is the line that made the optimizer."""
 
     optimizer: Optimizer
     max_grad_norm: Optional[float] = None
     where: str = ""
+    max_grad_value: Optional[float] = None
 
 
 class Runtime(ABC):

@@ -63,7 +63,8 @@ def host_operator(graph: GraphModule, device: torch.device, state: Sequence[Tens
 
 
 def _copies(node: Node) -> bool:
-    return "copy" in str(node.target) or name_of(node.target) in ("index", "index_put", "_index_put_impl")
+    """Whether it would upload even a single number of the host."""
+    return "copy" in str(node.target) or name_of(node.target) in ("index", "index_put", "_index_put_impl", "where")
 
 
 def _tensors(

@@ -1,11 +1,12 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
+import math
 import warnings
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Callable, Dict, Hashable, Iterable, List, MutableMapping, NamedTuple, Optional, Sequence, Set, Tuple
-from weakref import WeakKeyDictionary
+from typing import Callable, Dict, Hashable, Iterable, List, MutableMapping, NamedTuple, Optional, Sequence, Tuple
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -18,11 +19,14 @@ from padlight.batching.padding.steps import Steps, step_of
 from padlight.batching.schema.field_names import base_name
 from padlight.masking.batch_weights import BatchWeights
 from padlight.passes.rows import Capacities
+from padlight.runtimes.ahead import Ahead
 from padlight.runtimes.base import Gradients, Runtime, StepOutput, Update
 from padlight.runtimes.compile import compile_graph
 from padlight.runtimes.failures import Step, all_or_nothing, checking
+from padlight.runtimes.gradient_sums import GradientSums
 from padlight.runtimes.host_operators import upload_constants
 from padlight.runtimes.optimising import optimising
+from padlight.runtimes.repaying import ON_CPU, repays
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 from padlight.runtimes.step_inputs import Stacked, StepInputs
 from padlight.tracing.fx_queries import inputs_of, written_in
@@ -40,7 +44,7 @@ class Call(NamedTuple):
 
     Attributes:
         numbers: In place of those in ``stacked``, if the graph takes others than counts, such as ``batch_idx``.
-        further: The vector of the ``BatchWeights``, if there are any.
+        further: The vector of the ``BatchWeights``, if there are any. It may still be on the host.
     """
 
     stacked: Stacked
@@ -63,12 +67,13 @@ class _Prepared(NamedTuple):
     execute: Executable
     read: List[int]  # The positions of the batch's tensors that the graph reads.
     written: List[int]  # The positions of the state that it changes.
+    ahead: Optional[Tuple[Ahead, "_Prepared"]] = None  # What finds its numbers before a replay, and that replay.
+    is_known: bool = False  # Whether this is such a replay, which the host need not wait for.
 
 
 @dataclass
 class _Stage:
     traces: TraceCache
-    compile: bool
     compiled: Dict[str, Tuple[GraphModule, Step]] = field(default_factory=dict)  # By the identity of the trace.
     prepared: Dict[Hashable, _Prepared] = field(default_factory=dict)
     by_trace: MutableMapping[Trace, _Prepared] = field(default_factory=WeakKeyDictionary)
@@ -79,14 +84,23 @@ class _Stage:
 
 
 class ReplayRuntime(Runtime):
-    """Traces each stage's step once, compiles it if asked, and replays it. Lightning makes the update."""
+    """Traces each stage's step once, compiles it if asked, and replays it. Lightning makes the update.
+
+    Attributes:
+        steps_ahead: Tells how many steps the running stage will make in all, which decides whether it is compiled.
+        sums: Where training steps add their gradients, if an update that was taken over spans several batches.
+    """
 
     least_saving = 0.0  # As in `trim_rows`.
+    costs = ON_CPU
+    computes_ahead = False  # It pays only where reading a number would make the host wait.
 
     def __init__(self, compile: bool) -> None:
         super().__init__()
         self.compile = compile
-        self.uncompiled: Set[Hashable] = set()  # The stages that are too short to repay compiling.
+        self.steps_ahead: Callable[[], float] = lambda: math.inf
+        self.sums: Optional[GradientSums] = None
+        self.gathered: WeakSet[Steps] = WeakSet()
         self.shows_progress = False
         self.stages: Dict[Hashable, _Stage] = {}
         self.skip_guard_check = False  # Whether none of the user's code has run since the last replay.
@@ -124,8 +138,12 @@ class ReplayRuntime(Runtime):
         """
         stage = self._stage(key if batch_weights is None else (key, len(batch_weights.vector)), spec, differentiate)
         outputs = self._on_steps(stage, [batch], batch_weights)
+        if outputs:
+            return outputs[0]
+        if batch_weights is not None and batch_weights.vector.is_cpu:
+            batch_weights = BatchWeights(self.upload(batch_weights.vector))
         try:
-            replay = None if outputs or stage.is_eager else self._on_real_rows(stage, batch, batch_weights)
+            replay = None if stage.is_eager else self._on_real_rows(stage, batch, batch_weights)
         except TraceError as error:
             if not may_be_eager:
                 raise
@@ -133,8 +151,7 @@ class ReplayRuntime(Runtime):
             warnings.warn(
                 f"padlight could not trace the step, so it runs eagerly, which is slower. {error}", stacklevel=2
             )
-        outputs = outputs or (replay and replay())
-        return outputs[0] if outputs else self._eagerly(stage, batch, differentiate, batch_weights)
+        return replay()[0] if replay else self._eagerly(stage, batch, differentiate, batch_weights)
 
     def enforcing(self, trace: Trace, step: Step, written: Sequence[int]) -> Step:
         """``step``, made to stop the run if a requirement fails. It changes its inputs at the positions ``written``."""
@@ -143,8 +160,8 @@ class ReplayRuntime(Runtime):
     def raise_failure(self) -> None:
         """Wait for the device, and raise for a requirement that has failed there since its replay returned."""
 
-    def prepare(self, trace: Trace, step: Step) -> Executable:
-        """``step`` takes the state, and then one of ``Call.arguments``."""
+    def prepare(self, trace: Trace, step: Step, written: Sequence[int], delays_update: bool) -> Executable:
+        """``step`` takes the state, and then one of ``Call.arguments``. ``written`` is as in ``enforcing``."""
 
         def execute(state: List[Tensor], call: Call) -> Tuple[List[Sequence[Tensor]], Sequence[Tensor]]:
             (arguments,) = call.arguments()
@@ -174,10 +191,16 @@ class ReplayRuntime(Runtime):
     def take_over_update(self, update: Optional[Update]) -> bool:
         return False
 
-    def update_by_hand(self, gradients: Gradients) -> None:
-        """Make an update that was taken over, but is no part of a replay."""
+    def end_by_hand(self, gradients: Gradients) -> None:
+        """Make an update that was taken over, or add to ``sums``, where that is no part of a replay."""
+
+    def update_from(self, sums: GradientSums) -> None:
+        """Make an update that was taken over, for the parameters of ``sums`` that have a gradient."""
 
     def release(self) -> None:
+        for steps in self.gathered:  # A loader keeps its last ones.
+            steps.gathered.clear()
+        self.sums = None
         self.stages.clear()
 
     def _stage(self, key: Hashable, spec: StepSpec, differentiate: bool) -> _Stage:
@@ -185,7 +208,7 @@ class ReplayRuntime(Runtime):
             capacities = self.capacities.setdefault(repr(key), Capacities())
             settings = optimising(differentiate, capacities, self.least_saving)
             traces = TraceCache(spec, settings, rewrite=_simplify, on_overflow=capacities.note_overflow)
-            self.stages[key] = _Stage(traces, self.compile and key not in self.uncompiled)
+            self.stages[key] = _Stage(traces)
         stage = self.stages[key]
         stage.traces.spec.step, stage.traces.spec.arguments = spec.step, spec.arguments
         return stage
@@ -204,7 +227,16 @@ class ReplayRuntime(Runtime):
         for trace, own in stage.traces.fitting(inputs(batches[0], found[0]), None, self.skip_guard_check, False):
             values = [own, *({**own, **counts} for counts in inputs.counts(steps)[first + 1 : first + count])]
             prepared = stage.by_trace.get(trace)
-            if prepared is None or trace.needs_batch or (count > 1 and not _repeats_for(trace, values[1:])):
+            if prepared is None or trace.needs_batch:
+                return None
+            known = prepared.ahead and prepared.ahead[0].of_steps(trace, inputs, steps)
+            if prepared.ahead and known:
+                ahead, prepared = prepared.ahead
+                for outputs, each in zip(known[first:], values):
+                    ahead.read(trace, outputs, each)
+                if broken(trace.checks, own):
+                    continue
+            if count > 1 and not _repeats_for(trace, values[1:], prepared.is_known):
                 return None
             key = inputs, trace.identity, *trace.record.numbers  # The loader keeps its steps, and a trace its module.
             if key not in steps.gathered:
@@ -223,6 +255,7 @@ class ReplayRuntime(Runtime):
     def _gather(
         self, stage: _Stage, steps: Steps, inputs: StepInputs, trace: Trace, read: List[int]
     ) -> Optional[Stacked]:
+        self.gathered.add(steps)
         on_device = stage.on_device = self.table_on_device(steps)
         tensors, numbers = inputs.gather(steps, read, on_device), inputs.numbers(trace, inputs.counts(steps))
         if tensors is None:
@@ -253,24 +286,25 @@ class ReplayRuntime(Runtime):
         self, trace: Trace, prepared: _Prepared, call: Call, batches: Sequence[Batch], values: Sequence[Values]
     ) -> Optional[Callable[[], List[StepOutput]]]:
         """Make a call, and return the host's part of it. If the trace's checks fail, it is undone instead."""
-        state = trace.state()
+        state, checks = trace.state(), () if prepared.is_known else trace.checks
         with torch.no_grad(), ExitStack() as unless_kept:
-            if trace.checks:
+            if checks:
                 device = call.stacked.tensors[-1].device
                 unless_kept.callback(_undoing([state[index] for index in prepared.written], device))
             outputs, last = prepared.execute(state, call)
-            trace.read(outputs[0], values[0])
-            if broken(trace.checks, values[0]):
+            if not prepared.is_known:
+                trace.read(outputs[0], values[0])
+            if broken(checks, values[0]):
                 return None
-            if trace.checks:  # Only now, as a way that the step should not have taken may break a requirement.
+            if checks:  # Only now, as a way that the step should not have taken may break a requirement.
                 trace.raise_failure(trace.report(outputs[0]))
             unless_kept.pop_all()
 
         def finish() -> List[StepOutput]:
             gradients = trace.with_parameters(last)
             results = list(map(trace.finish, batches, outputs, values))
-            if trace.delays_update and trace.settings.differentiate:
-                self.update_by_hand(gradients)
+            if (checks or trace.optimizer_edits) and trace.settings.differentiate:
+                self.end_by_hand(gradients)
             return [StepOutput(result, gradients) for result in results]
 
         return finish
@@ -295,7 +329,7 @@ class ReplayRuntime(Runtime):
                 loss = loss.detach().clone()  # The step may have kept it.
                 result = {**result, "loss": loss} if isinstance(result, dict) else loss
         if differentiate:
-            self.update_by_hand(gradients)
+            self.end_by_hand(gradients)
         return StepOutput(result, gradients)
 
     def _prepared(
@@ -303,7 +337,8 @@ class ReplayRuntime(Runtime):
     ) -> _Prepared:
         if trace not in stage.by_trace:
             # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
-            key = trace.identity, bool(trace.checks), trace.delays_update, *(slot.identity for slot in trace.trained)
+            waits = bool(trace.checks), bool(trace.optimizer_edits), *trace.record.leaves.values()
+            key = trace.identity, waits, *(slot.identity for slot in trace.trained)
             if key not in stage.prepared:
                 stage.prepared[key] = self._compile(stage, trace, inputs, arguments, is_scaled)
             stage.by_trace[trace] = stage.prepared[key]
@@ -317,22 +352,33 @@ class ReplayRuntime(Runtime):
         if trace.identity not in stage.compiled:
             _mark_fixed_inputs(trace, inputs)
             how = trace.graph, trace.state() + arguments, len(trace.trained), is_scaled, self.shows_progress
-            stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if stage.compile else trace.graph.forward
+            compiles = self.compile and repays(trace.graph, self.steps_ahead(), self.costs)
+            stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if compiles else trace.graph.forward
         graph, compiled = stage.compiled[trace.identity]
         first, count = len(trace.slots), len(arguments) - is_scaled - 1
         nodes, changed = inputs_of(graph), written_in(graph)
         written = [index for index, node in enumerate(nodes[:first]) if node in changed]
         read = [place for place in range(count) if nodes[first + place].users]
         step = _with_own_gradients(trace, _taking_only(compiled, first, read, arguments[:count]))
-        if trace.record.requirements and not trace.checks:
-            step = self.enforcing(trace, step, written)
-        return _Prepared(self.prepare(trace, step), read, written)
+
+        def executable(is_checked: bool) -> Executable:
+            own = self.enforcing(trace, step, written) if trace.record.requirements and not is_checked else step
+            return self.prepare(trace, own, written, is_checked or bool(trace.optimizer_edits))
+
+        prepared = _Prepared(executable(bool(trace.checks)), read, written)
+        ahead = Ahead(trace, trace.record.leaves.values()) if self.computes_ahead and trace.record.leaves else None
+        if ahead is None or not ahead.is_whole or ahead.rounds:
+            return prepared
+        known = _Prepared(executable(False) if trace.checks else prepared.execute, read, written, is_known=True)
+        return prepared._replace(ahead=(ahead, known))
 
 
-def _repeats_for(trace: Trace, values: Sequence[Values]) -> bool:
+def _repeats_for(trace: Trace, values: Sequence[Values], is_known: bool) -> bool:
     """Whether ``trace`` holds for further steps with these ``values``, with no work for the host in between."""
-    needs_host = trace.record.writes or trace.record.leaves or trace.delays_update
-    return not needs_host and not any(broken(trace.conditions, each) for each in values)
+    needs_host = (
+        trace.record.writes or trace.optimizer_edits or (not is_known and (trace.record.leaves or trace.checks))
+    )
+    return not needs_host and not any(broken([*trace.conditions, *trace.checks], each) for each in values)
 
 
 def _taking_only(graph: Step, first: int, read: List[int], examples: List[Tensor]) -> Step:

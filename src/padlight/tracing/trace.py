@@ -207,11 +207,6 @@ class Trace:
         writes = [*self.record.writes, *(Write(slot, None, f"the tensor {slot.key!r}") for slot in in_place)]
         return [w.label for w in writes if is_param_groups(w.whole if w.slot is None else w.slot.holder)]
 
-    @property
-    def delays_update(self) -> bool:
-        """Whether the update has to wait for the host, which checks the replay or sets a learning rate."""
-        return bool(self.checks or self.optimizer_edits)
-
     def fed_back(self) -> List[str]:
         """The Python state that the step changes, and that its next run on the device depends on."""
         names = {

@@ -115,6 +115,17 @@ def configure_launcher(strategy: Strategy) -> None:
     strategy._configure_launcher()
 
 
+def handle_sigterm(trainer: Trainer, note: Callable[[int, object], None], is_agreed: Callable[[], bool]) -> None:
+    """Have a fit ``note`` the signal, and act on it after the first step before which it ``is_agreed``."""
+    loop, connector = trainer.fit_loop.epoch_loop, trainer._signal_connector
+
+    def ask() -> None:
+        connector.received_sigterm = is_agreed() or connector.received_sigterm
+
+    if hasattr(loop, "_broadcast_sigterm_tensor"):  # Lightning 2.3 sends no message.
+        vars(loop)["_broadcast_sigterm_tensor"], vars(connector)["_sigterm_notifier_fn"] = ask, note
+
+
 def synchronises_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 

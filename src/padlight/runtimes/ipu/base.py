@@ -63,7 +63,7 @@ class IPURuntime(Runtime):
     def take_over_update(self, update: Optional[Update]) -> bool:
         """An IPU makes every update itself, and cannot exchange the first for another."""
         assert update is not None
-        checked = IPUUpdate(*update)
+        checked = IPUUpdate(update.optimizer, update.max_grad_norm, update.where)
         self.update = self.update or checked
         self.update.check_unchanged(checked)
         return True

@@ -103,7 +103,7 @@ def _train_eagerly(module: Any, step: Callable[[], Any], batch: Batch) -> Any:
     if run is None or hasattr(module.trainer.strategy, "make_runtime"):
         return step()
     run.start_training_step()
-    batch_weights = run.batch_weights(batch)
+    batch_weights = run.batch_weights([batch])
     if batch_weights is None:
         return step()
     # Undo Lightning's 1/accumulate_grad_batches and DDP's 1/world_size.

@@ -119,20 +119,12 @@ def gather_predictions(trainer: Trainer) -> None:
                 own[:] = list(itertools.chain(*zip(*ranks.gather(own))))[: loader.num_steps()]
 
 
-def sum_over_processes(tensors: Iterable[Tensor]) -> None:
-    _in_place(tensors, torch.distributed.all_reduce)
-
-
-def take_from_first_process(tensors: Iterable[Tensor]) -> None:
-    _in_place(tensors, lambda flat: torch.distributed.broadcast(flat, 0))
-
-
 @torch.no_grad()
-def _in_place(tensors: Iterable[Tensor], collective: Any) -> None:
+def take_from_first_process(tensors: Iterable[Tensor]) -> None:
     """One call for each dtype, since a call costs more than a small tensor."""
     for _, group in itertools.groupby(sorted(tensors, key=lambda t: str(t.dtype)), attrgetter("dtype")):
         parts = list(group)
         flat = torch.cat([part.flatten() for part in parts])
-        collective(flat)
-        for part, values in zip(parts, flat.split([part.numel() for part in parts])):
-            part.copy_(values.view(part.shape))
+        torch.distributed.broadcast(flat, 0)
+        values = flat.split([part.numel() for part in parts])
+        compat.copy_all(parts, [each.view(part.shape) for part, each in zip(parts, values)])

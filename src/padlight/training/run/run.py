@@ -1,6 +1,6 @@
 """The state that a Trainer keeps for a module with the mixin."""
 
-from typing import Any, Dict, Optional, Set
+from typing import Any, Dict, Optional, Sequence, Set
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch_geometric.data import Batch
@@ -70,9 +70,9 @@ class Run(Callback):
         if self.batch_idx is not None:
             self.position.start_step()
 
-    def batch_weights(self, batch: Batch) -> Optional[BatchWeights]:
-        """Those of the training batch in progress. None if it makes an update on its own."""
-        return None if self.batch_idx is None else self.weigher.weights_of(batch, self.batch_idx)
+    def batch_weights(self, call: Sequence[Batch], place: int = 0) -> Optional[BatchWeights]:
+        """Those of one of the training batches in progress. None if it makes an update on its own."""
+        return None if self.batch_idx is None else self.weigher.weights_of(call, place, self.batch_idx)
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         if pl_module is not self.module:  # The Trainer has gone on to a module without the mixin.

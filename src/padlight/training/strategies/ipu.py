@@ -276,7 +276,7 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
         super()._inspect_training()
         trainer, settings = self._module.trainer, self._settings()
         for optimizer in self.optimizers:
-            IPUUpdate(*self._update(optimizer))
+            IPUUpdate(*self._update(optimizer)[:3])
         for hook in self._overridden(["configure_gradient_clipping", "optimizer_zero_grad"]):
             raise NotImplementedError(
                 f"{hook} would run after the update and see no gradients, as one call to an IPU makes the whole step. "

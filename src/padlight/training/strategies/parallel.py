@@ -4,9 +4,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, SingleDeviceStrategy, Strategy
 
-from padlight.training.lightning_private import configure_launcher
+from padlight.training.lightning_private import configure_launcher, handle_sigterm
+from padlight.training.run.termination import Termination
 
 
 def _of_peer(name: str) -> Any:
@@ -49,6 +51,12 @@ class OneOrMoreProcesses(ParallelStrategy):
         super().setup_environment()
         if self.is_distributed:
             self.peer.setup_distributed()
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self.is_distributed:
+            termination = Termination(trainer)
+            handle_sigterm(trainer, termination.note_signal, termination.is_agreed)
 
     def model_to_device(self) -> None:
         assert self.model is not None
