@@ -6,13 +6,12 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from padlight.batching.loading.planned_loader import Ranks
 from padlight.batching.schema.trees import map_leaves
 from padlight.masking.losses import mean_of
-from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Undefined
+from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Labelled, Undefined
 from padlight.masking.target import Score, Target
 from padlight.training.lightning_private import loggable
 from padlight.training.run.distributed import gather_on_host, ranks_of
@@ -143,7 +142,9 @@ class LoaderScores:
         if self.ranks.size == 1:
             self._count(scores)
         else:
-            self.waiting.append(apply_to_collection(scores, Tensor, Tensor.detach))
+            self.waiting.append(
+                {name: Score(s.total.detach(), s.divisor.detach(), s.entries) for name, s in scores.items()}
+            )
             entries = sum(score.entries.preds.numel() for score in scores.values() if score.entries)
             self.waiting_entries += max(entries, _ENTRIES_IN_A_STEP)
         if self.is_first and self.steps == STEPS_IN_A_BUNDLE:
@@ -209,15 +210,30 @@ class LoaderScores:
     def _share(self) -> None:
         """Have every process count the waiting scores of all, which suits any metric, and a process without any."""
         if self.ranks.size > 1:
-            own = [{name: _compact(score) for name, score in scores.items()} for scores in self.waiting]
+            names = dict.fromkeys(name for scores in self.waiting for name in scores)
+            own = {name: _joined([scores[name] for scores in self.waiting if name in scores]) for name in names}
             self.waiting, self.waiting_entries = [], 0
-            gathered = self.ranks.gather(apply_to_collection(own, Tensor, Tensor.cpu))
-            for scores in itertools.chain(*itertools.zip_longest(*gathered, fillvalue={})):
-                self._count(scores)
+            gathered = self.ranks.gather(own)
+            for name in self.sums:
+                steps = itertools.zip_longest(*(_apart(*each[name]) for each in gathered if name in each))
+                for score in filter(None, itertools.chain(*steps)):
+                    self._count({name: score})
 
 
-def _compact(score: Score) -> Score:
-    return score._replace(entries=score.entries and score.entries.compact())
+def _joined(scores: List[Score]) -> Tuple[Score, List[int]]:
+    """As few tensors on the host, since each one takes a wait and a pickle, and the labelled rows of each step."""
+    totals, divisors, entries = zip(*scores)
+    total, divisor = torch.stack(totals).cpu(), torch.stack(divisors).cpu()
+    if entries[0] is None:
+        return Score(total, divisor, None), []  # type: ignore[arg-type]
+    whole = Labelled(*(torch.cat(column).cpu() for column in zip(*entries)))
+    rows = [int(each.sum()) for each in whole.has_label.split([len(each.mask) for each in entries])]
+    return Score(total, divisor, whole.compact()), rows
+
+
+def _apart(joined: Score, rows: List[int]) -> Iterator[Score]:
+    entries = map(Labelled, *(each.split(rows) for each in joined.entries)) if rows else itertools.repeat(None)
+    return map(Score, joined.total, joined.divisor, entries)  # type: ignore[arg-type]
 
 
 def _scalars(name: str, value: object) -> Iterator[Tuple[str, Tensor]]:
