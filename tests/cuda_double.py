@@ -161,7 +161,7 @@ class _Downloads(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func in (torch.Tensor.cpu, torch.Tensor.tolist) and self.traffic.touches_device(args):
             self.traffic.reads.append(func.__name__)
-            args = [torch.from_numpy(args[0].detach().numpy().copy())]
+            args = [torch.from_numpy(args[0].detach().to("cpu").numpy().copy())]
         return func(*args, **(kwargs or {}))
 
 

@@ -180,6 +180,23 @@ def test_a_hook_that_assigns_to_data_keeps_the_capture():
 
 
 @pytest.mark.slow
+def test_such_a_hook_keeps_the_capture_of_an_accumulated_update():
+    def clamp_after_update(run, module, outputs, batch, index):
+        if index % 2:
+            kept.extend(weight.data for weight in module.parameters())
+            clamp(module)
+
+    kept, module = [], Module(Net(), dtype=torch.float32)
+    twin, strategy = copy.deepcopy(module), OnRecordedGraphs(False)
+    for each, chosen in ((module, strategy), (twin, "auto")):
+        hook = LambdaCallback(on_train_batch_end=clamp_after_update)
+        run = trainer(strategy=chosen, callbacks=[hook], accumulate_grad_batches=2)
+        run.fit(each, PaddedDataModule(DATA, batch_size=4))
+    close(module.state_dict(), twin.state_dict(), FLOAT32)
+    assert strategy.graphs.holds_update().count(True) == 1 and strategy.graphs.replays >= 24 + 12 - 8
+
+
+@pytest.mark.slow
 def test_a_tensor_that_cannot_be_followed_is_named():
     def replace(net):
         kept.append(net.conv.running_mean)
@@ -192,7 +209,10 @@ def test_a_tensor_that_cannot_be_followed_is_named():
 
 @pytest.mark.slow
 def test_a_step_that_waits_while_it_warms_up_is_never_captured():
-    net = Net(nn.Linear(4, 4, bias=False), lambda layer, batch: batch.x @ (layer.weight / 4 + torch.eye(4)).inverse())
+    def call(layer, batch):
+        return batch.x @ (layer.weight / 4 + torch.eye(4, device=batch.x.device)).inverse()
+
+    net = Net(nn.Linear(4, 4, bias=False), call)
     with pytest.warns(UserWarning, match="could not capture.*makes the host wait"):
         captured, _ = assert_trains_as_stock(net)
     assert captured.captured == []

@@ -56,6 +56,7 @@ from padlight.compat.torch import (
     OperatorMode,
     assert_on_device,
     autocast_dtypes,
+    batching_quietly,
     bytes_in,
     call_as_plain_tensors,
     call_by_name,

@@ -275,6 +275,12 @@ SYNC_DEBUG_MODE = Patch(
     "It warns while a step warms up, so that one that waits for the GPU is not captured.",
     f"{_TORCH}/cuda/__init__.py",
 )
+VMAP_WARNINGS = Patch(
+    "The warnings of `torch.vmap` about operators that it runs in a loop",
+    SETTING,
+    "They are off while the counts of many steps are computed ahead, as no warning filter reaches them.",
+    f"{_TORCH}/_functorch/vmap.py",
+)
 BYTECODE = Patch(
     "`sys.dont_write_bytecode`",
     SETTING,

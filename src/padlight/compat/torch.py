@@ -94,6 +94,11 @@ def without_operator_modes() -> ContextManager[object]:
     return _python_dispatch._disable_current_modes()
 
 
+def batching_quietly() -> ContextManager[None]:
+    """Keep ``torch.vmap`` from printing a line for each operator that it runs in a loop."""
+    return patches.VMAP_WARNINGS.setting(lambda: True, torch._C._functorch._set_vmap_fallback_warning_enabled, False)  # type: ignore[attr-defined]
+
+
 def without_values() -> ContextManager[object]:
     """Make a block whose new tensors have shapes and no values."""
     return fake_tensor.FakeTensorMode()

@@ -1,6 +1,5 @@
 """The numbers of a step that follow from its batch alone, computed on the host for many steps at once."""
 
-import warnings
 from dataclasses import replace
 from typing import Collection, Dict, List, MutableMapping, Optional
 from weakref import WeakValueDictionary
@@ -8,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from padlight import compat
 from padlight.batching.padding.steps import Steps
 from padlight.batching.schema.table import Table
 from padlight.runtimes.step_inputs import StepInputs
@@ -55,8 +55,7 @@ class Ahead(PartialGraph):
             return list(self(dict(zip(keys, given)), on_host=True).values())  # type: ignore[arg-type]
 
         try:
-            with warnings.catch_warnings(), torch.no_grad():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+            with compat.batching_quietly(), torch.no_grad():
                 outputs = torch.vmap(compute)(*tensors) if self.outputs else []
         except (RuntimeError, IndexError):
             return None

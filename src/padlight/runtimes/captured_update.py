@@ -124,9 +124,11 @@ class CapturedUpdate:
     def _fused_step(self) -> None:
         groups = self.optimizer.param_groups
         saved = [dict(group) for group in groups]
+        # Torch warns of this setting outside a capture, and insists on it inside.
+        is_capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         try:
             for group, rate in zip(groups, self.rates):
-                group.update(lr=rate, fused=True, foreach=False, capturable=True)
+                group.update(lr=rate, fused=True, foreach=False, capturable=is_capturing)
             self.optimizer.step()
         finally:
             for group, original in zip(groups, saved):

@@ -135,9 +135,12 @@ class Captures:
         self.replays += 1
         return captured.outputs
 
+    def clear(self) -> None:
+        self.captured, self.fixed = {}, None
+
     def give_up(self, cause: str) -> None:
         self.can_capture = False
-        self.captured.clear()
+        self.clear()
         warnings.warn(f"padlight could not capture the step as a CUDA graph, so it runs slower: {cause}", stacklevel=2)
 
     def _on_device(self, tensors: List[Tensor]) -> List[Tensor]:
@@ -151,7 +154,7 @@ class Captures:
                 f"{self._changed(fixed())} keeps changing between steps. Keep it on the GPU, and change it in place, "
                 "as with copy_."
             )
-        self.captured.clear()
+        self.clear()
         outputs, has_waited = self.graphs.warm_up(work)
         # A library may wait once, while it sets itself up.
         self.fixed, self.replays, self.waits = None if has_waited else fixed(), 0, (self.waits + 1) * has_waited

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from typing import List, MutableMapping, Optional, Sequence, Tuple, Union
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -49,6 +49,7 @@ class CudaRuntime(ReplayRuntime):
         self.update: Optional[CapturedUpdate] = None
         self.updates = 0
         self.update_alone = Captures(graphs)
+        self.homes: MutableMapping[GradientSums, Homes] = WeakKeyDictionary()
         self.tables: MutableMapping[int, DeviceTable] = WeakValueDictionary()  # Each stage keeps its latest.
         self.captures = WeakSet([self.update_alone])
         self.exposed: Sequence[Tensor] = ()
@@ -137,7 +138,9 @@ class CudaRuntime(ReplayRuntime):
 
         with torch.no_grad():
             if weights and update.is_current() and not update.lacks_state():
-                self.update_alone((update.prepare(), *map(id, weights)), work, [], fixed)
+                homes = self.homes.setdefault(sums, Homes(self.graphs.device, ()))
+                with homes.staying(list(sums.parameters), sums.parameters):
+                    self.update_alone((update.prepare(), *map(id, weights)), work, [], fixed)
             else:
                 sums.unload_buffers()
                 update.by_hand(weights, gradients)
@@ -151,7 +154,7 @@ class CudaRuntime(ReplayRuntime):
     def release(self) -> None:
         # A trace may outlive the run, through the frames that an error message would need.
         for captures in self.captures:
-            captures.captured.clear()
+            captures.clear()
         for table in self.tables.values():
             table.columns.clear()
         self._drop_update()
@@ -204,7 +207,7 @@ class _Replay:
             if not is_update:
                 runtime.protect_gradients()
             form = steps, call.stacked.layout is None, has_numbers, ending and ending.prepare()
-            with self.homes.staying(state) as state:
+            with self.homes.staying(state, weights if is_update else ()) as state:
                 outputs = self.captures(form, work, tensors, fixed)
             assert self.layout is not None
             # The next replay overwrites the outputs. Gradients that were used already need not outlive it.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
-from typing import Collection, Dict, Iterator, List
+from typing import Collection, Dict, Iterator, List, Sequence
 
 import torch
 from torch import Tensor
@@ -22,19 +22,18 @@ class Homes:
         self.device = device
         self.written = written
         self.addresses: List[int] = []
-        self.moves = Counter[int]()
+        self.moves: Counter[int] = Counter()
         self.homes: Dict[int, Tensor] = {}
 
     @contextmanager
-    def staying(self, state: List[Tensor]) -> Iterator[List[Tensor]]:
-        """``state``, with those that have moved at home. A parameter takes an update in the block back with it."""
+    def staying(self, state: List[Tensor], updated: Sequence[Tensor]) -> Iterator[List[Tensor]]:
+        """``state``, with those that have moved at home. The ``updated`` parameters take their new values back."""
         self._note_moves(state)
         storages = Counter(each.untyped_storage().data_ptr() for each in state) if self.homes else {}
         homes = {p: home for p, home in self.homes.items() if storages[state[p].untyped_storage().data_ptr()] == 1}
         compat.copy_all(list(homes.values()), [state[place] for place in homes])
-        trained = [
-            (state[place], state[place].data, home) for place, home in homes.items() if state[place].requires_grad
-        ]
+        ids = set(map(id, updated if homes else ()))
+        trained = [(state[place], state[place].data, home) for place, home in homes.items() if id(state[place]) in ids]
         for weight, _, home in trained:
             weight.data = home
         try:

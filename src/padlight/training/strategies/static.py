@@ -122,15 +122,13 @@ class StaticStrategy(TracedStrategy[ReplayRuntime], OneOrMoreProcesses):
     def _steps_ahead(self) -> float:
         """About how many steps the running stage makes. A resumed fit counts from the start, and so decides alike."""
         trainer = self._module.trainer
-        updates = trainer.estimated_stepping_batches if trainer.state.fn == "fit" else 0
-        calls = math.inf if updates < 0 else updates * trainer.accumulate_grad_batches
+        epochs = math.inf if trainer.max_epochs in (None, -1) else float(trainer.max_epochs or 0)
+        calls = math.inf if trainer.max_steps == -1 else trainer.max_steps * self._accumulation
         if trainer.training:
-            return calls * self.device_iterations
+            return min(calls, epochs * trainer.num_training_batches) * self.device_iterations
         steps = sum(math.inf if sized_len(loader) is None else len(loader) for loader in running_loaders(trainer))
-        if trainer.state.fn != "fit":
-            return steps
-        epochs = math.inf if calls == math.inf else calls / max(trainer.num_training_batches, 1)
-        return steps * max(epochs / (trainer.check_val_every_n_epoch or 1), 1)
+        passes = min(epochs, calls) / (trainer.check_val_every_n_epoch or 1) if trainer.state.fn == "fit" else 1
+        return steps * max(passes, 1)
 
     def _train(self, spec: StepSpec, batch: Batch) -> Any:
         if self._is_accumulating:
