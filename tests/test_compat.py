@@ -137,7 +137,17 @@ def test_autocast_shows_its_dtype():
     assert compat.autocast_dtypes() == {}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.1", reason="only CUDA graphs use it")
+def test_vmap_can_be_kept_quiet(capfd, recwarn):
+    with compat.batching_quietly():
+        torch.vmap(torch.ops.aten.histc.default)(torch.ones(2, 3))
+    assert not capfd.readouterr().err and not recwarn
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="CUDA graphs need torch 2.11")
+def test_torch_can_be_told_that_a_capture_is_over():
+    assert "_cuda_endAllocateToPool" in vars(torch._C)
+
+
 def test_many_tensors_are_copied_in_one_call():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.long)]
     compat.copy_all(targets, [torch.ones(2), torch.tensor([2])])
