@@ -68,6 +68,7 @@ def test_the_installed_package_runs_the_quick_start(origin, repository, built, t
     source, target = built[1] if origin == "wheel" else f"git+{repository.as_uri()}", tmp_path / "installed"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", target, source, cwd=tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), flags=re.DOTALL)
+    blocks = [block.replace('strategy="static"', "strategy=padlight.StaticStrategy(compile=True)") for block in blocks]
     (tmp_path / "start.py").write_text("\n".join([*blocks, "print('\\n', padlight.__file__)"]), encoding="utf-8")
     printed = run(sys.executable, "-W", "error:padlight could not", "start.py", cwd=tmp_path, PYTHONPATH=str(target))
     # An editable install must not have stood in.

@@ -97,6 +97,7 @@ def test_clipping_and_accumulation_are_inside_the_graphs(clip, algorithm, accumu
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_an_accumulated_update_goes_on_from_gradients_that_a_checkpoint_holds(tmp_path):
     def fit(module, strategy, ckpt_path=None, callbacks=()):
         run = trainer(strategy=strategy, accumulate_grad_batches=3, callbacks=list(callbacks))
@@ -241,21 +242,24 @@ def test_a_branch_on_the_batch_alone_is_decided_ahead(make, iterations):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 @pytest.mark.parametrize("runtime", ["eager", "static"])
-def test_labels_that_are_counted_ahead_stay_as_they_were_at_the_start_of_the_pass(runtime):
-    def hide(run, module, outputs, batch, index):
-        if index == 3:
-            dataset._data.y[::2] = torch.nan
+def test_labels_that_are_counted_ahead_follow_an_edit_from_the_next_pass_on(runtime):
+    def fitted(hidden_after):
+        def hide(run, module, outputs, batch, index):
+            if index == hidden_after:
+                dataset._data.y[::2] = torch.nan
 
-    results = []
-    for callbacks in ([], [LambdaCallback(on_train_batch_end=hide)]):
         torch.manual_seed(0)
         dataset, module = InMemoryDataset(), Module(Net())
         dataset.data, dataset.slices = dataset.collate(list(map(without_names, graphs(140))))
-        run = trainer(runtime, accumulate_grad_batches=2, max_epochs=1, callbacks=callbacks)
+        run = trainer(runtime, accumulate_grad_batches=2, callbacks=[LambdaCallback(on_train_batch_end=hide)])
         run.fit(module, create_dataloader(dataset, batch_size=2))
-        results.append(module.state_dict())
-    close(*results)
+        return module.net.head.weight
+
+    early, late, never = map(fitted, (3, 69, None))
+    close(early, late)
+    assert not torch.allclose(late, never)
 
 
 def without_names(graph):

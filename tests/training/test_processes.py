@@ -36,7 +36,6 @@ from ipu_support import (
     Updates,
     by_micro_batch,
     in_dtype,
-    slow,
     train_stock,
     two_losses,
     two_targets,
@@ -203,7 +202,11 @@ def one_collective(is_captured, iterations):
     assert launches == (3 * iterations + 2 * (iterations > 1)) * is_captured, seen.counts
 
 
-@pytest.mark.parametrize("is_captured, iterations", [(True, 1), slow(True, 2), slow(False, 1), slow(False, 3)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "is_captured, iterations",
+    [(True, 1), (False, 3), *(pytest.param(*each, marks=pytest.mark.rotated) for each in [(True, 2), (False, 1)])],
+)
 def test_an_update_has_one_collective_and_equals_one_batch(is_captured, iterations):
     if is_captured and torch.__version__ < "2.11":
         pytest.skip("CUDA graphs need torch 2.11")
