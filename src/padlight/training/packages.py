@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 T = TypeVar("T")
 
 _RENAMED = {"lightning.pytorch.": "pytorch_lightning.", "lightning.fabric.": "lightning_fabric."}
+PACKAGES = ("lightning.", "pytorch_lightning.")  # How the names of their modules begin.
 _TWINS: Dict[type, type] = {}
 _WITH_HOOKS = (LightningModule, LightningDataModule, Callback)
 
