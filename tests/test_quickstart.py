@@ -8,6 +8,7 @@ from torch_geometric.nn import GAT, global_add_pool
 
 from padlight import GraphTask, PaddedDataModule, Target, collect
 from padlight.datasets import ChEMBLActivity
+from padlight.runtimes import replay
 
 from support import close, graphs, trainer
 
@@ -57,8 +58,10 @@ def test_a_short_uncompiled_quickstart_learns_and_its_saved_config_reruns(padlig
 
 @pytest.mark.slow
 @pytest.mark.rotated
-def test_the_quickstart_reaches_its_error(padlight_command, capsys):
-    assert rmse_after(padlight_command, capsys) < 0.75
+def test_the_quickstart_trains_compiled_and_reaches_its_error(padlight_command, capsys, monkeypatch):
+    compiled, compile_graph = [], replay.compile_graph
+    monkeypatch.setattr(replay, "compile_graph", lambda *args: compiled.append(args[2]) or compile_graph(*args))
+    assert rmse_after(padlight_command, capsys) < 0.75 and any(compiled)
 
 
 def test_graph_task_passes_fields_by_position_and_keyword():

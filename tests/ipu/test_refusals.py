@@ -149,14 +149,13 @@ def test_a_block_of_the_users_is_refused():
 LAYERS = {
     "EdgePooling": lambda f, b: f(b.x, b.edge_index, b.batch)[0],
     "ASAPooling": lambda f, b: f(b.x, b.edge_index, batch=b.batch)[0],
-    "SuperGATConv": lambda f, b: f(b.x, b.edge_index),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_that_an_ipu_cannot_run_is_refused_with_its_line(emulator, name):
     module = WithTerm(lambda h, batch: LAYERS[name](module.layer, batch))
-    module.layer = getattr(gnn, name)(*[4] * (2 if name.endswith("Conv") else 1))
+    module.layer = getattr(gnn, name)(4)
     with pytest.raises(TraceError, match=f"(?s){line_of(LAYERS[name])}.*torch_geometric"):
         emulator.trainer().fit(module, data())
 

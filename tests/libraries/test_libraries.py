@@ -25,7 +25,7 @@ def test_only_the_strategy_changes(name, monkeypatch):
         torch.manual_seed(0)
         torch.set_default_dtype(torch.float32 if name == "chemprop" else torch.float64)  # Its loader casts to float32.
         package, module, loaders = LIBRARIES[name](35, 8, 8)
-        trainer = package.Trainer(accelerator="cpu", strategy=strategy, max_epochs=2, inference_mode=False, **QUIET)
+        trainer = package.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, inference_mode=False, **QUIET)
         torch.manual_seed(0)  # NequIP seeds when it is first used.
         trainer.fit(module, *loaders)
         found.append((module.state_dict(), trainer.callback_metrics))

@@ -115,10 +115,10 @@ def test_an_operator_that_breaks_the_contract_is_refused_with_its_line(op, reaso
 
 def test_the_refusal_points_to_the_way_out_which_serves_torchs_functions_too():
     def check():
-        return padlight.check(nn.Linear(4, 4).double(), graphs(2), lambda m, b: torch.special.bessel_j0(b.x) * m(b.x))
+        return padlight.check(nn.Linear(4, 4).double(), graphs(2), lambda m, b: torch.conj_physical(b.x) * m(b.x))
 
     assert "padlight.register_rowwise or padlight.register_rule" in check().remedy
-    register_rowwise(torch.special.bessel_j0)
+    register_rowwise(torch.conj_physical)
     assert check()
 
 

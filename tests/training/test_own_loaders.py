@@ -3,7 +3,11 @@
 import collections
 import copy
 import dataclasses
+import enum
+import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -215,3 +219,85 @@ def test_a_module_without_the_mixin_is_compared_with_its_eager_step():
     with pytest.raises(InexactError):
         trainer("static").fit(module, loader.DataLoader(graphs(12), batch_size=6))
     close(module.state_dict(), before)
+
+
+class Attributes(dict):
+    def __init__(self, *args, **fields):
+        super().__init__(*args, **fields)
+        self.__dict__ = self
+
+
+class Noted(dict):
+    def __init__(self, x, scale):
+        super().__init__(x=x)
+        self.scale = scale
+
+    def to(self, device):
+        return self
+
+
+Kind = enum.Enum("Kind", "first second")
+
+
+def rows(number):
+    return torch.randn(4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(number))
+
+
+def same_twice(x, is_same):
+    return {"x": x, "y": x if is_same else x.clone()}
+
+
+# Each makes batch `n`, and gives the factor of its loss. What differs does so from the third batch on.
+LATER = {
+    "items as attributes": (lambda n: Attributes(x=rows(n)), lambda b: b.x.sum()),
+    "attributes beside items": (lambda n: Noted(rows(n), 1.0 + n // 2), lambda b: b.scale),
+    "a class": (lambda n: (dict, collections.OrderedDict)[n // 2](x=rows(n)), lambda b: 1 + (type(b) is dict)),
+    "an empty container": (lambda n: {"x": rows(n), **({"more": {}} if n > 1 else {})}, lambda b: len(b)),
+    "an enum": (lambda n: {"x": rows(n), "kind": Kind(1 + n // 2)}, lambda b: 1 + (b["kind"] is Kind.second)),
+    "a flag for a number": (lambda n: {"x": rows(n), "n": True if n > 1 else 1}, lambda b: 1 + (b["n"] is True)),
+    "NaN in max": (lambda n: {"x": rows(n), "n": np.float64([2, 3, "nan", 4][n])}, lambda b: max(1.0, b["n"])),
+    "one tensor twice": (lambda n: same_twice(rows(n), n > 1), lambda b: b["x"].mul_(0.5).sum() + b["y"].sum()),
+}
+
+
+@pytest.mark.parametrize("change", LATER)
+def test_what_differs_in_a_later_batch_is_followed(change):
+    make, factor = LATER[change]
+    batches = DataLoader(range(4), batch_size=None, collate_fn=make)
+    assert_as_stock(lambda m, batch: 0.1 * factor(batch) * m.linear(batch["x"]).mean(), batches, max_epochs=1)
+
+
+def with_note(x, number):
+    vars(x).update({"scale": 2.0} if number > 1 else {})
+    return {"x": x}
+
+
+def overlapping(x, number):
+    return {"x": x[:3], "y": x[1:] if number > 1 else x[1:].clone()}
+
+
+@pytest.mark.parametrize(
+    ("make", "factor", "message"),
+    [
+        (overlapping, lambda b: b["x"].mul_(2).sum() + b["y"].sum(), "shares memory with batch"),
+        (lambda x, n: {"x": x.t() if n > 1 else x}, lambda b: b["x"].reshape(-1).mul_(2).sum(), "is not contiguous"),
+        (with_note, lambda b: getattr(b["x"], "scale", 1.0), "has attributes"),
+        (lambda x, n: {"x": x, "n": 2**60 + n}, lambda b: b["n"] % 7, "changes from batch to batch"),
+        (lambda x, n: {"x": x, "n": SimpleNamespace(a=n)}, lambda b: getattr(b["n"], "a", 1), "is no tensor"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(make, factor, message):
+    batches = DataLoader(range(4), batch_size=None, collate_fn=lambda number: make(rows(number), number))
+    with pytest.raises(TraceError, match=message):
+        trainer("static").fit(Own(lambda m, batch: factor(batch) * m.linear(batch["x"]).mean()), batches)
+
+
+def test_a_kernel_that_raises_on_the_wrong_way_leaves_the_batch_to_the_eager_step():
+    def loss(module, x):
+        h = module.linear(x)
+        return torch.linalg.svdvals(h).sum() if h.isfinite().all() else module.linear.bias.sum()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_as_stock(loss, [rows(0), rows(1), rows(2) * float("nan"), rows(3)], max_epochs=1)
+    assert any("before its branches could be checked" in str(each.message) for each in caught)

@@ -172,8 +172,8 @@ def apply(name: str, *operands: Numeric) -> Any:
         atom.at_most = parts[0] if name == "min" and is_integer else None
         return Expression({(atom,): 1})
 
-    keys = [part.key for part in parts]
-    return number_of(lowering().memo((name, frozenset(keys) if name in ("max", "min", "eq") else tuple(keys)), make))
+    keys, is_symmetric = [part.key for part in parts], name == "eq" or (name in ("max", "min") and is_integer)
+    return number_of(lowering().memo((name, frozenset(keys) if is_symmetric else tuple(keys)), make))
 
 
 def _simplified(name: str, first: Expression, second: Optional[Expression] = None) -> Optional[Expression]:
@@ -425,6 +425,8 @@ def _computed_atom(atom: Atom) -> Tensor:
             part.to(dtype) if isinstance(part, Tensor) else torch.full((), part, dtype=dtype, device=state.device)
             for part in map(_computed, atom.operands)
         ]
+        if is_fractional and atom.name in ("max", "min"):  # Python keeps the first, where either is NaN.
+            return torch.where(parts[1] > parts[0] if atom.name == "max" else parts[1] < parts[0], *parts[::-1])
         result = (_ON_DEVICE.get(atom.name) or getattr(torch, atom.name))(*parts)
         return result.long() if atom.is_integer else result
 

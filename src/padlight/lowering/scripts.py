@@ -173,7 +173,7 @@ _ANYWHERE: Dict[str, Callable[..., object]] = {
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "__not__": operator.not_,
-    "format": lambda text, *items: text,  # Only errors and warnings take it.
+    "format": lambda text, *items: text.format(*(x if type(x) in (int, str) else "..." for x in items)),
     "grad": _grad,
 }
 _ON_TENSORS: Dict[str, Callable[..., object]] = {

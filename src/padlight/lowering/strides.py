@@ -2,6 +2,8 @@
 
 from typing import Callable, List, Optional, Sequence, Tuple
 
+from torch import Tensor
+
 from padlight.lowering.counts import Size, decide, identical, product
 
 Dims = Tuple[Size, ...]
@@ -62,3 +64,8 @@ def strides_of_view(
             found.append(product([taken, stride]))
             taken = product([taken, waiting.pop()])
     return (*(product([each, blocks[-1][1]]) for each in dense_strides(waiting)), *found[::-1])
+
+
+def span_of(tensor: Tensor) -> int:
+    """The entries of memory from its first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from padlight.lowering.strides import span_of
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.fx_queries import inputs_of, written_in
 
@@ -53,11 +54,6 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
 def strided_copy(tensor: Tensor) -> Tensor:
     """Code is compiled for its inputs' strides. ``clone`` changes those of a slice or of an expanded tensor."""
     return tensor.detach().as_strided((span_of(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-
-
-def span_of(tensor: Tensor) -> int:
-    """The entries of memory from its first to its last."""
-    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Callable, Dict, Hashable, Iterable, List, MutableMapping, NamedTuple, Optional, Sequence, Tuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -64,6 +64,10 @@ class Call(NamedTuple):
 
 # Takes the state, and returns the tensors of each step, and the gradients of the last.
 Executable = Callable[[List[Tensor], Call], Tuple[List[Sequence[Tensor]], Sequence[Tensor]]]
+
+
+class _UndoneError(RuntimeError):
+    """A kernel has raised, perhaps on a way that the step should not have taken. The eager step will tell."""
 
 
 class _Prepared(NamedTuple):
@@ -140,13 +144,16 @@ class ReplayRuntime(Runtime):
         A batch that no trace fits is run eagerly. With ``may_be_eager``, so is a step that cannot be traced.
         """
         stage = self._stage(key if batch_weights is None else (key, len(batch_weights.vector)), spec, differentiate)
-        outputs = self._on_steps(stage, [batch], batch_weights)
-        if outputs:
-            return outputs[0]
+        with suppress(_UndoneError):  # The attempt below meets it again.
+            outputs = self._on_steps(stage, [batch], batch_weights)
+            if outputs:
+                return outputs[0]
         if batch_weights is not None and batch_weights.vector.is_cpu:
             batch_weights = BatchWeights(self.upload(batch_weights.vector))
         try:
             replay = None if stage.is_eager else self._on_real_rows(stage, batch, batch_weights)
+        except _UndoneError as error:
+            replay, stage.traces.miss = None, f"A replay failed before its branches could be checked ({error})"
         except TraceError as error:
             if not may_be_eager:
                 raise
@@ -306,7 +313,12 @@ class ReplayRuntime(Runtime):
             if checks:
                 device = call.stacked.tensors[-1].device
                 unless_kept.callback(_undoing([state[index] for index in prepared.written], device))
-            outputs, last = prepared.execute(state, call)
+            try:
+                outputs, last = prepared.execute(state, call)
+            except RuntimeError as error:
+                if not checks:
+                    raise
+                raise _UndoneError(error) from error
             if not prepared.is_known:
                 trace.read(outputs[0], values[0])
             if broken(checks, values[0]):

@@ -5,9 +5,10 @@ import functools
 from os.path import commonprefix
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, HeteroData
 from torch_geometric.data.data import BaseData
 
 from padlight import compat
@@ -15,7 +16,7 @@ from padlight.batching.padding.fixed_size import FieldPadder, PaddedField, fille
 from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.batching.padding.metadata import known_padding, set_padding
 from padlight.batching.padding.real_rows import has_real_rows, with_entries
-from padlight.batching.schema.field_names import base_name, fields_of, store_of
+from padlight.batching.schema.field_names import base_name, fields_of, store_of, stores_of
 from padlight.batching.schema.layout import Extent
 from padlight.batching.schema.matrices import is_matrix
 from padlight.batching.schema.nesting import assign, flat_fields
@@ -30,9 +31,13 @@ from padlight.batching.schema.trees import (
 )
 from padlight.lowering.batch import field_of
 from padlight.lowering.sparse import SparseMatrix
+from padlight.lowering.strides import span_of
 from padlight.lowering.tensor import Padded
+from padlight.tracing.python_state.stand_ins import Copies
 from padlight.tracing.trees import HostValue, LeafSpec, TraceError, forget_host_notes, is_constant, specs_of
 
+_SAME = "the tensor that is "
+Leaves = List[Tuple[str, object]]
 Graphs = List[Tuple[str, BaseData]]  # The PyG objects in a batch, by path.
 
 
@@ -89,9 +94,9 @@ def inputs_from(
 
     The batch of another loader is padded as ``sizes`` has learned, or without that not at all.
     """
-    dense, padder = _dense(batch), padder or FieldPadder()
+    is_replayed, dense, padder = padder is not None, _dense(batch), padder or FieldPadder()
     leaves, containers = contents_of(dense, "batch")
-    leaves = [(name, compat.plain_tensor(leaf)) for name, leaf in leaves]
+    leaves = [(name, _plain(leaf)) for name, leaf in leaves]
     graphs = [(path, part) for path, part in containers if isinstance(part, BaseData)]
     found = Inputs(batch, leaves, {}, {}, {}, [], [], dense, {}, {})
     for name, leaf in leaves:
@@ -116,13 +121,58 @@ def inputs_from(
         _pad_beside_graphs(found)
     numbers = [] if found.axes else _numbers_of_graphs(graphs)
     if sizes is not None and not found.axes:
-        found = found._replace(**sizes(leaves + numbers, _cat_dims(graphs))._asdict())
+        found = found._replace(
+            **sizes([each for each in leaves + numbers if _is_input(each[1])], _cat_dims(graphs))._asdict()
+        )
     padded = [(name, found.fields[name].value if name in found.fields else leaf) for name, leaf in leaves + numbers]
     tensors = [leaf.contiguous() for _, leaf in padded if isinstance(leaf, Tensor)]
     beside = [(name, holder[key]) for name, holder, key in _beside_fields(graphs)]
     specs = specs_of(padded) + [LeafSpec(name, [value] if _is_plain(value) else "") for name, value in beside]
     specs += [_with_gradient(name) for name, leaf in leaves if sizes and getattr(leaf, "requires_grad", None) is True]
+    specs += _structure(leaves, containers, is_unseen) if is_replayed else []
     return found._replace(leaves=leaves + beside, tensors=tensors, leaf_specs=specs)
+
+
+def _plain(leaf: object) -> object:
+    if type(leaf) in (np.float64, np.int64, np.bool_):
+        return leaf.item()  # type: ignore[attr-defined]
+    return compat.plain_tensor(leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def _is_input(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) or is_constant(leaf)
+
+
+def _structure(leaves: Leaves, containers: Leaves, is_unseen: bool) -> List[LeafSpec]:
+    """What else Python can tell of a batch: its classes, and which of its tensors are one and the same."""
+    found, first = [], {id(leaf): name for name, leaf in reversed(leaves)}
+    for name, value in (*containers, *leaves):
+        if not isinstance(value, Tensor):
+            stores = list(stores_of(value)) if isinstance(value, HeteroData) else []
+            found.append(LeafSpec(f"the class of {name}", [type(value).__module__, type(value).__qualname__, *stores]))
+        elif first[id(value)] != name and not is_unseen:
+            found.append(LeafSpec(_SAME + name, first[id(value)]))
+        elif vars(value):
+            found.append(LeafSpec(f"the attributes of {name}", list(vars(value))))
+    return found
+
+
+def require_plain_writes(inputs: Inputs, edits: Sequence[Sequence[object]]) -> None:
+    """A trace has each tensor in dense memory of its own, so its writes would reach other entries than stock's."""
+    tensors = {name: x for name, x in (inputs.leaves if edits else ()) if isinstance(x, Tensor) and x.numel()}
+    for name in tensors.keys() & {f"batch{key}" for edit, key, _ in edits if edit is _write}:
+        x = tensors[name]
+        shared = [f"shares memory with {other}" for other, y in tensors.items() if y is not x and _may_overlap(x, y)]
+        for problem in shared if x.is_contiguous() else ["is not contiguous"]:
+            raise TraceError(
+                f"The step changes {name} in place, which {problem}. Let the step or the loader clone it, or leave the "
+                "strategy unset, to run eagerly on a CPU or GPU."
+            )
+
+
+def _may_overlap(*tensors: Tensor) -> bool:
+    ends = [x.data_ptr() + x.element_size() * span_of(x) for x in tensors]
+    return max(x.data_ptr() for x in tensors) < min(ends)
 
 
 def _with_gradient(name: str) -> LeafSpec:
@@ -131,7 +181,8 @@ def _with_gradient(name: str) -> LeafSpec:
 
 def cloned(batch: Batch) -> Batch:
     """A copy for a run that must leave the batch as it is."""
-    return map_batch(lambda x: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x, batch)
+    copies = Copies(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+    return map_batch(lambda leaf: copies(leaf) if isinstance(leaf, Tensor) else leaf, batch)
 
 
 def _numbers_of_graphs(graphs: Graphs) -> List[Tuple[str, object]]:
@@ -199,17 +250,21 @@ def _pad_beside_graphs(inputs: Inputs) -> None:
 
 def symbolic_batch(inputs: Inputs, counts: Dict[str, Any]) -> Any:
     """Return the batch as the traced step sees it. ``counts`` has the symbolic size of each axis."""
-    tensors, names = inputs.tensors[::-1], [name for name, _ in reversed(inputs.leaves)]
+    tensors, leaves, made = inputs.tensors[::-1], inputs.leaves[::-1], {}
+    shapes = {spec.name: spec.shape for spec in inputs.leaf_specs}
 
-    def symbolic(leaf: Any) -> Any:
-        name, slots = names.pop(), tensors.pop() if isinstance(leaf, Tensor) else None
-        if slots is not None and _with_gradient(name) in inputs.leaf_specs:
-            slots = slots.detach().requires_grad_()
-        if name in inputs.fields:
-            return field_of(inputs.fields[name], slots, counts)
-        if slots is not None:
-            return Padded(slots, slots.shape)
-        return leaf if is_constant(leaf) else HostValue(name)
+    def symbolic(_: object) -> object:
+        name, leaf = leaves.pop()
+        if not isinstance(leaf, Tensor):
+            plain = leaf if is_constant(leaf) else HostValue(name)
+            return field_of(inputs.fields[name], None, counts) if name in inputs.fields else plain
+        slots = tensors.pop().detach().requires_grad_() if _with_gradient(name).name in shapes else tensors.pop()
+        made[name] = (
+            field_of(inputs.fields[name], slots, counts) if name in inputs.fields else Padded(slots, slots.shape)
+        )
+        for key in shapes.get(f"the attributes of {name}", ()):
+            vars(made[name]).setdefault(key, HostValue(name, "has attributes"))
+        return made[shapes.get(_SAME + name, name)]
 
     batch = map_batch(symbolic, inputs.dense)
     graphs = [(path, part) for path, part in contents_of(batch, "batch").containers if isinstance(part, BaseData)]

@@ -16,7 +16,7 @@ from padlight.lowering.rules.autograd import autograd_nodes
 from padlight.lowering.state import Guard
 from padlight.masking.batch_weights import BatchWeights
 from padlight.tracing.comparison import require_agreement
-from padlight.tracing.inputs import Inputs, inputs_from
+from padlight.tracing.inputs import Inputs, inputs_from, require_plain_writes
 from padlight.tracing.padded import cut_in_place
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.source_locations import user_location
@@ -112,6 +112,7 @@ class TraceCache:
                 self.known.insert(0, self.known.pop(self.known.index(trace) if position else 0))
                 misses = self.misses_in_a_row
                 self.misses_in_a_row = 0
+                require_plain_writes(inputs, trace.record.edits)
                 yield trace, values
                 guard = broken(trace.checks, values)
                 self.misses_in_a_row = misses
@@ -181,6 +182,7 @@ class TraceCache:
             self.rewrite(again)
             return again
 
+        require_plain_writes(inputs, trace.record.edits)
         if identity not in self.codes and self.is_compared:
             require_agreement(trace, self.spec, inputs, batch_weights, retrace)
         self.codes[identity] = None

@@ -1,6 +1,9 @@
 """What a trace makes of the leaves of a batch that are no tensors, and the error of a step that it cannot repeat."""
 
 import dataclasses
+import sys
+import traceback
+from enum import Enum
 from typing import Any, Iterator, List, NamedTuple, NoReturn, Tuple
 
 from torch import Tensor
@@ -10,6 +13,7 @@ from torch_geometric.data.data import BaseData
 from padlight import compat
 from padlight.batching.padding.metadata import padding_of, set_padding
 from padlight.batching.schema.trees import members_of
+from padlight.lowering.frames import is_called_by_user
 from padlight.lowering.state import refuse, refuse_later
 
 
@@ -28,8 +32,9 @@ class TraceError(RuntimeError):
     """
 
 
-def is_constant(leaf: Any) -> bool:
-    return leaf is None or isinstance(leaf, (int, float))
+def is_constant(leaf: object) -> bool:
+    """A graph gets its numbers as float64, which holds no larger integers."""
+    return leaf is None or isinstance(leaf, (float, Enum)) or (isinstance(leaf, int) and abs(leaf) <= 2**53)
 
 
 class LeafSpec(NamedTuple):
@@ -61,6 +66,13 @@ class HostValue:
 
     def refuse(self, *args: Any) -> NoReturn:
         refuse(*self._refusal())
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """The user's ``getattr`` must not get its default. Libraries look for methods such as ``to``."""
+        frames = (each for each in traceback.walk_stack(sys._getframe(1)) if each[0].f_code.co_name != "by_name")
+        if not name.startswith("__") and is_called_by_user(frames):
+            self.refuse()
+        raise AttributeError(name)
 
     def __len__(self) -> int:
         """A list that is only extended by it needs no values, which the next run will know."""

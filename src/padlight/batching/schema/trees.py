@@ -100,7 +100,15 @@ def map_batch(fn: Callable[[Any], object], batch: Tree, outer: Tuple[object, ...
     if entries is None:
         return fn(batch)
     items = [map_batch(fn, item, (*outer, batch)) for _, item in entries]
-    return rebuilt(batch, items) if isinstance(batch, (list, tuple)) else _copy_with(batch, items)
+    if not isinstance(batch, (dict, list, tuple)):
+        return _copy_with(batch, items)
+    count = len(batch)
+    result = _copy_with(batch, items[:count]) if isinstance(batch, dict) else rebuilt(batch, items[:count])
+    if type(batch).__dictoffset__ and vars(batch) is batch:
+        result.__dict__ = result
+    for ((_, name), _), item in zip(entries[count:], items[count:]):
+        object.__setattr__(result, name, item)
+    return result
 
 
 class Contents(NamedTuple):
@@ -167,6 +175,8 @@ def _entries_in_batch(tree: object, outer: Tuple[object, ...]) -> Optional[Entri
     own = _entries(tree)
     is_plain = own is not None and all(isinstance(each, (dict, list, tuple)) for each in outer)
     entries = list(attributes_of(tree).items()) if own is None else own
+    if isinstance(tree, (dict, list, tuple)) and type(tree).__dictoffset__ and vars(tree) is not tree:
+        entries += [(_Field((None, name)), value) for name, value in vars(tree).items()]
     if is_plain and not (isinstance(tree, list) and entries):
         return entries
     # Names and the like are as many as the samples, and so must be one leaf.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.lowering.dispatch import name_of_function
-from padlight.runtimes.agreement import span_of
+from padlight.lowering.strides import span_of
 from padlight.tracing.python_state.slots import Slot
 
 # What Lightning, optimizers and guards ask of a weight in every step. None of it depends on the values.

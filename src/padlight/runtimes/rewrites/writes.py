@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
-from padlight.runtimes.agreement import span_of
+from padlight.lowering.strides import span_of
 from padlight.tracing.fx_queries import inputs_of, outputs_of, written_in
 
 
