@@ -59,11 +59,6 @@ def task(model, **options):
     return padlight.GraphTask(model, padlight.Target("y", "graph", nn.MSELoss()), **options)
 
 
-def sequential(*functions):
-    """PyG generates a forward only for a caller that it can import, which a test module is not."""
-    return gnn.Sequential("x", [(function, "x -> x") for function in functions])
-
-
 def gine():
     def forward(self, batch):
         x = self.conv(self.atom(batch.z).sum(1), batch.edge_index, self.bond(batch.bond))

@@ -10,7 +10,7 @@ import torchmetrics
 from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCNConv, global_add_pool
+from torch_geometric.nn import GCNConv, Sequential, global_add_pool
 
 import padlight
 from padlight.tracing import trace_cache
@@ -121,6 +121,11 @@ class Module(padlight.MaskedStepMixin, L.LightningModule):
 
     def configure_optimizers(self):
         return sgd(self.parameters())
+
+
+def sequential(inputs, layers):
+    """PyG generates a forward only for a caller that it can import. A test module would get an earlier one's."""
+    return Sequential(inputs, layers)
 
 
 def sgd(parameters):

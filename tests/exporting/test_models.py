@@ -19,10 +19,10 @@ from export_support import (
     hetero_graph,
     loaded,
     needs_export,
-    sequential,
     stock_outputs,
     unseen,
 )
+from support import sequential
 
 pytestmark = needs_export
 
@@ -100,8 +100,8 @@ def test_fields_that_no_file_can_take_do_no_harm_unless_they_are_read(budget, tm
 
 def test_a_sequential_keeps_its_own_forward_after_the_seed_is_set_again(tmp_path):
     state = random.getstate()
-    sequential(torch.tanh)
-    model = Net(lambda self, batch: self.net(batch.x), net=sequential(torch.tanh, torch.neg))
+    sequential("x", [(torch.tanh, "x -> x")])
+    model = Net(lambda self, batch: self.net(batch.x), net=sequential("x", [(torch.tanh, "x -> x"), torch.neg]))
     random.setstate(state)
     padlight.export(model, examples(), tmp_path / "model.pt2")
     x = torch.randn(3, 4)

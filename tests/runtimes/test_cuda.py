@@ -401,6 +401,7 @@ def test_a_trace_does_not_call_torch_scatter(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated(shares=8)
 def test_the_gpu_check_passes_without_development_tools():
     """In one process, which is quicker than `make gpu-check`."""
     absent = "import sys, pytest; sys.modules.update(dict.fromkeys(['rdkit', 'jsonargparse', 'hypothesis']))"

@@ -166,7 +166,8 @@ def test_a_captured_step_is_checked_without_a_read_and_before_its_update(iterati
     with pytest.raises(IndexError, match=FAULTS["root"][1]) as caught:
         run.fit(module, loaded(data_with(torch.float32, root=4)))
     assert "padlight names it" in str(caught.value.__context__)  # The device's assertion has stopped the replay.
-    assert strategy.graphs.holds_update() == [True] and watched[0].reads == []
+    # The first call's steps run one by one, in a graph of their own.
+    assert strategy.graphs.holds_update() == [True] * iterations and watched[0].reads == []
     stock = Scoring(torch.float32)
     expected = after_good_updates(stock, torch.float32)
     close([list(module.parameters()), state_of(module, run)[1]], [list(stock.parameters()), expected[1]], 1e-5)

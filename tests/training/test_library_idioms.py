@@ -148,9 +148,10 @@ def with_distributions(module, batch):
 def with_spectra(module, batch):
     h = module.linear(batch.x)
     waves = torch.fft.rfft(h) * torch.view_as_complex(h.view(-1, 2, 2))[:, :1].conj()
+    turn = 1j if torch.__version__ >= "2.1" else 1  # Before, torch cannot trace a complex number's gradient.
     factor = (h.view(-1, 2, 2).tril() + 3 * torch.eye(2)).abs()
     normal = torch.distributions.MultivariateNormal(h[:, :2], factor @ factor.mT)
-    return 0.1 * (torch.fft.irfft(waves).mean() + (1j * waves).imag.mean() - normal.log_prob(batch.x[:, :2]).mean())
+    return 0.1 * (torch.fft.irfft(waves).mean() + (turn * waves).imag.mean() - normal.log_prob(batch.x[:, :2]).mean())
 
 
 IDIOMS = {

@@ -11,12 +11,24 @@ from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GCNConv, Sequential, global_add_pool
+from torch_geometric.nn import GCNConv, global_add_pool
 
 import padlight
 from padlight import Budget, GraphTask, NoMasker, PaddedDataModule, PaddingMasker, Target, collect, create_dataloader
 
-from support import EMULATOR_IF_SLOW, RUNTIMES, Module, Net, Steps, assert_stock_agrees, close, graphs, sgd, trainer
+from support import (
+    EMULATOR_IF_SLOW,
+    RUNTIMES,
+    Module,
+    Net,
+    Steps,
+    assert_stock_agrees,
+    close,
+    graphs,
+    sequential,
+    sgd,
+    trainer,
+)
 
 
 class Existing(L.LightningModule):
@@ -125,7 +137,7 @@ def test_forward_may_return_the_data_and_lazy_layers_work(runtime):
 def test_lazy_layers_may_get_their_weights_from_a_checkpoint(runtime):
     def build():
         layers = [(GCNConv(-1, 5), "x, edge_index -> x"), nn.LazyBatchNorm1d(), nn.LazyLinear(1)]
-        return GraphTask(Sequential("x, edge_index", layers), Target("y", "graph", F.mse_loss), pool="sum").double()
+        return GraphTask(sequential("x, edge_index", layers), Target("y", "graph", F.mse_loss), pool="sum").double()
 
     data, trained, loaded = graphs(10), build(), build()
     loaders = PaddedDataModule(data, pred_dataset=data, batch_size=5)

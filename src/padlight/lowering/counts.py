@@ -426,7 +426,7 @@ def _computed_atom(atom: Atom) -> Tensor:
             for part in map(_computed, atom.operands)
         ]
         if is_fractional and atom.name in ("max", "min"):  # Python keeps the first, where either is NaN.
-            return torch.where(parts[1] > parts[0] if atom.name == "max" else parts[1] < parts[0], *parts[::-1])
+            return torch.where(parts[1] > parts[0] if atom.name == "max" else parts[1] < parts[0], parts[1], parts[0])
         result = (_ON_DEVICE.get(atom.name) or getattr(torch, atom.name))(*parts)
         return result.long() if atom.is_integer else result
 
