@@ -47,6 +47,8 @@ def evaluate(module: GraphModule, node: Node, value_of: Callable[[Node], Any]) -
 
 
 def is_view(node: Node) -> bool:
+    if not node.all_input_nodes:
+        return False  # Autograd takes the conjugate of a number with the operator that makes a view of a tensor.
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     # The "unsafe" views hide from autograd that they are.
