@@ -25,6 +25,12 @@ def changed(x, change):
     return x
 
 
+def repeated(column):
+    edited = column.repeat(1, 4)
+    edited[:, 2] = 0
+    return column.repeat(1, 4), column.expand(-1, 4).contiguous(), edited
+
+
 def seen_through_views(h, b, w):
     x = h * 1
     column, tail = x[:, 1], x[len(x) // 2 :]
@@ -159,6 +165,11 @@ CASES = {
         h.repeat_interleave(2, 0),
         b.y.repeat_interleave(b.ptr.diff(), 0),
     ),
+    "sums by a repeated index": lambda h, b, w: [
+        base.scatter_reduce(0, index, h[b.edge_index[0]], "sum", include_self=has_base)
+        for index in repeated(b.edge_index[1, :, None])
+        for base, has_base in [(torch.zeros_like(h), False), (h, False), (h, True)]
+    ],
     "slices": lambda h, b, w: (
         h[1::2],
         h[-2:],

@@ -300,6 +300,14 @@ def like(x: Padded, slots: Tensor, zeroed: bool = False, facts: Facts = Facts())
     return Padded(slots, x.dims, facts, zeroed)
 
 
+def copied(x: Padded, slots: Tensor) -> Padded:
+    """Wrap a copy of the slots of ``x``. That of an expanded index is still known to name whole rows."""
+    result = like(x, slots, x.zeroed, x.facts)
+    if x.narrow_slots is not None and x.dtype in (torch.int64, torch.int32):
+        result.narrow_slots = x.narrow_slots.clone()
+    return result
+
+
 def with_strides(x: Padded, strides: Sequence[Size]) -> Padded:
     """Note the strides of ``x``, which a rule has just made."""
     x.strides = tuple(strides)

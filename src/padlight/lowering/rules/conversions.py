@@ -13,7 +13,7 @@ from padlight.lowering.requirements import require
 from padlight.lowering.rules.registry import composite, no_rule, rule
 from padlight.lowering.state import lowering, refuse
 from padlight.lowering.strides import dense_strides
-from padlight.lowering.tensor import Operand, Padded, Stock, like, map_arguments, slots_of, with_strides
+from padlight.lowering.tensor import Operand, Padded, Stock, copied, like, map_arguments, slots_of, with_strides
 from padlight.lowering.writes import as_view, viewing, write
 
 
@@ -32,7 +32,7 @@ def _numel(func: Stock, input: Padded) -> Size:
 
 @rule("clone")
 def clone(func: Stock, input: Padded, **options: object) -> Padded:
-    return like(input, input.slots.clone(), input.zeroed, input.facts)
+    return copied(input, input.slots.clone())
 
 
 @rule("detach")

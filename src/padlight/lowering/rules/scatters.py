@@ -49,6 +49,8 @@ def scatter_add(func: Stock, input: Padded, dim: int, index: Padded, src: Padded
 def _scatter_reduce(
     func: Stock, input: Padded, dim: int, index: Padded, src: Padded, reduce: Optional[str], include_self: bool = True
 ) -> Padded:
+    if reduce == "sum" and (include_self or (input.facts.span == (0, 0) and not input.requires_grad)):
+        return scatter_add(func, input, dim, index, src)  # The form that passes and kernels know best.
     axis = axis_of(dim, input.ndim)
     src, spare = within(src, index, -1), input.slots.size(axis)
     wide, index = _slots_that_fit(input, index, axis), in_range(index, size_along(input, axis))

@@ -35,7 +35,18 @@ from padlight.lowering.rules.registry import (
 )
 from padlight.lowering.state import lowering
 from padlight.lowering.strides import dense_strides, in_this_batch, is_contiguous, strides_of_view
-from padlight.lowering.tensor import Facts, Operand, Padded, SizeLike, Stock, capacities, like, same_dims, with_strides
+from padlight.lowering.tensor import (
+    Facts,
+    Operand,
+    Padded,
+    SizeLike,
+    Stock,
+    capacities,
+    copied,
+    like,
+    same_dims,
+    with_strides,
+)
 from padlight.lowering.writes import as_view, viewing
 
 
@@ -136,7 +147,7 @@ def _contiguous(func: Stock, input: Padded, memory_format: torch.memory_format =
     if is_contiguous(input.dims, input.strides, identical):
         return input
     is_shared = functools.partial(is_contiguous, input.dims, input.strides, in_this_batch)
-    return as_view(input, lambda base: like(base, base.slots.contiguous(), base.zeroed, base.facts), is_shared)
+    return as_view(input, lambda base: copied(base, base.slots.contiguous()), is_shared)
 
 
 @rule("view reshape")
@@ -247,9 +258,12 @@ def _expand_as(func: Stock, input: Padded, other: Padded) -> Padded:
 def _repeat(func: Stock, input: Padded, *sizes: Sizes, **options: object) -> Tensor:
     times = sizes_in(sizes, options)
     times, own = [1] * (input.ndim - len(times)) + times, (1,) * (len(times) - input.ndim) + input.dims
+    dims = [count * mine for count, mine in zip(times, own)]
+    if all(identical(count, 1) or identical(mine, 1) for count, mine in zip(times, own)):
+        return input.reshape(own).expand(dims).clone()
     spread = input.reshape([size for mine in own for size in (1, mine)])
     spread = spread.expand([size for pair in zip(times, own) for size in pair])
-    return spread.reshape([count * mine for count, mine in zip(times, own)]).clone()
+    return spread.reshape(dims).clone()
 
 
 @rule("diagonal")
