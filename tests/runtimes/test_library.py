@@ -111,6 +111,7 @@ def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder
         return [x.mm(weight) * torch.tensor([2.0, -1.0] * 64)]
 
     monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 22)
     x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(256)[::2]
     run = compiled(step, x, weight, total)
     assert len(list(folder.glob("*/step.so"))) == 1

@@ -123,16 +123,19 @@ needs_onednn = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("has_onednn", "threads", "ways"),
+    ("onednn", "threads", "ways"),
     [
-        (False, 1, ["plain", "plain", "transposed"]),
-        (False, 2, ["plain", "plain", "split", "transposed"]),
-        (False, 3, ["plain", "plain", "split", "transposed"]),
-        pytest.param(True, 65, ["plain", "onednn", "onednn", "transposed"], marks=needs_onednn),
+        (None, 1, ["plain", "plain", "transposed"]),
+        (None, 2, ["plain", "plain", "split", "transposed"]),
+        (None, 3, ["plain", "plain", "split", "transposed"]),
+        pytest.param("avx512_f", 65, ["plain", "linear", "linear", "transposed"], marks=needs_onednn),
+        pytest.param("avx2", 65, ["plain", "convolution", "convolution", "transposed"], marks=needs_onednn),
     ],
 )
-def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, has_onednn, threads, ways):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: has_onednn)
+def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, onednn, threads, ways):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: bool(onednn))
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 22)
+    monkeypatch.setattr(compat, "processor", lambda: {onednn: True})
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()
     assert ways_of(graph) == ways and graph.code.count("_sum_in_blocks(") == 2 and "as_strided" in graph.code
@@ -146,9 +149,7 @@ def test_products_in_half_precision_and_graphs_of_a_gpu_keep_their_form():
 
 @needs_onednn
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
-@pytest.mark.parametrize(
-    ("name", "has_avx512", "expected"), [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel", True, False)]
-)
-def test_onednn_is_chosen_by_the_kind_of_processor(monkeypatch, name, has_avx512, expected):
-    monkeypatch.setattr(compat, "processor", lambda: {"cpu_name": name, "avx512_f": has_avx512})
+@pytest.mark.parametrize(("name", "expected"), [("AMD EPYC", True), ("Intel", False)])
+def test_onednn_is_chosen_by_the_kind_of_processor(monkeypatch, name, expected):
+    monkeypatch.setattr(compat, "processor", lambda: {"cpu_name": name})
     assert products.prefers_onednn() == expected

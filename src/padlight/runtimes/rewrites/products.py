@@ -11,15 +11,16 @@ from padlight.lowering.rules.sorting import LIBRARY
 
 aten = torch.ops.aten
 _FEW_COLUMNS, _ROWS_IN_A_PART = 16, 128
-_ONEDNN_WORK = 1 << 24  # In multiplications. Below this, its longer set-up outweighs its faster loops.
+_WIDE_ROW, _MANY_ROWS = 96, 256
+# In multiplications. Below this, its longer set-up outweighs its faster loops. With AVX2 they gain a quarter as much.
+_ONEDNN_WORK = 1 << 24
 
 
 def prefers_onednn() -> bool:
-    """On AMD's processors, MKL leaves AVX-512 unused. A rule, unlike a timing, gives each run the same rounding."""
-    processor = compat.processor()
+    """MKL is not tuned for AMD's processors. A rule, unlike a timing, gives each run the same rounding."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     is_allowed = has_both and bool(torch.backends.mkldnn.enabled)
-    return is_allowed and "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
+    return is_allowed and "AMD" in compat.processor().get("cpu_name", "")
 
 
 def rewrite_products(module: GraphModule) -> None:
@@ -36,8 +37,12 @@ def rewrite_products(module: GraphModule) -> None:
 def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
     (rows, inner), columns = left.shape, right.size(1)
     if left.is_contiguous():
-        is_large = min(inner, columns) >= _FEW_COLUMNS and rows * inner * columns >= _ONEDNN_WORK
-        return "onednn" if has_onednn and is_large else "plain"
+        is_avx2 = not compat.processor().get("avx512_f")
+        is_large = rows * inner * columns >= _ONEDNN_WORK * (4 if is_avx2 else 1)
+        if not (has_onednn and is_large and min(inner, columns) >= _FEW_COLUMNS):
+            return "plain"
+        # With AVX2, oneDNN's convolutions are faster on wide rows than its products.
+        return "convolution" if is_avx2 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "linear"
     # What is left are the gradients of weights, which add up over all rows of a batch.
     if 1 < columns < min(_FEW_COLUMNS, rows):
         return "transposed"
@@ -45,8 +50,8 @@ def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
 
 
 def _product(way: str, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
-    if way == "onednn":
-        product = torch.ops.padlight.linear(left, right.t().contiguous())
+    if way in ("linear", "convolution"):
+        product = getattr(torch.ops.padlight, way)(left, right.t().contiguous())
     elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
         product = _split_product(right.t(), left.t()).t().contiguous()
     else:
@@ -70,7 +75,15 @@ def _split_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(first.transpose(1, 2), second).sum(0) + (left.t()[end:, :, None] * right[end:, None]).sum(0)
 
 
-# Inductor takes oneDNN's own operator with constant weights only.
-LIBRARY.define("linear(Tensor input, Tensor weight) -> Tensor")
-LIBRARY.impl("linear", compat.onednn_linear, "CPU")
-LIBRARY.impl("linear", lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
+def _convolution(input: Tensor, weight: Tensor) -> Tensor:
+    """The rows are the pixels of an image whose channels come last, so nothing is copied."""
+    pixels = input[None, None].permute(0, 3, 1, 2)
+    image = torch.mkldnn_convolution(pixels, weight[..., None, None], None, (0, 0), (1, 1), (1, 1), 1)
+    return image[0, :, 0].t().contiguous()
+
+
+# Inductor takes oneDNN's own operators with constant weights only.
+for _name, _kernel in {"linear": compat.onednn_linear, "convolution": _convolution}.items():
+    LIBRARY.define(f"{_name}(Tensor input, Tensor weight) -> Tensor")
+    LIBRARY.impl(_name, _kernel, "CPU")
+    LIBRARY.impl(_name, lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
