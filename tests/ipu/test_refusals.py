@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torch_geometric import nn as gnn
-from torch_geometric.loader import DataLoader as GraphLoader
-from torch_geometric.nn import global_add_pool
+from torch_geometric.data import Batch
 
 from padlight import IPUStrategy, PaddedDataModule, TraceError, create_dataloader
 
@@ -196,14 +195,15 @@ def test_a_buffer_beyond_the_ipus_range_is_refused(ipu):
         ipu.trainer().fit(module, data())
 
 
-def test_a_changed_shape_is_refused_with_the_field_and_its_first_reader(ipu):
-    class Pooling(nn.Linear):
+def test_a_field_that_changes_its_dtype_is_refused(ipu):
+    class Dense(nn.Linear):
         def forward(self, batch):
-            return global_add_pool(super().forward(batch.x), batch.batch, len(batch))
+            return super().forward(batch.x.to(self.weight.dtype))[:1]
 
-    line = Pooling.forward.__code__.co_firstlineno + 1
-    with pytest.raises(TraceError, match=rf"(?s)traced for batch\.x .*test_refusals\.py:{line}"):
-        ipu.trainer().fit(ipu.module(Pooling(4, 1)), GraphLoader(ipu.graphs(15), batch_size=10))
+    batches = [Batch.from_data_list([graph]) for graph in ipu.graphs(2)]
+    batches[1].x = batches[1].x.long()
+    with pytest.raises(TraceError, match=r"(?s)traced for batch\.x .*int64.*compiles a step once"):
+        ipu.trainer().fit(ipu.module(Dense(4, 1)), DataLoader(batches, None, collate_fn=lambda batch: batch))
 
 
 @slow_on("double")

@@ -143,7 +143,7 @@ def test_plain_tensors_of_one_shape_need_no_mixin(ipu):
     rows, module = TensorDataset(torch.randn(20, 3), torch.randn(20, 1)), Dense()
     stock = copy.deepcopy(module)
     ipu.trainer(accumulate_grad_batches=3).fit(module, DataLoader(rows, 4))
-    trainer().fit(stock, DataLoader(rows, 12))
+    trainer(accumulate_grad_batches=3).fit(stock, DataLoader(rows, 4))
     close(module.state_dict(), stock.state_dict(), 1e-6)
 
 

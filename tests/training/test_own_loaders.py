@@ -18,6 +18,7 @@ from torch_geometric.nn import global_mean_pool
 from torch_geometric.utils import scatter, softmax, to_dense_batch
 
 from padlight import InexactError, TraceError
+from padlight.runtimes import replay
 
 from own_loader_support import Own, as_loader, assert_as_stock
 from support import close, count_traces, graphs, trainer
@@ -107,6 +108,39 @@ def test_pygs_loader_takes_few_traces(runtime, monkeypatch):
     assert len(made) == 1
 
 
+class Counting(torch.utils.data.Sampler):
+    """Its order follows from state of its own."""
+
+    def __init__(self, count):
+        self.count, self.generator = count, np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(self.count).tolist())
+
+    def __len__(self):
+        return self.count
+
+
+@pytest.mark.parametrize("surveyed", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_ipu_finds_the_sizes_in_one_pass_or_else_grows(surveyed, monkeypatch):
+    def loss(module, batch):
+        return F.mse_loss(global_mean_pool(module.conv(batch.x, batch.edge_index), batch.batch)[:, :1], batch.y)
+
+    made, data, found = count_traces(monkeypatch), graphs(18) + graphs(4, largest=60), []
+    for runtime in ("eager", "emulator"):
+        module, train = Own(loss), loader.DataLoader(data, batch_size=4, sampler=Counting(len(data)))
+        val = loader.DataLoader(data, batch_size=8)
+        run = trainer(runtime, accumulate_grad_batches=4, num_sanity_val_steps=0)
+        run.fit(module, *(each if surveyed else iter_of(each) for each in (train, val)))
+        found.append((module.state_dict(), run.callback_metrics, torch.rand(1)))
+    close(*found)
+    assert len(made) == 2 if surveyed else len(made) > 2
+
+
+def iter_of(batches):
+    return type("Other", (), {"__iter__": lambda _: iter(batches), "__len__": lambda _: len(batches)})()
+
+
 @pytest.mark.slow
 def test_accumulation_and_validation_are_lightnings():
     def loss(module, batch):
@@ -122,6 +156,20 @@ def test_batches_that_keep_growing_get_few_traces(monkeypatch):
     batches = [torch.randn(rows, 4, dtype=torch.float64) for rows in (*range(3, 300, 4), 2)]
     assert_as_stock(lambda m, x: m.norm(m.linear(x)).square().sum(1).max(), batches, max_epochs=1)
     assert len(made) <= 8  # For sizes that grow a hundredfold.
+
+
+@pytest.mark.parametrize(("later", "compiled"), [([90, *[30] * 9] * 4, 1), ([90, 30] * 5, 2)])
+def test_larger_capacities_are_compiled_only_if_they_are_often_needed(monkeypatch, later, compiled):
+    made = []
+    monkeypatch.setattr(replay, "compile_graph", lambda graph, *_: made.append(graph) or graph.forward)
+    owners = [torch.arange(rows).pow(2) * 4 // rows**2 for rows in (31, 30, *later)]
+    batches = [(torch.randn(len(owner), 4).double(), owner) for owner in owners]
+
+    def loss(module, batch):
+        return global_mean_pool(module.linear(batch[0]), batch[1]).square().mean()
+
+    assert_as_stock(loss, batches, runtime="compiled", max_epochs=1)
+    assert len(made) == compiled
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Batch
+from torch_geometric.loader import DataLoader as GraphLoader
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 from padlight import (
@@ -41,6 +42,7 @@ from ipu_support import (
     two_targets,
     with_missing_labels,
 )
+from own_loader_support import Own
 from process_support import in_two_processes
 from sampling_support import (
     Batches,
@@ -227,6 +229,23 @@ class Switching(Module):
     def training_step(self, batch):
         errors = (self(batch)["y"] - batch.y).square()
         return errors[batch.y > 0].mean() if self.global_step > 4 else errors.mean()
+
+
+def on_pygs_loader():
+    def loss(module, batch):
+        return F.mse_loss(global_mean_pool(module.conv(batch.x, batch.edge_index), batch.batch)[:, :1], batch.y)
+
+    found = []
+    for runtime in ("eager", "static"):
+        module, run = Own(loss), two(runtime, accumulate_grad_batches=2, limit_val_batches=0)
+        run.fit(module, GraphLoader(graphs(37), batch_size=4, shuffle=True))
+        found.append(module.state_dict())
+    close(*found)
+
+
+@pytest.mark.slow
+def test_on_another_loader_the_processes_are_lightnings():
+    in_two_processes(on_pygs_loader)
 
 
 def other_branches():

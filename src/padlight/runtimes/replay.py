@@ -1,5 +1,6 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
+import functools
 import math
 import warnings
 from collections import Counter
@@ -19,7 +20,6 @@ from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.steps import Step as LoaderStep
 from padlight.batching.padding.steps import Steps, step_of
 from padlight.batching.schema.field_names import base_name
-from padlight.lowering.counts import UNBOUNDED
 from padlight.masking.batch_weights import BatchWeights
 from padlight.passes.rows import Capacities
 from padlight.runtimes.ahead import Ahead
@@ -150,8 +150,9 @@ class ReplayRuntime(Runtime):
                 return outputs[0]
         if batch_weights is not None and batch_weights.vector.is_cpu:
             batch_weights = BatchWeights(self.upload(batch_weights.vector))
+        on_inputs = functools.partial(self._on_real_rows, stage, step_of(batch), batch_weights)
         try:
-            replay = None if stage.is_eager else self._on_real_rows(stage, batch, batch_weights)
+            replay = None if stage.is_eager else stage.traces.attempt(batch, on_inputs)
         except _UndoneError as error:
             replay, stage.traces.miss = None, f"A replay failed before its branches could be checked ({error})"
         except TraceError as error:
@@ -273,22 +274,9 @@ class ReplayRuntime(Runtime):
         return self.stack(tensors, numbers, on_device is None and all(each.is_cpu for each in tensors))
 
     def _on_real_rows(
-        self, stage: _Stage, batch: Batch, batch_weights: Optional[BatchWeights]
+        self, stage: _Stage, step: Optional[LoaderStep], batch_weights: Optional[BatchWeights], inputs: Inputs
     ) -> Optional[Callable[[], List[StepOutput]]]:
         """Replay a batch as it is now, with a new trace if need be. Returns what ``_replay`` does."""
-        step, refusals = step_of(batch), []
-        while True:
-            inputs = stage.traces.inputs(batch)
-            try:
-                return self._on_inputs(stage, step, inputs, batch_weights)
-            except TraceError as error:
-                refusals += [] if UNBOUNDED in str(error) else [error]
-                if not stage.traces.relax(inputs, error):
-                    raise next(iter(refusals), error) from error.__cause__
-
-    def _on_inputs(
-        self, stage: _Stage, step: Optional[LoaderStep], inputs: Inputs, batch_weights: Optional[BatchWeights]
-    ) -> Optional[Callable[[], List[StepOutput]]]:
         batch = inputs.batch
         for trace, values in stage.traces.fitting(inputs, batch_weights, self.skip_guard_check):
             arguments = trace.arguments(inputs, values, batch_weights)
@@ -362,26 +350,28 @@ class ReplayRuntime(Runtime):
     def _prepared(
         self, stage: _Stage, trace: Trace, inputs: Inputs, arguments: List[Tensor], is_scaled: bool
     ) -> _Prepared:
-        if trace not in stage.by_trace:
-            # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
-            waits = bool(trace.checks), bool(trace.optimizer_edits), *trace.record.leaves.values()
-            key = trace.identity, waits, *(slot.identity for slot in trace.trained)
-            if key not in stage.prepared:
-                stage.prepared[key] = self._compile(stage, trace, inputs, arguments, is_scaled)
+        if trace in stage.by_trace:
+            return stage.by_trace[trace]
+        # A change often leaves the graph as it was, as `if self.current_epoch < 5` does in most epochs.
+        waits = bool(trace.checks), bool(trace.optimizer_edits), *trace.record.leaves.values()
+        key = trace.identity, trace.is_rare, waits, *(slot.identity for slot in trace.trained)
+        if key not in stage.prepared:
+            stage.prepared[key] = self._compile(stage, trace, inputs, arguments, is_scaled)
+        if not trace.is_rare:  # Otherwise it may yet be compiled.
             stage.by_trace[trace] = stage.prepared[key]
-        return stage.by_trace[trace]
+        return stage.prepared[key]
 
     def _compile(
         self, stage: _Stage, trace: Trace, inputs: Inputs, arguments: List[Tensor], is_scaled: bool
     ) -> _Prepared:
         upload_constants(trace.graph, arguments[-1].device)
         trace.graph.recompile()
-        if trace.identity not in stage.compiled:
+        if trace.identity not in stage.compiled and not trace.is_rare:
             _mark_fixed_inputs(trace, inputs)
             how = trace.graph, trace.state() + arguments, len(trace.trained), is_scaled, self.shows_progress
             compiles = self.compile and repays(trace.graph, self.steps_ahead(), self.costs)
             stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if compiles else trace.graph.forward
-        graph, compiled = stage.compiled[trace.identity]
+        graph, compiled = stage.compiled.get(trace.identity, (trace.graph, trace.graph.forward))
         first, count = len(trace.slots), len(arguments) - is_scaled - 1
         nodes, changed = inputs_of(graph), written_in(graph)
         written = [index for index, node in enumerate(nodes[:first]) if node in changed]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from os.path import commonprefix
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -55,6 +55,7 @@ class Inputs(NamedTuple):
         dense: The batch as ``leaves`` describes it, with each sparse matrix as a dict of its entries.
         axes: By the path of each batch of real rows, the names that its axes have among ``counts``.
         matrices: By that path and a field's name, the layout of each sparse matrix and whether it is coalesced.
+        is_rare: As in ``FixedSize``.
     """
 
     batch: Batch
@@ -67,6 +68,7 @@ class Inputs(NamedTuple):
     dense: Any
     axes: Dict[str, Dict[str, str]]
     matrices: Dict[Tuple[str, str], Tuple[torch.layout, bool]]
+    is_rare: bool = False
 
     @property
     def names(self) -> List[str]:
@@ -131,6 +133,14 @@ def inputs_from(
     specs += [_with_gradient(name) for name, leaf in leaves if sizes and getattr(leaf, "requires_grad", None) is True]
     specs += _structure(leaves, containers, is_unseen) if is_replayed else []
     return found._replace(leaves=leaves + beside, tensors=tensors, leaf_specs=specs)
+
+
+def learn_sizes(sizes: LearnedSizes, batches: Iterable[Batch]) -> LearnedSizes:
+    """Have ``sizes`` give all ``batches`` of another loader the same capacities."""
+    for batch in batches:
+        inputs_from(batch, sizes=sizes)
+    sizes.settle()
+    return sizes
 
 
 def _plain(leaf: object) -> object:

@@ -14,7 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from padlight import compat
-from padlight.lowering.counts import USE_WHERE, number_of
+from padlight.lowering.counts import UNBOUNDED, USE_WHERE, number_of
 from padlight.lowering.expressions import ANY, Atom, Expression
 from padlight.lowering.requirements import first_failure
 from padlight.lowering.state import Guard, Hints, Lowering, NoRuleError, Restart
@@ -51,6 +51,10 @@ GRADIENT_HOOK = (
 
 class UnregisteredError(TraceError):
     """The step uses a tensor that needs a gradient, and that the trace cannot give one."""
+
+
+class UnboundedError(TraceError):
+    """The step reads a size from values on which no bound is known."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class Trace:
         checks: What must hold of the numbers that the step computes, which is tested after a replay.
         leaf_specs: The names, shapes and dtypes of the inputs that it was traced on.
         bounds: The capacities of those inputs, and the bounds on their indices.
+        is_rare: As in ``FixedSize``.
         forward: What the passes have made of the forward graph, if any ran. It takes the inputs of ``graph``.
         number_slots: The length of the vector in which it gets numbers.
     """
@@ -119,6 +124,7 @@ class Trace:
     settings: TraceSettings
     leaf_specs: List[LeafSpec]
     bounds: List[Any]
+    is_rare: bool
     forward: Optional[GraphModule]
     number_slots: int
 
@@ -313,7 +319,8 @@ def _lowered(
                 continue
             if not isinstance(error, NoRuleError) and not compat.needs_values(error):
                 run_eagerly(spec, inputs, settings)  # It raises what stock raises.
-            raise TraceError(not_static(spec.model, error)) from error
+            is_unbounded = isinstance(error, NoRuleError) and error.problem == UNBOUNDED
+            raise (UnboundedError if is_unbounded else TraceError)(not_static(spec.model, error)) from error
 
 
 def run_eagerly(spec: StepSpec, inputs: Inputs, settings: TraceSettings) -> None:
@@ -431,6 +438,7 @@ def _traced(
         settings,
         inputs.leaf_specs,
         inputs.bounds,
+        inputs.is_rare,
         graph if recorder and not recorder.has_gradients else None,
         len(vector),
     )

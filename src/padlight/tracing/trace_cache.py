@@ -1,7 +1,6 @@
 """The traces of one step: which one a batch may use, and when another is made."""
 
-import operator
-from typing import Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Callable, Dict, Iterator, List, Optional, Tuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from padlight import compat
 from padlight.batching.padding.fixed_size import FieldPadder
 from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.batching.padding.steps import step_of
-from padlight.lowering.counts import UNBOUNDED
 from padlight.lowering.rules.autograd import autograd_nodes
 from padlight.lowering.state import Guard
 from padlight.masking.batch_weights import BatchWeights
@@ -20,10 +18,20 @@ from padlight.tracing.inputs import Inputs, inputs_from, require_plain_writes
 from padlight.tracing.padded import cut_in_place
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.source_locations import user_location
-from padlight.tracing.trace import Trace, TraceSettings, Values, broken, device_of, materialize, trace_step
+from padlight.tracing.trace import (
+    Trace,
+    TraceSettings,
+    UnboundedError,
+    Values,
+    broken,
+    device_of,
+    materialize,
+    trace_step,
+)
 from padlight.tracing.trees import LeafSpec, TraceError
 
 MAX_TRACES = 8
+Result = TypeVar("Result")
 
 
 class TraceCache:
@@ -31,7 +39,7 @@ class TraceCache:
 
     ``rewrite`` brings each new graph into the form that will run. With ``is_compared``, that is first compared
     with the eager step. ``on_overflow`` is called when a batch exceeds a capacity that a pass has learned.
-    Without ``sizes``, the batches of other loaders must all have one shape.
+    ``sizes`` pads the batches of other loaders.
 
     Attributes:
         known: The traces, with the one that was used last in front.
@@ -54,17 +62,16 @@ class TraceCache:
         self.spec = spec
         self.settings = settings
         self.is_compared = is_compared
-        self.first_use = ""
         self.padder = FieldPadder()
         self.known: List[Trace] = []
-        self.codes: Dict[str, None] = {}
+        self.codes: Dict[str, bool] = {}  # By identity, whether a graph counts towards the limit.
         self.miss = ""
         self.misses_in_a_row = 0
-        self.lifts = 0
+        self.own_revisions = 0
 
     @property
     def revisions(self) -> int:
-        return self.lifts + sum(each.revisions for each in (self.padder, *self.padder.others.values()))
+        return self.own_revisions + sum(each.revisions for each in (self.padder, *self.padder.others.values()))
 
     def inputs(self, batch: Batch) -> Inputs:
         """Pad the real rows of ``batch`` as they are now. A padded batch loses its padding in place."""
@@ -76,14 +83,30 @@ class TraceCache:
         if self.settings.differentiate:
             _refuse_gradients_into_batch(inputs)
         if self.sizes is not None and not inputs.axes:
-            for trace in [each for each in self.known if _is_superseded(each, inputs)]:
-                self._drop(trace)
+            self._follow_sizes(inputs)
         return inputs
 
-    def relax(self, inputs: Inputs, error: TraceError) -> bool:
-        """Whether it is worth taking the batch apart anew, after ``error`` has ended a trace on these ``inputs``."""
-        is_learned = self.sizes is not None and not inputs.axes
-        return is_learned and self.sizes.relax(UNBOUNDED in str(error))  # type: ignore[union-attr]
+    def _follow_sizes(self, inputs: Inputs) -> None:
+        """What has been learned of another loader's sizes is never unlearned, so earlier traces are of no use."""
+        for trace in list(self.known):
+            if trace.bounds == inputs.bounds:
+                trace.is_rare &= inputs.is_rare
+            elif trace.is_rare == inputs.is_rare and _names(trace.leaf_specs) == _names(inputs.leaf_specs):
+                self._drop(trace)
+                self.own_revisions += 1
+
+    def attempt(self, batch: Batch, use: Callable[[Inputs], Result]) -> Result:
+        """Call ``use`` with the inputs of ``batch``. If a trace is refused, other symbols for its sizes are tried."""
+        refusals: List[TraceError] = []
+        while True:
+            inputs = self.inputs(batch)
+            try:
+                return use(inputs)
+            except TraceError as error:
+                is_unbounded = isinstance(error, UnboundedError)
+                refusals += [] if is_unbounded else [error]
+                if self.sizes is None or inputs.axes or not self.sizes.relax(is_unbounded):
+                    raise next(iter(refusals), error) from error.__cause__
 
     def fitting(
         self,
@@ -146,7 +169,7 @@ class TraceCache:
 
     def _may_trace(self, inputs: Inputs, failed: Optional[Guard], is_stale: bool) -> bool:
         self.misses_in_a_row += 1
-        has_room = len(self.codes) < MAX_TRACES and self.misses_in_a_row <= MAX_TRACES
+        has_room = sum(self.codes.values()) < MAX_TRACES and self.misses_in_a_row <= MAX_TRACES
         if failed is not None:
             self.miss = describe(failed)
             is_of_the_batch = any(
@@ -156,14 +179,9 @@ class TraceCache:
         if is_stale:
             changes = list(self.known[0].guards.changes())
             self.miss = changes[0].text
-            self.lifts += sum(self.spec.state_usage.lift(change.number) for change in changes if change.number)
+            self.own_revisions += sum(self.spec.state_usage.lift(change.number) for change in changes if change.number)
         elif self.known:
             self.miss = _shape_change(self.known[0].leaf_specs, inputs.leaf_specs)
-            if not inputs.counts and self.sizes is None:
-                raise TraceError(
-                    f"{self.miss}. A traced step needs batches of one shape: load them with padlight.PaddedDataModule "
-                    "or padlight.create_dataloader." + self.first_use
-                )
         if not has_room:
             raise TraceError(
                 f"{self.miss}, and the step has been traced {MAX_TRACES} times already. Keep what changes often in a "
@@ -185,15 +203,13 @@ class TraceCache:
         require_plain_writes(inputs, trace.record.edits)
         if identity not in self.codes and self.is_compared:
             require_agreement(trace, self.spec, inputs, batch_weights, retrace)
-        self.codes[identity] = None
+        self.codes[identity] = self.codes.get(identity, False) or not inputs.is_rare
         self.known = [trace, *self.known[: MAX_TRACES - 1]]
         return trace
 
 
-def _is_superseded(trace: Trace, inputs: Inputs) -> bool:
-    """What has been learned of another loader's sizes is never unlearned."""
-    names = ([leaf.name for leaf in each.leaf_specs] for each in (trace, inputs))
-    return trace.bounds != inputs.bounds and operator.eq(*names)
+def _names(leaves: List[LeafSpec]) -> List[str]:
+    return [leaf.name for leaf in leaves]
 
 
 def _refuse_gradients_into_batch(inputs: Inputs) -> None:

@@ -41,6 +41,7 @@ class FixedSize(NamedTuple):
     fields: Dict[str, PaddedField]
     counts: Dict[str, int]
     capacities: Dict[str, int]
+    is_rare: bool = False  # Whether few batches get these capacities, so that compiling for them does not pay.
 
 
 class FieldPadder:

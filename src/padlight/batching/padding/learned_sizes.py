@@ -1,7 +1,7 @@
 """Fixed-size tensors from the batches of any loader. Which sizes vary, and how far, is learned as they arrive."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Set, Tuple, Union
 
 import numpy as np
@@ -13,10 +13,11 @@ from padlight.batching.schema.layout import Extent
 
 Leaves = Sequence[Tuple[str, object]]
 
-_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.5, 2.0  # The headroom above a first batch, and above the largest so far.
+_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.0, 2.0  # The headroom above a first batch, and above the largest so far.
 _LEAST_DEVIATION, _MOST_DEVIATION = 0.02, 0.15
 _GROWTH = 1.2
-_END = "end"
+_END, _REPEATS = "end", "repeats"
+_FITS_PER_OVERFLOW = 8  # If fewer batches fit for each that does not, larger capacities for all are faster.
 
 
 class Place(NamedTuple):
@@ -38,14 +39,18 @@ class _Entries(NamedTuple):
 
 
 class LearnedSizes:
-    """Pads one stage's batches. All that it learns stays, so the traces for earlier capacities are of no further use.
+    """Pads one stage's batches, most to the usual capacities, and the rare ones that exceed those to larger ones.
+
+    All that it learns stays, so the traces for earlier capacities are of no further use.
 
     Attributes:
+        patience: How many overflows more than that share leave the usual capacities as they are.
         guesses: Whether sizes are taken to vary before they have, so that the last batch of an epoch needs no trace.
         bounds_all: Whether all indices get a bound. Otherwise only batch vectors do, as a broken one costs a trace.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, patience: int = 3) -> None:
+        self.patience = patience
         self.guesses = True
         self.bounds_all = False
         self._by_structure: Dict[Tuple[object, ...], _Structure] = {}
@@ -54,7 +59,14 @@ class LearnedSizes:
         """``cat_dims`` has the dimension along which a tensor was joined, where that is known."""
         structure = tuple((name, leaf.dim() if isinstance(leaf, Tensor) else type(leaf)) for name, leaf in leaves)
         known = self._by_structure.setdefault(structure, _Structure())
-        return known.padded(leaves, cat_dims, self.guesses, self.bounds_all)
+        return known.padded(leaves, cat_dims, self.guesses, self.bounds_all, self.patience)
+
+    def settle(self) -> None:
+        """After a pass over all batches, have the capacities chosen anew, from the largest sizes."""
+        self.guesses = False
+        self._by_structure = {
+            key: replace(own, slots={}, usual={}, overflows=0) for key, own in self._by_structure.items()
+        }
 
     def relax(self, needs_bounds: bool) -> bool:
         """After a step was refused, choose another way to present its batches. False if none is left."""
@@ -74,10 +86,11 @@ class _Structure:
     Attributes:
         classes: Equal for the places that have had equal numbers in every batch. They share one symbol.
         peaks: How many batches have had the highest number so far.
-        slots: The capacity of each size that varies.
+        slots: A capacity for each size that varies, and for how often a sorted vector repeats a value.
+        usual: What ``slots`` was when it last had to serve all batches.
+        strain: Rises with each batch that exceeds ``usual``, and falls with each other.
         unbounded: The numbers that have exceeded every size of their batch, and so are no sizes or indices.
         unsorted: The tensors that have not always been sorted.
-        repeats: For each of the others, a bound on how often a value occurs.
         deviation: How far a size tends to lie from its mean, as a share of that.
         samples: The graphs in the first batch, if it has a batch vector.
     """
@@ -87,9 +100,10 @@ class _Structure:
     highest: Dict[Place, float] = field(default_factory=dict)
     peaks: Dict[Place, int] = field(default_factory=dict)
     slots: Dict[Place, int] = field(default_factory=dict)
+    usual: Dict[Place, int] = field(default_factory=dict)
+    strain: int = 0
     unbounded: Set[Place] = field(default_factory=set)
     unsorted: Set[str] = field(default_factory=set)
-    repeats: Dict[str, int] = field(default_factory=dict)
     deviation: float = 0.0
     samples: float = 0.0
     overflows: int = 0
@@ -98,7 +112,9 @@ class _Structure:
         """Without the choices that were made, but with how far each number has varied."""
         return _Structure(lowest=self.lowest, highest=self.highest, unsorted=self.unsorted)
 
-    def padded(self, leaves: Leaves, cat_dims: Mapping[str, int], guesses: bool, bounds_all: bool) -> FixedSize:
+    def padded(
+        self, leaves: Leaves, cat_dims: Mapping[str, int], guesses: bool, bounds_all: bool, patience: int
+    ) -> FixedSize:
         numbers, entries = self._read(leaves, bounds_all)
         is_first = not self.classes
         self._note(numbers)
@@ -113,7 +129,12 @@ class _Structure:
             varying.update(Place(name, _joined_dim(name, leaf, cat_dims)) for name, leaf in tensors)
         self._fit([place for place in dims if place in varying], numbers, is_first)
 
-        result, axes = FixedSize({}, {}, {}), self._axes(numbers, dims)
+        axes = self._axes(numbers, dims, self.slots)
+        is_rare = self._is_rare({**numbers, **self._fit_repeats(entries)}, patience)
+        chosen = self.slots if is_rare else self.usual
+        axes = axes if chosen == self.slots else self._axes(numbers, dims, chosen)
+
+        result = FixedSize({}, {}, {}, is_rare)
         for place, (axis, slots) in axes.items():
             result.counts[axis] = numbers[place]  # type: ignore[assignment]
             result.capacities.update({} if slots is None else {axis: slots})
@@ -123,7 +144,10 @@ class _Structure:
                 value = leaf.detach()
                 for extent in extents:
                     value = filled_up(value, extent.dim or 0, result.capacities[extent.axis])
-                indices = self._indices(name, entries[name], *axes[at]) if (at := Place(name, _END)) in axes else None
+                indices = None
+                if (at := Place(name, _END)) in axes:
+                    most = None if entries[name].runs is None else chosen[Place(name, _REPEATS)]
+                    indices = _indices(*axes[at], most)
                 result.fields.update({name: PaddedField(value, tuple(extents), indices)} if extents or indices else {})
             elif Place(name, None) in axes:
                 result.fields[name] = PaddedField(None, (Extent(axes[Place(name, None)][0], None),))
@@ -186,19 +210,40 @@ class _Structure:
         self.overflows += not is_first
         for place in varying:
             low, high = self.lowest[place], max(self.highest[place], 1)
-            deviation = max(self.deviation, min((high - low) / high / 2, _MOST_DEVIATION), _LEAST_DEVIATION)
+            deviation = max(self.deviation or min((high - low) / high / 2, _MOST_DEVIATION), _LEAST_DEVIATION)
             margin = 1 + (_FIRST_DEVIATIONS * self.deviation if is_first else _LATER_DEVIATIONS * deviation)
             # A batch size is not exceeded. Nor is a size that was steady until the short batch at an epoch's end.
             is_reached = high <= self.samples + 1 or self.peaks[place] > 1
             wanted = int(high) if is_reached else rounded_up(high * margin * growth)
             self.slots[place] = max(self.slots.get(place, 0), wanted)
 
-    def _axes(self, numbers: Mapping[Place, float], dims: Sequence[Place]) -> Dict[Place, Tuple[str, Optional[int]]]:
+    def _fit_repeats(self, entries: Mapping[str, _Entries]) -> Dict[Place, int]:
+        runs = {name: each.runs for name, each in entries.items() if Place(name, _END) not in self.unbounded}
+        found = {Place(name, _REPEATS): int(each.max(initial=0)) for name, each in runs.items() if each is not None}
+        for place, count in found.items():
+            most = self.highest[place] = max(count, int(self.highest.get(place, 0)))
+            if most > self.slots.get(place, -1):
+                self.slots[place] = rounded_up(1.5 * most + 1) if self.slots.get(Place(place.leaf, 0)) else most
+        return found
+
+    def _is_rare(self, numbers: Mapping[Place, float], patience: int) -> bool:
+        """Whether a batch exceeds the usual capacities, and those stay."""
+        bounded = (place for place in self.usual if place not in self.unbounded)
+        exceeds = any(numbers.get(place, 0) > self.usual[place] for place in bounded)
+        self.strain = self.strain + _FITS_PER_OVERFLOW if exceeds else max(self.strain - 1, 0)
+        if self.strain <= _FITS_PER_OVERFLOW * patience and self.usual.keys() == self.slots.keys():
+            return exceeds
+        self.usual, self.strain = dict(self.slots), 0
+        return False
+
+    def _axes(
+        self, numbers: Mapping[Place, float], dims: Sequence[Place], slots: Dict[Place, int]
+    ) -> Dict[Place, Tuple[str, Optional[int]]]:
         """The name and the capacity of each number that gets a symbol."""
         by_class: Dict[int, List[Place]] = {}
-        for place in (place for place in dims if place in self.slots):
+        for place in (place for place in dims if place in slots):
             by_class.setdefault(self.classes[place], []).append(place)
-        shared = {key: (str(own[0]), max(map(self.slots.__getitem__, own))) for key, own in by_class.items()}
+        shared = {key: (str(own[0]), max(map(slots.__getitem__, own))) for key, own in by_class.items()}
         axes: Dict[Place, Tuple[str, Optional[int]]] = {
             place: shared[key] for key, own in by_class.items() for place in own
         }
@@ -209,21 +254,18 @@ class _Structure:
                 axes[place] = shared[self.classes[place]]
             elif place.dim == _END or self._has_varied(place):
                 # It counts or indexes the rows of some tensor, if any has so many.
-                if number > self.slots.get(place, -1):
-                    self.slots[place] = int(next((slots for slots, size in rooms if size >= number), -1))
-                if not 0 <= number <= self.slots[place] or type(number) is float:
+                if number > slots.get(place, -1):
+                    slots[place] = int(next((room for room, size in rooms if size >= number), -1))
+                if not 0 <= number <= slots[place] or type(number) is float:
                     self.unbounded.add(place)
                 if place not in self.unbounded or place.dim is None:
-                    axes[place] = str(place), None if place in self.unbounded else max(self.slots[place], 1)
+                    axes[place] = str(place), None if place in self.unbounded else max(slots[place], 1)
         return axes
 
-    def _indices(self, name: str, found: _Entries, axis: str, slots: Optional[int]) -> Indices:
-        assert slots is not None
-        most = 0 if found.runs is None else int(found.runs.max(initial=0))
-        if most > self.repeats.get(name, -1):
-            self.repeats[name] = most if not self.slots.get(Place(name, 0)) else rounded_up(1.5 * most + 1)
-        is_sorted = found.runs is not None
-        return Indices(slots - 1, self.repeats[name] if is_sorted else None, axis, into=(axis,), is_sorted=is_sorted)
+
+def _indices(axis: str, slots: Optional[int], repeats: Optional[int]) -> Indices:
+    assert slots is not None
+    return Indices(slots - 1, repeats, axis, into=(axis,), is_sorted=repeats is not None)
 
 
 def _entries_of(values: np.ndarray, may_be_sorted: bool) -> Optional[_Entries]:

@@ -3,11 +3,14 @@
 import itertools
 from abc import abstractmethod
 from collections import deque
+from functools import partial
 from typing import Deque, Dict, Hashable, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
+from padlight.batching.loading.survey import survey
+from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Runtime, StepOutput, Update
 from padlight.runtimes.ipu.narrowing import NARROW
@@ -15,6 +18,7 @@ from padlight.runtimes.ipu.optimizers import IPUUpdate
 from padlight.runtimes.ipu.program import Branch, Fitted, Program, Stage
 from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weights, same_values
+from padlight.tracing.inputs import learn_sizes
 from padlight.tracing.recording import StepSpec
 
 
@@ -36,6 +40,8 @@ class IPURuntime(Runtime):
         self.settings = settings
         self.weights = Weights(self.for_device)
         self.stages: Dict[Hashable, Stage] = {}
+        # For training and for evaluation. Each growth of the capacities takes a new program.
+        self.sizes = {training: LearnedSizes(patience=0) for training in (True, False)}
         self.update: Optional[IPUUpdate] = None
         self.last: Optional[Program] = None
         self.ahead: Deque[Tuple[MicroBatch, Sequence[Tensor]]] = deque()  # With their results, of the last stage.
@@ -59,6 +65,11 @@ class IPURuntime(Runtime):
     @abstractmethod
     def drop(self, program: Program) -> None:
         """Free a program that another has replaced."""
+
+    def find_sizes(self, loader: object, training: bool) -> None:
+        """Learn the sizes of another loader's batches ahead, so that the first program is likely to serve them all."""
+        if not any(stage.training == training for stage in self.stages.values()):
+            self.sizes[training] = survey(loader, partial(learn_sizes, self.sizes[training])) or self.sizes[training]
 
     def take_over_update(self, update: Optional[Update]) -> bool:
         """An IPU makes every update itself, and cannot exchange the first for another."""
@@ -107,7 +118,7 @@ class IPURuntime(Runtime):
     def _stage(self, key: Hashable, spec: StepSpec, training: bool) -> Stage:
         if key not in self.stages:
             self.weights.fetch()
-            self.stages[key] = Stage(spec, training, self.settings, self.weights, self.narrowed)
+            self.stages[key] = Stage(spec, training, self.settings, self.weights, self.narrowed, self.sizes[training])
         self.stages[key].traces.spec.arguments.update(spec.arguments)
         return self.stages[key]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
+from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.masking.batch_weights import BatchWeights
 from padlight.passes.writes import remove_writes
 from padlight.runtimes.ipu.handlers import use_handled_operators
@@ -232,6 +233,7 @@ class Stage:
         settings: IPUSettings,
         weights: Weights,
         narrowed: Mapping[torch.dtype, torch.dtype],
+        sizes: LearnedSizes,
     ) -> None:
         _refuse_blocks(spec.model)
         self.training = training
@@ -240,19 +242,16 @@ class Stage:
         self.narrowed = narrowed
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
         passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, use_handled_operators
-        self.traces = TraceCache(
-            spec, TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
-        )
+        tracing = TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
+        self.traces = TraceCache(spec, tracing, sizes=sizes)
         self.program: Optional[Program] = None
         self.revisions = 0
 
     def fit(self, batch: object, batch_weights: BatchWeights, may_trace: bool = True) -> Optional[Fitted]:
         """Find the trace for ``batch``, and make a program that has it. Without ``may_trace``, None if none has."""
-        inputs, program = self.traces.inputs(batch), self.program
-        if program is not None and self.traces.revisions == self.revisions:
-            specs = [leaf for leaf in program.trace.leaf_specs if leaf.dtype is not None]
-            changed = (index for index in program.sent if index < len(specs) and specs[index] not in inputs.leaf_specs)
-            self.traces.first_use = next(map(program.first_use, changed), "")
+        return self.traces.attempt(batch, functools.partial(self._fit, batch_weights, may_trace))
+
+    def _fit(self, batch_weights: BatchWeights, may_trace: bool, inputs: Inputs) -> Optional[Fitted]:
         for trace, values in self.traces.fitting(inputs, batch_weights, may_trace=may_trace):
             program = self._program_for(trace, inputs) if may_trace else self.program
             branch = None if program is None else program.branch_of(trace)

@@ -20,6 +20,7 @@ from padlight.batching.loading.micro_batches import (
     MicroBatches,
     real_samples,
 )
+from padlight.batching.padding.metadata import padding_of
 from padlight.batching.padding.real_rows import real_rows
 from padlight.masking.batch_weights import BatchWeights
 from padlight.runtimes.base import Update
@@ -150,6 +151,7 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
                 "pass them as IPUStrategy(training_options=...)."
             )
         training = self._module.trainer.training
+        self._runtime.find_sizes(dataloader, training)
         call_shape = self._settings().call_shape(training)
         if call_shape.per_call == 1:
             return dataloader
@@ -190,12 +192,18 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
         """A call holds all micro-batches of its updates, so nothing has to be read ahead."""
         if call_shape.per_update == 1:
             return [BatchWeights.of()] * len(batches)
+        updates = [slice(members.start, members.stop) for members in call_shape.updates(len(batches))]
+        if padding_of(batches[0]) is None:  # On another loader, Lightning gives each batch the same share.
+            counts = [len(batches[members]) for members in updates]
+            is_lightnings = call_shape.per_call == call_shape.accumulation
+            return [
+                BatchWeights.of(1 / (call_shape.accumulation if is_lightnings else n)) for n in counts for _ in range(n)
+            ]
         self._probe = self._probe or DivisorProbe(spec)
         self._probe.spec.arguments.update(spec.arguments)
         with self._runtime.default_dtype():
             measured = list(map(self._probe.measure, batches))
         samples = list(map(real_samples, batches))
-        updates = (slice(members.start, members.stop) for members in call_shape.updates(len(batches)))
         return [each for members in updates for each in weights_of_update(measured[members], samples[members])]
 
     def backward(self, closure_loss: Tensor, optimizer: Optional[Optimizer], *args: Any, **kwargs: Any) -> Tensor:
