@@ -29,8 +29,9 @@ def pytest_collection_modifyitems(config, items):
     """Marks are added before `-m` selects, and the share is taken of what it leaves."""
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if is_for_torch_2_0(item, params):
+        if is_for_torch_2_0(item, params) and not item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.rotated(shares=4))
         if item.get_closest_marker("slow") and compiles(params):
             item.add_marker(pytest.mark.rotated)
     result = yield

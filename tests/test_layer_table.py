@@ -130,7 +130,7 @@ def of_some_rows(output, batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STATICS)
-@pytest.mark.rotated(shares=8)
+@pytest.mark.rotated
 def test_a_case_is_exact_with_every_pass_forced_on_it(monkeypatch, name):
     """Most slots are padding and most rows reach no result, so that nearly every tensor is trimmed."""
     force_passes(monkeypatch)
@@ -174,7 +174,7 @@ def is_finite(results):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in STATICS if CASES[n].data is small_graphs and not CASES[n].is_random])
-@pytest.mark.rotated(shares=8)
+@pytest.mark.rotated
 def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(name):
     case, data = CASES[name], small_graphs()[:6]
     close(static_results(build(case), data, budget_for(data)), stock_results(build(case), data))
@@ -194,7 +194,7 @@ def test_a_case_is_exact_with_the_least_padding_and_with_the_fewest_real_rows(na
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.rotated(shares=8)
+@pytest.mark.rotated
 def test_check_and_the_other_runtimes_agree_with_the_table(name):
     case = CASES[name]
     report = report_on(case)
@@ -220,7 +220,7 @@ def test_a_static_case_is_exact_when_compiled(name):
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 @pytest.mark.parametrize(
     ("name", "code"),
-    [pytest.param(name, "rewritten", marks=pytest.mark.rotated(shares=8)) for name in STATICS]
+    [pytest.param(name, "rewritten", marks=pytest.mark.rotated) for name in STATICS]
     + [
         pytest.param(name, code, marks=pytest.mark.rotated)
         for name in STATICS

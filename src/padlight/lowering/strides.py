@@ -66,6 +66,11 @@ def strides_of_view(
     return (*(product([each, blocks[-1][1]]) for each in dense_strides(waiting)), *found[::-1])
 
 
+def may_overlap(*tensors: Tensor) -> bool:
+    """Whether some memory lies between the first and the last entry of each."""
+    return max(x.data_ptr() for x in tensors) < min(x.data_ptr() + x.element_size() * span_of(x) for x in tensors)
+
+
 def span_of(tensor: Tensor) -> int:
     """The entries of memory from its first to its last."""
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))

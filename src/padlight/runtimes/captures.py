@@ -1,6 +1,5 @@
 """Recording work on a GPU as CUDA graphs, and replaying it for as long as its memory stays in place."""
 
-import gc
 import warnings
 from collections import deque
 from contextlib import suppress
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from padlight import compat
 from padlight.compat import patches
+from padlight.tracing.recording import without_collecting
 
 Work = Callable[[], Sequence[Tensor]]
 Fixed = Dict[str, List[object]]  # What a capture holds on to, such as addresses, by the kind of thing that has them.
@@ -176,7 +176,7 @@ class Captures:
         inputs = [each.clone() for each in self._on_device(tensors)]
         try:
             # The collector could destroy an old graph, which CUDA forbids during a capture.
-            with patches.GARBAGE_COLLECTOR.setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
+            with without_collecting():
                 replay, outputs = self.graphs.capture(lambda: work(inputs))
         except RuntimeError as error:
             first = error.__context__ or error  # Ending a capture that has failed raises an error of its own.

@@ -31,7 +31,7 @@ from padlight.batching.schema.trees import (
 )
 from padlight.lowering.batch import field_of
 from padlight.lowering.sparse import SparseMatrix
-from padlight.lowering.strides import span_of
+from padlight.lowering.strides import may_overlap
 from padlight.lowering.tensor import Padded
 from padlight.tracing.python_state.stand_ins import Copies
 from padlight.tracing.trees import HostValue, LeafSpec, TraceError, forget_host_notes, is_constant, specs_of
@@ -172,17 +172,12 @@ def require_plain_writes(inputs: Inputs, edits: Sequence[Sequence[object]]) -> N
     tensors = {name: x for name, x in (inputs.leaves if edits else ()) if isinstance(x, Tensor) and x.numel()}
     for name in tensors.keys() & {f"batch{key}" for edit, key, _ in edits if edit is _write}:
         x = tensors[name]
-        shared = [f"shares memory with {other}" for other, y in tensors.items() if y is not x and _may_overlap(x, y)]
+        shared = [f"shares memory with {other}" for other, y in tensors.items() if y is not x and may_overlap(x, y)]
         for problem in shared if x.is_contiguous() else ["is not contiguous"]:
             raise TraceError(
                 f"The step changes {name} in place, which {problem}. Let the step or the loader clone it, or leave the "
                 "strategy unset, to run eagerly on a CPU or GPU."
             )
-
-
-def _may_overlap(*tensors: Tensor) -> bool:
-    ends = [x.data_ptr() + x.element_size() * span_of(x) for x in tensors]
-    return max(x.data_ptr() for x in tensors) < min(ends)
 
 
 def _with_gradient(name: str) -> LeafSpec:

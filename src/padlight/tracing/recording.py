@@ -277,11 +277,11 @@ def _watched(
     model: torch.nn.Module, stand_ins: StandIns, spared: Collection[int] = ()
 ) -> Iterator[Tuple[Record, List[Effect]]]:
     may_defer = stand_ins.state_usage.may_defer
-    with _without_collecting(), recording(model, may_defer) as effects, watching(model, stand_ins, spared) as watcher:
+    with without_collecting(), recording(model, may_defer) as effects, watching(model, stand_ins, spared) as watcher:
         yield Record(watcher), effects
 
 
-def _without_collecting() -> ContextManager[None]:
+def without_collecting() -> ContextManager[None]:
     """Switch the garbage collector off. It calls Python functions at any time, which would pass for the step's."""
     return patches.GARBAGE_COLLECTOR.setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
 

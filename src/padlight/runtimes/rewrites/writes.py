@@ -8,16 +8,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
-from padlight.lowering.strides import span_of
+from padlight.lowering.strides import may_overlap
 from padlight.tracing.fx_queries import inputs_of, outputs_of, written_in
 
 
 def writes_shared_memory(module: GraphModule, tensors: List[Tensor]) -> bool:
     """Whether it changes one of its input ``tensors`` that overlaps another. Inductor takes them all to be apart."""
     changed = written_in(module)
-    spans = [(tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()) for tensor in tensors]
-    written = [span for span, node in zip(spans, inputs_of(module)) if node in changed]
-    return any(sum(max(start, low) < min(end, high) for low, high in spans) > 1 for start, end in written)
+    written = [tensor for tensor, node in zip(tensors, inputs_of(module)) if node in changed]
+    return any(sum(may_overlap(tensor, other) for other in tensors) > 1 for tensor in written)
 
 
 def return_writes(module: GraphModule) -> List[int]:
