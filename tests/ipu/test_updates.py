@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torch_geometric.data import Batch
 
 from padlight import Budget, PaddedDataModule, TraceError, collect
@@ -145,6 +145,31 @@ def test_plain_tensors_of_one_shape_need_no_mixin(ipu):
     ipu.trainer(accumulate_grad_batches=3).fit(module, DataLoader(rows, 4))
     trainer(accumulate_grad_batches=3).fit(stock, DataLoader(rows, 4))
     close(module.state_dict(), stock.state_dict(), 1e-6)
+
+
+def test_a_batch_that_outgrows_the_program_gets_another_with_the_optimizers_state(ipu):
+    class Dense(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    batches, module = [torch.randn(rows, 3) for rows in (4, 4, 40, 7)], Dense()
+    stock = copy.deepcopy(module)
+    ipu.trainer().fit(module, batches_in_turn(batches))
+    trainer().fit(stock, batches_in_turn(batches))
+    close(module.state_dict(), stock.state_dict(), 1e-5)
+
+
+def batches_in_turn(batches):
+    """No pass is made over a stream ahead of the run."""
+    stream = type("Stream", (IterableDataset,), {"__iter__": lambda _: iter(batches)})
+    return DataLoader(stream(), batch_size=None)
 
 
 @pytest.mark.parametrize("message", UNSHAREABLE)
