@@ -13,7 +13,7 @@ from padlight.batching.schema.layout import Extent
 
 Leaves = Sequence[Tuple[str, object]]
 
-_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.0, 2.0  # The headroom above a first batch, and above the largest so far.
+_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.5, 2.0  # The headroom above a first batch, and above the largest so far.
 _LEAST_DEVIATION, _MOST_DEVIATION = 0.02, 0.15
 _GROWTH = 1.2
 _END, _REPEATS = "end", "repeats"
