@@ -90,6 +90,7 @@ from padlight.compat.torch import (
     module_called_in,
     named_arguments,
     needs_values,
+    number_of_arguments,
     outside_of_traces,
     results_written,
     show_indexing_to_modes,

@@ -209,6 +209,10 @@ def writes_in_place(operator: object) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
+def number_of_arguments(operator: OpOverload) -> int:
+    return len(operator._schema.arguments)
+
+
 def written_arguments(operator: object) -> List[str]:
     """Return the names of the arguments that an operator declares that it changes."""
     declared = operator._schema.arguments if hasattr(operator, "_schema") else []

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric.nn import pool
 from torch_geometric.nn.conv import edge_conv, gravnet_conv, x_conv
 
+from padlight import compat
 from padlight.compat import patches
 from padlight.geometry import neighbor_lists
 from padlight.geometry.search import neighbor_pairs
@@ -28,7 +29,7 @@ CAN_SKIP_OWN = TORCH_CLUSTER is None or (
 def knn_operator(
     x: Tensor, y: Tensor, ptr_x: Any = None, ptr_y: Any = None, k: int = 1, cosine: bool = False, num_workers: int = 1
 ) -> Tensor:
-    """pyg-lib's ``torch.ops.pyg.knn``."""
+    """The operator ``knn`` of pyg-lib and of torch-cluster."""
     return neighbor_pairs(x, y, ptr_x, ptr_y, k, None, cosine)
 
 
@@ -42,7 +43,7 @@ def radius_operator(
     num_workers: int = 1,
     ignore_same_index: bool = False,
 ) -> Tensor:
-    """pyg-lib's ``torch.ops.pyg.radius``."""
+    """The operator ``radius`` of pyg-lib and of torch-cluster."""
     return neighbor_pairs(x, y, ptr_x, ptr_y, max_num_neighbors, r, False, ignore_same_index)
 
 
@@ -74,10 +75,19 @@ def fill_in() -> None:
 
 
 def installed_pairs(
-    x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, most: int, r: Optional[float], cosine: bool, skips_own: bool
+    extra: str,
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor,
+    ptr_y: Tensor,
+    most: int,
+    r: Optional[float],
+    cosine: bool,
+    skips_own: bool,
 ) -> Tensor:
-    """Do as ``neighbor_pairs`` does, with the kernel of the installed extra."""
-    operators = torch.ops.pyg if HAS_PYG_LIB else torch.ops.torch_cluster
+    """Do as ``neighbor_pairs`` does, with the kernel of an installed extra."""
+    operators = getattr(torch.ops, extra)
     if r is None:
         return operators.knn(x, y, ptr_x, ptr_y, most, cosine, 1)
-    return operators.radius(x, y, ptr_x, ptr_y, r, most, 1, *[skips_own] * CAN_SKIP_OWN)
+    given = x, y, ptr_x, ptr_y, r, most, 1, skips_own
+    return operators.radius(*given[: compat.number_of_arguments(operators.radius.default)])

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from padlight import compat
 from padlight.lowering.counts import Number, apply, is_number, pin
 from padlight.lowering.expressions import OPERATORS
+from padlight.lowering.rules.registry import RULES
 from padlight.lowering.state import ADD_A_RULE, NoRuleError, lowering, refuse
 
 Values = Dict[int, Any]  # By the number of each value in a graph.
@@ -86,6 +87,8 @@ def _run_node(node: compat.ScriptNode, args: List[Any], values: Values) -> Any:
         return own(*args)
     if name in OPERATORS and args and all(map(is_number, args)):
         return apply(name, *args)
+    if node.kind() in RULES:  # An extension's operator.
+        return getattr(getattr(torch.ops, namespace), name)(*args)
     schema = compat.schema_of(node) if namespace == "aten" else None
     function = None if schema is None else compat.binding_of(name, takes_tensor)
     if schema is None or (function is None and (takes_tensor or schema.is_mutable)):

@@ -51,4 +51,6 @@ def _radius_graph_with_loops_removed(
 for _name in extras.FUNCTIONS if extras.TORCH_CLUSTER is not None else ():
     _is_old = _name == "radius_graph" and not extras.CAN_SKIP_OWN
     _ours = _radius_graph_with_loops_removed if _is_old else getattr(neighbor_lists, _name)
-    replacing(patches.TORCH_CLUSTER, extras.TORCH_CLUSTER, _name)(functools.partial(in_place_of_extra, _ours))
+    replacing(patches.TORCH_CLUSTER, extras.TORCH_CLUSTER, _name)(
+        functools.partial(in_place_of_extra, "torch_cluster", _ours)
+    )

@@ -22,5 +22,6 @@ from padlight.lowering.rules import (  # noqa: F401
     slices,
     sorting,
     spectra,
+    torch_scatter,
     views,
 )

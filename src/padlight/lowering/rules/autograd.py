@@ -46,11 +46,20 @@ def _grad(
     given = _listed(grad_outputs) if grad_outputs is not None else [None] * len(outputs)
     if kwargs.get("is_grads_batched"):
         no_rule("autograd.grad with is_grads_batched")
+    for node in (node for y in outputs for node in autograd_nodes(y)) if kwargs.get("create_graph") else ():
+        if ("differentiable once", node) in lowering().memos:
+            no_rule(f"A second derivative of {lowering().memos['differentiable once', node]}")
     for each in inputs:
         lowering().needs_gradient_at(getattr(each, "token", -1))
     grad_outputs = [None if grad is None else expanded(grad, y.dims).slots for grad, y in zip(given, outputs)]
     found = func(*map_arguments(slots_of, (outputs, inputs)), grad_outputs, *args, **kwargs)
     return tuple(map(_gradient_of, inputs, found))
+
+
+def differentiable_once(func: Callable[..., object], result: Tensor) -> Tensor:
+    """Refuse a second derivative through the ``result`` of a rule, where stock ``func`` gives a wrong one."""
+    lowering().memos["differentiable once", slots_of(result).grad_fn] = func.__name__
+    return result
 
 
 @rule("backward", torch.autograd.backward)

@@ -23,21 +23,21 @@ from padlight.utils.patching import assigned
 
 _FEW_POINTS = 256  # Among so few, comparing all pairs costs less than checking a size after each replay.
 _MANY_FEATURES = 8
-_CALLS_EXTRA = ContextVar("padlight_calls_extra", default=False)
+_CALLED_EXTRA = ContextVar("padlight_called_extra", default="")  # The namespace of its operators.
 
 # An extra's CPU kernel takes the neighbours in the order of its k-d tree, so it gets the real points itself.
 LIBRARY.define(
     "stock_pairs(Tensor x, Tensor y, Tensor ptr_x, Tensor ptr_y, int most, Tensor? r, bool cosine, bool skips_own, "
-    "int slots) -> (Tensor, Tensor)"
+    "str extra, int slots) -> (Tensor, Tensor)"
 )
 
 
 def _stock_pairs(
     x: Tensor, y: Tensor, ptr_x: Tensor, ptr_y: Tensor, most: int, r: Optional[Tensor], *rest: Any
 ) -> Tuple[Tensor, Tensor]:
-    cosine, skips_own, slots = rest
+    cosine, skips_own, extra, slots = rest
     x, y, ptr_x, ptr_y = (each.contiguous() for each in (x, y, ptr_x, ptr_y))
-    pairs = extras.installed_pairs(x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
+    pairs = extras.installed_pairs(extra, x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
     return resized(pairs, 1, slots).contiguous(), torch.tensor(min(pairs.size(1), slots))
 
 
@@ -50,15 +50,16 @@ LIBRARY.impl("squared_distances", feature_by_feature, "CPU")
 LIBRARY.impl("squared_distances", lambda points, y, graph: y.new_empty(len(y), points.size(1)), "Meta")
 
 
-def in_place_of_extra(ours: Callable[..., Tensor], _: Stock, *args: object, **kwargs: object) -> Tensor:
+def in_place_of_extra(extra: str, ours: Callable[..., Tensor], _: Stock, *args: object, **kwargs: object) -> Tensor:
     """Call ``ours`` for the function of an installed extra, whose results it must give."""
-    with assigned(_CALLS_EXTRA, True):
+    with assigned(_CALLED_EXTRA, extra):
         return ours(*args, **kwargs)
 
 
-if extras.HAS_PYG_LIB:
-    rule(torch.ops.pyg.knn)(composite(functools.partial(in_place_of_extra, extras.knn_operator)))
-    rule(torch.ops.pyg.radius)(composite(functools.partial(in_place_of_extra, extras.radius_operator)))
+for _extra in ("pyg", "torch_cluster"):
+    for _name, _ours in ((f"{_extra}::knn", extras.knn_operator), (f"{_extra}::radius", extras.radius_operator)):
+        rule(_name)(composite(functools.partial(in_place_of_extra, _extra, _ours)))
+        MAKES_SIZES[_name] = lambda *_: True
 
 MAKES_SIZES.update(dict.fromkeys((neighbor_pairs.__name__, sorted_batch.__name__), lambda *_: True))
 
@@ -129,10 +130,10 @@ def _neighbor_pairs(
         return Padded(of_x.new_zeros(2, 0), [2, 0])
     facts = Facts((0, max(len(x.slots), len(y.slots)) - 1), max(most, graph_y.facts.repeats))
 
-    if _CALLS_EXTRA.get() and lowering().stock_ties and x.is_cpu:
+    if _CALLED_EXTRA.get() and lowering().stock_ties and x.is_cpu:
         slots, r = capacity(y.dims[0] * most), r if r is None else torch.as_tensor(r, dtype=torch.float64).detach()
-        given = x.slots.detach(), y.slots.detach(), of_x, of_y, most, r, cosine, skips_own, slots
-        pairs, count = torch.ops.padlight.stock_pairs(*given)
+        given = x.slots.detach(), y.slots.detach(), of_x, of_y, most, r, cosine, skips_own
+        pairs, count = torch.ops.padlight.stock_pairs(*given, _CALLED_EXTRA.get(), slots)
         return Padded(pairs, [2, new_leaf(count, (0, slots), is_learned)], facts, zeroed=True)
 
     capacities([y.dims[0], width], itemsize=16)
