@@ -8,11 +8,12 @@ import torch
 from replay_support import ALLOWED, EQUAL, REFUSED
 from torch_database_support import entries, outcomes_of
 
-FEWEST_EXACT = 600  # So that refusing is no way to pass.
+FEWEST_EXACT = 700  # So that refusing is no way to pass.
 # One or two for each family of rules.
 SHARE = [
     *("div.floor_rounding", "amax", "logsumexp", "median", "topk", "cat", "reshape", "narrow", "index_fill"),
     *("nonzero", "addmm", "linalg.solve", "arange", "nn.functional.nll_loss", "nn.Linear"),
+    *("kron", "linalg.lu_solve"),
 ]
 
 

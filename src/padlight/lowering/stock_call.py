@@ -34,7 +34,7 @@ _NEVER += "grad data requires_grad_ register_hook detach_ set_ apply_ map_ map2_
 _NEVER += "segment_reduce _segment_reduce"
 # These may fail on blank values only. So may a call that makes a size from values, or divides integers.
 _BY_VALUES = ("multinomial", "cov", "corrcoef", "tensor_split", "one_hot", "embedding_bag")
-_INVERSIONS = ("inverse", "inv", "solve", "cholesky", "matrix_power")
+_INVERSIONS = "inverse inv solve cholesky cholesky_inverse matrix_power lu_factor ldl_factor lu_solve"
 _DIVISIONS = ("div", "mod", "remainder")
 
 Values = Mapping[Hashable, float]
@@ -171,8 +171,9 @@ class StockCall:
         def stand_in(value: object) -> object:
             if isinstance(value, Padded):
                 made.append(_blank_tensor(next(specs)))
-                if self.name.replace("linalg_", "") in _INVERSIONS and made[-1].dim() > 1:
-                    made[-1].diagonal(0, -2, -1).fill_(1)
+                if self.name.replace("linalg_", "") in _INVERSIONS.split():
+                    is_matrix = made[-1].dim() > 1 and made[-1].dtype != torch.int32  # Pivots count from one.
+                    (made[-1].diagonal(0, -2, -1) if is_matrix else made[-1]).fill_(1)
                 return made[-1]
             return _value(value, values) if isinstance(value, Number) else _widened(value)
 

@@ -19,6 +19,7 @@ from padlight.lowering.rules import (  # noqa: F401
     rowwise,
     scatters,
     selections,
+    shorthands,
     slices,
     sorting,
     spectra,

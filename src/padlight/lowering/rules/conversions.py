@@ -63,6 +63,7 @@ def _cpu(func: Stock, input: Padded, **options: object) -> Padded:
 
 
 @rule("to type type_as float double half bfloat16 long int short char byte bool cuda")
+@rule("chalf cfloat cdouble resolve_conj resolve_neg conj_physical")
 def cast(func: Stock, input: Padded, *args: object, **kwargs: object) -> Any:
     args, kwargs = map_arguments(slots_of, (args, kwargs))
     # `to(self.device)` is no move to the host on an IPU, although the module reports the CPU. It passes no string.

@@ -1,7 +1,7 @@
 """Joining tensors. Along a padded dimension the gaps are closed, so that real entries come first again."""
 
 import functools
-from typing import Any, List, Optional, Sequence
+from typing import Any, List, Optional, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from padlight.lowering.rules.rowwise import over_last
 from padlight.lowering.rules.slices import with_size
 from padlight.lowering.rules.views import unsqueeze
 from padlight.lowering.strides import in_this_batch
-from padlight.lowering.tensor import Facts, Padded, Stock
+from padlight.lowering.tensor import Facts, Padded, Stock, flat_arguments
 
 
 @rule("cat concat concatenate")
@@ -99,8 +99,15 @@ def _diff(
     return x.movedim(0, dim)
 
 
-@rule("meshgrid")
+@rule("meshgrid", torch.meshgrid)
 @composite
-def _meshgrid(func: Stock, tensors: Sequence[Padded], indexing: str = "ij") -> Tensors:
+def _meshgrid(func: Stock, *given: Union[Padded, Sequence[Padded]], indexing: Optional[str] = "ij") -> Tensors:
+    tensors = flat_arguments(given)
     grids = torch.broadcast_tensors(*(x.view(-1, *[1] * (len(tensors) - 1 - a)) for a, x in enumerate(tensors)))
     return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and len(grids) > 1 else grids
+
+
+@rule("cartesian_prod")
+@composite
+def _cartesian_prod(func: Stock, tensors: Sequence[Padded]) -> Tensor:
+    return torch.stack(_meshgrid(func, tensors), -1).flatten(0, -2) if len(tensors) > 1 else tensors[0]

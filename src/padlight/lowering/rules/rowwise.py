@@ -16,17 +16,26 @@ from padlight.lowering.strides import in_this_batch
 from padlight.lowering.tensor import Padded, Stock, flat_arguments, map_arguments, slots_of, with_strides
 
 _OWN_DIMENSIONS = {
-    1: "max_pool1d avg_pool1d adaptive_avg_pool1d",
+    0: "frexp",
+    1: "max_pool1d avg_pool1d adaptive_avg_pool1d linalg_vander",
     2: "conv_transpose1d max_pool2d avg_pool2d adaptive_avg_pool2d",
-    3: "conv_transpose2d max_pool3d avg_pool3d adaptive_avg_pool3d",
+    3: "conv_transpose2d max_pool3d avg_pool3d adaptive_avg_pool3d pixel_unshuffle",
     4: "conv_transpose3d",
 }
-# These fail on a singular matrix, so padding becomes the identity.
-_OF_MATRICES = (
-    "det linalg_det logdet slogdet linalg_slogdet inverse linalg_inv linalg_pinv pinverse linalg_cholesky cholesky "
-    "linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp "
-    "matrix_power linalg_matrix_power linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex qr"
-)
+# The own dimensions of each tensor argument, where all have rows. With -1, they are all but the first.
+_OWN_DIMENSIONS_OF_EACH = {
+    (2,): "det linalg_det logdet slogdet linalg_slogdet inverse linalg_inv linalg_pinv pinverse linalg_cholesky "
+    "cholesky linalg_eigh linalg_eigvalsh linalg_svd linalg_svdvals svd linalg_qr matrix_exp linalg_matrix_exp "
+    "matrix_power linalg_matrix_power linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex qr geqrf "
+    "cholesky_inverse linalg_ldl_factor linalg_ldl_factor_ex linalg_lu_factor _lu_with_info",
+    (2, 2): "linalg_solve_triangular cholesky_solve triangular_solve max_unpool2d",
+    (2, 1, 2): "linalg_lu_solve",
+    (2, 2, 1): "lu_solve",
+    (3, 2): "fractional_max_pool2d",
+    (3, 3): "max_unpool3d",
+    (4, 2): "fractional_max_pool3d",
+    (-1, -1): "grid_sampler grid_sampler_2d grid_sampler_3d",
+}
 
 
 def over_last(count: int, func: Stock, input: Padded, *args: object, **kwargs: object) -> Any:
@@ -65,6 +74,7 @@ for _count, _names in _OWN_DIMENSIONS.items():
     rule(_names)(functools.partial(with_weights, _count))
 rule(F.max_pool1d, F.adaptive_max_pool1d)(functools.partial(over_last, 1))
 rule(F.max_pool2d, F.adaptive_max_pool2d, F.adaptive_avg_pool2d)(functools.partial(over_last, 2))
+rule(F.max_pool3d, F.adaptive_max_pool3d)(functools.partial(over_last, 3))
 
 
 @rule("bilinear lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -83,9 +93,16 @@ def _of_two_rows(
     return over_last(1, func, input, other, *weights, **named)
 
 
-@rule(F.group_norm, F.interpolate, F.unfold, F.local_response_norm)
+@rule("channel_shuffle", F.group_norm, F.interpolate, F.unfold, F.local_response_norm)
 def _over_all_but_first(func: Stock, input: Padded, *args: object, **kwargs: object) -> Padded:
     return with_weights(input.ndim - 1, func, input, *args, **kwargs)
+
+
+@rule("native_layer_norm")
+def _over_shape(
+    func: Stock, input: Padded, normalized_shape: Sequence[int], *args: object, **kwargs: object
+) -> Results:
+    return with_weights(len(normalized_shape), func, input, normalized_shape, *args, **kwargs)
 
 
 @rule("conv1d conv2d conv3d")
@@ -126,9 +143,12 @@ def _prelu(func: Stock, input: Padded, weight: Padded) -> Padded:
     return sealed(func(filled(input), weight.slots), input.dims)
 
 
-@rule("glu")
-def _glu(func: Stock, input: Padded, dim: int = -1) -> Padded:
-    return over_last(input.ndim - axis_of(dim, input.ndim), func, input, dim)
+@rule("glu mode nanmedian")
+def _along(func: Stock, input: Padded, dim: Optional[int] = None, *args: object, **kwargs: object) -> Results:
+    if dim is None and func.__name__ == "nanmedian":
+        return over_last(input.ndim, func, input)
+    dim = -1 if dim is None else dim
+    return over_last(input.ndim - axis_of(dim, input.ndim), func, input, dim, *args, **kwargs)
 
 
 @rule("unfold")
@@ -156,16 +176,27 @@ def _with_invertible_padding(x: Padded, what: str) -> Padded:
     return Padded(filled(x, blank), x.dims, zeroed=True)
 
 
-@rule(_OF_MATRICES)
-def _of_matrices(func: Stock, input: Padded, *args: object, **kwargs: object) -> Results:
-    return over_last(2, func, _with_invertible_padding(input, func.__name__), *args, **kwargs)
+def _of_several_rows(counts: Sequence[int], func: Stock, input: Padded, *args: object, **kwargs: object) -> Results:
+    """Padding becomes what no kernel fails on: invertible matrices, and pivots of one."""
+    tensors = [x for x in (input, *args) if isinstance(x, Padded) and x.ndim]
+    if len(tensors) != len(counts) or any(isinstance(x, Padded) and x.ndim for x in kwargs.values()):
+        return with_weights(input.ndim, func, input, *args, **kwargs)
+    splits = [max(x.ndim - count, 0) if count > 0 else 1 for x, count in zip(tensors, counts)]
+    lead, waiting = broadcast_dims(*(x.dims[:split] for x, split in zip(tensors, splits))), iter(splits)
+
+    def rows(x: object) -> object:
+        if not isinstance(x, Padded) or not x.ndim:
+            return slots_of(x)
+        x = expanded(x, (*lead, *(static(size, func.__name__) for size in x.dims[next(waiting) :])))
+        is_matrix = x.ndim - len(lead) == 2 and (x.dtype.is_floating_point or x.dtype.is_complex)
+        return _with_invertible_padding(x, func.__name__).slots if is_matrix else filled(x, int(x.dtype == torch.int32))
+
+    inputs, options = map_arguments(rows, ((input, *args), kwargs))
+    return map_arguments(lambda slots: sealed(slots, (*lead, *slots.shape[len(lead) :])), func(*inputs, **options))
 
 
-@rule("linalg_solve_triangular cholesky_solve")
-def _of_two_matrices(func: Stock, input: Padded, other: Padded, *args: object, **kwargs: object) -> Results:
-    lead = broadcast_dims(input.dims[:-2], other.dims[:-2])
-    input, other = (_with_invertible_padding(expanded(x, (*lead, *x.dims[-2:])), func.__name__) for x in (input, other))
-    return over_last(2, func, input, other, *args, **kwargs)
+for _counts, _names in _OWN_DIMENSIONS_OF_EACH.items():
+    rule(_names)(functools.partial(_of_several_rows, _counts))
 
 
 @rule("linalg_solve")

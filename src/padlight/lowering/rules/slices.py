@@ -102,7 +102,7 @@ def _pieces(x: Padded, dim: int, lengths: Sequence[Size]) -> Tuple[Padded, ...]:
     return tuple(as_view(x, lambda base, at=at: part(base, axis, *at)) for at in zip(starts, lengths))  # type: ignore[misc]
 
 
-@rule("split split_with_sizes")
+@rule("split split_with_sizes unsafe_split")
 def _split(func: Stock, input: Padded, *given: Any, dim: int = 0, **sizes: Any) -> Tuple[Padded, ...]:
     each, dim = (*sizes.values(), *given, dim)[:2]
     if isinstance(each, (list, tuple)):
@@ -114,7 +114,7 @@ def _split(func: Stock, input: Padded, *given: Any, dim: int = 0, **sizes: Any) 
     return _pieces(input, dim, [*[each] * (count - 1), size - each * (count - 1)])
 
 
-@rule("chunk")
+@rule("chunk unsafe_chunk")
 def _chunk(func: Stock, input: Padded, chunks: int, dim: int = 0) -> Tuple[Padded, ...]:
     size = input.dims[dim]
     each = size // chunks if identical(size % chunks, 0) else (size + chunks - 1) // chunks

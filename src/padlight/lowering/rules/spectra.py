@@ -3,12 +3,13 @@
 from typing import Optional, Sequence, Union
 
 import torch
+from torch import Tensor
 
 from padlight.lowering.counts import assume
 from padlight.lowering.masks import static
-from padlight.lowering.rules.registry import axes_of, rule
+from padlight.lowering.rules.registry import axes_of, composite, rule
 from padlight.lowering.rules.rowwise import over_last
-from padlight.lowering.tensor import Padded, Stock, like
+from padlight.lowering.tensor import Padded, Stock, like, with_strides
 from padlight.lowering.writes import viewing
 
 Lengths = Union[int, Sequence[int], None]
@@ -18,7 +19,9 @@ _TRANSFORMS = [f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih"
 @rule("real imag conj")
 @viewing
 def _part(func: Stock, input: Padded) -> Padded:
-    return like(input, func(input.slots))
+    slots = func(input.slots)
+    step = input.slots.element_size() // slots.element_size()
+    return with_strides(like(input, slots), [stride * step for stride in input.strides])
 
 
 @rule("view_as_real")
@@ -48,5 +51,7 @@ def _transform(
 
 
 @rule("fft_fftshift fft_ifftshift")
-def _shift(func: Stock, input: Padded, dim: Lengths = None) -> Padded:
-    return over_last(input.ndim - min(axes_of(dim, input.ndim), default=0), func, input, dim)
+@composite
+def _shift(func: Stock, input: Padded, dim: Lengths = None) -> Tensor:
+    axes = axes_of(dim, input.ndim)
+    return input.roll([(input.dims[axis] + ("ifft" in func.__name__)) // 2 for axis in axes], axes)

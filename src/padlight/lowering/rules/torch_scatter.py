@@ -9,7 +9,7 @@ from padlight.lowering.counts import Size, apply
 from padlight.lowering.indices import in_range, is_sorted, own_indices
 from padlight.lowering.requirements import require
 from padlight.lowering.rules.autograd import differentiable_once
-from padlight.lowering.rules.registry import MAKES_SIZES, RULES, Results, axis_of, composite, no_rule, rule, scalar
+from padlight.lowering.rules.registry import MAKES_SIZES, RULES, Results, axis_of, composite, no_rule, rule
 from padlight.lowering.tensor import Stock, wrapped
 
 _SCATTERS = [f"torch_scatter::scatter_{kind}" for kind in ("mul", "min", "max")]
@@ -57,7 +57,7 @@ def _scatter(
         no_rule(f"{func.__name__} with this out, which torch_scatter does not update or differentiate in full,")
     if out is None and dim_size is None:
         dim_size = RULES["max"](torch.max, wrapped(index), empty=-1).item() + 1
-    start = src.new_zeros(*src.shape[:axis], scalar(dim_size), *src.shape[axis + 1 :]) if out is None else out.clone()
+    start = src.new_zeros([*src.shape[:axis], dim_size, *src.shape[axis + 1 :]]) if out is None else out.clone()
     index = _spread(index, src, axis)
     if kind in ("min", "max"):
         values, first = _extreme(kind == "max", src, index, axis, start, out is not None)

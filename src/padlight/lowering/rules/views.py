@@ -177,7 +177,10 @@ def _unflatten(func: Stock, input: Padded, dim: int, sizes: Sequence[SizeLike]) 
 @viewing
 def unsqueeze(func: Stock, input: Padded, dim: int) -> Padded:
     axis = axis_of(dim, input.ndim + 1)
-    return reshaped(input, [*input.dims[:axis], 1, *input.dims[axis:]])
+    result = reshaped(input, [*input.dims[:axis], 1, *input.dims[axis:]])
+    if axis == input.ndim:  # By this stride, some kernels choose the order of their result.
+        result.strides = (*input.strides, 1)
+    return result
 
 
 @rule("squeeze")
