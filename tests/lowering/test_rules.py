@@ -85,7 +85,15 @@ def positive(h):
     return h.square() + 0.1
 
 
+def by_one_flag(h, b, w):
+    flag, result = b.x.sum() > 0, h.clone()
+    result[flag] = h[flag].sin()
+    result[~flag] = 2.0
+    return result, h[~flag], h.sum()[flag]
+
+
 CASES = {
+    "one flag as an index": by_one_flag,
     "scalar operands": lambda h, b, w: (2 - h, 2 / positive(h), 2**h, h**2, h % 0.3, h * w[0, 0], -h),
     "integer division": lambda h, b, w: (b.node_class // (b.batch + 1), b.node_class % (b.batch + 2), ~(h > 0)),
     "clamp, lerp, addcmul": lambda h, b, w: (h.clamp(0, len(h)), h.lerp(w[0], 0.3), w[1].addcmul(h, h, value=2)),

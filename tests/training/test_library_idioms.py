@@ -43,7 +43,9 @@ def scripted_mix(fields: Dict[str, Tensor]):
     for power in range(1, x.size(-1), 2):
         parts.append(x[:, 1:].pow(power).sum(-1))
     first, second = torch.stack(parts, dim=-1).chunk(2, 1)
-    x = x.clone()
+    with torch.no_grad():
+        scale = x.abs().max()
+    x = x.clone() / scale
     x[fields["owner"] > 1] = 0.0
     x[:, 0] += 1
     products = torch.einsum("ni,nj->ij", [x, x[..., :2]]).reshape(-1).to(torch.float32).to(x.dtype)
@@ -87,6 +89,7 @@ class WithParts(Own):
         self.scripted = torch.jit.script(Scaling().double())
         self.traced = torch.jit.trace(nn.Sequential(nn.Linear(4, 2), nn.Tanh()).double(), torch.ones(3, 4).double())
         self.error, self.accuracy = Squared().set_dtype(torch.float64), torchmetrics.AUROC("multiclass", num_classes=4)
+        self.fit = torchmetrics.R2Score().set_dtype(torch.float64)
         self.register_buffer("seen", torch.zeros(()))
 
     def on_train_epoch_end(self):
@@ -118,7 +121,7 @@ def with_metric(module, batch):
     module.accuracy(h, batch.node_class)
     loss = torch.stack([module.error(h[:, 0], batch.x[:, 1]), 2 * module.error(h[:, 1], batch.x[:, 0])]).sum()
     module.log("error", module.error, on_step=True, on_epoch=True, batch_size=1)
-    return loss
+    return loss - module.fit(h[:, 2], batch.x[:, 3])
 
 
 def with_forces(module, batch):

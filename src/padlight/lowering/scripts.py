@@ -48,7 +48,12 @@ def run_script(script: compat.Script, *args: object, **kwargs: object) -> object
     given += [kwargs.pop(each.name, each.default_value) for each in parameters[len(given) :]]
     if kwargs or len(given) != len(parameters):
         raise TypeError(f"{script.name} takes {parameters}, but got further arguments.")
-    return _run_block(graph, given, {})[0]
+    had_grad = torch.is_grad_enabled()
+    try:
+        return _run_block(graph, given, {})[0]
+    except BaseException:
+        torch.set_grad_enabled(had_grad)  # It may have come from a `no_grad` block.
+        raise
 
 
 def _run_block(block: compat.ScriptBlock, given: Sequence[object], values: Values) -> List[Any]:
@@ -72,6 +77,12 @@ def _run_node(node: compat.ScriptNode, args: List[Any], values: Values) -> Any:
         return node.output().toIValue()
     if name == "GetAttr":
         return _attribute(args[0], node.s("name"))
+    if name == "CreateObject" and str(node.output().type()).endswith("grad_mode.no_grad"):
+        return torch.no_grad()
+    if name in ("SetAttr", "Enter", "Exit") and isinstance(args[0], torch.no_grad):
+        return (
+            args[0].__enter__() if name == "Enter" else args[0].__exit__(None, None, None) if name == "Exit" else None
+        )
     if name == "If":
         return _run_block(list(node.blocks())[not args[0]], [], values)
     if name == "Loop":

@@ -1,6 +1,6 @@
 """``x[key]`` and ``x[key] = value``, in terms of slices, gathers and scatters."""
 
-from typing import Any, List, NamedTuple, Optional, Sequence
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -116,8 +116,18 @@ def _as_rows(x: Padded, key: _Key) -> _Rows:
     return _Rows(Padded(x.slots.reshape(capacities(dims)), dims, Facts(x.facts.span)), first, index, order, x.dims)
 
 
+def _by_flag(x: Padded, key: object) -> Tuple[Padded, object]:
+    """One flag as the key selects all of ``x`` or nothing, along a new dimension."""
+    if not isinstance(key, Padded) or not is_mask(key) or key.ndim:
+        return x, key
+    mask = lowering().memo(("flag", key.token), lambda: Padded(key.slots.reshape(1), [1]))
+    mask.is_learned = key.is_learned
+    return as_view(x, lambda base: _basic(base, [None])), mask
+
+
 @rule("__getitem__")
 def _getitem(func: Stock, input: Padded, key: object) -> Padded:
+    input, key = _by_flag(input, key)
     known = lowering().memos.get(("masked rows", input.token, key.token)) if isinstance(key, Padded) else None
     if known is not None and known.requires_grad == input.requires_grad:
         return like(known, known.slots.clone(), known.zeroed)
@@ -159,6 +169,7 @@ def _spread(value: Padded, dims: Sequence[Size]) -> Padded:
 
 @rule("__setitem__")
 def _setitem(func: Stock, input: Padded, key: object, value: Operand) -> None:
+    input, key = _by_flag(input, key)
     parsed = _parsed(input, key)
     is_whole = all(isinstance(item, slice) and item.start is item.stop is item.step is None for item in parsed.basic)
     target = input if is_whole else as_view(input, lambda base: _basic(base, parsed.basic))
