@@ -22,13 +22,14 @@ from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.levels import settle_layout
 from padlight.batching.schema.tabulate import tabulate
 from padlight.batching.schema.trees import graphs_in, map_members, named_leaves
+from padlight.lowering.state import NoRuleError, Restart
 from padlight.runtimes.arithmetic import Arithmetic, count_arithmetic
 from padlight.tracing.comparison import Verdict, compare
-from padlight.tracing.inputs import inputs_from
+from padlight.tracing.inputs import Inputs, inputs_from
 from padlight.tracing.padded import on_real_rows
 from padlight.tracing.recording import StepSpec
-from padlight.tracing.source_locations import Finding, finding_of
-from padlight.tracing.trace import TraceSettings, materialize, trace_step
+from padlight.tracing.source_locations import Finding, finding_of, not_static
+from padlight.tracing.trace import TraceSettings, hints_for, materialize, run_eagerly, run_with_values, trace_step
 from padlight.tracing.trees import TraceError
 from padlight.utils.randomness import copy_of, keeping_generators
 
@@ -167,7 +168,8 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
         except TraceError as error:
             # An eager step is stock PyG, and so exact.
             finding = error.args[0] if isinstance(error.args[0], Finding) else finding_of(model, error, "", str(error))
-            return Report("exact", False, (finding,))
+            by_line = {each.line: each for each in _blockers(spec, inputs)}
+            return Report("exact", False, (finding, *(each for line, each in by_line.items() if line != finding.line)))
         except Exception as error:
             problem = f"The step fails on real rows ({type(error).__name__}: {error})"
             return Report("unverifiable", False, (finding_of(model, error, problem, "Mend that first."),))
@@ -179,6 +181,27 @@ def _report(spec: StepSpec, batch: Batch) -> Report:
         reason = Finding(f"The trace could not be checked: {verdict.unverifiable}", remedy="Compare with an eager run.")
         return Report("unverifiable", True, (reason,))
     return Report("exact", True)
+
+
+def _blockers(spec: StepSpec, inputs: Inputs) -> Iterator[Finding]:
+    """Lower the step on real tensors, where it can get past most of what is refused."""
+    for training, reads_at_once in itertools.product((True, False), (False, True)):
+        spec.model.train(training)
+        hints = replace(hints_for(inputs), scopes=spec.state_usage.scopes, reads_at_once=reads_at_once)
+        while True:
+            hints.passed = passed = []
+            settings = TraceSettings(grad_enabled=True, guards_values=True)
+            try:
+                if hints.needs_eager_run:
+                    hints.needs_eager_run = False
+                    run_eagerly(spec, inputs, settings)
+                run_with_values(spec, inputs, settings, None, hints)
+            except Restart:
+                continue
+            except Exception as error:  # Any but a refusal may come from the way past an earlier one.
+                passed += [error] if isinstance(error, NoRuleError) else []
+            break
+        yield from (not_static(spec.model, error) for error in passed)
 
 
 def _first_of(items: Iterator[object]) -> object:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import runpy
 
 import numpy as np
 import pytest
@@ -237,3 +238,32 @@ def test_bad_arguments_say_what_to_pass():
         check(Net(), PaddedDataModule(DATA))
     with pytest.raises(ValueError, match="the graphs to check"):
         check(Net(), [])
+
+
+def blocked(model, batch):
+    h = torch.fft.rfft(model(batch.x), dim=0).abs().sum(0) + model(batch.x)
+    h = h * random.random()
+    h = torch.stack([row.sin() for row in h]).sum(0) + model(batch.x)
+    h = torch.gradient(h, dim=0)[0]
+    h = h + torch.histc(h.detach(), 4)
+    h = h * np.median(h.detach().numpy())
+    h = h.relu() - h.mean(0)
+    return h if model.training else torch.combinations(h[:, 0])
+
+
+def test_all_blockers_are_listed_at_once():
+    model, state = nn.Linear(4, 4), random.getstate()
+    report = check(model, DATA, blocked)
+    words = ["rfft", "random()", "for row", "gradient", "histc", "median", "combinations"]
+    assert len(report.findings) == len(words) and not report.static, report
+    assert all(word in each.line and each.line in str(report) for word, each in zip(words, report.findings)), report
+    assert model.training and model.weight.grad is None and random.getstate() == state
+
+
+def test_a_line_of_a_library_gets_a_remedy_that_needs_no_edit(tmp_path):
+    file = tmp_path / "site-packages" / "theirs.py"
+    file.parent.mkdir()
+    file.write_text("def spectrum(x):\n    return x.histc(4)\n")
+    spectrum = runpy.run_path(str(file))["spectrum"]
+    report = check(nn.Linear(4, 4), DATA, lambda model, batch: model(spectrum(batch.x)))
+    assert f"{file}:2" in report.line and "If you cannot edit it" in report.remedy

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from padlight.batching.padding.fixed_size import rounded_up
 from padlight.lowering.expressions import ANY, OPERATORS, Atom, Expression, Span, span_of
-from padlight.lowering.state import LOWERING, Frames, Restart, current_frames, lowering, refuse
+from padlight.lowering.state import LOWERING, Frames, Restart, current_frames, lowering, refuse, refuse_or_pass
 from padlight.lowering.texts import stand_in
 
 _INTEGRAL = ("floor", "ceil", "trunc", "round", "eq", "lt", "le")
@@ -322,7 +322,7 @@ def _learned_leaves(number: Number) -> List[Atom]:
 
 def _refuse_learned_values(number: Number, frames: Optional[Frames] = None) -> None:
     if _learned_leaves(number):
-        refuse("Python needs the value of a tensor that depends on the weights or on chance", USE_WHERE, frames)
+        refuse_or_pass("Python needs the value of a tensor that depends on the weights or on chance", USE_WHERE, frames)
 
 
 def _is_count(number: Number) -> bool:
@@ -336,7 +336,7 @@ def pin(number: Numeric, frames: Optional[Frames] = None) -> Any:
     _refuse_learned_values(number, frames)
     state = lowering()
     if _is_count(number) and not state.hints.may_pin:
-        refuse(
+        refuse_or_pass(
             f"Python needs the value of {outline(number)}, which changes from batch to batch",
             "Work on all rows at once, with tensor operations, instead of a loop, a list or NumPy",
             frames,

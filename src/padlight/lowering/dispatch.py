@@ -14,14 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from padlight import compat
 from padlight.lowering import rules  # noqa: F401
-from padlight.lowering.counts import Number, key_of, settle
+from padlight.lowering.counts import Number, hint, key_of, settle
 from padlight.lowering.custom_rules import CUSTOM_RULES, has_padding
 from padlight.lowering.frames import on_each_call, origin_of
 from padlight.lowering.masks import agreed, filled, fitted
-from padlight.lowering.rules.registry import MAKES_SIZES, RULES, reads_shape_only, takes_indices
+from padlight.lowering.rules.registry import MAKES_SIZES, RULES, is_composing, reads_shape_only, takes_indices
 from padlight.lowering.shadows import SHADOWS
 from padlight.lowering.sparse import SparseMatrix, lower_call
-from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, current_frames, lowering, refuse
+from padlight.lowering.state import ADD_A_RULE, LOWERING, Lowering, NoRuleError, current_frames, lowering, refuse
 from padlight.lowering.stock_call import StockCall
 from padlight.lowering.tensor import Padded, Stock, flat_arguments, map_arguments, same_dims, slots_of, wrapped
 from padlight.lowering.writes import Rule, write
@@ -64,7 +64,17 @@ class Lowerer(TorchFunctionMode):
         self, func: Stock, types: object, args: Sequence[Any] = (), kwargs: Optional[Dict[str, Any]] = None
     ) -> object:
         with on_each_call(None):
-            return self._handle(func, args, kwargs or {})
+            hints, earlier = self.state.hints, self.state.refusal
+            if hints.reads_at_once and name_of_function(func) in ("tolist", "numpy"):
+                return _on_real_rows(func, args, kwargs or {})
+            try:
+                return self._handle(func, args, kwargs or {})
+            except NoRuleError as error:
+                if hints.passed is None or is_composing():
+                    raise
+                hints.passed.append(error)
+                self.state.refusal = earlier
+                return _on_real_rows(func, args, kwargs or {})
 
     def _handle(self, func: Stock, args: Sequence[Any], kwargs: Dict[str, Any]) -> Any:
         state = self.state
@@ -105,6 +115,23 @@ class Lowerer(TorchFunctionMode):
         """Return the slots of ``x`` with zeros as padding, after the lowering has ended."""
         with assigned(LOWERING, self.state):
             return filled(x)
+
+
+def _on_real_rows(func: Stock, args: Sequence[object], kwargs: Dict[str, object]) -> object:
+    """Get past a refused call. A result is taken to vary where an argument does, if it has the same size there."""
+    tensors = [x for x in flat_arguments((args, kwargs)) if isinstance(x, Padded)]
+    varying = {(axis, hint(x.dims[axis])): x.dims[axis] for x in tensors for axis in x.padded_axes}
+
+    def real(x: object) -> object:
+        return x.slots[tuple(slice(hint(size)) for size in x.dims)].clone() if isinstance(x, Padded) else hint(x)  # type: ignore[arg-type]
+
+    def padded(y: Tensor) -> Tensor:
+        dims = [varying.get(place, place[1]) for place in enumerate(y.shape)]
+        return fitted(wrapped(y), dims)
+
+    inputs, options = map_arguments(real, (args, kwargs))
+    result = func(*inputs, **options)
+    return map_arguments(lambda y: padded(y) if _is_strided(y) else y, result)
 
 
 def _refuse_what_updates_change(name: str) -> None:

@@ -81,6 +81,8 @@ class Hints:
         takes_shortcuts: Whether a result may be computed around tensors that torch would compute it from.
         made_eagerly: The caches and modules that have had that run.
         custom_rules: The names of the operators that were lowered by a rule of the user's.
+        passed: If this is a list, the run has values and only looks for refusals. It gains those that it gets past.
+        reads_at_once: Whether such a run gives ``tolist`` and ``numpy`` the real rows.
     """
 
     values: Dict[Any, Any] = field(default_factory=dict)
@@ -91,6 +93,8 @@ class Hints:
     takes_shortcuts: bool = True
     made_eagerly: Set[object] = field(default_factory=set)
     custom_rules: Set[str] = field(default_factory=set)
+    passed: Optional[List[NoRuleError]] = None
+    reads_at_once: bool = False
 
 
 class Lowering:
@@ -214,6 +218,14 @@ def refuse(problem: str, remedy: str = "", frames: Optional[Frames] = None) -> N
     state, error = lowering(), NoRuleError(problem, remedy, frames or current_frames())
     state.refusal = state.refusal or error
     raise error
+
+
+def refuse_or_pass(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:
+    """Refuse, where a run that only looks for refusals can go on as the eager step does."""
+    passed = lowering().hints.passed
+    if passed is None:
+        refuse(problem, remedy, frames)
+    passed.append(NoRuleError(problem, remedy, frames or current_frames()))
 
 
 def refuse_later(problem: str, remedy: str, frames: Optional[Frames] = None) -> None:

@@ -30,6 +30,7 @@ _REMEDIES = {
 }
 _IN_USER_CODE = "Replace `if tensor` and the like with torch.where"
 _IN_STOCK_CODE = "Pass the layer its sizes, such as dim_size or max_num_elements, if it takes them, or use another"
+_IN_A_LIBRARY = ". If you cannot edit it, override its method in a subclass, or assign its module a function of yours"
 # PyG writes each layer's `propagate` into a temporary file.
 _GENERATED = re.compile(r"_(propagate|edge_updater)_\w+\.py$")
 
@@ -100,6 +101,8 @@ def not_static(model: torch.nn.Module, error: BaseException) -> Finding:
     module, line = locate(model, frames)
     known = (_REMEDIES[frame.f_code.co_name] for frame, _ in frames if frame.f_code.co_name in _REMEDIES)
     remedy = next(known, _IN_STOCK_CODE if is_stock(line) else remedy)
+    if "-packages" in line and not is_stock(line):
+        remedy += _IN_A_LIBRARY
     remedy += "; or leave the strategy unset, to run eagerly on a CPU or GPU."
     return Finding(f"The step is not static: {problem},", describe(model, module), line, remedy)
 

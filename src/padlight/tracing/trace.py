@@ -302,7 +302,7 @@ def _lowered(
                     hints.needs_eager_run = False
                     run_eagerly(spec, inputs, settings)
                 if hints.needs_values:
-                    _run_with_values(spec, inputs, settings, batch_weights, hints)
+                    run_with_values(spec, inputs, settings, batch_weights, hints)
                 return _traced(spec, inputs, settings, batch_weights, hints)
         except Restart:
             continue
@@ -347,7 +347,7 @@ def _lowering(spec: StepSpec, inputs: Inputs, settings: TraceSettings, hints: Hi
     return state
 
 
-def _run_with_values(
+def run_with_values(
     spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights], hints: Hints
 ) -> None:
     """Fill in the ``hints`` on computed numbers, with the draws that the replay will make."""

@@ -14,7 +14,7 @@ import torch
 
 from padlight import compat
 from padlight.lowering.frames import DISPLACED, is_library, is_part_of_step, is_paused, on_each_call
-from padlight.lowering.state import LOWERING, refuse
+from padlight.lowering.state import LOWERING, refuse_or_pass
 from padlight.tracing.python_state.objects import (
     ATOMS,
     CACHE,
@@ -147,7 +147,7 @@ def _refuse_in_step(stand_in: Refusing) -> None:
         caller = caller.f_back
     if LOWERING.get() is not None and (is_part_of_step(caller) if is_shared else not is_paused()):
         with on_each_call(None):
-            refuse(*problem)
+            refuse_or_pass(*problem)
 
 
 _HARMLESS = ("__hash__", "__eq__", "__ne__", "__instancecheck__", "__subclasscheck__")
