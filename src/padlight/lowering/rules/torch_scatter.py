@@ -55,9 +55,11 @@ def _scatter(
     kind, axis = func.__name__.split("_")[1].partition(".")[0], axis_of(dim, src.ndim)
     if out is not None and (out.requires_grad or not out.is_contiguous() or kind not in ("min", "max")):
         no_rule(f"{func.__name__} with this out, which torch_scatter does not update or differentiate in full,")
-    if out is None and dim_size is None:
-        dim_size = RULES["max"](torch.max, wrapped(index), empty=-1).item() + 1
-    start = src.new_zeros([*src.shape[:axis], dim_size, *src.shape[axis + 1 :]]) if out is None else out.clone()
+    if out is None:
+        size = RULES["max"](torch.max, wrapped(index), empty=-1).item() + 1 if dim_size is None else dim_size
+        start = src.new_zeros([*src.shape[:axis], size, *src.shape[axis + 1 :]])
+    else:
+        start = out.clone()
     index = _spread(index, src, axis)
     if kind in ("min", "max"):
         values, first = _extreme(kind == "max", src, index, axis, start, out is not None)
