@@ -114,11 +114,14 @@ def test_an_operator_that_breaks_the_contract_is_refused_with_its_line(op, reaso
 
 
 def test_the_refusal_points_to_the_way_out_which_serves_torchs_functions_too():
+    def call(model, batch):
+        return torch.pixel_shuffle(batch.x.view(-1, 4, 1, 1), 2).flatten(1) * model(batch.x)
+
     def check():
-        return padlight.check(nn.Linear(4, 4).double(), graphs(2), lambda m, b: torch.conj_physical(b.x) * m(b.x))
+        return padlight.check(nn.Linear(4, 4).double(), graphs(2), call)
 
     assert "padlight.register_rowwise or padlight.register_rule" in check().remedy
-    register_rowwise(torch.conj_physical)
+    register_rowwise(torch.pixel_shuffle)
     assert check()
 
 
