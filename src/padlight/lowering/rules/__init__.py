@@ -19,8 +19,10 @@ from padlight.lowering.rules import (  # noqa: F401
     rowwise,
     scatters,
     selections,
+    shorthands,
     slices,
     sorting,
     spectra,
+    torch_scatter,
     views,
 )
