@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import io
 import warnings
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from torch_geometric.data import Batch, HeteroData, TemporalData
 from torch_geometric.nn import global_mean_pool
 from torch_geometric.utils import scatter, softmax, to_dense_batch
 
-from padlight import InexactError, TraceError
+from padlight import InexactError, IPUStrategy, TraceError
 from padlight.runtimes import replay
 
 from own_loader_support import Own, as_loader, assert_as_stock
@@ -135,6 +136,39 @@ def test_an_ipu_finds_the_sizes_in_one_pass_or_else_grows(surveyed, monkeypatch)
         found.append((module.state_dict(), run.callback_metrics, torch.rand(1)))
     close(*found)
     assert len(made) == 2 if surveyed else len(made) > 2
+
+
+class Rows(torch.utils.data.Dataset):
+    """It draws from a generator of its own, and reads from an open file if it has one."""
+
+    def __init__(self, file):
+        self.file, self.generator, self.reads = file, np.random.default_rng(0), 0
+
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        self.reads += 1
+        mean = self.reads / 9 + (self.file.read(1)[0] if self.file else 0)
+        return torch.from_numpy(self.generator.normal(mean, size=4))
+
+
+class Reloading(Own):
+    def train_dataloader(self):
+        return DataLoader(self.rows, 2, shuffle=True)
+
+
+@pytest.mark.parametrize("has_file", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_ipus_pass_ahead_leaves_the_data_and_their_order_alone(has_file):
+    found = []
+    for runtime in ("eager", "emulator"):
+        module = Reloading(lambda m, x: m.linear(x).tanh().square().mean())
+        module.rows = Rows(io.BytesIO(bytes([0, 1, 2] * 20)) if has_file else None)
+        options = {"accumulate_grad_batches": 2, "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
+        ipu = {"strategy": IPUStrategy("emulator", device_iterations=2)} if runtime == "emulator" else {}
+        trainer(runtime, **options, **ipu).fit(module)
+        found.append(module.state_dict())
+    close(*found)
 
 
 def iter_of(batches):

@@ -135,12 +135,11 @@ def inputs_from(
     return found._replace(leaves=leaves + beside, tensors=tensors, leaf_specs=specs)
 
 
-def learn_sizes(sizes: LearnedSizes, batches: Iterable[Batch]) -> LearnedSizes:
+def learn_sizes(sizes: LearnedSizes, batches: Iterable[object]) -> None:
     """Have ``sizes`` give all ``batches`` of another loader the same capacities."""
     for batch in batches:
         inputs_from(batch, sizes=sizes)
     sizes.settle()
-    return sizes
 
 
 def _plain(leaf: object) -> object:

@@ -3,7 +3,8 @@
 import copy
 import random
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, Mapping
+from functools import partial
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional
 
 import numpy as np
 import torch
@@ -25,6 +26,15 @@ def set_generator_states(states: Mapping[str, Any]) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
+
+
+def rewinding(generator: object) -> Optional[Callable[[], object]]:
+    """Return what puts a random generator back into its present state, or None for any other object."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, (np.random.RandomState, torch.Generator)):
+        return partial(generator.set_state, generator.get_state())
+    return partial(generator.setstate, generator.getstate()) if type(generator) is random.Random else None
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any, Deque, Iterable, Iterator, List, NamedTuple, Optional
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 
 from padlight import compat
@@ -178,19 +179,23 @@ class CallLoader:
         self.resumed_in = epoch if first else None
 
     def __iter__(self) -> Iterator[Any]:
+        # A `DataLoader` draws its seed here, even for an iterator that Lightning never uses.
+        return self._pass(iter(self.loader) if isinstance(self.loader, DataLoader) else self.loader)
+
+    def _pass(self, batches: Iterable[object]) -> Iterator[object]:
         repeated = self.resumed_in is not None and self.resumed_in == self.loader.sampler.epoch
         self.resumed_in = None
-        yield from itertools.islice(self._calls(), int(repeated), None)
+        yield from itertools.islice(self._calls(batches), int(repeated), None)
 
-    def _calls(self) -> Iterator[MicroBatches]:
-        return training_calls(self.loader, self.call_shape)
+    def _calls(self, batches: Iterable[object]) -> Iterator[MicroBatches]:
+        return training_calls(batches, self.call_shape)
 
 
 class ShortEndLoader(CallLoader):
     """Yields calls for a device whose last call of an epoch may make fewer updates."""
 
-    def _calls(self) -> Iterator[MicroBatches]:
-        return chunks(self.loader, self.call_shape.per_call)
+    def _calls(self, batches: Iterable[object]) -> Iterator[MicroBatches]:
+        return chunks(batches, self.call_shape.per_call)
 
 
 class LookAheadLoader(CallLoader):
@@ -203,9 +208,9 @@ class LookAheadLoader(CallLoader):
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def _pass(self, batches: Iterable[object]) -> Iterator[object]:
         self.waiting.clear()
-        for call in chunks(self.loader, self.call_shape.per_call):
+        for call in chunks(batches, self.call_shape.per_call):
             self.waiting.extend(call)
             yield from call
 

@@ -13,7 +13,7 @@ from typing import Callable, Dict, Iterable, Iterator, List, Mapping, Set, Sized
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 
@@ -22,6 +22,7 @@ from padlight.batching.planning.memory import machine_memory
 from padlight.batching.schema.digest import Array, bytes_of
 from padlight.batching.schema.fingerprint import Fingerprint
 from padlight.batching.schema.stored_graphs import departing_graphs, is_in_memory
+from padlight.utils.randomness import rewinding
 
 _SHARE_OF_MEMORY = 1 / 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -41,9 +42,14 @@ class Snapshot:
     """The graphs, tensors and arrays that can be reached from ``roots``, and the containers around them.
 
     Tensors and arrays are copied if ``copies``, up to a share of the machine's memory.
+
+    Attributes:
+        has_iterators: Whether an iterator or an open file is among them, which cannot be put back.
     """
 
     def __init__(self, roots: Iterable[object], copies: bool = True) -> None:
+        self.has_iterators = False
+        self._rewinds: List[Callable[[], object]] = []
         self._data: List[object] = []
         self._containers: List[Tuple[Union[list, dict, set], Union[list, dict, set]]] = []
         self._copies: List[Tuple[Array, Array, Array]] = []  # The original, a view of it as it was, and a copy.
@@ -73,6 +79,8 @@ class Snapshot:
 
     def restore(self) -> None:
         """Put back the containers too, since one may record which graphs have been transformed."""
+        for rewind in self._rewinds:
+            rewind()
         for container, items in self._containers:
             if isinstance(container, list):
                 container[:] = items
@@ -109,6 +117,8 @@ class Snapshot:
         if isinstance(item, BaseData):
             self._data.append(item)
             self._fields.update(id(value) for own in compat.fields_dicts_of(item.stores) for value in own.values())
+        self._rewinds += filter(None, [rewinding(item)])
+        self.has_iterators |= hasattr(type(item), "__next__")
         try:
             inside = [object.__getattribute__(item, "__dict__")]
         except AttributeError:
@@ -116,7 +126,7 @@ class Snapshot:
         if isinstance(item, InMemoryDataset) and compat.cached_graphs_of(item):  # Mostly views of what it stores.
             self._seen[id(compat.cached_graphs_of(item))] = compat.cached_graphs_of(item)
             inside += departing_graphs(item, np.arange(item.len()))
-        if isinstance(item, Dataset) or hasattr(type(item), "__getitem__") or callable(item):
+        if isinstance(item, (Dataset, Sampler)) or hasattr(type(item), "__getitem__") or callable(item):
             kind: type = type(item)
             inside += _methods_of(kind)
         return inside

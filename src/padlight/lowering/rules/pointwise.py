@@ -149,7 +149,8 @@ def _facts(name: str, args: Sequence[Any], kwargs: Dict[str, Any], dtype: torch.
     if name in ("clamp", "clip"):
         low, high = ({**dict(zip(("min", "max"), args[1:])), **kwargs}.get(key) for key in ("min", "max"))
         bounds = operands[0].span if low is None else span_of("max", operands[0].span, facts_of(low).span)
-        return Facts(bounds if high is None else span_of("min", bounds, facts_of(high).span))
+        bounds = bounds if high is None else span_of("min", bounds, facts_of(high).span)
+        return Facts() if dtype.is_floating_point and bounds[0] == bounds[1] else Facts(bounds)  # NaN is no constant.
     if dtype.is_floating_point or dtype.is_complex or len(operands) != 2 or kwargs.keys() - {"rounding_mode"}:
         return Facts()
     name = "floordiv" if name == "div" and min(each.span[0] for each in operands) >= 0 else name

@@ -66,10 +66,10 @@ class IPURuntime(Runtime):
     def drop(self, program: Program) -> None:
         """Free a program that another has replaced."""
 
-    def find_sizes(self, loader: object, training: bool) -> None:
+    def find_sizes(self, loader: object, most: float, training: bool) -> None:
         """Learn the sizes of another loader's batches ahead, so that the first program is likely to serve them all."""
         if not any(stage.training == training for stage in self.stages.values()):
-            self.sizes[training] = survey(loader, partial(learn_sizes, self.sizes[training])) or self.sizes[training]
+            survey(loader, most, partial(learn_sizes, self.sizes[training]))
 
     def take_over_update(self, update: Optional[Update]) -> bool:
         """An IPU makes every update itself, and cannot exchange the first for another."""

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any, Callable, Deque, Dict, Hashable, List, Mapping, Optional
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
@@ -151,8 +152,8 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
                 "pass them as IPUStrategy(training_options=...)."
             )
         training = self._module.trainer.training
-        self._runtime.find_sizes(dataloader, training)
         call_shape = self._settings().call_shape(training)
+        self._runtime.find_sizes(dataloader, _most_steps(self._module.trainer) * call_shape.per_call, training)
         if call_shape.per_call == 1:
             return dataloader
         if isinstance(dataloader, TrainingLoader) and training:
@@ -195,7 +196,7 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
         updates = [slice(members.start, members.stop) for members in call_shape.updates(len(batches))]
         if padding_of(batches[0]) is None:  # On another loader, Lightning gives each batch the same share.
             counts = [len(batches[members]) for members in updates]
-            is_lightnings = call_shape.per_call == call_shape.accumulation
+            is_lightnings = call_shape.replicas == 1 and set(counts[:-1]) <= {call_shape.accumulation}
             return [
                 BatchWeights.of(1 / (call_shape.accumulation if is_lightnings else n)) for n in counts for _ in range(n)
             ]
@@ -302,3 +303,11 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
                 )
         if settings.training.per_call > 1:
             self._refuse_hooks_on_whole_calls(settings.training.iterations)
+
+
+def _most_steps(trainer: Trainer) -> float:
+    """In a pass of the running stage, as far as the Trainer's limits are counts."""
+    assert trainer.state.stage is not None
+    limit = getattr(trainer, f"limit_{trainer.state.stage.dataloader_prefix}_batches")
+    limits = [limit, trainer.max_steps if trainer.training else -1]
+    return min((each for each in limits if isinstance(each, int) and each >= 0), default=math.inf)
