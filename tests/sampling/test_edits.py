@@ -7,12 +7,22 @@ import lightning as L
 import pytest
 import torch
 from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.loader import DataLoader
 
 import padlight
 from padlight import PaddedLinkDataModule, PaddedNodeDataModule
 from padlight.batching.schema.digest import same_digest
 
-from sampling_support import Batches, Encoder, combinations, large_graph, node_module, slow, subgraph_of
+from sampling_support import (
+    Batches,
+    Encoder,
+    assert_stock_trains_alike,
+    combinations,
+    large_graph,
+    node_module,
+    slow,
+    subgraph_of,
+)
 from support import close, trainer
 
 ALL = {"num_neighbors": [-1, -1], "batch_size": 60}
@@ -120,6 +130,26 @@ def test_a_later_epoch_sees_an_edit(runtime, loader):
     assert torch.equal(last.edge_index[:, last.edge_mask], subgraph_of(data, last).edge_index)
     expected = torch.nn.functional.cross_entropy(module.net.eval()(data)[data.val_mask], data.y[data.val_mask])
     close(module.metric_results["val_loss"], expected.detach())
+
+
+class Doubling(Encoder):
+    def forward(self, batch):
+        batch.x.mul_(2)
+        batch.x[batch.val_mask] = 0
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("runtime", ["eager", slow("static"), slow("emulator")])
+def test_a_steps_edit_of_the_whole_graph_reaches_no_other_step(runtime):
+    data, module = large_graph(), node_module(Doubling(norm=False))
+    stock, loader = copy.deepcopy(module.net), DataLoader([large_graph()])
+    trainer(runtime).fit(module, PaddedNodeDataModule(data, loader="full"))
+
+    def losses(net, batch):
+        return torch.nn.functional.cross_entropy(net(batch), batch.y, reduction="none")[batch.train_mask]
+
+    assert_stock_trains_alike(module.net, stock, [list(loader), list(loader)], losses)
+    assert torch.equal(data.x, large_graph().x)
 
 
 def test_an_edit_that_changes_the_number_of_steps_needs_a_new_loader():

@@ -14,6 +14,7 @@ from torch_geometric.utils import coalesce, k_hop_subgraph, to_undirected
 import padlight
 from padlight import Budget, PaddedNodeDataModule
 from padlight.batching.padding.real_rows import real_rows
+from padlight.batching.padding.steps import step_of
 
 from sampling_support import BOUGHT, BUYS, combinations, large_graph, shop, slow, subgraph_of, typed_graph, with_hubs
 from support import close
@@ -315,8 +316,10 @@ def test_metis_makes_the_parts_or_is_asked_for():
 
 def test_the_full_graph_is_padded_once():
     module = PaddedNodeDataModule(large_graph(), loader="full")
-    (train,), (val,) = module.train_dataloader(), module.val_dataloader()
-    assert train.x is val.x
+    loaders = module.train_dataloader(), module.val_dataloader()
+    (first,), (second,) = (step_of(next(each.batches(0, 0, 1, 0))).steps.fixed_size(["x"]) for each in loaders)
+    assert first.data_ptr() == second.data_ptr()
+    (train,), (val,) = loaders
     assert train.seed_mask.sum() == 60 and val.seed_mask.sum() == 30
 
 

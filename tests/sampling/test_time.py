@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -185,6 +186,37 @@ def test_training_leaves_out_the_scored_links_and_keeps_their_history():
     assert sorted(real_rows(batch)[BUYS].input_id.tolist()) == [0, 2]
 
 
+def repeated_purchases():
+    """Purchase ``i`` is made at time ``i``. The first six are made again, twice."""
+    data = shop(6, 6, 18)
+    data[BUYS].edge_index = data[BOUGHT].edge_index = (torch.arange(18) % 6).repeat(2, 1)
+    data[BUYS].time = data[BOUGHT].time = torch.arange(18)
+    return data
+
+
+@pytest.mark.parametrize("shift", [0, -1])
+@pytest.mark.parametrize("val_time", [range(12, 18), range(11, 17), [12] * 6, [18] * 6], ids=str)
+def test_no_scored_link_is_trained_on_however_the_splits_give_their_times(shift, val_time):
+    data, options = repeated_purchases(), {"time_attr": "time", "num_neighbors": [1]}
+    links = {"input_val_edges": (BUYS, data[BUYS].edge_index[:, 12:]), "input_val_time": list(val_time)}
+    module = PaddedLinkDataModule(data, BUYS, input_train_time=data[BUYS].time + shift, **links, **options)
+    (batch,) = module.train_dataloader()
+    assert sorted(real_rows(batch)[BUYS].input_id.tolist()) == list(range(12))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("own, time", [(range(12, 18), 40), (range(6, 12), 23), (range(6, 18), 40)], ids=str)
+def test_links_that_share_one_late_time_see_their_history_but_not_themselves(split, own, time):
+    data = repeated_purchases()
+    data[BUYS].time *= 2
+    data[BUYS].edge_index[:, 17] = torch.tensor([5, 5 if own[-1] == 17 else 0])  # One pair does not come again.
+    data[BOUGHT].edge_index = data[BUYS].edge_index.flip(0)
+    links = {f"input_{split}_edges": (BUYS, data[BUYS].edge_index[:, own]), f"input_{split}_time": [time] * len(own)}
+    module = PaddedLinkDataModule(data, time_attr="time", num_neighbors=[-1], **links)
+    (batch,) = map(real_rows, getattr(module, f"{split}_dataloader")())
+    assert all(set(batch[kind].e_id.tolist()) == set(range(own[0])) for kind in (BUYS, BOUGHT))
+
+
 def test_training_negatives_do_not_avoid_the_future():
     links = {"input_train_edges": (BUYS, torch.tensor([[0], [0]])), "input_train_time": [1]}
     sampling = {"neg_sampling": {"mode": "triplet", "amount": 50}, "time_attr": "time", "num_neighbors": [1]}
@@ -199,6 +231,16 @@ def test_a_node_sees_up_to_its_own_time_and_floats_are_not_rounded():
         options = {"input_train_time": given_time, "time_attr": "time", "num_neighbors": [-1]}
         (batch,) = PaddedNodeDataModule(data, [0], **options).train_dataloader()
         assert batch.n_id[batch.node_mask].tolist() == expected
+
+
+@pytest.mark.parametrize("held", [list, tuple, lambda times: np.array(times, np.uint32)])
+def test_times_in_a_list_or_without_a_sign_are_compared_exactly(held):
+    if held not in (list, tuple) and not hasattr(torch, "uint32"):
+        pytest.skip("needs a later torch")
+    data = Data(edge_index=torch.tensor([[1, 2], [0, 0]]), num_nodes=3, time=held([1.7e9, 1.7e9 + 1, 1.7e9 + 3]))
+    options = {"input_train_time": held([1.7e9 + 2]), "time_attr": "time", "num_neighbors": [-1]}
+    (batch,) = PaddedNodeDataModule(data, [0], **options).train_dataloader()
+    assert batch.n_id[batch.node_mask].tolist() == [0, 1]
 
 
 def test_a_sampler_of_ones_own_gets_the_times():
@@ -216,9 +258,10 @@ def test_a_sampler_of_ones_own_gets_the_times():
     assert (real_rows(batch).batch.tolist(), real_rows(batch).seed_time.tolist()) == ([0, 1, 2], [7, 8, 9])
 
 
-def without_reverse_times():
+def without_reverse_times(name="rev_buys"):
     data = shop()
-    del data[BOUGHT].time
+    data["item", name, "user"].edge_index = data[BOUGHT].edge_index
+    data[BOUGHT].time = data[BOUGHT].time if name != "rev_buys" else None
     return data
 
 
@@ -233,6 +276,7 @@ def without_reverse_times():
         ({"time_attr": "x"}, "needs a time for each"),
         ({"data": timed_graph().update({"time": torch.full((70,), torch.nan)})}, "holds NaN"),
         ({"data": without_reverse_times()}, "its reverse .* has not"),
+        ({"data": without_reverse_times("bought_by")}, "its reverse .*bought_by.* has not"),
         ({"input_val_time": [1]}, "without input_val_nodes"),
         ({"input_val_nodes": [0, 1], "input_val_time": [5, 9]}, "1 of the 2 nodes .* at the same time"),
         ({"loader": "full"}, "needs loader='neighbor'"),

@@ -44,7 +44,10 @@ def tables(with_lists=False):
 @pytest.mark.parametrize("options", [{"num_neighbors": [2]}, {"num_neighbors": [0]}, {"loader": "full"}], ids=str)
 def test_a_batch_has_the_frames_rows(options):
     data = tables(with_lists=True)
-    for batch in PaddedNodeDataModule(data, "user", batch_size=5, **options).train_dataloader():
+    loader = PaddedNodeDataModule(data, "user", batch_size=5, **options).train_dataloader()
+    for batch in loader:  # An edit reaches no later pass.
+        batch["item"].tf.feat_dict[frame.categorical].add_(1)
+    for batch in loader:
         assert len(batch["item"].tf) == batch["item"].num_nodes
         for real in (real_rows(batch), *padlight.unpad(batch)):
             found, ids = real["item"].tf, real["item"].n_id

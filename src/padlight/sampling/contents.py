@@ -55,7 +55,8 @@ def cycled(values: Tensor, dim: int, size: int) -> Tensor:
         shape = [size if each == dim else rows for each, rows in enumerate(values.shape)]
         return values.new_full(shape, int(values.is_floating_point()))
     if size > 2 * count:
-        return values.index_select(dim, torch.arange(size, device=values.device) % count)
+        turns = [size // count if each == dim else 1 for each in range(values.dim())]
+        values, count = values.repeat(turns), size - size % count
     return torch.cat([values, values.narrow(dim, 0, size - count)], dim)
 
 

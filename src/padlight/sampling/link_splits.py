@@ -96,14 +96,14 @@ def _hiding_itself(graph: LargeGraph, times: Times, splits: Mapping[str, LinkSee
     since = seeds.times
     if seeds.kind in times.edges:
         index, is_positive = PairIndex(seeds.pairs, graph.num_nodes[seeds.kind[2]]), positives(seeds)
-        edges = graph.edge_index[seeds.kind], times.edges[seeds.kind]
-        is_edge, latest = index.reduce(*edges, "amax")
-        are_edges = is_positive.any() and is_edge[is_positive].all()
-        if are_edges and (latest > since)[is_positive].all() and not index.has_value(*edges, since)[is_positive].all():
-            # Each link is an edge that is still to come, as with `time - 1`. So one at its time is history too.
-            kinds = [kind for kind in kinds if kind not in times.edges]
-        elif are_edges and split in SCORED_SPLITS:  # They may have got one late time for all.
-            since = torch.where(is_edge & (latest < since), latest, since)
+        own = index.around(graph.edge_index[seeds.kind], times.edges[seeds.kind], since)
+        # Links that are all edges, but not at their own times, stand for edges at other times.
+        if own.is_edge[is_positive].all() and not own.is_at[is_positive].all():
+            is_coming = own.coming > since
+            if is_coming[is_positive].all():  # As with `time - 1`. So an edge at a link's time is history too.
+                kinds, since = [kind for kind in kinds if kind not in times.edges], own.coming
+            elif split != "pred" and not (is_coming | own.is_at)[is_positive].all():  # As with one late time for all.
+                since = own.past
     return seeds._replace(hidden_in=tuple(kinds), since=since)
 
 
@@ -132,8 +132,8 @@ def _hold_out(
             "of the edges, or pass them as input_pred_edges."
         )
     if train is not None and train.kind in hidden:
-        until = None if _edge_times(times, train.kind) is None else train.times
-        stays = ~torch.stack([_is_scored(graph, train, until, each) for each in hidden[train.kind]]).any(0)
+        has_times = _edge_times(times, train.kind) is not None
+        stays = ~torch.stack([_is_scored(graph, train, each, has_times) for each in hidden[train.kind]]).any(0)
         if not stays.any():
             raise ValueError(f"Every link of {train.name}, or its reverse, is among {names}. Pass others to train on.")
         if not stays.all():
@@ -147,12 +147,12 @@ def _are_the_same(first: LinkSeeds, second: LinkSeeds) -> bool:
     return first.times is None or second.times is None or bool((first.times == second.times).all())
 
 
-def _is_scored(graph: LargeGraph, train: LinkSeeds, until: Optional[Tensor], scored: LinkSeeds) -> Tensor:
+def _is_scored(graph: LargeGraph, train: LinkSeeds, scored: LinkSeeds, has_times: bool) -> Tensor:
     """Which training links are among the ``scored`` ones. With times, an earlier link of the same pair is another."""
-    if until is None or scored.since is None:
+    if not has_times or train.times is None or train.since is None or scored.since is None:
         return is_among(graph, train.kind, train.pairs, scored.pairs)
-    is_found, first = PairIndex(train.pairs, graph.num_nodes[train.kind[2]]).reduce(scored.pairs, scored.since, "amin")
-    return is_found & (first <= until)
+    is_found, first = PairIndex(train.pairs, graph.num_nodes[train.kind[2]]).earliest(scored.pairs, scored.since)
+    return is_found & (first <= torch.maximum(train.times, train.since))
 
 
 def _has_own_negatives(seeds: LinkSeeds, split: str) -> bool:

@@ -115,6 +115,6 @@ class Negatives:
             if times is None or until is None:
                 is_free &= ~index.is_among(edges)
             else:
-                is_linked, first = index.reduce(edges, times, "amin")
+                is_linked, first = index.earliest(edges, times)
                 is_free &= ~is_linked | (first > until)
         return is_free

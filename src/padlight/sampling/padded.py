@@ -1,5 +1,6 @@
 """A sample as a step. A batch has one real graph, so its padding is simply what follows the real rows."""
 
+import copy
 import math
 from dataclasses import replace
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, cast
@@ -87,22 +88,18 @@ class PaddedSample(Steps):
         self.content = content
         self.devices = devices
         self.kept = kept
-        # A step may edit its batch, which must reach no other step of the same split.
-        self.copies_features = kept is not None and base_name(seeds.axis) == "link"
 
     def batch(self, number: int, padding: Padding) -> Batch:
         batch, layout = self.empty_batch(padding), padding.layout
-        fields = fields_of(batch)
+        fields, is_shared = fields_of(batch), self.kept is not None  # An edit of a batch must reach no other step.
         for key in self.shared.keys:
             field, value = layout.fields.get(key), self._field(key, padding.sizes)
             if isinstance(value, Tensor) and key in layout.extents:
                 # Traces rely on the bounds of indices and masks, so no edit may reach those that a replay gets.
-                is_relied_on = field is None or bool(field.points)
-                is_made_anew = self.kept is None and (padding.is_padded or field is None)
-                is_copied = (is_relied_on and not is_made_anew) or self.copies_features
+                is_copied = is_shared or (field is not None and bool(field.points) and not padding.is_padded)
                 value = value.to(self.devices.batches, copy=is_copied).contiguous()
             elif is_frame(value):
-                value = cast(TensorFrame, value).to(self.devices.batches)
+                value = cast(TensorFrame, copy.deepcopy(value) if is_shared else value).to(self.devices.batches)
             assign(fields, key, value)
         self._note_boundaries(batch, padding.sizes)
         if padding.is_padded:
