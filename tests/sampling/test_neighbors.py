@@ -8,12 +8,20 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import k_hop_subgraph
 
-from padlight.sampling import adjacency
+from padlight import PaddedLinkDataModule
+from padlight.sampling import adjacency, neighbors
 from padlight.sampling.graph import EDGE, NODE, LargeGraph
 from padlight.sampling.neighbors import NeighborSampler
 from padlight.sampling.numbering import first_mentions
 
-from support import graph
+from sampling_support import BUYS, shop
+from support import close, graph
+
+
+@pytest.fixture
+def in_torch(monkeypatch):
+    """Call it to have the CPU run the calls that any other device gets."""
+    return lambda: monkeypatch.setattr(neighbors, "quickest", lambda values: values)
 
 
 def draw(data, seeds, fan_outs, key=0, **options):
@@ -125,7 +133,9 @@ def test_the_key_settles_the_draws_and_torchs_generator_is_left_alone():
 
 
 @pytest.mark.parametrize("options", [{}, {"replace": True}, {"weight_attr": "weight"}])
-def test_a_call_makes_no_tensor_that_grows_with_the_graph_or_a_hub(options):
+def test_a_call_makes_no_tensor_that_grows_with_the_graph_or_a_hub(options, in_torch):
+    in_torch()
+
     class Sizes(torch.overrides.TorchFunctionMode):
         largest = 0
 
@@ -141,10 +151,29 @@ def test_a_call_makes_no_tensor_that_grows_with_the_graph_or_a_hub(options):
     assert 10 <= sizes.largest <= 4096  # The slots of a hash table.
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subgraph_type": "induced"},
+        {"replace": True, "disjoint": True},
+        {"weight_attr": "time"},
+        {"time_attr": "time", "input_train_time": "time"},
+        {"time_attr": "time", "input_train_time": "time", "temporal_strategy": "last"},
+    ],
+    ids=str,
+)
+def test_torch_draws_what_numpy_does(options, in_torch):
+    loader = PaddedLinkDataModule(shop(), BUYS, num_neighbors=[3, 2], **options).train_dataloader()
+    expected = [step.sample for step in loader.steps(0)]
+    in_torch()
+    close([step.sample for step in loader.steps(0)], expected, 0)
+
+
 @given(st.lists(st.integers(0, 40), max_size=300), st.sampled_from([1, 2**20, 2**40 + 1]))
 def test_equal_keys_find_their_first_mention(values, spread):
     keys = torch.tensor(values, dtype=torch.long) * spread
-    assert first_mentions(keys, 41 * spread).tolist() == [values.index(value) for value in values]
+    for given_keys in (keys, keys.numpy()):
+        assert first_mentions(given_keys, 41 * spread).tolist() == [values.index(value) for value in values]
 
 
 def test_keys_that_share_slots_stay_apart():

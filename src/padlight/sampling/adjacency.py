@@ -1,13 +1,12 @@
 """Each node's edges of one type, and drawing some of them."""
 
-from types import ModuleType
-from typing import Dict, List, Optional, Tuple, cast
+from typing import Dict, Optional, Tuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from padlight.batching.planning.memory import machine_memory
+from padlight.sampling.arrays import at, converted, count_up, library, on_tensors, owners, uniform, where
 
 CHUNK = 1 << 18  # Edges handled at a time at set-up, so that temporaries stay small beside the graph.
 _FLOYD_LIMIT = 128  # Floyd's method takes time quadratic in the fan-out.
@@ -15,20 +14,12 @@ _TRIES_PER_DRAW = 4
 _BYTES_PER_DRAW = 64
 
 
-def at(values: Tensor, places: Tensor) -> Tensor:
-    """``values[places]``, which takes several times as long on a CPU."""
-    return values.index_select(0, places)
-
-
-def where(flags: Tensor) -> Tensor:
-    """The positions that are True. On a CPU, NumPy finds them several times faster."""
-    return torch.from_numpy(np.flatnonzero(flags.numpy())) if flags.is_cpu else flags.nonzero()[:, 0]
-
-
 def ranges(start: Tensor, counts: Tensor) -> Tuple[Tensor, Tensor]:
     """For ranges of these lengths laid end to end: the number of each entry's range, and the entry."""
-    owner = torch.repeat_interleave(counts)
-    return owner, at(start + counts - counts.cumsum(0), owner).add_(torch.arange(len(owner), device=owner.device))
+    owner = owners(counts)
+    entries = at(start + counts - counts.cumsum(0), owner)
+    entries += count_up(0, len(owner), owner)
+    return owner, entries
 
 
 class Adjacency:
@@ -84,7 +75,9 @@ class Adjacency:
     def edges_at(self, places: Tensor) -> Tuple[Tensor, Tensor]:
         """The ids of the edges, and their far ends."""
         entries = at(self.entries, places)
-        return entries >> self._far_bits, entries.bitwise_and_((1 << self._far_bits) - 1)
+        edges = entries >> self._far_bits
+        entries &= (1 << self._far_bits) - 1
+        return edges, entries
 
     def all(self, nodes: Tensor) -> Tuple[Tensor, Tensor]:
         """Every edge of each node: the position in ``nodes``, ascending, and the edge's id."""
@@ -94,12 +87,12 @@ class Adjacency:
     def count_until(self, start: Tensor, degree: Tensor, time: Tensor, inclusive: bool = True) -> Tensor:
         """How many edges of each span lie before its ``time``, or at it. All spans are bisected at once."""
         assert self.times is not None
-        given = start - 1, (start + degree - 1).clamp_(min=0), time, self.times
-        xp, (last, end, until, times) = _quickest(*given)
-        for bit in reversed(range(int(degree.max()).bit_length() if degree.numel() else 0)):
-            found = times[xp.minimum(last + (1 << bit), end)]
-            last += (found <= until if inclusive else found < until) * (1 << bit)
-        return torch.minimum(given[0] + 1 - start, degree)
+        minimum, last, end = library(start).minimum, start - 1, start + degree - 1
+        end[end < 0] = 0
+        for bit in reversed(range(int(degree.max()).bit_length() if len(degree) else 0)):
+            found = at(self.times, minimum(last + (1 << bit), end))
+            last += (found <= time if inclusive else found < time) * (1 << bit)
+        return minimum(last + 1 - start, degree)
 
     def draw(
         self, start: Tensor, degree: Tensor, fan_out: int, replace: bool, generator: torch.Generator
@@ -113,19 +106,24 @@ class Adjacency:
                 f"With replace=True, num_neighbors={fan_out:,} draws up to {draws:,} edges for {len(start):,} nodes, "
                 "which do not fit in memory. Lower it, or pass -1 to take each edge once."
             )
-        counts = (degree > 0) * fan_out if replace else degree.clamp(max=fan_out)
+        crowded = where(degree > (0 if replace else fan_out))
+        counts = degree + 0
+        counts[crowded] = fan_out
         owner, places = ranges(start, counts)
         if replace:
             first = at(start, owner)
-            places = first + self._independent(first, at(degree, owner), generator)
-        elif fan_out and len(crowded := where(degree > fan_out)):
-            first = at(start, crowded)
-            chosen = first + self._distinct(first, at(degree, crowded), fan_out, generator)
-            slots = at(counts.cumsum(0), crowded) + torch.arange(-fan_out, 0, device=start.device)[:, None]
-            places.scatter_(0, slots.flatten(), chosen.flatten())
+            places = first + on_tensors(self._independent, first, at(degree, owner), generator)
+        elif fan_out and len(crowded):
+            first, sizes = at(start, crowded), at(degree, crowded)
+            if self.weight is None and fan_out <= _FLOYD_LIMIT:
+                offsets = _floyd(sizes, fan_out, "int32" if len(self.entries) < 2**31 else "int64", generator)
+            else:
+                offsets = on_tensors(self._distinct, first, sizes, fan_out, generator)
+            slots = at(counts.cumsum(0), crowded) + count_up(-fan_out, 0, start)[:, None]
+            places[slots.reshape(-1)] = (first + offsets).reshape(-1)
         if self.weight is None:
             return owner, places
-        possible = at(self.weight, self.edges_at(places)[0]) > 0
+        possible = on_tensors(self._has_weight, places)
         return owner[possible], places[possible]
 
     def _sort_by(self, time: Tensor, order: Tensor) -> Tensor:
@@ -151,17 +149,19 @@ class Adjacency:
 
     def _independent(self, start: Tensor, degree: Tensor, generator: torch.Generator) -> Tensor:
         """One offset into each span."""
-        chance = _uniform(start, generator)
+        chance = uniform(start, generator)
         if self.cumulative is None:
             return (chance * degree).long()
         low, high = self.cumulative[start], self.cumulative[start + degree]
         place = torch.searchsorted(self.cumulative, low + chance * (high - low), right=True) - 1 - start
         return torch.minimum(place, degree - 1)
 
+    def _has_weight(self, places: Tensor) -> Tensor:
+        assert self.weight is not None
+        return at(self.weight, self.edges_at(places)[0]) > 0
+
     def _distinct(self, start: Tensor, degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """``[count, spans]``: different offsets into spans that have more than ``count`` edges."""
-        if self.weight is None and count <= _FLOYD_LIMIT:
-            return _floyd(degree.int() if len(self.entries) < 2**31 else degree, count, generator)
         # Independent draws, less their repeats, are draws without replacement. So a hub's edges need not be read.
         shape = (len(start), _TRIES_PER_DRAW * count)
         tries = self._independent(start[:, None].expand(shape), degree[:, None].expand(shape), generator)
@@ -177,7 +177,7 @@ class Adjacency:
     def _race(self, start: Tensor, degree: Tensor, won: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """Add to the offsets already ``won`` the edges that arrive first, at a rate of their weight."""
         owner, offset = ranges(torch.zeros_like(start), degree)
-        time = -torch.log1p(-_uniform(owner, generator))
+        time = -torch.log1p(-uniform(owner, generator))
         if self.weight is not None:
             time = time / self.weight[self.edges_at(start[owner] + offset)[0]].abs()  # A weight may be -0.0.
         time[(degree.cumsum(0) - degree)[:, None] + won] = -1
@@ -186,24 +186,15 @@ class Adjacency:
         return offset[by_node[offset < count]].view(-1, count)
 
 
-def _quickest(*tensors: Tensor) -> Tuple[ModuleType, List[Tensor]]:
-    """A library, and the tensors as its arrays. On a CPU, a loop of small calls takes NumPy a third of the time."""
-    return (np, [cast(Tensor, each.numpy()) for each in tensors]) if tensors[0].is_cpu else (torch, list(tensors))
-
-
-def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Drawn on the host, so that every device gets the same samples."""
-    # Single precision has too few values to treat a hub's edges alike.
-    return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.device)
-
-
-def _floyd(degree: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _floyd(degree: Tensor, count: int, dtype: str, generator: torch.Generator) -> Tensor:
     """Floyd's uniform subsets, for all nodes at once and in a time that does not depend on the degree."""
-    last = degree + torch.arange(-count, 0, dtype=degree.dtype, device=degree.device)[:, None]
-    offsets = _uniform(last, generator).mul_(last + 1).to(last.dtype)
-    xp, (chosen, spare) = _quickest(offsets, last)
+    degree = converted(degree, dtype)
+    spare = degree + count_up(-count, 0, degree)[:, None]
+    chance = uniform(spare, generator)
+    chance *= spare + 1
+    chosen, maximum = converted(chance, dtype), library(degree).maximum
     for turn in range(1, count):
         later = chosen[turn:]
         # A repeat takes its spare offset, which is never lower. This is faster than `where`, which branches.
-        xp.maximum(later, (later == chosen[turn - 1]) * spare[turn:], out=later)
-    return offsets
+        maximum(later, (later == chosen[turn - 1]) * spare[turn:], out=later)
+    return chosen

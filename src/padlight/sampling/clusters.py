@@ -9,6 +9,7 @@ from torch_geometric.loader import ClusterData
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 from padlight.sampling.adjacency import Adjacency
+from padlight.sampling.arrays import as_tensor, quickest
 from padlight.sampling.graph import EDGE, NODE, LargeGraph, Sample, describe
 from padlight.sampling.numbering import edges_among
 from padlight.sampling.samplers import Drawn, Sampler
@@ -58,7 +59,8 @@ class Clusters(Sampler):
         assert isinstance(seeds, PartSeeds)
         first, members = seeds.by_part.far[seeds.places(items)], self.members.all(items[:, 1])[1]
         nodes = torch.cat([first, members[~torch.isin(members, first)]])
-        edges, target, source = edges_among(self.incoming, nodes, nodes, len(self.part))
+        ids = quickest(nodes)
+        edges, target, source = map(as_tensor, edges_among(self.incoming, ids, ids, len(self.part)))
         return Sample({NODE: nodes}, {EDGE: edges}, {EDGE: torch.stack([source, target])}), [torch.arange(len(first))]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
@@ -164,8 +165,9 @@ def seed_fields(
 
 def seed_marks(graph: LargeGraph, seeds: NodeSeeds, items: Tensor, rows: Tensor, count: int) -> Dict[str, Placed]:
     """``seed_mask`` and ``input_id``, for ``count`` nodes of which those at ``rows`` are seeds."""
-    places = torch.full((count,), -1).index_copy_(0, rows, seeds.places(items))
-    marks = {"seed_mask": places >= 0, "input_id": places}
+    places, is_seed = np.full(count, -1, np.int64), np.zeros(count, bool)
+    places[rows.numpy()], is_seed[rows.numpy()] = seeds.places(items).numpy(), True
+    marks = {"seed_mask": torch.from_numpy(is_seed), "input_id": torch.from_numpy(places)}
     axis = axis_name(graph, "node", seeds.kind)
     return {axis_name(graph, key, seeds.kind): Placed(values, axis) for key, values in marks.items()}
 

@@ -1,6 +1,7 @@
 """One large graph as node types and edge types. A homogeneous graph has one of each."""
 
 import copy
+from functools import lru_cache
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
@@ -17,6 +18,7 @@ from padlight.sampling.stores import Stored, from_stores, is_pair_of_stores, who
 EdgeType = Tuple[str, str, str]
 Kind = Union[str, EdgeType]
 NODE, EDGE = "node", ("node", "to", "node")
+_typed_name = lru_cache(1 << 12, typed=True)(typed_name)  # Each step asks for dozens of names.
 
 
 class Sample(NamedTuple):
@@ -134,7 +136,7 @@ class LargeGraph:
 
 def axis_name(graph: LargeGraph, level: str, kind: Any) -> str:
     """What a batch calls this level, or field, of the type ``kind``."""
-    return typed_name(kind if graph.is_hetero else None, level)
+    return _typed_name(kind, level) if graph.is_hetero else level
 
 
 def is_named_reverse(kind: EdgeType, other: EdgeType) -> bool:

@@ -1,6 +1,7 @@
 """Sampling the neighbourhood of some nodes, hop by hop, with tensor operations only."""
 
 import copy
+import itertools
 import numbers
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from padlight.batching.schema.trees import map_leaves
-from padlight.sampling.adjacency import CHUNK, Adjacency, at, ranges, where
+from padlight.sampling.adjacency import CHUNK, Adjacency, ranges
+from padlight.sampling.arrays import as_tensor, at, count_up, joined, library, quickest, where
 from padlight.sampling.graph import EdgeType, Kind, LargeGraph, Sample
 from padlight.sampling.numbering import edges_among, number
 from padlight.sampling.times import Times
@@ -148,12 +150,13 @@ class NeighborSampler:
         unless the sample is disjoint. Its ``batch`` then counts them through all types.
         """
         generator = torch.Generator().manual_seed(random_seed)
-        nothing = torch.zeros(0, dtype=torch.long, device=self.device)
-        limits = limits and map_leaves(lambda each: each if each is None else each.to(self.device), limits)
+        device = self.device
+        nothing = quickest(torch.zeros(0, dtype=torch.long, device=device))
+        limits = limits and map_leaves(lambda each: each if each is None else quickest(each.to(device)), limits)
         nodes, count = dict.fromkeys(self.graph.num_nodes, _Nodes(nothing, nothing)), 0
         for kind, ids in seed_nodes.items():
-            roots = torch.arange(count, count + len(ids), device=self.device) if self.disjoint else nothing
-            nodes[kind], count = _Nodes(ids.to(nothing), roots), count + len(ids)
+            roots = count_up(count, count + len(ids), nothing) if self.disjoint else nothing
+            nodes[kind], count = _Nodes(quickest(ids.to(device, torch.long)), roots), count + len(ids)
         hops: Dict[Kind, List[int]] = {kind: [len(each.ids)] for kind, each in nodes.items()}
         found: Dict[EdgeType, List[_Edges]] = {kind: [] for kind in self.adjacency}
         for hop in range(self.hops):
@@ -164,17 +167,17 @@ class NeighborSampler:
                 near, far = self.ends(relation)
                 among = edges_among(adjacency, nodes[near].ids, nodes[far].ids, self.graph.num_nodes[far])
                 found[relation] = [_Edges(*among, nothing)]
-        sample = Sample({kind: each.ids for kind, each in nodes.items()}, {}, {})
+        sample = Sample({kind: as_tensor(each.ids) for kind, each in nodes.items()}, {}, {})
         known: Dict[Tuple[Kind, str], Tensor] = {}
         for relation, parts in found.items():
             edge_ids, near_rows, far_rows, places = zip(*parts)
-            sample.edges[relation] = torch.cat(edge_ids)
-            pairs = torch.cat(far_rows + near_rows if self.near else near_rows + far_rows)
-            sample.edge_index[relation] = pairs.view(2, len(pairs) // 2)
+            sample.edges[relation] = as_tensor(joined(edge_ids))
+            pairs = joined(far_rows + near_rows if self.near else near_rows + far_rows)
+            sample.edge_index[relation] = as_tensor(pairs.reshape(2, len(pairs) // 2))
             hops[relation], times = list(map(len, edge_ids)), self.adjacency[relation].times
             if times is not None and self.times is not None and relation in self.times.edges:
-                known[relation, self.times.key] = at(times, torch.cat(places))
-        batch = {kind: each.roots for kind, each in nodes.items()} if self.disjoint else None
+                known[relation, self.times.key] = as_tensor(at(times, joined(places)))
+        batch = {kind: as_tensor(each.roots) for kind, each in nodes.items()} if self.disjoint else None
         return sample._replace(batch=batch, hops=None if self.subgraph_type == "induced" else hops, known=known)
 
     def _grow(
@@ -199,22 +202,22 @@ class NeighborSampler:
             edges, others = adjacency.edges_at(places)
             reached[far][relation], drawn[relation] = _Nodes(others, roots), _Edges(edges, owner + done, others, places)
         for kind, parts in reached.items():
-            known, counts = nodes[kind], [len(part.ids) for part in parts.values()]
-            if not any(counts):
+            known = nodes[kind]
+            if not any(len(part.ids) for part in parts.values()):
                 rows.update({relation: part.ids for relation, part in parts.items()})
                 hops[kind].append(0)
                 continue
-            new = _Nodes(*map(_joined, zip(*parts.values())))
+            found = _Nodes(*map(joined, zip(known, *parts.values())))
             bound = self.graph.num_nodes[kind] * (seeds if self.disjoint else 1)
-            numbers, fresh = number(self._keys(kind, known), self._keys(kind, new), bound)
-            rows.update(zip(parts, numbers.split(counts)))
-            roots = torch.cat([known.roots, at(new.roots, fresh)]) if self.disjoint else known.roots
-            nodes[kind] = _Nodes(torch.cat([known.ids, at(new.ids, fresh)]), roots)
-            hops[kind].append(len(fresh))
+            numbers, firsts = number(self._keys(kind, found), bound)
+            ends = list(itertools.accumulate(len(part.ids) for part in (known, *parts.values())))
+            rows.update({relation: numbers[start:stop] for relation, start, stop in zip(parts, ends, ends[1:])})
+            nodes[kind] = _Nodes(at(found.ids, firsts), at(found.roots, firsts) if self.disjoint else known.roots)
+            hops[kind].append(len(firsts) - len(known.ids))
         return {relation: edges._replace(far=rows[relation]) for relation, edges in drawn.items()}
 
     def _keys(self, kind: str, nodes: _Nodes) -> Tensor:
-        return nodes.ids.add(nodes.roots, alpha=self.graph.num_nodes[kind]) if self.disjoint else nodes.ids
+        return nodes.roots * self.graph.num_nodes[kind] + nodes.ids if self.disjoint else nodes.ids
 
     def _draw(
         self, kind: EdgeType, frontier: _Nodes, fan_out: int, generator: torch.Generator, limits: Optional[Limits]
@@ -226,9 +229,9 @@ class NeighborSampler:
             degree = adjacency.count_until(start, degree, at(limits.until, frontier.roots))
         if limits is not None and kind in limits.hidden:
             hidden = self._hidden(kind, frontier, start, degree, limits)
-            degree = degree - hidden[0].bincount(minlength=len(degree))
+            degree = degree - library(degree).bincount(hidden[0], minlength=len(degree))
         if self.takes_last and adjacency.times is not None and fan_out >= 0:
-            older = (degree - fan_out).clamp_(min=0)
+            older = (degree - fan_out) * (degree > fan_out)
             start, degree = start + older, degree - older
         owner, places = adjacency.draw(start, degree, fan_out, self.replace, generator)
         if hidden is None or not len(hidden[0]):
@@ -250,7 +253,7 @@ class NeighborSampler:
             owner, places = ranges(first, count)
             is_hidden = adjacency.edges_at(places)[1] == at(pairs[1 - self.near], at(roots, owner))
             codes.append((at(ends, owner) * size + places)[is_hidden])
-        ordered = torch.cat(codes).unique()
+        ordered = library(start).unique(joined(codes))
         return ordered // size, ordered % size
 
     def most_edges(self, counted: EdgeType) -> Dict[str, Tensor]:
@@ -277,15 +280,12 @@ class NeighborSampler:
         return (kind[2], kind[0]) if self.near else (kind[0], kind[2])
 
 
-def _joined(parts: Tuple[Tensor, ...]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
 def _skipping(owner: Tensor, places: Tensor, hidden_owner: Tensor, hidden: Tensor, size: int) -> Tensor:
     """Turn ``places`` that were counted without their owner's ``hidden`` ones into true places, below ``size``."""
-    rank = torch.arange(len(hidden), device=hidden.device) - torch.searchsorted(hidden_owner, hidden_owner)
+    search = library(places).searchsorted
+    rank = count_up(0, len(hidden), hidden) - search(hidden_owner, hidden_owner)
     gaps, base = hidden_owner * size + hidden - rank, owner * size
-    return places + torch.searchsorted(gaps, base + places, right=True) - torch.searchsorted(gaps, base)
+    return places + search(gaps, base + places, side="right") - search(gaps, base)
 
 
 def _fan_outs(graph: LargeGraph, num_neighbors: Any) -> Dict[EdgeType, List[int]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, HeteroSamplerOutput, NodeSamplerInput, SamplerOutput
 
-from padlight.sampling.adjacency import at
+from padlight.sampling.arrays import at
 from padlight.sampling.graph import EDGE, NODE, EdgeType, Kind, LargeGraph, Sample
 from padlight.sampling.held_out import turned
 from padlight.sampling.neighbors import Limits, NeighborSampler

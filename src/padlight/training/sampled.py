@@ -337,7 +337,8 @@ class SampledDataModule(PaddedDataBase):
         is_whole = any(isinstance(batcher.sampler, WholeGraph) for batcher in self._batchers.values())
         copied = {id(field.values) for field in fields.fields + fields.carried if is_whole}
         uncopied = [values for values in fields.uncopied if id(values) not in copied]
-        self._watched: Watched = Watched([data, *self._arguments().values()], uncopied)
+        arguments = [value for value in self._arguments().values() if value is not data]  # It is long to read.
+        self._watched: Watched = Watched([data, *arguments], uncopied)
         self._evaluation = {}
         self._prepared_for = self._arguments()
         self.fill = self._make_loader(next(iter(self._splits)), 0).fill()
