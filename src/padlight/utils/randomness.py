@@ -33,7 +33,7 @@ def rewinding(generator: object) -> Optional[Callable[[], object]]:
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if isinstance(generator, (np.random.RandomState, torch.Generator)):
-        return partial(generator.set_state, generator.get_state())
+        return partial(generator.set_state, generator.get_state())  # type: ignore[arg-type]
     return partial(generator.setstate, generator.getstate()) if type(generator) is random.Random else None
 
 
