@@ -147,6 +147,11 @@ def test_a_case_is_exact_with_every_pass_forced_on_it(monkeypatch, name):
 
 
 @pytest.mark.slow
+def test_features_that_a_norm_adds_up_may_be_trimmed_for_another_reader(monkeypatch):
+    test_a_case_is_exact_with_every_pass_forced_on_it(monkeypatch, "GPSENodeEncoder")
+
+
+@pytest.mark.slow
 def test_rounding_in_a_gradient_that_is_zero_is_no_fault():
     assert report_on(CASES["XConv, one neighbour"])
 

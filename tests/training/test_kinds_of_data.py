@@ -385,6 +385,7 @@ def fit(case, runtime, wrap=list, served=None, **options):
 
 
 QUICK = [(name, "eager") for name in CASES if not name.startswith("sparse")] + [("sparse_gcn", "static")]
+QUICK += [("sparse_by_hand", "eager")]
 
 
 @pytest.mark.parametrize("name, runtime", combinations(CASES, RUNTIMES, quick=QUICK))

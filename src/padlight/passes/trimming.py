@@ -72,8 +72,9 @@ class _Trimming:
         assert set(self.trimmed).isdisjoint(self.module.graph.nodes), "A trimmed tensor is still computed in full."
 
     def _reads_trimmed(self, node: Node) -> bool:
-        gather = patterns.gather(node)
-        return gather is not None and gather.table in self.trimmed
+        """A sum demands its terms from before their mask, so the masked ones may be trimmed for another reader."""
+        is_reader = patterns.gather(node) is not None or node in self.demands.entries
+        return is_reader and any(each in self.trimmed for each in node.all_input_nodes)
 
     def _rebuilt(self, node: Any, rows: Optional[Rows]) -> Any:
         gather, scatter = patterns.gather(node), patterns.scatter(node)

@@ -186,7 +186,12 @@ def _with_gradient(name: str) -> LeafSpec:
 def cloned(batch: Batch) -> Batch:
     """A copy for a run that must leave the batch as it is."""
     copies = Copies(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
-    return map_batch(lambda leaf: copies(leaf) if isinstance(leaf, Tensor) else leaf, batch)
+
+    def copy_of(leaf: object) -> object:
+        return leaf if not isinstance(leaf, Tensor) else copies(leaf) if leaf.layout == torch.strided else leaf.clone()
+
+    with torch.inference_mode(False):
+        return map_batch(copy_of, batch)
 
 
 def _numbers_of_graphs(graphs: Graphs) -> List[Tuple[str, object]]:

@@ -19,6 +19,7 @@ from padlight.batching.padding.metadata import Padding, set_padding
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.field_names import BESIDE, fields_of, of_part, store_in, store_of
 from padlight.batching.schema.layout import overflow_error
+from padlight.batching.schema.matrices import is_matrix
 from padlight.batching.schema.table import Table
 from padlight.batching.schema.trees import entries_of, map_members, rebuilt
 
@@ -125,6 +126,11 @@ class Step:
                 batch = self.steps.batch(self.number, self.padding)
                 self.gathered = batch if self.on_gathering is None else self.on_gathering(batch)
             self.padding.note_versions(self.gathered)
+            # In inference mode, torch cannot transpose a sparse matrix that was made outside it.
+            fields = fields_of(self.gathered)
+            for key in self.padding.layout.matrices if torch.is_inference_mode_enabled() else ():
+                if is_matrix(fields.get(key)):
+                    fields[key] = fields[key].clone()
         return self.gathered
 
     def as_batch(self) -> Batch:
