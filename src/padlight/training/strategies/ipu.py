@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import deque
-from typing import Any, Callable, Deque, Dict, Hashable, List, Mapping, Optional
+from typing import Any, Callable, Deque, Dict, Hashable, List, Mapping, Optional, Tuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -112,6 +112,7 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
         self._probe: Optional[DivisorProbe] = None
         self._accumulation: Optional[int] = None  # The Trainer's, while it is taken over.
         self._waiting: Deque[Any] = deque()
+        self._unsurveyed: List[Tuple[object, float, bool]] = []
 
     @property
     def parallel_devices(self) -> List[Any]:
@@ -140,6 +141,15 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
             self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
         super().setup_environment()
 
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self._survey()
+
+    def _survey(self) -> None:
+        """A loader comes before the runtime if ``configure_optimizers`` asks for the length of the run."""
+        while self._unsurveyed and self.runtime_in_use is not None:
+            self._runtime.find_sizes(*self._unsurveyed.pop())
+
     def on_train_start(self) -> None:
         super().on_train_start()
         # Without gradients, the step that Lightning makes on the host changes nothing.
@@ -153,7 +163,10 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
             )
         training = self._module.trainer.training
         call_shape = self._settings().call_shape(training)
-        self._runtime.find_sizes(dataloader, _most_steps(self._module.trainer) * call_shape.per_call, training)
+        self._unsurveyed.append(
+            (dataloader, _most_steps(self._module.trainer, training) * call_shape.per_call, training)
+        )
+        self._survey()
         if call_shape.per_call == 1:
             return dataloader
         if isinstance(dataloader, TrainingLoader) and training:
@@ -228,6 +241,7 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
     def teardown(self) -> None:
         self._probe = None
         self._waiting.clear()
+        self._unsurveyed.clear()
         if self._accumulation is not None:
             self._module.trainer.accumulate_grad_batches, self._accumulation = self._accumulation, None
         super().teardown()
@@ -305,9 +319,9 @@ class IPUStrategy(TracedStrategy[IPURuntime], SingleDeviceStrategy):
             self._refuse_hooks_on_whole_calls(settings.training.iterations)
 
 
-def _most_steps(trainer: Trainer) -> float:
+def _most_steps(trainer: Trainer, training: bool) -> float:
     """In a pass of the running stage, as far as the Trainer's limits are counts."""
     assert trainer.state.stage is not None
     limit = getattr(trainer, f"limit_{trainer.state.stage.dataloader_prefix}_batches")
-    limits = [limit, trainer.max_steps if trainer.training else -1]
+    limits = [limit, trainer.max_steps if training else -1]
     return min((each for each in limits if isinstance(each, int) and each >= 0), default=math.inf)
