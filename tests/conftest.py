@@ -62,10 +62,10 @@ def compiles(params):
 def is_for_torch_2_0(item, params):
     """PopTorch exists for torch 2.0 only, so a later torch leaves its double to `make test-py38` and to slow runs.
 
-    So it does with the emulator, as one of the runtimes of a test that is not about the IPU.
+    So it does with the emulator, where that is one of several runtimes of a test.
     """
     on_double = "double" in (*item.fixturenames, params.get("ipu"), params.get("through_poptorch"))
-    on_emulator = item.path.parent.name != "ipu" and any(x == "emulator" for x in params.values() if isinstance(x, str))
+    on_emulator = any(x == "emulator" for x in params.values() if isinstance(x, str))
     skips_on_torch_2_0 = "half_precision" in item.name or "foreach" in item.name
     return torch.__version__ >= "2.1" and (on_double or on_emulator) and not skips_on_torch_2_0
 
