@@ -24,6 +24,7 @@ SWITCHES = {
     "stored-operands": ("runtimes.compile.store_broadcast_operands", nothing),
     "column-sums": ("runtimes.compile.sum_columns_in_blocks", nothing),
     "product-forms": ("runtimes.compile.rewrite_products", nothing),
+    "onednn": (f"{REWRITES}.products.prefers_onednn", nothing),
     "spare-masks": ("runtimes.replay.drop_spare_masks", nothing),
 }
 
