@@ -453,3 +453,17 @@ def test_inductor_leaves_loops_over_indices_scalar_and_vectorises_wide_rows(tmp_
     compat.build_library(graph, inputs, compat.inductor_options(False, True, False), tmp_path)
     code = "".join(path.read_text() for path in tmp_path.glob("*.cpp"))
     assert "Vectorized<float>::loadu" in code and "VectorizedN<int64_t" not in code
+
+
+@pytest.mark.skipif(not compat.CAN_COMPILE, reason="older versions always get a no")
+def test_the_quick_test_of_layouts_accepts_only_tensors_that_are_alike():
+    first, second = torch.ones(2, 3), torch.ones(4)
+    are_alike = compat.laid_out_like([first, second])
+
+    assert are_alike(first, second) and are_alike(first + 1, second)
+    others = [torch.ones(3, 2), torch.ones(3, 2).t(), first.double(), first.to("meta"), first.to_sparse_csr(), None]
+    for other in (*others, first.clone().requires_grad_(), torch.nn.Parameter(first, requires_grad=False)):
+        assert not are_alike(other, second)
+    first.data = torch.ones(5)
+    assert not are_alike(first, second)
+    assert not compat.laid_out_like([others[4]])(others[4])

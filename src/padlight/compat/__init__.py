@@ -86,6 +86,7 @@ from padlight.compat.torch import (
     hooks_registered,
     indexing_seen_by_modes,
     is_composite,
+    laid_out_like,
     mark_as_parameter,
     module_called_in,
     named_arguments,

@@ -50,6 +50,7 @@ SETTINGS: Dict[str, Callable[[], object]] = {
         else torch.is_autocast_cpu_enabled
     ),
 }
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _KNOWN_NAMESPACES = ("aten::", "prim::", "prims::", "poptorch::", "padlight::")
 
 
@@ -188,6 +189,19 @@ def autocast_dtypes() -> Dict[str, torch.dtype]:
         return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
     on_cpu = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
     return {**on_cpu, "cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else on_cpu
+
+
+def laid_out_like(examples: Sequence[Tensor] = ()) -> Callable[..., bool]:
+    """Return a quick test that tensors have the classes, devices, dtypes, shapes, strides and flags of ``examples``.
+
+    Only a yes means anything. It says no to a tensor that comes twice, and in another mode of autograd or autocast.
+    """
+    # A tensor without strides would end the process.
+    is_plain = all(type(x) in _PLAIN_TENSORS and x.layout == torch.strided and not x.is_nested for x in examples)
+    if not (examples and is_plain) or torch.__version__ < "2.11":
+        return lambda *tensors: False
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def copy_all(targets: List[Tensor], sources: List[Tensor]) -> None:

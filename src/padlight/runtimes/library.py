@@ -47,11 +47,14 @@ def compile_library(graph: GraphModule, examples: List[Tensor], options: Dict[st
 
 def checking_layout(library: Step, examples: List[Tensor], uncompiled: Step) -> Step:
     """A library reads its inputs as its ``examples`` were laid out, without looking."""
-    layout = _layout(examples)
+    layout, are_as_before = _essentials(_layout(examples)), compat.laid_out_like()
 
     def checked(*inputs: Tensor) -> Sequence[Tensor]:
-        found = _layout(inputs)
-        if found == layout or _essentials(found) == _essentials(layout):
+        nonlocal are_as_before
+        if are_as_before(*inputs):
+            return library(*inputs)
+        if _essentials(_layout(inputs)) == layout:
+            are_as_before = compat.laid_out_like(inputs)
             return library(*inputs)
         warnings.warn("padlight could not use the compiled step, as a tensor has other strides now.", stacklevel=2)
         return uncompiled(*inputs)

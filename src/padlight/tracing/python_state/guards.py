@@ -4,6 +4,7 @@ import itertools
 import numbers
 import operator
 import types
+from collections import OrderedDict
 from typing import Any, Collection, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import torch
@@ -62,6 +63,7 @@ class Guards:
         self, watcher: Watcher, loose: Collection[Identity], used: Collection[Identity], with_strides: bool
     ) -> None:
         self.reads = sorted(watcher.reads.values(), key=lambda read: _place_of(read.slot)[0])
+        self.indices = list(range(len(self.reads)))
         self.places: List[Tuple[List[Any], List[Any]]] = [([], []) for _ in range(len(_FETCHERS) + 1)]
         for read in self.reads:
             way, holder = _place_of(read.slot)
@@ -77,10 +79,12 @@ class Guards:
         self.tensor_specs = [_tensor_spec(self.values[index]) for index in self.tensors]
         self.strided = [index for index in self.tensors if with_strides and self.values[index].layout == torch.strided]
         self.strides = self._strides()
+        self.are_as_before = compat.laid_out_like()
         # The graph has one input for a tensor that several slots hold.
         first = {id(self.values[index]): index for index in reversed(self.tensors)}
         self.aliases = [(index, first[id(self.values[index])]) for index in self.tensors]
         self.aliases = [pair for pair in self.aliases if pair[0] != pair[1]]
+        self.distinct = list(first.values())
         self.settings = list(map(_call, compat.SETTINGS.values()))
 
         tried = watcher.sought()
@@ -95,6 +99,10 @@ class Guards:
             for c, label, names in tables[::-1]
             if is_a(c, (*SEQUENCES, types.MappingProxyType)) or (id(c) in watcher.containers and is_a(c, dict))
         }
+        # Most are a layer's tables of hooks.
+        empty = [key for key, (table, _, _) in distinct.items() if type(table) in (dict, OrderedDict) and not table]
+        self.empty_tables = list(map(distinct.pop, empty))
+        self.empty = [table for table, _, _ in self.empty_tables]
         self.tables: List[Tuple[Any, str, Optional[Set[str]]]] = list(distinct.values())
         self.sized = [table for table, _, _ in self.tables]
         filled = [each for each in self.tables if is_a(each[0], dict) and each[0]]
@@ -112,7 +120,7 @@ class Guards:
 
     def changes(self) -> Iterator[Change]:
         values = self._values()
-        for index in itertools.compress(itertools.count(), map(operator.is_not, self.values, values)):
+        for index in itertools.compress(self.indices, map(operator.is_not, self.values, values)):
             (slot, _, label), before, now = self.reads[index], self.values[index], values[index]
             # The step may compare an object with one that it has by another name.
             is_loose = slot.identity in self.loose and (is_liftable(now) or id(now) not in self.reached)
@@ -122,13 +130,8 @@ class Guards:
                 continue
             shown = f" from {before!r} to {now!r}" if isinstance(before, (int, float, str)) else ""
             yield Change(f"{label} changed{shown}", slot if is_liftable(before) and is_liftable(now) else None)
-        tensors = list(map(self.values.__getitem__, self.tensors))
-        if list(map(_tensor_spec, tensors)) != self.tensor_specs:
-            index = next(i for i, x, spec in zip(self.tensors, tensors, self.tensor_specs) if _tensor_spec(x) != spec)
-            yield Change(f"{self.reads[index].label} changed its shape, dtype or requires_grad")
-        if self._strides() != self.strides:
-            index = next(i for i, now, then in zip(self.strided, self._strides(), self.strides) if now != then)
-            yield Change(f"{self.reads[index].label} changed its strides")
+        if not self.are_as_before(*map(self.values.__getitem__, self.distinct)):
+            yield from self._changed_tensors()
         attributes = self._attributes_of_tensors()
         for index, name in {**self.attributes, **attributes}:
             if not is_unchanged(*(each.get((index, name), ABSENT) for each in (self.attributes, attributes))):
@@ -136,6 +139,9 @@ class Guards:
         for index, first in self.aliases:
             if values[index] is not values[first]:
                 yield Change(f"{self.reads[index].label} is no longer the same tensor as {self.reads[first].label}")
+        for table, label, sought in self.empty_tables if any(self.empty) else ():
+            if table and (sought is None or not sought.isdisjoint(table)):
+                yield Change(f"{label} got or lost an entry")
         entries = self._entries()
         if entries != self.entries:
             for index, (table, label, sought) in enumerate(self.tables):
@@ -152,6 +158,17 @@ class Guards:
         for container, before, label in self.whole:
             if not same_contents(container, before):
                 yield Change(f"{label} changed")
+
+    def _changed_tensors(self) -> Iterator[Change]:
+        tensors = list(map(self.values.__getitem__, self.tensors))
+        if list(map(_tensor_spec, tensors)) != self.tensor_specs:
+            index = next(i for i, x, spec in zip(self.tensors, tensors, self.tensor_specs) if _tensor_spec(x) != spec)
+            yield Change(f"{self.reads[index].label} changed its shape, dtype or requires_grad")
+        elif self._strides() != self.strides:
+            index = next(i for i, now, then in zip(self.strided, self._strides(), self.strides) if now != then)
+            yield Change(f"{self.reads[index].label} changed its strides")
+        else:
+            self.are_as_before = compat.laid_out_like([self.values[index] for index in self.distinct])
 
     def _entries(self) -> List[object]:
         """One for each of ``tables``: all lengths, each object's newest attribute, and each dictionary's order."""
@@ -171,6 +188,7 @@ class Guards:
         try:
             for fetch, place in zip(_FETCHERS, self.places):
                 values += map(fetch, *place, itertools.repeat(ABSENT))
-            return [*values, *map(operator.getitem, *self.places[-1])]
+            values += map(operator.getitem, *self.places[-1])
+            return values
         except (LookupError, ValueError):  # A list has become shorter, or a closure's cell is empty.
             return [read.slot.get() for read in self.reads]

@@ -316,8 +316,8 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 
     def _total_loss(self, scores: Mapping[str, Score]) -> Tensor:
         targets = self._placed_targets or {}
-        losses = [targets[name].weight * target_mean(score.total, score.divisor) for name, score in scores.items()]
-        return functools.reduce(torch.add, losses)
+        terms = [(targets[name].weight, target_mean(score.total, score.divisor)) for name, score in scores.items()]
+        return functools.reduce(torch.add, [mean if _is_one(weight) else weight * mean for weight, mean in terms])
 
     def _scored_step(self, batch: Batch, record: bool = True) -> Tensor:
         scores = self._scores(batch, self(batch) if self._placed_targets or self._targets() else None)
@@ -339,6 +339,11 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
 def _update(metric: Any, entries: Labelled, on_step: bool) -> None:
     allow_for_empty_processes(metric)
     feed(metric, entries.compact(), on_step)
+
+
+def _is_one(weight: float) -> bool:
+    """A weight that changes is a symbol in a trace, which a comparison would tie to its present value."""
+    return type(weight) in (int, float) and weight == 1
 
 
 def _by_name(targets: object) -> Dict[str, Target]:
