@@ -76,7 +76,7 @@ def test_segments_are_those_of_a_stable_sort(entries):
     index, rows = torch.tensor(entries), 5
     order, starts = torch.ops.padlight.segments(index % rows, rows, index < rows)
     assert torch.equal(order, index.sort(stable=True)[1])
-    assert starts.tolist() == [int((index < row).sum()) for row in range(rows + 1)]
+    assert starts.tolist() == [int((index < row).sum()) for row in (*range(rows + 1), rows)]
 
 
 @needs_compiler

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import compat
 from padlight.runtimes.compile import rewrite_for_speed
-from padlight.runtimes.rewrites import products
+from padlight.runtimes.rewrites import activations, loops, products, segments
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 
@@ -52,10 +53,33 @@ def messages(x, edge_index):
     return [scatter(each, col) for each in (rows, weights * rows, x.gather(0, spread) * weights, rows * rows, rows * 2)]
 
 
-def test_gathered_and_weighted_rows_are_summed_in_one_pass():
-    graph = make_fx(messages, tracing_mode="fake")(*inputs())
+def masked_messages(x, edge_index):
+    """As in the gradient of attention. Each sum masks and checks the index anew, and the last has another mask."""
+    row, col = edge_index
+    real, other = (row > 0).view(-1, 1, 1), (row > 1).view(-1, 1, 1)
+    weights = x.index_select(0, col).sum(2, keepdim=True) / row.view(-1, 1, 1)  # Infinite where they are masked.
+    indices = col, torch.where(real, col.view(-1, 1, 1), 0).clamp(0, 5), col.clamp(0, 5)
+    terms = [weights * torch.where(mask, x.index_select(0, row), 0) for mask in (real, real, other)]
+    return [scatter(torch.where(real, each, 0), index) for each, index in zip(terms, indices)]
+
+
+def by_indices_that_only_seem_equal(x, edge_index):
+    row, col = edge_index
+    indices = col, col.clamp(0, 2), torch.where(row > 1, col, 0)
+    return [scatter(torch.where((row > 0).view(-1, 1, 1), x[row] * n, 0), index) for n in (1, 2) for index in indices]
+
+
+@pytest.mark.parametrize(("step", "passes"), [(messages, 3), (masked_messages, 2)])
+def test_gathered_and_weighted_rows_are_summed_in_one_pass(step, passes):
+    graph = make_fx(step, tracing_mode="fake")(*inputs())
     rewrite_indexing(graph)
-    assert sum(getattr(node.target, "__name__", "") == "_add_messages" for node in graph.graph.nodes) == 3
+    assert sum(getattr(node.target, "__name__", "") == "_add_messages" for node in graph.graph.nodes) == passes
+
+
+@pytest.mark.parametrize("table", [torch.ones(6, 4), torch.ones(4, 6).t()], ids=["fast kernel", "slow kernel"])
+def test_masked_entries_reach_no_row_in_either_of_the_kernels(table):
+    order, offsets = segments._segments(torch.tensor([1, 0, 1, 1, 0, 1]), 2, torch.arange(6) < 3)
+    assert segments._sum_bags(order, table, offsets).tolist() == [[1] * 4, [2] * 4]
 
 
 def inputs():
@@ -64,7 +88,16 @@ def inputs():
 
 @pytest.mark.parametrize(
     ("step", "sorts"),
-    [(layers, 2), (with_an_index_that_changes, 0), (by_entry, 0), (masked, 1), (extremes, 0), (messages, 1)],
+    [
+        (layers, 2),
+        (with_an_index_that_changes, 0),
+        (by_entry, 0),
+        (masked, 1),
+        (extremes, 0),
+        (messages, 1),
+        (masked_messages, 1),
+        (by_indices_that_only_seem_equal, 3),
+    ],
 )
 def test_sums_by_one_index_share_one_sort(step, sorts):
     graph = make_fx(step, tracing_mode="fake")(*inputs())
@@ -92,6 +125,72 @@ def test_a_mask_is_dropped_only_if_no_padding_row_gets_past_the_next(between, ma
     drop_spare_masks(graph)
     graph.recompile()
     assert graph.code.count("aten.where") == masks
+    torch.testing.assert_close(graph(*given), step(*given))
+
+
+def with_forces(activation):
+    def step(x):
+        y = activation(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return [y, slope, *torch.autograd.grad((y + slope).sum(), x)]
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_shared"),
+    [
+        (F.softplus, True),
+        (lambda x: F.softplus(x, 0.5, 30), True),
+        (F.silu, True),
+        (lambda x: F.softplus(x, threshold=2), False),
+        (lambda x: F.softplus(x, -1), False),
+    ],
+)
+def test_an_activation_and_its_derivatives_share_one_exponential_and_keep_their_digits(activation, is_shared):
+    x = torch.cat([torch.linspace(-80, 80, 8001), torch.tensor([1e-30, -1e-30, 1e30, -1e30, torch.nan])])
+    step = with_forces(activation)
+    graph = make_fx(step, tracing_mode="fake")(x.requires_grad_())
+    activations.share_sigmoids(graph)
+    graph.recompile()
+    assert graph.code.count("_exponentials(") == is_shared
+    with torch.no_grad():
+        found = graph(x)
+    exact = step(x.double())
+    torch.testing.assert_close(found[0].double(), exact[0], rtol=5e-7, atol=0, equal_nan=True)
+    for own, wanted in zip(found[1:], exact[1:]):
+        torch.testing.assert_close(own.double(), wanted, rtol=2e-6, atol=2e-6, equal_nan=True)
+
+
+def test_an_activation_of_a_tensor_that_changes_is_left_alone():
+    def step(x):
+        y = x.clone()
+        part, first, second = y[:9], F.softplus(y), F.softplus(y.add_(1))
+        part.mul_(2)
+        return [first, second, F.softplus(y)]
+
+    given = torch.randn(5000)
+    graph = make_fx(step, tracing_mode="fake")(given)
+    activations.share_sigmoids(graph)
+    graph.recompile()
+    torch.testing.assert_close(graph(given), step(given))
+
+
+@pytest.mark.parametrize(("is_changed", "gathers"), [(False, 3), (True, 1)])
+def test_each_loop_gathers_its_own_rows_unless_the_table_changes(is_changed, gathers):
+    def step(x, index):
+        table = x.tanh()
+        rows = table.index_select(0, index)
+        first, shaped = rows * 2, rows.view(-1, 2, 8)
+        if is_changed:
+            table.add_(1)
+        return [first, shaped.sin(), rows @ x.t()]
+
+    given = torch.randn(16, 16), torch.randint(16, (500,))
+    graph = make_fx(step, tracing_mode="fake")(*given)
+    loops.gather_in_each_loop(graph)
+    graph.recompile()
+    assert graph.code.count("aten.index_select") == gathers
     torch.testing.assert_close(graph(*given), step(*given))
 
 

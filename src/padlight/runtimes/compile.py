@@ -13,11 +13,17 @@ from torch.fx import GraphModule
 from padlight import compat
 from padlight.runtimes.agreement import agrees, strided_copy
 from padlight.runtimes.library import checking_layout, compile_library, suits_library
+from padlight.runtimes.rewrites.activations import share_sigmoids
 from padlight.runtimes.rewrites.checks import keep_checks, raising
 from padlight.runtimes.rewrites.draws import hash_draws
 from padlight.runtimes.rewrites.hoisting import Hoisted
 from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
-from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands, sum_columns_in_blocks
+from padlight.runtimes.rewrites.loops import (
+    gather_in_each_loop,
+    multiply_by_casts,
+    store_broadcast_operands,
+    sum_columns_in_blocks,
+)
 from padlight.runtimes.rewrites.products import rewrite_products
 from padlight.runtimes.rewrites.searches import rewrite_searches
 from padlight.runtimes.rewrites.writes import return_writes, writes_shared_memory, writing_back
@@ -72,6 +78,8 @@ def _uncompiled(graph: GraphModule, cause: str, advice: str) -> Callable[..., Se
 def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False) -> None:
     rewrite_indexing(graph, is_serial)
     if on_cpu:
+        share_sigmoids(graph)
+        gather_in_each_loop(graph)
         store_broadcast_operands(graph)
         multiply_by_casts(graph)
         sum_columns_in_blocks(graph)

@@ -93,7 +93,12 @@ def written_by(node: Node) -> Set[Node]:
 
 
 def written_in(module: GraphModule) -> Set[Node]:
-    return {target for node in module.graph.nodes for target in written_by(node)}
+    """That includes the result of a write in place, if a later one changes the same tensor through another view."""
+    changed: Set[Node] = set()
+    for node in reversed(module.graph.nodes):
+        targets = written_by(node)
+        changed |= {node, *targets} if compat.writes_in_place(node.target) and targets & changed else targets
+    return changed
 
 
 def copied_input(node: Node, changed: Set[Node]) -> Optional[Node]:

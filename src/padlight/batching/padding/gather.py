@@ -20,6 +20,7 @@ from padlight.batching.schema.table import OBJECT, Column, Table
 Rows = Tuple[str, int]  # An axis, and how many rows a field has for each of the axis's own.
 
 _NUMPY_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32)
+_MANY_ENTRIES, _WIDE_ROW = 1 << 17, 16
 
 
 class CheckedTable:
@@ -264,9 +265,11 @@ def _pointers(lengths: np.ndarray) -> np.ndarray:
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """NumPy copies short rows faster than torch does."""
+    """NumPy copies short rows faster than torch does, but on one thread only."""
     is_plain = type(values) is Tensor and values.is_cpu and values.is_contiguous() and not values.requires_grad
-    if is_plain and values.dtype in _NUMPY_TYPES:
+    width = values.shape[1:].numel()
+    is_large = width >= _WIDE_ROW and len(index) * width >= _MANY_ENTRIES
+    if is_plain and values.dtype in _NUMPY_TYPES and not (is_large and torch.get_num_threads() > 1):
         return torch.from_numpy(values.numpy().take(index.numpy(), 0))
     return values.index_select(0, index)
 

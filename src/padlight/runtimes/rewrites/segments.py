@@ -15,14 +15,19 @@ from padlight.tracing.fx_queries import is_view, written_in
 aten = torch.ops.aten
 _LONG = 8192  # A shorter index is sorted in less time than a call back into Python takes.
 _WIDE = 8  # Narrower rows are scattered in less time than their index is sorted.
+_MANY_HEADS = 16  # Each takes a call of its own.
+_RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.expand.default)
 
 
 def is_by_row(node: Node) -> bool:
     """Whether it scatters whole rows of float32 on the CPU."""
     base, index, source = (node.args[place].meta["val"] for place in (0, 2, 3))  # type: ignore[union-attr]
-    is_expanded = all(size == 1 or not stride for size, stride in zip(index.shape[1:], index.stride()[1:]))
     fits = index.shape == source.shape and base.shape[1:] == source.shape[1:] and source.dim() and source.numel()
-    return bool(node.args[1] == 0 and is_expanded and fits and source.is_cpu and source.dtype == torch.float32)
+    return bool(node.args[1] == 0 and _is_expanded(index) and fits and source.is_cpu and source.dtype == torch.float32)
+
+
+def _is_expanded(index: Tensor) -> bool:
+    return all(size == 1 or not stride for size, stride in zip(index.shape[1:], index.stride()[1:]))
 
 
 def sum_by_segments(module: GraphModule) -> None:
@@ -31,15 +36,11 @@ def sum_by_segments(module: GraphModule) -> None:
     sums: Dict[Hashable, List[Tuple[Node, Node, Optional[Node]]]] = {}
     for node in graph.nodes:
         if node.target is aten.scatter_add.default and is_by_row(node) and viewed(node.args[2]) not in changed:
-            index, (source, mask) = node.args[2].meta["val"], _without_mask(node.args[3], changed)
-            key = (
-                viewed(node.args[2]),
-                index.storage_offset(),
-                index.stride(0),
-                len(index),
-                len(node.meta["val"]),
-                mask,
-            )
+            source, mask = _without_mask(node.args[3], changed)
+            rows = len(node.meta["val"])
+            index = _plainest(node.args[2], rows, mask, changed)
+            value = index.meta["val"]
+            key = viewed(index), value.storage_offset(), value.stride(0), len(value), rows, mask
             sums.setdefault(key, []).append((node, source, mask))
     for group in sums.values():
         if len(group) == 1 and group[0][1].meta["val"][0].numel() < _WIDE:
@@ -48,9 +49,22 @@ def sum_by_segments(module: GraphModule) -> None:
         with graph.inserting_before(first):
             segments = graph.call_function(_segments, (first.args[2], len(first.meta["val"]), mask))
         for node, source, _ in group:
-            message = _as_message(source, node.meta["val"].shape, changed)
+            message = _as_message(source, node.meta["val"].shape, mask, changed)
             node.target = _add_segments if message is None else _add_messages
             node.args = node.args[0], segments, *(message or [source])
+
+
+def _plainest(index: Any, rows: int, mask: Optional[Node], changed: Set[Node]) -> Node:
+    """The same index before it was checked, masked and reshaped, which each sum has done in its own way."""
+    if index.target is aten.where.self:
+        inner = index.args[1] if mask is not None and mask_of(index) is mask else None
+    elif index.target is aten.clamp.default:
+        inner = index.args[0] if index.args[1:] == (0, rows - 1) else None
+    else:
+        inner = index.args[0] if index.target in _RESHAPES else None
+    if inner is None or viewed(inner) in changed or inner.meta["val"].shape[:1] != index.meta["val"].shape[:1]:
+        return index
+    return _plainest(inner, rows, mask, changed) if _is_expanded(inner.meta["val"]) else index
 
 
 def _without_mask(source: Node, changed: Set[Node]) -> Tuple[Node, Optional[Node]]:
@@ -67,10 +81,15 @@ def _without_mask(source: Node, changed: Set[Node]) -> Tuple[Node, Optional[Node
     return (rows, mask) if is_zero and is_alike else (source, None)
 
 
-def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[Tuple[Node, Node, Optional[Node]]]:
+def _as_message(
+    source: Any, shape: torch.Size, mask: Optional[Node], changed: Set[Node]
+) -> Optional[Tuple[Node, Node, Optional[Node]]]:
     """The table, the index and any weights, if ``source`` is gathered rows times at most one weight for each head."""
 
     def gathered(node: Any) -> Optional[Tuple[Node, Node]]:
+        inner, own = _without_mask(node, changed)
+        if own is mask and inner.meta["val"].shape == node.meta["val"].shape:  # The sum leaves those rows out anyway.
+            node = inner
         while node.target is aten.view.default and node.args[0].meta["val"].shape == node.meta["val"].shape:
             node = node.args[0]
         if node.target not in (aten.index_select.default, aten.gather.default) or node.args[1] != 0:
@@ -95,6 +114,7 @@ def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[
             weights = weights.args[0]
         value: Any = getattr(weights, "meta", {}).get("val")
         is_per_head = isinstance(value, Tensor) and value.shape == (*source.meta["val"].shape[:-1], 1)
+        is_per_head = is_per_head and value[0].numel() <= _MANY_HEADS
         if found and is_per_head and value.dtype == torch.float32 and viewed(weights) not in changed:
             return (*found, weights) if rows.meta["val"].shape == source.meta["val"].shape else None
     return None
@@ -103,28 +123,32 @@ def _as_message(source: Any, shape: torch.Size, changed: Set[Node]) -> Optional[
 def _add_messages(
     base: Tensor, segments: Tuple[Tensor, Tensor], table: Tensor, index: Tensor, weights: Optional[Tensor]
 ) -> Tensor:
-    """Gather, weight and sum in one pass, without a tensor of all messages. Each head of each row is a bag."""
-    order, starts = segments
-    heads = 1 if weights is None else weights[0].numel()
-    numbers = torch.arange(heads, device=base.device)[:, None]
-    rows = index.reshape(len(index), -1)[:, 0][order].long() * heads + numbers
-    each = None if weights is None else weights.reshape(len(order), heads)[order].t().reshape(-1)
-    offsets = (starts + numbers * len(order)).flatten()
-    sums = F.embedding_bag(
-        rows.flatten(), table.reshape(len(table) * heads, -1), offsets, mode="sum", per_sample_weights=each
-    )
-    return base + sums.view(heads, len(starts), -1)[:, :-1].transpose(0, 1).reshape(base.shape)
+    """Gather, weight and sum in one pass for each head, without a tensor of all messages."""
+    order, offsets = segments
+    rows = index.reshape(len(index), -1)[:, 0][order].long()
+    if weights is None:
+        return base + _sum_bags(rows, table, offsets).view(base.shape)
+    by_head = weights.reshape(len(order), -1).t()[:, order].contiguous()
+    tables = table.reshape(len(table), len(by_head), -1).transpose(0, 1).contiguous()
+    sums = [_sum_bags(rows, part, offsets, each) for part, each in zip(tables, by_head)]
+    return base + torch.stack(sums, 1).view(base.shape)
+
+
+def _sum_bags(rows: Tensor, table: Tensor, offsets: Tensor, weights: Optional[Tensor] = None) -> Tensor:
+    """Torch skips the entries after the last offset. Only its slower kernels add them to the last bag, a spare one."""
+    flat = table.reshape(len(table), -1)
+    return F.embedding_bag(rows, flat, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)[:-1]
 
 
 def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
-    """The entries in the order of their rows, and where each row starts. Those that are masked go to a further row."""
+    """The entries in the order of their rows, with the masked ones last, and the offsets of ``_sum_bags``."""
     index = index.reshape(len(index), -1)[:, 0].long()
     mask = mask if mask is None else mask.reshape(-1)
     if len(index) >= _LONG:
         return torch.ops.padlight.segments(index, rows, mask)
     taken = torch.ones_like(index) if mask is None else mask.long()
     counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
-    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts.cumsum(0), (1, 0))
+    return torch.where(taken > 0, index, rows).sort(stable=True)[1], F.pad(counts, (1, 1)).cumsum(0)
 
 
 def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
@@ -133,8 +157,7 @@ def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[
     if keys.min() < 0 or keys.max() >= rows:
         raise RuntimeError(f"An index is out of bounds for a size of {rows}.")
     keys = keys if mask is None else np.where(mask.numpy(), keys, rows)
-    starts = np.zeros(rows + 1, np.int64)
-    np.cumsum(np.bincount(keys, minlength=rows + 1)[:-1], out=starts[1:])
+    starts = np.concatenate([[0], np.bincount(keys, minlength=rows + 1)[:-1], [0]]).cumsum()
     if (keys[1:] < keys[:-1]).any():
         bits = len(keys).bit_length()
         packed = (keys << bits | order).astype(np.uint32 if rows.bit_length() + bits <= 32 else np.int64, copy=False)
@@ -145,12 +168,12 @@ def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[
 
 LIBRARY.define("segments(Tensor index, int rows, Tensor? mask) -> (Tensor, Tensor)")
 LIBRARY.impl("segments", _sorted_segments, "CPU")
-LIBRARY.impl("segments", lambda index, rows, mask: (index.new_empty(len(index)), index.new_empty(rows + 1)), "Meta")
+LIBRARY.impl("segments", lambda index, rows, mask: (index.new_empty(len(index)), index.new_empty(rows + 2)), "Meta")
 
 
 def _add_segments(base: Tensor, segments: Tuple[Tensor, Tensor], source: Tensor) -> Tensor:
-    order, starts = segments
-    return base + F.embedding_bag(order, source.reshape(len(source), -1), starts, mode="sum")[:-1].view(base.shape)
+    order, offsets = segments
+    return base + _sum_bags(order, source, offsets).view(base.shape)
 
 
 def viewed(node: Any) -> Node:
