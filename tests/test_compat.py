@@ -5,6 +5,7 @@ Those of Lightning's loops, logs and launcher show in whole fits only: see `test
 """
 
 import platform
+import threading
 
 import lightning as L
 import pytest
@@ -444,7 +445,16 @@ def test_operator_modes_can_be_suspended():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not compat.CAN_COMPILE or platform.machine() != "x86_64", reason="needs Inductor's vector loops")
-def test_inductor_leaves_loops_over_indices_scalar_and_vectorises_wide_rows(tmp_path):
+def test_inductor_leaves_loops_over_indices_scalar_and_compiles_its_files_side_by_side(tmp_path, monkeypatch):
+    from torch._inductor import cpp_builder
+
+    def run(command, **options):
+        in_main_thread[threading.current_thread() is threading.main_thread()].append(command)
+        stock(command, **options)
+
+    in_main_thread, stock = {True: [], False: []}, cpp_builder.run_compile_cmd
+    monkeypatch.setattr(cpp_builder, "run_compile_cmd", run)
+
     def step(x, index):
         return [index.clamp(0, 63) + 1, x.relu()]
 
@@ -453,6 +463,7 @@ def test_inductor_leaves_loops_over_indices_scalar_and_vectorises_wide_rows(tmp_
     compat.build_library(graph, inputs, compat.inductor_options(False, True, False), tmp_path)
     code = "".join(path.read_text() for path in tmp_path.glob("*.cpp"))
     assert "Vectorized<float>::loadu" in code and "VectorizedN<int64_t" not in code
+    assert ["wrapper.cpp" in command for command in in_main_thread[False]] == [True]
 
 
 @pytest.mark.skipif(not compat.CAN_COMPILE, reason="older versions always get a no")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence
@@ -64,7 +65,7 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
     options["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    with _fusing_in_order(), _with_scalar_index_loops():
+    with _fusing_in_order(), _with_scalar_index_loops(), _building_side_by_side():
         path = Path(str(_inductor.aot_compile(graph, tuple(examples), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]
 
@@ -151,6 +152,29 @@ def _with_scalar_index_loops() -> ContextManager[None]:
         return select
 
     return patches.INDEX_LOOPS.entered(cpp.TilingSelect, "_select_tiling_indices", choosing)
+
+
+@contextmanager
+def _building_side_by_side() -> Iterator[None]:
+    """Compile the wrapper in a thread, until a command needs its object file."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    started: Dict[str, Future] = {}
+
+    def overlapping(stock: Callable[[CppBuilder], None]) -> Callable[[CppBuilder], None]:
+        def build(builder: CppBuilder) -> None:
+            if not patches.CPP_BUILDER.is_entered():
+                return stock(builder)
+            for path in [path for path in started if Path(path).name in builder.get_command_line()]:
+                started.pop(path).result()
+            if not builder.get_target_file_path().endswith(".wrapper.o"):
+                return stock(builder)
+            started[builder.get_target_file_path()] = thread.submit(stock, builder)
+
+        return build
+
+    with ThreadPoolExecutor(1) as thread, patches.CPP_BUILDER.entered(CppBuilder, "build", overlapping):
+        yield
 
 
 def _keeping_renames(stock: Callable[..., None]) -> Callable[..., None]:

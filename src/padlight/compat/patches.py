@@ -254,6 +254,12 @@ INDEX_LOOPS = Patch(
     "Inductor vectorises a CPU's loops over a vector of indices, which makes them slower to run and to compile.",
     f"{_TORCH}/_inductor/codegen/cpp.py",
 )
+CPP_BUILDER = Patch(
+    "Inductor's `CppBuilder.build`",
+    IN_COMPILER,
+    "Inductor compiles a library's two files one after the other.",
+    f"{_TORCH}/_inductor/cpp_builder.py",
+)
 EXPORT_SHADOWS = Patch(
     "In the globals of the files that the module runs, yours and PyG's: `len` and `int`",
     IN_EXPORT,
