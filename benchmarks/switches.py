@@ -23,7 +23,6 @@ SWITCHES = {
     "stored-indices": (f"{REWRITES}.indexing._store_indices", nothing),
     "stored-operands": ("runtimes.compile.store_broadcast_operands", nothing),
     "sigmoids": ("runtimes.compile.share_sigmoids", nothing),
-    "gathers": ("runtimes.compile.gather_in_each_loop", nothing),
     "column-sums": ("runtimes.compile.sum_columns_in_blocks", nothing),
     "product-forms": ("runtimes.compile.rewrite_products", nothing),
     "onednn": (f"{REWRITES}.products.prefers_onednn", nothing),

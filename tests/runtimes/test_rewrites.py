@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import compat
 from padlight.runtimes.compile import rewrite_for_speed
-from padlight.runtimes.rewrites import activations, loops, products, segments
+from padlight.runtimes.rewrites import activations, products, segments
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 
@@ -174,24 +174,6 @@ def test_an_activation_of_a_tensor_that_changes_is_left_alone():
     activations.share_sigmoids(graph)
     graph.recompile()
     torch.testing.assert_close(graph(given), step(given))
-
-
-@pytest.mark.parametrize(("is_changed", "gathers"), [(False, 3), (True, 1)])
-def test_each_loop_gathers_its_own_rows_unless_the_table_changes(is_changed, gathers):
-    def step(x, index):
-        table = x.tanh()
-        rows = table.index_select(0, index)
-        first, shaped = rows * 2, rows.view(-1, 2, 8)
-        if is_changed:
-            table.add_(1)
-        return [first, shaped.sin(), rows @ x.t()]
-
-    given = torch.randn(16, 16), torch.randint(16, (500,))
-    graph = make_fx(step, tracing_mode="fake")(*given)
-    loops.gather_in_each_loop(graph)
-    graph.recompile()
-    assert graph.code.count("aten.index_select") == gathers
-    torch.testing.assert_close(graph(*given), step(*given))
 
 
 def dense_layers(x, first, second, bias):

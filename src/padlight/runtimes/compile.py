@@ -19,7 +19,6 @@ from padlight.runtimes.rewrites.draws import hash_draws
 from padlight.runtimes.rewrites.hoisting import Hoisted
 from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
 from padlight.runtimes.rewrites.loops import (
-    gather_in_each_loop,
     multiply_by_casts,
     store_broadcast_operands,
     sum_columns_in_blocks,
@@ -79,7 +78,6 @@ def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False)
     rewrite_indexing(graph, is_serial)
     if on_cpu:
         share_sigmoids(graph)
-        gather_in_each_loop(graph)
         store_broadcast_operands(graph)
         multiply_by_casts(graph)
         sum_columns_in_blocks(graph)

@@ -1,6 +1,6 @@
 """Telling Inductor what to store and in which order to add, where its own choice makes slow loops."""
 
-from typing import Dict, Iterable, Set, Tuple
+from typing import Dict, Iterable, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +9,11 @@ from torch.fx import GraphModule, Node
 
 from padlight import compat
 from padlight.runtimes.rewrites.segments import viewed
-from padlight.tracing.fx_queries import is_view, written_in
+from padlight.tracing.fx_queries import written_in
 
 aten = torch.ops.aten
 _BLOCK = 32  # Rows that stay in the cache while each of their columns is summed.
-_LARGE, _REPEATS, _VECTOR = 4096, 8, 8
+_LARGE, _REPEATS = 4096, 8
 
 
 def store(module: GraphModule, nodes: Iterable[Node]) -> None:
@@ -38,30 +38,6 @@ def store_broadcast_operands(module: GraphModule) -> None:
         if _is_pointwise(operand) and operand.meta["val"].numel() * _REPEATS <= node.meta["val"].numel()
     ]
     store(module, operands)
-
-
-def gather_in_each_loop(module: GraphModule) -> None:
-    """Rows of a table are in the cache, where a stored copy of one for each edge would have to be read from memory."""
-    changed, tables = written_in(module), []
-    for node in list(module.graph.nodes):
-        if node.target not in (aten.index_select.default, aten.gather.default) or node.args[1] != 0:
-            continue
-        table, value = node.args[0], node.meta["val"]
-        is_spread = value.dim() > 1 and value.numel() > max(table.meta["val"].numel(), _LARGE)
-        if is_spread and value.size(-1) >= _VECTOR and changed.isdisjoint([node, *map(viewed, node.all_input_nodes)]):
-            tables.append(viewed(table))
-            _copy_for_each_user(node, changed)
-    store(module, filter(_is_pointwise, tables))
-
-
-def _copy_for_each_user(node: Node, changed: Set[Node]) -> None:
-    for user in list(node.users):
-        if is_view(user) and user not in changed and isinstance(user.meta.get("val"), Tensor):
-            _copy_for_each_user(user, changed)
-    for user in list(node.users):
-        if len(node.users) > 1 and (_is_pointwise(user) or is_view(user)):
-            with node.graph.inserting_before(user):
-                user.replace_input_with(node, node.graph.node_copy(node))
 
 
 def multiply_by_casts(module: GraphModule) -> None:
