@@ -96,9 +96,9 @@ def report_on(case):
 
 
 def slow_if_like_others(number, name):
-    """Layers of one kind share most of their rules, so every second case waits for a slow run, as do some variants."""
+    """Layers of one kind share most of their rules, so two cases in three wait for a slow run, as do some variants."""
     is_variant = "," in name and CASES[name] in (*SECTIONS["Convolutions"], *SECTIONS["Models"])
-    is_slow = is_variant or number % 2 == 1
+    is_slow = is_variant or number % 3 > 0
     return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
 
 

@@ -35,7 +35,7 @@ def named_graphs():
 
 
 @pytest.mark.parametrize(
-    "name", ["heterogeneous", "links", *(pytest.param(n, marks=pytest.mark.slow) for n in ("graphs", "nodes"))]
+    "name", ["heterogeneous", *(pytest.param(n, marks=pytest.mark.slow) for n in ("graphs", "nodes", "links"))]
 )
 def test_each_example_fits_and_predicts_with_its_saved_config_or_its_checkpoint_alone(name):
     run("fit", small(name))

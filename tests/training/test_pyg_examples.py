@@ -9,7 +9,7 @@ from example_table import CASES, Unpadded, assert_trains_as_stock, build, fit, g
 from support import RUNTIMES
 
 QUICK_ON_THE_EMULATOR = {"sage", "gin", "adversarial"}
-SLOW_TO_TRACE = {"hetero", "nn_conv", "mem_pool", *list(CASES)[1::3]}
+SLOW_TO_TRACE = {"hetero", "nn_conv", "mem_pool", "topk_pool", "max_pool", *list(CASES)[1::3]}
 
 
 def runs():
