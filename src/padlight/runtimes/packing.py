@@ -4,7 +4,6 @@ import math
 from typing import Dict, Hashable, List, Sequence, Tuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from padlight import compat
@@ -15,7 +14,8 @@ _ALIGNMENT = 16  # In bytes. Inductor's kernels copy an input that starts elsewh
 def as_byte_rows(stacked: Sequence[Tensor]) -> Tensor:
     """``[steps, bytes]``, from tensors of any dtypes that are each ``[steps, *]``."""
     parts = [each.reshape(len(each), math.prod(each.shape[1:])).view(torch.uint8) for each in stacked]
-    return torch.cat([F.pad(part, (0, -part.size(1) % _ALIGNMENT)) for part in parts], 1)
+    gap = parts[0].new_zeros(len(parts[0]), _ALIGNMENT)
+    return torch.cat([each for part in parts for each in (part, gap[:, : -part.size(1) % _ALIGNMENT])], 1)
 
 
 def from_byte_row(row: Tensor, like: Sequence[Tuple[torch.Size, torch.dtype]]) -> List[Tensor]:

@@ -132,7 +132,7 @@ class _Packing:
         # The grid's width bounds the graph count. Position -1 finds the appended zero.
         self.sizes = np.pad(sizes[:, 1:], ((0, 1), (0, 0))).T.copy()
         self.capacity = np.maximum(capacity[1:], 1)
-        self.load = self.sizes[:, grid].sum(-1)
+        self.load = self.sizes.take(grid, 1).sum(-1)
 
     def balance(self) -> Optional[np.ndarray]:
         stalled = 0
@@ -166,8 +166,9 @@ class _Packing:
     def _trade(self, left: np.ndarray, right: np.ndarray, tries: int, must_improve: bool) -> bool:
         """For each pair of steps, make the best of ``tries`` random swaps. Returns whether any was made."""
         left_slots, right_slots = self.rng.integers(self.grid.shape[1], size=(2, len(left), tries))
-        given, taken = self.grid[left[:, None], left_slots], self.grid[right[:, None], right_slots]
-        change = self.sizes[:, taken] - self.sizes[:, given]
+        width = self.grid.shape[1]  # `take` is several times faster than an index of arrays.
+        given, taken = map(self.grid.take, (left[:, None] * width + left_slots, right[:, None] * width + right_slots))
+        change = self.sizes.take(taken, 1) - self.sizes.take(given, 1)
         cost = self._excess(self.load[:, left, None] + change) + self._excess(self.load[:, right, None] - change)
         # Swaps come before moves into an empty slot: equal counts give every graph the same weight in training.
         cost += 1e-15 * ((given < 0) | (taken < 0))

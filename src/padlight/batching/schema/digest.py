@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from contextlib import suppress
 from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
@@ -60,6 +61,9 @@ def pieces_of(values: Any, stride: int = 1) -> Iterator[Array]:
 
 def bytes_of(values: Array) -> memoryview:
     """The entries in row-major order. They are not copied if they lie so in the host's memory."""
+    if type(values) is Tensor:
+        with suppress(TypeError, RuntimeError):  # Where NumPy can hold it, that spares most of the calls below.
+            values = values.numpy()
     if isinstance(values, np.ndarray) and values.dtype.hasobject:
         return memoryview(repr(_plain(values)).encode())
     if isinstance(values, np.ndarray):

@@ -160,7 +160,7 @@ class _Reader:
         if type(tensors[0]) is not Tensor:
             tensors = list(map(compat.plain_tensor, tensors))
         try:
-            sizes = np.array(list(map(compat.bytes_in, tensors)))
+            sizes = np.fromiter(map(compat.bytes_in, tensors), np.int64, len(tensors))
             self._plain([sizes.tobytes(), list(map(Tensor.data_ptr, tensors)) if Tensor in self.by_place else None])
             widths = tensors[int(sizes.argmax())].shape[1:], tensors[int(sizes.argmin())].shape[1:]
         except (RuntimeError, ValueError):  # One is not dense, or has no shape yet.
@@ -173,27 +173,31 @@ class _Reader:
             order = sizes.argsort(kind="stable")
             tensors, sizes = list(map(tensors.__getitem__, order.tolist())), sizes[order]
             ends = np.flatnonzero(np.diff(sizes.cumsum() // _JOINED_BYTES) | np.diff(sizes))
-        bounds = [0, *(ends + 1).tolist(), len(tensors)]
-        for start, end in zip(bounds, bounds[1:]):
-            size = int(sizes[start:end].sum())
-            if end - start == 1 or size > 2 * _JOINED_BYTES or not self._joined(tensors[start:end], size):
-                for tensor in tensors[start:end]:
-                    self._tensor(tensor)
+        starts = [0, *(ends + 1).tolist()]
+        groups = [list(tensors[start:end]) for start, end in zip(starts, [*starts[1:], None])]
+        with torch.inference_mode():
+            forms = list(map(self._joined, groups, np.add.reduceat(sizes, starts).tolist()))
+        self._plain(forms)
+        for tensor in chain.from_iterable(group for group, form in zip(groups, forms) if form is None):
+            self._tensor(tensor)
 
-    def _joined(self, group: Sequence[Tensor], size: int) -> bool:
-        """Read dense tensors of ``size`` bytes that differ in their rows only, and return whether these are such."""
+    def _joined(self, group: List[Tensor], size: int) -> Optional[tuple]:
+        """Read dense tensors of ``size`` bytes that differ in their rows only. Returns None if these are not such.
+
+        With the bytes of each, the result stands for their shapes, which are slow to read.
+        """
+        if len(group) == 1 or size > 2 * _JOINED_BYTES:
+            return None
         try:
-            with torch.inference_mode():
-                joined = torch.cat(list(group)) if group[0].dim() else torch.stack(list(group))
+            first = tuple(group[0].shape)
+            joined = torch.cat(group) if first else torch.stack(group)
             entries = bytes_of(joined)
         except (RuntimeError, IndexError):  # They differ in more, or are sparse.
-            return False
+            return None
         if len(entries) != size:  # Joining has widened a dtype.
-            return False
-        # With the bytes of each, this stands for their shapes, which are slow to read.
-        self._plain([str(joined.dtype), list(joined.shape), list(group[0].shape)])
+            return None
         self.hash.update(entries)
-        return True
+        return str(joined.dtype), tuple(joined.shape), first
 
     def _tensor(self, tensor: Tensor) -> None:
         if is_lazy(tensor) or tensor.is_nested or tensor.is_meta or tensor.is_quantized:  # No batch has such a field.
