@@ -38,6 +38,9 @@ class IdleGraphs:
     device = torch.device("cpu")
     upload = staticmethod(torch.cat)
 
+    def has_work(self):
+        return False
+
     def free_bytes(self):
         return 1 << 40
 
@@ -60,15 +63,10 @@ def per_batch(loader):
 
 
 class Clock(L.Callback):
-    """Times whole epochs, and the pause from the end of an epoch's last call to the end of the next one's first."""
+    """Times whole epochs."""
 
     def __init__(self):
-        self.ends, self.pauses, self.latest = [], [], None
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        before, self.latest = self.latest, time.perf_counter()
-        if batch_idx == 0 and before is not None:
-            self.pauses.append(self.latest - before)
+        self.ends = []
 
     def on_train_epoch_end(self, *args):
         self.ends.append(time.perf_counter())
@@ -234,8 +232,6 @@ def print_times(graphs):
         stock, ours = map(median, zip(*(list(map(per_batch, loaders)) for _ in range(ROUNDS))))
         steps = " | ".join(f"{1000 * per_update(graphs * 4, size, count):.2f}" for count in (1, 16))
         print(f"| {size} | {1000 * stock:.2f} | {1000 * ours:.2f} | {stock / ours:.1f} | {steps} |", flush=True)
-    pauses = timed(Padded("gine"), padlight.PaddedDataModule(graphs, batch_size=128), strategy=OnIdleGraphs()).pauses
-    print(f"\nBetween two epochs at batch size 128, the host pauses for {1000 * median(pauses):.1f} ms.")
 
 
 def quieten():

@@ -53,6 +53,9 @@ class RecordedGraphs(TorchDispatchMode):
         self.on_device |= memory_of(joined)
         return joined
 
+    def has_work(self):
+        return True
+
     def free_bytes(self):
         return 1 << 30
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
 from torchmetrics import SumMetric
@@ -160,6 +161,23 @@ def test_lightning_keeps_these_where_we_look():
     assert lightning_private.attached_trainer(module) is None
     module.trainer = run
     assert lightning_private.attached_trainer(module) is run and lightning_private.detects_anomalies(run)
+
+
+def test_a_repeated_log_finds_lightnings_tally_and_leaves_it_as_it_was():
+    skipped = []
+
+    class Logging(BoringModel):
+        def log(self, *args, **options):
+            skipped.append(["to" in vars(tally) for tally in self.trainer._results.values()])
+            super().log(*args, **options)
+
+        def on_train_epoch_end(self):
+            lightning_private.log_without_moving(self, "epoch", torch.tensor(self.current_epoch + 0.5))
+            skipped.append(["to" in vars(tally) for tally in self.trainer._results.values()])
+
+    run = trainer(limit_train_batches=1, limit_val_batches=0)
+    run.fit(Logging())
+    assert skipped == [[], [False], [True], [False]] and run.callback_metrics["epoch"] == 1.5
 
 
 @pytest.mark.parametrize("owner", ["module", "datamodule"])

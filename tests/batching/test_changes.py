@@ -216,6 +216,14 @@ def test_only_what_has_changed_is_read_again():
     assert module.val_dataloader().source.table is table
 
 
+def test_a_trainer_looks_at_the_data_of_a_reused_loader_once_in_a_pass(monkeypatch):
+    loaders, looks = [create_dataloader(alike(8)) for _ in range(2)], []
+    look = type(loaders[0].source).fingerprint_at
+    monkeypatch.setattr(type(loaders[0].source), "fingerprint_at", lambda *args: looks.append(1) or look(*args))
+    trainer(max_epochs=3, callbacks=[Epochs(lambda: looks.append(None))]).fit(Module(), *loaders)
+    assert looks[-4:] == [None, 1, 1, None]
+
+
 def test_a_copied_loader_follows_its_own_data():
     for loader in (create_dataloader(graphs(8)), PaddedDataModule(graphs(8), shuffle=False).train_dataloader()):
         loader = pickle.loads(pickle.dumps(loader))

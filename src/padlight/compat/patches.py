@@ -297,7 +297,7 @@ GARBAGE_COLLECTOR = Patch(
 SYNC_DEBUG_MODE = Patch(
     "`torch.cuda.set_sync_debug_mode`",
     SETTING,
-    "It warns while a step warms up, so that one that waits for the GPU is not captured.",
+    "It warns during a warm-up, so that a waiting step is not captured.",
     f"{_TORCH}/cuda/__init__.py",
 )
 VMAP_WARNINGS = Patch(
@@ -334,6 +334,12 @@ SIGTERM = Patch(
     "Under the static strategy, several processes agree on SIGTERM a few times a second and through the host. "
     "Lightning would make each wait for its GPU in every step. Both stay on the Trainer.",
     f"{_LIGHTNING}/loops/training_epoch_loop.py",
+)
+LOGGED_TALLY = Patch(
+    "`to` of Lightning's tally of a score",
+    ON_INSTANCE,
+    "`log` skips it when nothing moves.",
+    f"{_LIGHTNING}/trainer/connectors/logger_connector/result.py",
 )
 METRIC_SYNC = Patch(
     "`dist_sync_fn` and `_TORCH_GREATER_EQUAL_2_1` of the module's metrics",

@@ -164,8 +164,12 @@ class EpochMetrics:
             if self.waiting_entries >= MAX_WAITING_ENTRIES:
                 self.flush()
             elif len(self.waiting) == STEPS_IN_A_BUNDLE:
-                self.bundles.append(_join(self.waiting))
-                self.waiting = []
+                self.bundle()
+
+    def bundle(self) -> None:
+        if self.waiting:
+            self.bundles.append(_join(self.waiting))
+            self.waiting = []
 
     def compute(self) -> Dict[str, Any]:
         """Each metric's value. Empty if the epoch had no label."""

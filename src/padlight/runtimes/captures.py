@@ -44,6 +44,9 @@ class CudaGraphs:
         self.uploads.append(torch.cuda.current_stream(self.device).record_event())
         return joined
 
+    def has_work(self) -> bool:
+        return not torch.cuda.current_stream(self.device).query()
+
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 

@@ -75,6 +75,14 @@ class CudaRuntime(ReplayRuntime):
         found = self.tables[id(table)] = DeviceTable(table, self.graphs.device, self.graphs.upload)
         return found
 
+    def gather_ahead(self, steps: Steps) -> None:
+        """Gather training steps as the latest were. Only from the device's copy, as the host's may be in mid-edit."""
+        for stage in self.stages.values():
+            if stage.gathering and stage.on_device and stage.on_device.table is steps.kept_table:
+                (key, inputs, trace, read), stage.gathering = stage.gathering, None
+                if trace.settings.differentiate and steps.form == inputs.form:
+                    steps.gathered[key] = self._gather(stage, steps, inputs, trace, read)
+
     def stack(self, tensors: List[Tensor], numbers: Tensor, is_on_host: bool) -> Stacked:
         """Packed, the inputs of a call are one copy into the capture. A single step on the device needs no packing."""
         tensors = [*tensors, numbers if is_on_host else self.upload(numbers)]

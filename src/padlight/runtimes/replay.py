@@ -86,6 +86,7 @@ class _Stage:
     by_trace: MutableMapping[Trace, _Prepared] = field(default_factory=WeakKeyDictionary)
     step_inputs: Optional[StepInputs] = None
     on_device: Optional[DeviceTable] = None
+    gathering: Optional[Tuple[Hashable, StepInputs, Trace, List[int]]] = None  # How the latest steps were gathered.
     is_eager: bool = False
     has_warned: bool = False
 
@@ -250,6 +251,7 @@ class ReplayRuntime(Runtime):
             if count > 1 and not _repeats_for(trace, values[1:], prepared.is_known):
                 return None
             key = inputs, trace.identity, *trace.record.numbers  # The loader keeps its steps, and a trace its module.
+            stage.gathering = key, inputs, trace, prepared.read
             if key not in steps.gathered:
                 steps.gathered[key] = self._gather(stage, steps, inputs, trace, prepared.read)
             stacked = steps.gathered[key]

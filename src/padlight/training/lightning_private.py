@@ -80,6 +80,15 @@ def loggable(name: str) -> str:
     return _Unsearchable(name) if "/dataloader_idx_" in name and _REFUSES_LOADER_INDEX else name
 
 
+def log_without_moving(module: LightningModule, name: str, value: Tensor, **options: object) -> None:
+    """``module.log``. Lightning 2.6 searches its tally for tensors to move each time, which is most of the cost."""
+    tallies = module.trainer._results
+    tally = None if tallies is None else tallies.get(f"{module._current_fx_name}.{name}")
+    is_in_place = tally is not None and tally.is_tensor and tally.value.device == value.device
+    with replaced(tally, "to", lambda _: tally) if is_in_place else nullcontext():
+        module.log(name, value, **options)  # type: ignore[arg-type]
+
+
 def detects_anomalies(trainer: Trainer) -> bool:
     return trainer._detect_anomaly
 

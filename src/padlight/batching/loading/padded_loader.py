@@ -1,7 +1,9 @@
 """Iterating over a source in padded batches."""
 
+import itertools
+import time
 import warnings
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ from padlight.batching.padding.metadata import known_padding
 from padlight.batching.padding.spare_rows import reserve_spare_rows
 from padlight.batching.padding.steps import batches_of
 from padlight.batching.planning.admission import admit
-from padlight.batching.planning.drawing import DrawnPlan
+from padlight.batching.planning.drawing import Drawing, DrawnPlan
 from padlight.batching.planning.epoch_plan import ShuffledPlan, pack_in_order
 from padlight.batching.planning.oversized import Oversized, trimmed_sizes
 from padlight.batching.planning.sizing import check_batches_fit, check_every_graph_fits
@@ -27,6 +29,7 @@ from padlight.batching.planning.sources import Source
 from padlight.batching.schema.bounds import Bounds
 from padlight.batching.schema.digest import digest_of
 from padlight.batching.schema.fingerprint import Fingerprint
+from padlight.utils.watch import Watch
 
 _MOST_NAMED = 10
 
@@ -45,6 +48,9 @@ class PaddedLoader(PlannedLoader):
     Attributes:
         empty_graphs: The sorted dataset indices of the served graphs that have no nodes. A stream's come as they pass.
         has_new_length: Whether a change of the data has ever changed the number of steps.
+        watch: While it holds, the data is known to be unchanged.
+        was_checked_ahead: Whether it held until the latest pass began.
+        check_seconds: How long the latest look at all the data took.
     """
 
     is_reused = False  # Whether one loader may serve several calls of a Trainer, which asks for its length first.
@@ -67,20 +73,53 @@ class PaddedLoader(PlannedLoader):
         self.pin_memory = options.pop("pin_memory", False) and torch.cuda.is_available()
         self.options = options
         self.has_new_length = False
+        self.watch = Watch()
+        self.was_checked_ahead = False
+        self.check_seconds = 0.0
+        self._ahead: Dict[Tuple[int, ...], Iterator[Batch]] = {}  # A pass that has begun, by all that decides it.
         self._is_passing = False
         self._steps: Optional[int] = None
         self._plan()
 
     def _follow_edits(self, quickly: bool) -> None:
         """Plan again if the dataset has changed. ``quickly`` looks at its outline only, and at no graph."""
-        steps, is_same = self._steps, self._is_planned and self.source.has_same_outline()
-        if not is_same or not (quickly or self.source.fingerprint_at(self._own_ids) == self._fingerprint):
+        steps = self._steps
+        if not self._is_current(quickly):
             self._plan()
             self.has_new_length |= steps != self._steps
+
+    def _is_current(self, quickly: bool) -> bool:
+        is_same = self._is_planned and self.source.has_same_outline()
+        if is_same and not quickly:
+            start = time.perf_counter()
+            is_same = self.source.fingerprint_at(self._own_ids) == self._fingerprint
+            self.check_seconds = time.perf_counter() - start
+        return is_same
+
+    def plan_ahead(self) -> Optional[Batch]:
+        """Begin the next pass, in case that its data, seed and epoch stay as they are now. Returns its first batch."""
+        if self.checked is None or self.drawing.sampler is not None:  # Either would run the user's code too early.
+            return None
+        start = (0 if self.repeats else self.sampler.epoch, *self.sharing())
+        batches = self.batches(*start, 0)
+        first_call = list(itertools.islice(batches, self.per_call))
+        self._ahead = {(*start, self.plan_seed(), self.per_call): itertools.chain(first_call, batches)}
+        return next(iter(first_call), None)
+
+    def check_ahead(self) -> None:
+        """Look for edits now. The next pass need not, unless the user's code runs first. End with ``forget_ahead``."""
+        self.watch.start()  # First, as a dataset's own methods may answer otherwise later.
+        if self.watch.holds() and not self._is_current(quickly=False):
+            self.watch.stop()
+
+    def forget_ahead(self) -> None:
+        self.watch.stop()
+        self._ahead = {}
 
     def _plan(self) -> None:
         """Read the data as it is now, check it against the budget, and work out which graphs share a step."""
         self._is_planned = False  # Until the end, so that a refusal is repeated.
+        self._ahead = {}
         source, ids, self.budget, self.batch_size, is_budget_chosen, drawing = self.serve(self.budget)
         self.source: Source = source
         if not source.sizes_known:
@@ -109,7 +148,8 @@ class PaddedLoader(PlannedLoader):
         self.spare_rows, loads, capacity = reserve_spare_rows(
             source.needs(), served, source.axes(), self.sizes, is_budget_chosen
         )
-        self.drawing, self.drawn = drawing, None
+        self.drawing: Drawing = drawing
+        self.drawn: Optional[DrawnPlan] = None
         if drawing.picks and not source.is_stream:
             places = np.full(len(table), -1)
             places[self.ids] = np.arange(len(self.ids))
@@ -135,11 +175,12 @@ class PaddedLoader(PlannedLoader):
         return DataLoader(reader, batch_size=None, sampler=self.requests, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
-        self._follow_edits(quickly=self._is_passing or not self.is_reused)
+        self._follow_edits(quickly=self._is_passing or self.is_counted or not self.is_reused)
         return super().__len__()
 
     def __iter__(self) -> Iterator[Batch]:
-        self._follow_edits(quickly=False)
+        self.was_checked_ahead = self.watch.stop()
+        self._follow_edits(quickly=self.was_checked_ahead)
         self._is_passing = True
         try:
             yield from super().__iter__()
@@ -211,6 +252,10 @@ class PaddedLoader(PlannedLoader):
         return self.source.contents()
 
     def batches(self, epoch: int, first: int, stride: int, entropy: int) -> Iterator[Batch]:
+        ahead = self._ahead.pop((epoch, first, stride, self.plan_seed(), self.per_call), None)
+        if ahead is not None:
+            yield from ahead
+            return
         plan = self.shuffled(self.plan_seed(), epoch) if self.shuffled else self.ordered
         if self.drawn and self.drawing.sampler is not None:
             self.opening = self.drawn.digest

@@ -100,6 +100,7 @@ class PlannedLoader:
         random_seed: Seeds the plan. If None, one process uses ``default_random_seed``, and several a shared seed.
         repeats: Whether every epoch has the plan of the first.
         yields_steps: Whether a batch is gathered only when something looks into it. Under a Trainer, nothing does.
+        is_counted: Whether a Trainer has taken its length, and will not reload it.
         per_call: How many steps make one call to a device, and so are gathered together.
     """
 
@@ -109,6 +110,7 @@ class PlannedLoader:
     pin_memory = False
     repeats = False
     yields_steps = False
+    is_counted = False
     per_call = 1
     runs_transforms = False
     opening: Optional[str] = None  # A digest of the latest pass: of a stream's first graphs, or a sampler's draws.

@@ -95,7 +95,7 @@ class DeviceTable:
 
     def column(self, key: str) -> Tensor:
         if key not in self.columns:
-            self.columns[key] = self.table.columns[key].values.to(self.device)
+            self.columns[key] = self.table.columns[key].values.to(self.device, copy=True)
         return self.columns[key]
 
     def tensors(self, arrays: Sequence[np.ndarray]) -> List[Tensor]:

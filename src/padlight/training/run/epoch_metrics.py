@@ -13,7 +13,7 @@ from padlight.batching.schema.trees import map_leaves
 from padlight.masking.losses import mean_of
 from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Labelled, Undefined
 from padlight.masking.target import Score, Target
-from padlight.training.lightning_private import loggable
+from padlight.training.lightning_private import log_without_moving, loggable
 from padlight.training.run.distributed import gather_on_host, ranks_of
 
 _MAX_LOGGED_ENTRIES = 256
@@ -96,7 +96,8 @@ class EpochScores:
                 for label, scalar in _scalars(name, value):
                     # All processes have the same value, but Lightning warns unless it has reduced one itself.
                     options = {"sync_dist": self.trainer.world_size > 1, "add_dataloader_idx": False}
-                    self.module.log(loggable(label + suffix), scalar.to(device), prog_bar=label == name, **options)
+                    shown = loggable(label + suffix)
+                    log_without_moving(self.module, shown, scalar.to(device), prog_bar=label == name, **options)
 
     def training_state(self) -> Optional[Dict[str, Any]]:
         """The scores of the training epoch so far. All processes must call this."""
@@ -172,6 +173,8 @@ class LoaderScores:
     def results(self, stage: str) -> Dict[str, Any]:
         """Return the epoch's values by name. A target without labels has none, as a loss of 0 would look best."""
         self._share()
+        for metrics in self.metrics.values():
+            metrics.bundle()  # Before the sums make the host wait.
         self._sum_up()
         results: Dict[str, Any] = {}
         weighted = []

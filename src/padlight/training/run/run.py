@@ -21,6 +21,7 @@ from padlight.training.run.distributed import (
     take_from_first_process,
 )
 from padlight.training.run.epoch_metrics import EpochScores
+from padlight.training.run.next_epoch import NextEpoch
 from padlight.training.run.refusals import refuse_optimizers, refuse_settings
 from padlight.training.run.resume import FitPosition
 
@@ -35,6 +36,7 @@ class Run(Callback):
         position: Where the fit is, for checkpoints and resuming.
         weigher: The weights of the batches that share an update.
         scores: The targets' losses and metrics over each epoch.
+        next_epoch: What is done ahead for it.
         padding: That of the batch in progress.
         dataloader_idx: The loader that this batch came from.
         batch_idx: Its index while it is a training batch, and None otherwise.
@@ -47,6 +49,7 @@ class Run(Callback):
         self.position.may_resume = False
         self.weigher = BatchWeigher(module, trainer)
         self.scores = EpochScores(module, trainer)
+        self.next_epoch = NextEpoch(trainer)
         self.padding: Optional[Padding] = None
         self.dataloader_idx = 0
         self.batch_idx: Optional[int] = None
@@ -95,6 +98,7 @@ class Run(Callback):
         self._clear()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.next_epoch.end()
         self.position.has_failed = True
         self._ask_for_batches()
 
@@ -130,6 +134,7 @@ class Run(Callback):
         self.position.start_epoch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        self.next_epoch.end()
         self.position.start_batch(batch_idx)
         self._start_batch("train", batch, batch_idx, 0)
         self.scores.start_training_batch()
@@ -142,6 +147,8 @@ class Run(Callback):
         self.weigher.end_batch(batch_idx)
         self.position.end_batch(batch_idx)
         self.scores.end_training_batch(outputs)
+        if trainer.is_last_batch:
+            self.next_epoch.prepare()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_cut = self.position.end_epoch()
@@ -149,6 +156,7 @@ class Run(Callback):
         self._end_epoch("train", None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.next_epoch.end()
         self.position.end_fit()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -194,6 +202,8 @@ class Run(Callback):
     def _clear(self) -> None:
         """Drop what belongs to one call of the Trainer. The position stays, for a checkpoint after the fit."""
         self.weigher = BatchWeigher(self.module, self.trainer)
+        self.next_epoch.end()
+        self.next_epoch.misses = 0
         self.scores.clear()
         self.position.has_failed = False
         self.padding = self.batch_idx = None
@@ -202,17 +212,20 @@ class Run(Callback):
         self.module._forget_targets()
 
     def _ask_for_steps(self) -> None:
+        reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         for loader in map(planned, running_loaders(self.trainer)):
             if loader is not None:
-                loader.yields_steps = True
+                loader.yields_steps, loader.is_counted = True, not reloads
                 self._loaders.add(loader)
 
     def _ask_for_batches(self) -> None:
         while self._loaders:
-            self._loaders.pop().yields_steps = False
+            loader = self._loaders.pop()
+            loader.yields_steps = loader.is_counted = False
 
     def _end_epoch(self, stage: str, loaders: Any) -> None:
         self.padding = None
+        self.next_epoch.check_data()
         self.scores.end_epoch(stage, loaders)
 
     def _start_batch(self, stage: str, batch: Batch, batch_idx: int, dataloader_idx: int) -> None:
