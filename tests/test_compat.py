@@ -172,7 +172,9 @@ def test_a_repeated_log_finds_lightnings_tally_and_leaves_it_as_it_was():
             super().log(*args, **options)
 
         def on_train_epoch_end(self):
-            lightning_private.log_without_moving(self, "epoch", torch.tensor(self.current_epoch + 0.5))
+            value = torch.tensor(self.current_epoch + 0.5)
+            with lightning_private.leaving_tally_in_place(self, "epoch", value):
+                self.log("epoch", value)
             skipped.append(["to" in vars(tally) for tally in self.trainer._results.values()])
 
     run = trainer(limit_train_batches=1, limit_val_batches=0)

@@ -4,7 +4,7 @@ import functools
 import operator
 import pickle
 from contextlib import nullcontext
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence, Tuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -80,13 +80,13 @@ def loggable(name: str) -> str:
     return _Unsearchable(name) if "/dataloader_idx_" in name and _REFUSES_LOADER_INDEX else name
 
 
-def log_without_moving(module: LightningModule, name: str, value: Tensor, **options: object) -> None:
-    """``module.log``. Lightning 2.6 searches its tally for tensors to move each time, which is most of the cost."""
-    tallies = module.trainer._results
+def leaving_tally_in_place(module: LightningModule, name: str, value: object) -> ContextManager[None]:
+    """For a call of ``log``. Lightning 2.6 searches its tally for tensors to move, which is most of the cost."""
+    tallies = None if module._trainer is None else module._trainer._results
     tally = None if tallies is None else tallies.get(f"{module._current_fx_name}.{name}")
-    is_in_place = tally is not None and tally.is_tensor and tally.value.device == value.device
-    with replaced(tally, "to", lambda _: tally) if is_in_place else nullcontext():
-        module.log(name, value, **options)  # type: ignore[arg-type]
+    if isinstance(value, Tensor) and tally is not None and tally.is_tensor and tally.value.device == value.device:
+        return replaced(tally, "to", lambda _: tally)
+    return nullcontext()
 
 
 def detects_anomalies(trainer: Trainer) -> bool:

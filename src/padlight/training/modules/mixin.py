@@ -23,7 +23,12 @@ from padlight.masking.metrics import Labelled, feed
 from padlight.masking.running import current, current_stage, expand_rows, in_stage, running, scored_mask
 from padlight.masking.target import SCORED_LEVELS, Score, Target
 from padlight.tracing.effects import is_recording, on_host
-from padlight.training.lightning_private import ReceivingBatches, attached_trainer, evaluate_under_no_grad
+from padlight.training.lightning_private import (
+    ReceivingBatches,
+    attached_trainer,
+    evaluate_under_no_grad,
+    leaving_tally_in_place,
+)
 from padlight.training.modules.log_options import over_real_rows
 from padlight.training.modules.loss_mixins import ExternalDataTrainingLossMixin
 from padlight.training.modules.wrappers import (
@@ -229,7 +234,8 @@ class MaskedStepMixin(ExternalDataTrainingLossMixin, ReceivingBatches, _Base):
         run = Run.of(attached_trainer(self))
         if run is not None and run.padding is not None:
             value, options = over_real_rows(self.trainer, run.padding, value, options)
-        super().log(name, value, **options)
+        with leaving_tally_in_place(self, name, value):
+            super().log(name, value, **options)
 
     def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
         """Call ``log`` for each entry of ``dictionary``."""

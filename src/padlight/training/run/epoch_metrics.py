@@ -13,7 +13,7 @@ from padlight.batching.schema.trees import map_leaves
 from padlight.masking.losses import mean_of
 from padlight.masking.metrics import MAX_WAITING_ENTRIES, STEPS_IN_A_BUNDLE, EpochMetrics, Labelled, Undefined
 from padlight.masking.target import Score, Target
-from padlight.training.lightning_private import log_without_moving, loggable
+from padlight.training.lightning_private import loggable
 from padlight.training.run.distributed import gather_on_host, ranks_of
 
 _MAX_LOGGED_ENTRIES = 256
@@ -96,8 +96,7 @@ class EpochScores:
                 for label, scalar in _scalars(name, value):
                     # All processes have the same value, but Lightning warns unless it has reduced one itself.
                     options = {"sync_dist": self.trainer.world_size > 1, "add_dataloader_idx": False}
-                    shown = loggable(label + suffix)
-                    log_without_moving(self.module, shown, scalar.to(device), prog_bar=label == name, **options)
+                    self.module.log(loggable(label + suffix), scalar.to(device), prog_bar=label == name, **options)
 
     def training_state(self) -> Optional[Dict[str, Any]]:
         """The scores of the training epoch so far. All processes must call this."""
