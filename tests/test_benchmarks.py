@@ -40,3 +40,16 @@ def test_a_setting_that_fails_is_reported_and_the_others_go_on(tmp_path):
     without_compiler = {**os.environ, "CXX": str(tmp_path / "absent")}
     done = subprocess.run(command, cwd=tmp_path, env=without_compiler, capture_output=True, text=True, timeout=600)
     assert done.returncode == 1 and "'static' has failed" in done.stdout and "| SMALL-GAT | 16 |" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.rotated
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs Inductor")
+def test_the_rewrites_save_a_gpu_a_quarter_of_its_kernels(tmp_path):
+    ring = torch.stack([torch.arange(32) % 16, torch.arange(1, 33) % 16])
+    record = {"x": torch.ones(16, 9), "edge_index": ring, "edge_attr": torch.ones(32, 3), "y": torch.ones(1, 1)}
+    torch.save([record] * 256, tmp_path / "rings.pt")
+    command = [sys.executable, FOLDER / "kernels.py", "--graphs=rings.pt"]
+    table = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    before, after = (int(row.split("|")[-2]) for row in table.splitlines()[-2:])
+    assert after < 0.75 * before

@@ -10,7 +10,8 @@ from lightning.pytorch.callbacks import Callback, LambdaCallback
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch_geometric.data import Batch, InMemoryDataset
-from torch_geometric.nn import ChebConv, GCNConv, avg_pool_x, global_mean_pool
+from torch_geometric.nn import ChebConv, GCNConv, SAGPooling, TopKPooling, avg_pool_x, global_mean_pool
+from torch_geometric.nn.models.visnet import NeighborEmbedding
 
 from padlight import PaddedDataModule, create_dataloader
 from padlight.batching.padding.metadata import padding_of
@@ -239,6 +240,38 @@ def by_a_branch(conv, batch):
 def test_a_branch_on_the_batch_alone_is_decided_ahead(make, iterations):
     captured, counts = assert_trains_as_stock(make(), iterations=iterations)
     assert any(captured.holds_update()) and not any(reads for _, reads in counts)
+
+
+class Pooled(nn.Module):
+    def __init__(self, *pools):
+        super().__init__()
+        self.pools, self.head = nn.ModuleList(pools), nn.Linear(4, 1)
+
+    def forward(self, batch):
+        x, edge_index, vector = batch.x, batch.edge_index, batch.batch
+        for pool in self.pools:
+            x, edge_index, _, vector, *_ = pool(x, edge_index, batch=vector)
+        return {"y": self.head(global_mean_pool(x, vector))}
+
+
+def on_chosen_edges(layer, batch):
+    """The weights choose, so that the host cannot tell ahead whether a self-loop is left."""
+    edges = batch.edge_index[:, layer.embedding(batch.node_class)[batch.edge_index[0], 0] < 9]
+    return layer(batch.node_class, batch.x, edges, batch.x[edges[0], 0].abs(), batch.x[edges[1]])
+
+
+@pytest.mark.parametrize(
+    "make, waits",
+    [
+        (lambda: Pooled(TopKPooling(4, 0.7), SAGPooling(4, 2)), False),
+        slow(lambda: Pooled(TopKPooling(4, min_score=0.1)), True),
+        slow(lambda: Net(NeighborEmbedding(4, 4, 5.0), on_chosen_edges), False),
+    ],
+    ids=["top-k", "min_score", "ViSNet"],
+)
+def test_the_host_waits_for_a_selection_only_if_its_outcome_is_open(make, waits):
+    captured, counts = assert_trains_as_stock(make())
+    assert any(captured.holds_update()) != waits and any(reads for _, reads in counts) == waits
 
 
 @pytest.mark.slow

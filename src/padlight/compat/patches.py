@@ -137,6 +137,18 @@ PYG_BATCH_NORM = Patch(
     "With `allow_single_element`, it branches on the number of rows.",
     f"{_PYG}/nn/norm/batch_norm.py",
 )
+TOP_K = Patch(
+    "PyG's `topk` and `FilterEdges.forward`",
+    IN_TRACE,
+    "Readouts would wait for their counts.",
+    f"{_PYG}/nn/pool/select/topk.py",
+)
+VISNET = Patch(
+    "ViSNet's `NeighborEmbedding.forward`",
+    IN_TRACE,
+    "It branches on self-loops.",
+    f"{_PYG}/nn/models/visnet.py",
+)
 REVERSIBLE = Patch(
     "The name `np` in PyG's `rev_gnn`",
     IN_TRACE,

@@ -154,6 +154,13 @@ def new_leaf(
     return number_of(Expression({(atom,): 1}))
 
 
+def note_positive(count: Size) -> None:
+    """Record that a count which the step computes is at least 1, under the guards so far. That saves later ones."""
+    for atom in expression_of(count).leaves:
+        if not atom.on_host and identical(count, number_of(Expression({(atom,): 1}))):
+            atom.span = max(atom.span[0], 1), atom.span[1]
+
+
 def apply(name: str, *operands: Numeric) -> Any:
     """Apply an operator of ``OPERATORS`` to numbers that may be plain or symbolic."""
     if not any(isinstance(operand, Number) for operand in operands):

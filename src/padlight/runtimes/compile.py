@@ -18,11 +18,8 @@ from padlight.runtimes.rewrites.checks import keep_checks, raising
 from padlight.runtimes.rewrites.draws import hash_draws
 from padlight.runtimes.rewrites.hoisting import Hoisted
 from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
-from padlight.runtimes.rewrites.loops import (
-    multiply_by_casts,
-    store_broadcast_operands,
-    sum_columns_in_blocks,
-)
+from padlight.runtimes.rewrites.kernels import save_kernels
+from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands, sum_columns_in_blocks
 from padlight.runtimes.rewrites.products import rewrite_products
 from padlight.runtimes.rewrites.searches import rewrite_searches
 from padlight.runtimes.rewrites.writes import return_writes, writes_shared_memory, writing_back
@@ -83,6 +80,8 @@ def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False)
         sum_columns_in_blocks(graph)
         rewrite_products(graph)
         rewrite_searches(graph)
+    else:
+        save_kernels(graph)
     graph.recompile()
 
 

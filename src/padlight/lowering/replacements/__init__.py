@@ -4,6 +4,7 @@ from padlight.lowering.replacements import (  # noqa: F401
     aggregations,
     attention,
     batch_norm,
+    branches,
     dense,
     extensions,
     layers,

@@ -1,0 +1,58 @@
+"""PyG's layers that would make the host wait for a branch, although its outcome is certain or makes no difference."""
+
+from importlib import import_module
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+from torch_geometric.nn.models.visnet import NeighborEmbedding
+from torch_geometric.nn.pool.connect import FilterEdges
+
+from padlight.compat import patches
+from padlight.lowering.counts import identical, note_positive
+from padlight.lowering.replacements.registry import replacing
+from padlight.lowering.state import lowering
+from padlight.lowering.tensor import Padded, Stock, like
+
+_LEAST_RATIO = 1e-30  # A smaller one could round to zero.
+
+
+@replacing(patches.TOP_K, import_module("torch_geometric.nn.pool.select.topk"), "topk")
+def _topk(
+    stock: Stock, x: Tensor, ratio: Optional[float], batch: Tensor, min_score: Optional[float] = None, tol: float = 1e-7
+) -> Tensor:
+    """By ratio or number, each graph keeps a node whatever the scores are. By ``min_score``, one with NaN does not."""
+    chosen: Any = stock(x, ratio, batch, min_score, tol)
+    # In float16, the size of a large graph overflows, and it keeps no node.
+    keeps_one = min_score is None and (ratio or 0) > _LEAST_RATIO and x.dtype != torch.float16
+    if keeps_one and isinstance(batch, Padded) and batch.numel() > 0:
+        note_positive(chosen.size(0))
+        lowering().memos["in each graph", chosen.token, batch.token] = True
+    return chosen
+
+
+@replacing(patches.TOP_K, FilterEdges, "forward")
+def _filter_edges(
+    stock: Stock, layer: FilterEdges, select_output: Any, edge_index: Tensor, edge_attr: Any = None, batch: Any = None
+) -> object:
+    """If each graph keeps a node, the pooled batch has the same number of graphs, which a readout asks for."""
+    result = stock(layer, select_output, edge_index, edge_attr, batch)
+    chosen, clusters = select_output.node_index, select_output.cluster_index
+    if all(isinstance(each, Padded) for each in (chosen, clusters, batch, result.batch)):
+        has_own_clusters = clusters.facts.repeats == 1 and identical(clusters.size(0), result.batch.size(0))
+        if has_own_clusters and ("in each graph", chosen.token, batch.token) in lowering().memos:
+            pooled = result.batch
+            result.batch = like(pooled, pooled.slots, pooled.zeroed, pooled.facts._replace(largest=batch.facts.largest))
+            result.batch.is_learned = pooled.is_learned
+    return result
+
+
+@replacing(patches.VISNET, NeighborEmbedding, "forward")
+def _neighbor_embedding(
+    stock: Stock, layer: Any, z: Tensor, x: Tensor, edge_index: Tensor, edge_weight: Tensor, edge_attr: Tensor
+) -> Tensor:
+    """Leave out self-loops without asking whether there are any."""
+    others = edge_index[0] != edge_index[1]
+    filters = layer.cutoff(edge_weight[others]).unsqueeze(1) * layer.distance_proj(edge_attr[others])
+    around = layer.propagate(edge_index[:, others], x=layer.embedding(z), W=filters)
+    return layer.combine(torch.cat([x, around], 1))
