@@ -260,6 +260,14 @@ def test_all_blockers_are_listed_at_once():
     assert model.training and model.weight.grad is None and random.getstate() == state
 
 
+def test_a_loop_over_values_that_indexes_by_them_is_a_blocker_and_no_crash():
+    def greedy(model, batch):
+        return model(sum(batch.x[:, place].sum() for place in batch.x[0].argsort().tolist()) * batch.x)
+
+    report = check(nn.Linear(4, 4), DATA, greedy)
+    assert not report.static and "for place in" in report.line
+
+
 def test_a_line_of_a_library_gets_a_remedy_that_needs_no_edit(tmp_path):
     file = tmp_path / "site-packages" / "theirs.py"
     file.parent.mkdir()

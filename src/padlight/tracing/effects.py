@@ -34,6 +34,7 @@ _TOO_EARLY = (
     "Python needs a value that the host gets only after the step, such as a metric's or that of tolist()",
     "Log it, return it or keep it as it is, and go on with it in a hook",
 )
+_DEEPEST = 32
 
 
 class Effect(NamedTuple):
@@ -56,6 +57,7 @@ class Pending:
     def __init__(self, index: int, is_in_trace_only: bool) -> None:
         self._index = index
         self._is_in_trace_only = is_in_trace_only
+        self._depth = 0  # How many subscripts have led to it.
 
     def __repr__(self) -> str:
         return stand_in(lambda: self, str, f"<result {self._index}>")
@@ -72,7 +74,10 @@ class Pending:
         return self.deferred(call_method, "__call__", *args, **kwargs)
 
     def __getitem__(self, key: object) -> object:
-        return self.deferred(operator.getitem, key)
+        item = self.deferred(operator.getitem, key)
+        if isinstance(item, Pending):
+            item._depth = self._depth + 1
+        return item
 
     def __float__(self) -> NoReturn:
         shadow_in_caller("float")
@@ -92,7 +97,8 @@ class Pending:
 
     def __len__(self) -> int:
         """Return 1, and refuse at the end of the run, unless the result only extended a list, which needs no length."""
-        if LOWERING.get() is None:
+        # Torch's C++ would search it as a nested list until the stack overflows.
+        if LOWERING.get() is None or self._depth > _DEEPEST:
             self.refuse()
         refuse_later(*_TOO_EARLY)
         return 1
