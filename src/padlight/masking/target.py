@@ -159,6 +159,8 @@ class Target:
         if real is None:
             real = torch.ones(len(labels), dtype=torch.bool, device=labels.device)
             masker = NoMasker() if type(masker) is PaddingMasker else masker  # It would change nothing.
+        elif type(masker) is PaddingMasker and type(real) is Tensor and len(real) == len(labels):
+            masker = NoMasker()  # The loss zeroes the same rows, and in an eager step each call counts.
         level = self.level or base_name(self.axis_in(batch) or "node")
         zero_others = getattr(masker, f"{'edge' if level == 'link' else level if level in LEVELS else 'node'}_masker")
         columns = [preds, labels, *zero_others((preds, labels), real), real]
