@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.loader import DataLoader
@@ -76,7 +77,9 @@ def test_the_next_epoch_is_ready_before_the_scores_are_read(setting, epoch, monk
     }.get(setting, {})
     (module, data), (expected, _), events = fresh(), fresh(), noted(monkeypatch)
     on_double(max_epochs=4, **options).fit(module, create_dataloader(data, batch_size=4, shuffle=True, seed=1))
-    assert events[-9:] == [*epoch.split() * 2, "scores"] and sys.gettrace() is None
+    after_the_fit = ["check"] * (setting == "calls")  # The length of a grouped loader is asked for once more.
+    wanted = [*epoch.split() * 2, "scores", *after_the_fit]
+    assert events[-len(wanted) :] == wanted and sys.gettrace() is None
     trainer(max_epochs=4).fit(expected, create_dataloader(data, batch_size=4, shuffle=True, seed=1))
     close(module.state_dict(), expected.state_dict())
 
@@ -164,6 +167,31 @@ def test_an_edit_in_a_validation_reaches_the_next_epoch(hook):
         return module.state_dict()
 
     close(weights(on_double, create_dataloader), weights(trainer, DataLoader))
+
+
+def test_an_edit_by_a_hook_that_has_run_a_validation_itself_reaches_the_next_epoch():
+    def weights(make, serve):
+        def validate_and_edit(run, *args):
+            if run.is_last_batch:
+                run.validating = True
+                run.fit_loop.epoch_loop.val_loop.run()
+                run.training, run._logger_connector._first_loop_iter = True, False
+                label.add_(3)
+
+        module, data = fresh()
+        label, callback = data[5].y, LambdaCallback(on_train_batch_end=validate_and_edit)
+        run = make(callbacks=[callback], max_epochs=2, check_val_every_n_epoch=9)
+        run.fit(module, *(serve(part, batch_size=4) for part in (data, data[:4])))
+        return module.state_dict()
+
+    close(weights(on_double, create_dataloader), weights(trainer, DataLoader))
+
+
+def test_a_loader_counts_its_graphs_anew_after_the_tuners_trial(tmp_path):
+    module, data = fresh()
+    loader, module.lr = create_dataloader(data, batch_size=4), 0.1
+    Tuner(trainer(max_epochs=3, default_root_dir=tmp_path)).lr_find(module, loader, num_training=6, update_attr=False)
+    assert not loader.is_counted
 
 
 def test_a_check_does_not_outlast_a_fit_that_stops_early():

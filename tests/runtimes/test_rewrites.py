@@ -162,6 +162,19 @@ def test_an_activation_and_its_derivatives_share_one_exponential_and_keep_their_
         torch.testing.assert_close(own.double(), wanted, rtol=2e-6, atol=2e-6, equal_nan=True)
 
 
+def test_a_sigmoid_of_a_product_that_changes_is_not_shared():
+    def step(x):
+        z = x * 2
+        z[:9] = -30
+        return [F.softplus(x, 2), z.sigmoid()]
+
+    given = torch.randn(5000)
+    graph = make_fx(step, tracing_mode="fake")(given)
+    activations.share_sigmoids(graph)
+    graph.recompile()
+    torch.testing.assert_close(graph(given), step(given))
+
+
 def test_an_activation_of_a_tensor_that_changes_is_left_alone():
     def step(x):
         y = x.clone()

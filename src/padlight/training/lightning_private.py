@@ -1,10 +1,14 @@
 """Every use of a private interface of Lightning, and every difference between its supported versions."""
 
 import functools
+import itertools
 import operator
 import pickle
+import sys
+import traceback
 from contextlib import nullcontext
-from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence, Tuple
+from types import FrameType
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
@@ -87,6 +91,12 @@ def leaving_tally_in_place(module: LightningModule, name: str, value: object) ->
     if isinstance(value, Tensor) and tally is not None and tally.is_tensor and tally.value.device == value.device:
         return replaced(tally, "to", lambda _: tally)
     return nullcontext()
+
+
+def frames_in_loop() -> Iterator[FrameType]:
+    """Return the calls that are open inside a Trainer's running loop, which all go on when this one returns."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return itertools.takewhile(lambda frame: frame.f_code.co_name != "_run_stage", frames)
 
 
 def detects_anomalies(trainer: Trainer) -> bool:

@@ -27,7 +27,7 @@ def share_sigmoids(module: GraphModule) -> None:
             x, beta = _unscaled(given["self"], given.get("beta", 1), node)
             is_alike = (x.meta["val"].shape, x.meta["val"].dtype) == (value.shape, value.dtype)
             is_plain = beta > 0 and given.get("threshold", _SATURATED) >= _SATURATED and x.meta["val"].is_contiguous()
-            if is_alike and is_plain and changed.isdisjoint([node, viewed(x)]):
+            if is_alike and is_plain and changed.isdisjoint([node, viewed(x), given["self"]]):
                 users.setdefault((x, beta), []).append(node)
     for (x, beta), nodes in users.items():
         # A SiLU and its gradient would gain less than keeping the sigmoid costs.

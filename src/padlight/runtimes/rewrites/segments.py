@@ -55,7 +55,10 @@ def sum_by_segments(module: GraphModule) -> None:
 
 
 def _plainest(index: Any, rows: int, mask: Optional[Node], changed: Set[Node]) -> Node:
-    """The same index before it was checked, masked and reshaped, which each sum has done in its own way."""
+    """The same index before it was checked, masked and reshaped, which each sum has done in its own way.
+
+    A clamp hides no bad index here, as ``keep_checks`` has given that of each sum a flag.
+    """
     if index.target is aten.where.self:
         inner = index.args[1] if mask is not None and mask_of(index) is mask else None
     elif index.target is aten.clamp.default:

@@ -8,6 +8,7 @@ from padlight.batching.loading.micro_batches import planned
 from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.padding.steps import step_of
 from padlight.runtimes.cuda import CudaRuntime
+from padlight.training.lightning_private import frames_in_loop
 from padlight.utils.watch import is_library
 
 _HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end", "on_train_epoch_start")
@@ -62,7 +63,9 @@ class NextEpoch:
             self.loader, self._has_checked = None, False
 
     def _has_hooks(self) -> bool:
-        """These include a builtin such as ``graphs.reverse``, which a ``Watch`` would not see."""
+        """These include a builtin such as ``graphs.reverse``, and one that is running, which a ``Watch`` misses."""
+        if not all(is_library(frame.f_globals) for frame in frames_in_loop()):
+            return True
         module = self.trainer.lightning_module
         hooks = [(each, getattr(each, name)) for each in (module, *self.trainer.callbacks) for name in _HOOKS]  # type: ignore[attr-defined]
         return not all(

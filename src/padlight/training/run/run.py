@@ -158,6 +158,7 @@ class Run(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.next_epoch.end()
         self.position.end_fit()
+        self._ask_for_batches()  # The Tuner's trial has no teardown.
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._ask_for_steps()
