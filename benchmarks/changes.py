@@ -14,7 +14,7 @@ from unittest.mock import patch
 import lightning as L
 import torch
 from torch_geometric.data import InMemoryDataset
-from workloads import Padded, Sampled, featurise, large_graph, molecules
+from workloads import Padded, Sampled, large_graph, molecules, save_molecules
 
 import padlight
 from padlight.batching.loading.padded_loader import PaddedLoader
@@ -84,9 +84,7 @@ if __name__ == "__main__":
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "padlight could not|(?s:.*)eagerly, which is slower")
-    if not args.graphs.exists():
-        args.graphs.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(featurise(), args.graphs)
+    save_molecules(args.graphs)
     print("| Setting | Epoch, ms | Fingerprint, ms | Share |", "|---" * 4 + "|", sep="\n")
     for name, module, data in settings(args.graphs):
         if args.k in name:

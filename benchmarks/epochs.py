@@ -21,7 +21,7 @@ import torch
 from contestants import BARE, BASELINE, EAGER, ITERATED, JAX, PLAIN, STATIC, UNCOMPILED, WITHOUT, compete, names
 from kinds import KINDS
 from switches import SWITCHES
-from workloads import MODELS, featurise
+from workloads import MODELS, save_molecules
 
 COLUMNS = (
     "Setting | Samples/s | Range | Ratio | Validation ratio | Prediction ratio | First step, s | Pays off after, steps "
@@ -147,10 +147,8 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("runs/epochs.jsonl"), help="gets a line for each table")
     args = parser.parse_args()
 
-    for path in (args.graphs, args.results):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if not args.graphs.exists():
-        torch.save(featurise(), args.graphs)
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    save_molecules(args.graphs)
     device = torch.cuda.get_device_name() if args.accelerator == "gpu" else f"{torch.get_num_threads()} CPU threads"
     rows, has_failed = [], False
     sizes = {

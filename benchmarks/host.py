@@ -18,7 +18,7 @@ import lightning as L
 import torch
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GIN, global_add_pool
-from workloads import MODELS, Padded, Stock, featurise, molecules
+from workloads import MODELS, Padded, Stock, molecules, save_molecules
 
 import padlight
 from padlight.runtimes.cuda import CudaRuntime
@@ -247,9 +247,7 @@ if __name__ == "__main__":
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     args = parser.parse_args()
     quieten()
-    if not args.graphs.exists():
-        args.graphs.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(featurise(), args.graphs)
+    save_molecules(args.graphs)
     if args.processes:
         print_processes(args.graphs)
     else:

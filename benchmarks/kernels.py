@@ -22,7 +22,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
-from workloads import MODELS, Padded, featurise, molecules
+from workloads import MODELS, Padded, molecules, save_molecules
 
 import padlight
 from padlight import compat
@@ -127,7 +127,5 @@ if __name__ == "__main__":
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     args = parser.parse_args()
     quieten()
-    if not args.graphs.exists():
-        args.graphs.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(featurise(), args.graphs)
+    save_molecules(args.graphs)
     print_kernels(args.graphs, args.models, args.batch_size, args.each)

@@ -11,10 +11,9 @@ from pathlib import Path
 from statistics import median
 
 import lightning as L
-import torch
 from changes import collated
 from host import QUIET, Empty, quieten
-from workloads import Padded, featurise, molecules
+from workloads import Padded, molecules, save_molecules
 
 import padlight
 
@@ -71,7 +70,5 @@ if __name__ == "__main__":
     parser.add_argument("--graphs", type=Path, default=Path("runs/molecules.pt"), help="the featurised molecules")
     args = parser.parse_args()
     quieten()
-    if not args.graphs.exists():
-        args.graphs.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(featurise(), args.graphs)
+    save_molecules(args.graphs)
     print_pauses(molecules(args.graphs, "gine"), args.update / 1000, args.iterations)

@@ -36,6 +36,13 @@ def featurise():
     return [records[index] for index in torch.randperm(len(records), generator=generator)]
 
 
+def save_molecules(path):
+    """RDKit is needed only if the file is not there yet."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(featurise(), path)
+
+
 def molecules(path, model):
     fields = ("x", "edge_index", "y", *MODELS[model].fields)
     return [Data(**{key: record[key] for key in fields}) for record in torch.load(path, weights_only=True)]
