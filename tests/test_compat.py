@@ -4,6 +4,7 @@ Those of Lightning's loops, logs and launcher show in whole fits only: see `test
 `test_features` and `test_strategies`.
 """
 
+import functools
 import platform
 import threading
 
@@ -390,6 +391,22 @@ def test_compiled_code_is_cached_but_not_across_constants():
     hits = counters["aot_autograd"]["autograd_cache_hit"]
     assert compiled(1.0) == [12] * 3 and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
     assert compiled(2.0) == [13] * 3
+
+
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="needs Inductor")
+def test_code_is_compiled_for_fixed_sizes(monkeypatch):
+    from torch._inductor import compile_fx
+
+    def compile_inner(graph, inputs, **options):
+        sizes.extend(size for each in inputs for size in getattr(each, "shape", [each]))
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    sizes, inputs = [], [torch.ones(5, 7)]
+    monkeypatch.setattr(compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=compile_inner))
+    graph = compat.trace_with_fake_tensors(lambda x: [x.sin()], inputs)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        compat.compile_with_inductor(graph, inputs)
+    assert list(map(type, sizes)) == [int, int]
 
 
 def test_pyg_keeps_fields_and_stores_where_changes_are_looked_for():

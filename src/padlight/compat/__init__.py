@@ -16,6 +16,7 @@ from padlight.compat.inductor import (
     load_library,
     onednn_linear,
     processor,
+    promise_range,
 )
 from padlight.compat.pyg import (
     as_batch,

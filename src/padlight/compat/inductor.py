@@ -54,8 +54,10 @@ def compile_with_inductor(
     from torch import _inductor  # Takes seconds to import.
 
     constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
-    with _fusing_in_order(), _with_scalar_index_loops(), _caching_code(hashlib.sha256(constants.encode()).hexdigest()):
-        return _inductor.compile(graph, list(examples), options)
+    # The cache above Inductor's does not tell constant tensors apart by their values, so the tag has to.
+    tagged = _tagging_cache(hashlib.sha256(constants.encode()).hexdigest())
+    with _fusing_in_order(), _with_scalar_index_loops(), tagged, _of_fixed_sizes(examples) as fakes:
+        return _inductor.compile(graph, list(fakes), options)
 
 
 def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[str, Any], folder: Path) -> List[Path]:
@@ -68,9 +70,15 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
     options["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    with _fusing_in_order(), _with_scalar_index_loops(), _building_side_by_side():
-        path = Path(str(_inductor.aot_compile(graph, tuple(examples), options=options)))
+    with _fusing_in_order(), _with_scalar_index_loops(), _building_side_by_side(), _of_fixed_sizes(examples) as fakes:
+        path = Path(str(_inductor.aot_compile(graph, tuple(fakes), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]
+
+
+def promise_range(size: int, least: int, most: int) -> None:
+    """Tell the compiler the bounds of a size that the graph computes."""
+    torch._check(size >= least)
+    torch._check(size <= most)
 
 
 def load_library(path: Path) -> Callable[..., List[Tensor]]:
@@ -111,18 +119,22 @@ def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
 
 
 @contextmanager
-def _caching_code(tag: str) -> Iterator[None]:
-    """Let Inductor cache its code on disk, which it does only under a shape environment such as Dynamo's.
+def _of_fixed_sizes(examples: Sequence[Tensor]) -> Iterator[List[Tensor]]:
+    """Inductor needs a shape environment to cache its code, and for a size that the graph computes.
 
-    The cache above Inductor's does not tell constant tensors apart by their values, so the ``tag`` has to.
+    Under one, it would take the sizes of real ``examples`` for variables, so this gives fake ones in their place.
     """
     from torch._guards import TracingContext, tracing
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    with tracing(TracingContext(mode)):
+        yield list(map(mode.from_tensor, examples))
+
+
+def _tagging_cache(tag: str) -> ContextManager[None]:
     config: Any = torch.compiler.config
-    with tracing(TracingContext(mode)), config.patch(cache_key_tag=config.cache_key_tag + tag):
-        yield
+    return config.patch(cache_key_tag=config.cache_key_tag + tag)
 
 
 @contextmanager
@@ -136,7 +148,7 @@ def _fusing_in_order() -> Iterator[None]:
         return
     repair = patches.SCHEDULER.entered(SchedulerNode, "recompute_size_and_body", _keeping_renames)
     # The tag keeps code that was compiled without the repair from being found in the cache.
-    with repair, config.patch(cache_key_tag=f"{config.cache_key_tag}padlight"):
+    with repair, _tagging_cache("padlight"):
         yield
 
 
