@@ -26,6 +26,7 @@ SWITCHES = {
     "column-sums": ("runtimes.compile.sum_columns_in_blocks", nothing),
     "product-forms": ("runtimes.compile.rewrite_products", nothing),
     "onednn": (f"{REWRITES}.products.prefers_onednn", nothing),
+    "spare-slots": ("runtimes.compile.skip_spare_slots", nothing),
     "spare-masks": ("runtimes.replay.drop_spare_masks", nothing),
 }
 

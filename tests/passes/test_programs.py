@@ -18,6 +18,8 @@ from padlight.passes.products import move_products
 from padlight.passes.sharing import share_results
 from padlight.passes.trimming import trim_rows
 from padlight.passes.writes import remove_writes
+from padlight.runtimes.compile import rewrite_for_speed
+from padlight.runtimes.rewrites import spare_slots
 from padlight.tracing.inputs import inputs_from
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.repeatable import Repeatable
@@ -96,11 +98,11 @@ class Program(nn.Module):
         return {"loss": self.ending(h, batch) + self.scale.sum(), "first": h[:1]}
 
 
-def batch_of(seed, edges):
+def batch_of(seed, edges, slots=(200, 401)):
     graphs = [graph(nodes, edges, index, seed) for index, nodes in enumerate((30 + seed, 25))]
     for each in graphs:
         each.chosen = torch.arange(each.num_nodes) % 20 == 17
-    return real_rows(padlight.pad(graphs, padlight.Budget(200, 401, 4), levels={"edge_value": "edge"}))
+    return real_rows(padlight.pad(graphs, padlight.Budget(*slots, 4), levels={"edge_value": "edge"}))
 
 
 def replayed(trace, batch):
@@ -158,3 +160,43 @@ def assert_kept(layers, ending, edges, names):
 def test_each_layer_is_trimmed_and_has_its_products_moved(monkeypatch, layer):
     force_passes(monkeypatch)
     assert assert_kept([layer, layer], "chosen rows", 150, "trimming products")
+
+
+def assert_kept_without_spare_slots(layers, ending, slots):
+    """The batches fill few of the slots, most of them and, if there are 320, all that edges can."""
+    torch.manual_seed(0)
+    program = Program(layers, ending).double()
+    batches = [batch_of(seed, edges, slots) for seed, edges in [(1, 40), (0, 1), (70, 130), (2, 159)]]
+    plain, cut = (
+        trace_step(StepSpec(program, program), inputs_from(batches[0]), TraceSettings(True)) for _ in range(2)
+    )
+    is_cut = spare_slots.skip_spare_slots(cut.graph, slots)
+    for is_rewritten in (False, True):
+        if is_rewritten:
+            rewrite_for_speed(cut.graph, on_cpu=True)
+        for batch in batches:
+            close(replayed(cut, batch), replayed(plain, batch))
+    return is_cut
+
+
+@pytest.mark.slow
+def test_rows_after_the_last_in_use_make_no_difference(monkeypatch):
+    monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
+    cuts = []
+
+    @settings(max_examples=25)
+    @given(
+        st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
+        st.sampled_from(list(ENDINGS)),
+        st.sampled_from([(192, 448), (320, 320)]),
+    )
+    def compare(layers, ending, slots):
+        cuts.append(assert_kept_without_spare_slots(layers, ending, slots))
+
+    compare()
+    assert sum(cuts) > len(cuts) / 2
+
+
+def test_a_graph_is_cut_to_the_rows_in_use(monkeypatch):
+    monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
+    assert assert_kept_without_spare_slots(["concatenation"], "all rows", (192, 448))

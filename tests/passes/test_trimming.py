@@ -171,7 +171,7 @@ class Checks(L.Callback):
 
     def on_predict_end(self, trainer, module):
         for stage in getattr(getattr(trainer.strategy, "runtime_in_use", None), "stages", {}).values():
-            self.found = [guard for trace in stage.traces.known for guard in trace.checks if guard.is_capacity]
+            self.found = [guard for trace in stage.traces.known for guard in trace.checks if guard.capacity]
 
 
 @pytest.mark.slow

@@ -8,16 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GCN, MLP, DynamicEdgeConv
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import GAT, GCN, MLP, DynamicEdgeConv
 
 import padlight
 from padlight import compat
 from padlight.runtimes import compile
-from padlight.runtimes.rewrites import draws, hoisting, searches, segments
+from padlight.runtimes.rewrites import draws, hoisting, searches, segments, spare_slots
 
 from optimiser_support import Learner, fitted, share_of_eager_arithmetic
 from sampling_support import large_graph
-from support import close, trainer
+from support import close, graph, trainer
 
 needs_compiler = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 
@@ -160,3 +161,13 @@ def test_adam_is_fused_unless_told_otherwise_and_keeps_its_settings(monkeypatch,
         found.append((module.state_dict(), optimizer.state_dict()["state"], settings.found))
     close(found[0][:2], found[1][:2], 1e-5)
     assert found[0][2] == found[1][2] and len(calls) == 3 * is_fused
+
+
+@needs_compiler
+def test_a_step_with_learned_capacities_ends_after_the_last_row_in_use(rewritten, monkeypatch):
+    monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
+    graphs = [graph(nodes, 3 * nodes, index) for index, nodes in enumerate([300, 500, 450, 400, 20, 90])]
+    module = Learner(GAT(4, 4, 1), lambda net, batch: net(batch.x, batch.edge_index).sin().mean())
+    eager, cut = (fitted(each, module, lambda: DataLoader(graphs, 2)) for each in ("eager", "compiled"))
+    close(cut.steps, eager.steps)
+    assert spare_slots._head in rewritten and rewritten.count("output") == 1  # A second graph would be the fallback.

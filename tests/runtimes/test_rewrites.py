@@ -208,7 +208,8 @@ def rewritten(graph, on_cpu):
 
 
 def ways_of(graph):
-    return [node.args[0] for node in graph.graph.nodes if node.target is products._product]
+    made = [node.args[:2] for node in graph.graph.nodes if node.target is products._product]
+    return ["split" if way == "plain" and parts > 1 else way for way, parts in made]
 
 
 needs_onednn = pytest.mark.skipif(

@@ -319,7 +319,7 @@ def learned_capacity(count: Size, wanted: float, most: float) -> Optional[int]:
     if slots > most or not decide("le", count, slots):
         return None
     key = key_of(apply("le", count, slots))
-    state.guards.update({key: state.guards[key]._replace(is_capacity=True)} if key in state.guards else {})
+    state.guards.update({key: state.guards[key]._replace(capacity=slots)} if key in state.guards else {})
     return slots
 
 

@@ -57,7 +57,7 @@ class Guard(NamedTuple):
     expected: Any
     stack: traceback.StackSummary
     is_pin: bool = False  # Whether Python took the number as a constant.
-    is_capacity: bool = False  # Whether it says that some rows fit into the slots that were learned for them.
+    capacity: Optional[int] = None  # If it says that some rows fit into so many slots, which were learned for them.
 
 
 class Requirement(NamedTuple):

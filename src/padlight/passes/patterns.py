@@ -99,12 +99,12 @@ def scatter(node: Any) -> Optional[Scatter]:
         if index is not None and is_whole and shape == (*shape_of(index), *shape_of(base)[1:]):
             if is_sum:
                 return Scatter(base, index, *(masking(source) or (source, None)))
-            index, mask = _without_spare_row(node, index)
+            index, mask = without_spare_row(node, index)
             return Scatter(base, index, source, mask, *reduce, **node.kwargs)
     return None
 
 
-def _without_spare_row(node: Node, index: Any) -> Tuple[Node, Optional[Node]]:
+def without_spare_row(node: Node, index: Any) -> Tuple[Node, Optional[Node]]:
     """An index may send padding to a last row, which is then cut off. If so, what it was before, and the mask."""
     last, mask = shape_of(node)[0] - 1, row_mask(index)
     is_spare = mask is not None and (index.args[2].target, index.args[2].args) == (aten.scalar_tensor.default, (last,))

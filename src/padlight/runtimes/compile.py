@@ -22,6 +22,7 @@ from padlight.runtimes.rewrites.kernels import save_kernels
 from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands, sum_columns_in_blocks
 from padlight.runtimes.rewrites.products import rewrite_products
 from padlight.runtimes.rewrites.searches import rewrite_searches
+from padlight.runtimes.rewrites.spare_slots import skip_spare_slots
 from padlight.runtimes.rewrites.writes import return_writes, writes_shared_memory, writing_back
 from padlight.tracing.fx_queries import inputs_of, is_random
 from padlight.utils.progress import stopwatch
@@ -33,14 +34,23 @@ _NARROW_ROW = 8
 def compile_graph(
     graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool, progress: bool
 ) -> Callable[..., Sequence[Tensor]]:
-    """``graph`` compiled, or as it is if that fails or changes its results. The arguments are as in ``agrees``."""
+    """``graph`` compiled, or as it is if that fails or changes its results. The arguments are as in ``agrees``.
+
+    Its ``meta`` may list the capacities that were ``learned``, as in ``skip_spare_slots``.
+    """
     if writes_shared_memory(graph, inputs):
         return _uncompiled(graph, "it changes a tensor that shares memory with another", "Take the view in the step.")
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
-            hashing = GraphModule(graph, deepcopy(graph.graph))
+            hashing = _copy(graph)
             if all(tensor.is_cpu for tensor in inputs):
                 hash_draws(hashing)
+                shorter = _copy(hashing)
+                with suppress(Exception):  # Inductor cannot compile every operator for a size that it does not know.
+                    if skip_spare_slots(shorter, graph.meta.get("learned", ())):
+                        compiled = rewrite_and_compile(shorter, inputs)
+                        if agrees(compiled, hashing, inputs, gradients, is_scaled):
+                            return compiled
             compiled = rewrite_and_compile(hashing, inputs)
             if agrees(compiled, hashing, inputs, gradients, is_scaled):
                 return compiled
@@ -49,6 +59,10 @@ def compile_graph(
             cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
             advice = _advice_on(error)
     return _uncompiled(graph, cause, advice)
+
+
+def _copy(graph: GraphModule) -> GraphModule:
+    return GraphModule(graph, deepcopy(graph.graph))
 
 
 def _advice_on(error: Exception) -> str:
@@ -108,7 +122,7 @@ def rewrite_and_compile(graph: GraphModule, inputs: List[Tensor]) -> Callable[..
     options = compat.inductor_options(draws, is_serial, is_serial and scatters_narrow_rows(graph), on_cpu)
     examples = list(map(strided_copy, inputs))
     # The original stays as it is, so that the comparison with it covers the rewrites too.
-    faster = GraphModule(graph, deepcopy(graph.graph))
+    faster = _copy(graph)
     places = return_writes(faster)
     share_indices(faster)
     failures = keep_checks(faster, on_cpu)

@@ -370,6 +370,7 @@ class ReplayRuntime(Runtime):
         trace.graph.recompile()
         if trace.identity not in stage.compiled and not trace.is_rare:
             _mark_fixed_inputs(trace, inputs)
+            _mark_learned_capacities(trace, inputs)
             how = trace.graph, trace.state() + arguments, len(trace.trained), is_scaled, self.shows_progress
             compiles = self.compile and repays(trace.graph, self.steps_ahead(), self.costs)
             stage.compiled[trace.identity] = trace.graph, compile_graph(*how) if compiles else trace.graph.forward
@@ -420,6 +421,13 @@ def _mark_fixed_inputs(trace: Trace, inputs: Inputs) -> None:
                 node.meta["fixed"] = [None]
         places = [place for place, name in enumerate(trace.record.numbers) if name in inputs.counts]
         nodes[len(inputs.tensors)].meta["fixed"] = places
+
+
+def _mark_learned_capacities(trace: Trace, inputs: Inputs) -> None:
+    """They have a margin that most batches leave empty, unlike those that a loader packs its graphs into."""
+    if not any("fixed" in node.meta for node in inputs_of(trace.graph)):
+        computed = [guard.capacity for guard in trace.checks if guard.capacity]
+        trace.graph.meta["learned"] = {*computed, *(inputs.capacities.values() if inputs.has_learned_sizes else ())}
 
 
 def _simplify(trace: Trace) -> None:

@@ -295,7 +295,7 @@ def _check_capacity(trace: Trace, output: Any, count: Node, capacity: int) -> No
     output.args = ([*output.args[0][:place], count, *output.args[0][place:]],)
     operands = Expression({(Atom(0, name, ANY),): 1}), Expression({(): capacity})
     fits = number_of(Expression({(Atom(0, "le", (0, 1), operands),): 1}))
-    trace.checks.insert(0, Guard(fits, True, traceback.StackSummary(), is_capacity=True))
+    trace.checks.insert(0, Guard(fits, True, traceback.StackSummary(), capacity=capacity))
 
 
 def _lowered(

@@ -152,7 +152,7 @@ class TraceCache:
 
     def _is_outgrown(self, trace: Trace, failed: Optional[Guard]) -> bool:
         """If so, it is dropped. The larger one that takes its place does not count as a further trace."""
-        if failed is None or not failed.is_capacity:
+        if failed is None or failed.capacity is None:
             return False
         self._drop(trace)
         self.on_overflow()

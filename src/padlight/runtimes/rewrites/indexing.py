@@ -58,7 +58,7 @@ def _scatter_instead_of_index_add(module: GraphModule) -> None:
             if rows.device.type == "cpu" and rows.dim() > 1 and dim % rows.dim() == 0 and indices.dtype == torch.int64:
                 with graph.inserting_before(node):
                     column = graph.call_function(aten.view.default, (index, [-1] + [1] * (rows.dim() - 1)))
-                    spread = graph.call_function(aten.expand.default, (column, list(rows.shape)))
+                    spread = graph.call_function(aten.expand.default, (column, [-1, *rows.shape[1:]]))
                 column.meta["val"] = indices.view(column.args[1])
                 spread.meta["val"] = column.meta["val"].expand(rows.shape)
                 node.target, node.args = aten.scatter_add.default, (base, 0, spread, source)
@@ -73,7 +73,7 @@ def _find_extremes_in_one_pass(module: GraphModule) -> None:
 
 
 def _extremes(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> Tensor:
-    rows = index.reshape(len(index), -1)[:, 0]
+    rows = index.reshape(index.size(0), -1)[:, 0]
     is_hit = base.new_zeros(len(base), dtype=torch.bool).scatter(0, rows, True).view(-1, *[1] * (base.dim() - 1))
     start = torch.full_like(base, -torch.inf if reduce == "amax" else torch.inf)
     return torch.where(is_hit, start.scatter_reduce(dim, index, source, reduce), base)

@@ -18,6 +18,7 @@ _LARGE, _REPEATS = 4096, 8
 
 def store(module: GraphModule, nodes: Iterable[Node]) -> None:
     """Inductor would compute these again in each loop that uses them. It has to store what gets explicit strides."""
+    may_be_cut = any(isinstance(node.meta.get("val"), int) for node in module.graph.nodes)  # See `spare_slots`.
     for node in dict.fromkeys(nodes):
         value = node.meta.get("val")
         is_computed = node.op == "call_function" and isinstance(value, Tensor)
@@ -26,6 +27,9 @@ def store(module: GraphModule, nodes: Iterable[Node]) -> None:
                 stored = module.graph.call_function(aten.as_strided.default, (node, [*value.shape], [*value.stride()]))  # type: ignore[union-attr]
             stored.meta["val"] = value
             node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)  # type: ignore[misc]
+            if may_be_cut and value.dim():  # type: ignore[union-attr]
+                with module.graph.inserting_before(stored):
+                    stored.update_arg(1, [module.graph.call_function(aten.sym_size.int, (node, 0)), *value.shape[1:]])  # type: ignore[union-attr]
 
 
 def store_broadcast_operands(module: GraphModule) -> None:
@@ -67,7 +71,7 @@ def sum_columns_in_blocks(module: GraphModule) -> None:
 
 
 def _sum_in_blocks(rows: Tensor, keepdim: bool = False) -> Tensor:
-    whole = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % _BLOCK))
+    whole = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -rows.size(0) % _BLOCK))
     return whole.reshape(-1, _BLOCK, *rows.shape[1:]).sum(1).sum(0, keepdim)
 
 

@@ -1,6 +1,6 @@
 """Matrix products in the forms that a CPU's libraries make fastest."""
 
-from typing import Optional
+from typing import Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -29,33 +29,34 @@ def rewrite_products(module: GraphModule) -> None:
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
             if left.meta["val"].dtype == torch.float32:  # In half precision, a later bias would be rounded twice.
-                way = _way_of(left.meta["val"], right.meta["val"], has_onednn)
-                if bias or way != "plain":
-                    node.target, node.args = _product, (way, left, right, *bias)
+                way, parts = _way_of(left.meta["val"], right.meta["val"], has_onednn)
+                if bias or (way, parts) != ("plain", 1):
+                    node.target, node.args = _product, (way, parts, left, right, *bias)
 
 
-def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> str:
+def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> Tuple[str, int]:
+    """And the number of parts, as in ``_split_product``."""
     (rows, inner), columns = left.shape, right.size(1)
     if left.is_contiguous():
         is_avx2 = not compat.processor().get("avx512_f")
         is_large = rows * inner * columns >= _ONEDNN_WORK * (4 if is_avx2 else 1)
         if not (has_onednn and is_large and min(inner, columns) >= _FEW_COLUMNS):
-            return "plain"
+            return "plain", 1
         # With AVX2, oneDNN's convolutions are faster on wide rows than its products.
-        return "convolution" if is_avx2 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "linear"
+        return "convolution" if is_avx2 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "linear", 1
     # What is left are the gradients of weights, which add up over all rows of a batch.
     if 1 < columns < min(_FEW_COLUMNS, rows):
-        return "transposed"
-    return "split" if columns >= _FEW_COLUMNS and _parts(left, right) > 1 else "plain"
+        return "transposed", _parts(right.t(), left.t())
+    return "plain", _parts(left, right) if columns >= _FEW_COLUMNS else 1
 
 
-def _product(way: str, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
+def _product(way: str, parts: int, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     if way in ("linear", "convolution"):
         product = getattr(torch.ops.padlight, way)(left, right.t().contiguous())
     elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
-        product = _split_product(right.t(), left.t()).t().contiguous()
+        product = _split_product(right.t(), left.t(), parts).t().contiguous()
     else:
-        product = _split_product(left, right) if way == "split" else torch.mm(left, right)
+        product = _split_product(left, right, parts)
     # `addmm` would first copy the bias into each row. The loop that follows adds it for nothing.
     return product if bias is None else product + bias
 
@@ -65,13 +66,12 @@ def _parts(left: Tensor, right: Tensor) -> int:
     return threads if len(left) > 1 and len(right) >= threads * max(_ROWS_IN_A_PART, len(left), right.size(1)) else 1
 
 
-def _split_product(left: Tensor, right: Tensor) -> Tensor:
+def _split_product(left: Tensor, right: Tensor, parts: int) -> Tensor:
     """Each thread adds up its own rows of the batch, where MKL would have each one read all of them."""
-    parts = _parts(left, right)
     if parts == 1:
         return torch.mm(left, right)
-    end = len(right) // parts * parts
-    first, second = (each[:end].reshape(parts, end // parts, -1) for each in (left.t(), right))
+    end = right.size(0) // parts * parts
+    first, second = (each[:end].reshape(parts, end // parts, each.size(1)) for each in (left.t(), right))
     return torch.bmm(first.transpose(1, 2), second).sum(0) + (left.t()[end:, :, None] * right[end:, None]).sum(0)
 
 
@@ -86,4 +86,4 @@ def _convolution(input: Tensor, weight: Tensor) -> Tensor:
 for _name, _kernel in {"linear": compat.onednn_linear, "convolution": _convolution}.items():
     LIBRARY.define(f"{_name}(Tensor input, Tensor weight) -> Tensor")
     LIBRARY.impl(_name, _kernel, "CPU")
-    LIBRARY.impl(_name, lambda input, weight: input.new_empty(len(input), len(weight)), "Meta")
+    LIBRARY.impl(_name, lambda input, weight: input.new_empty(input.size(0), len(weight)), "Meta")

@@ -128,26 +128,26 @@ def _add_messages(
 ) -> Tensor:
     """Gather, weight and sum in one pass for each head, without a tensor of all messages."""
     order, offsets = segments
-    rows = index.reshape(len(index), -1)[:, 0][order].long()
+    rows = index.reshape(index.size(0), -1)[:, 0][order].long()
     if weights is None:
         return base + _sum_bags(rows, table, offsets).view(base.shape)
-    by_head = weights.reshape(len(order), -1).t()[:, order].contiguous()
-    tables = table.reshape(len(table), len(by_head), -1).transpose(0, 1).contiguous()
+    by_head = weights.reshape(order.size(0), -1).t()[:, order].contiguous()
+    tables = table.reshape(table.size(0), len(by_head), -1).transpose(0, 1).contiguous()
     sums = [_sum_bags(rows, part, offsets, each) for part, each in zip(tables, by_head)]
     return base + torch.stack(sums, 1).view(base.shape)
 
 
 def _sum_bags(rows: Tensor, table: Tensor, offsets: Tensor, weights: Optional[Tensor] = None) -> Tensor:
     """Torch skips the entries after the last offset. Only its slower kernels add them to the last bag, a spare one."""
-    flat = table.reshape(len(table), -1)
+    flat = table.reshape(table.size(0), -1)
     return F.embedding_bag(rows, flat, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)[:-1]
 
 
 def _segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[Tensor, Tensor]:
     """The entries in the order of their rows, with the masked ones last, and the offsets of ``_sum_bags``."""
-    index = index.reshape(len(index), -1)[:, 0].long()
+    index = index.reshape(index.size(0), -1)[:, 0].long()
     mask = mask if mask is None else mask.reshape(-1)
-    if len(index) >= _LONG:
+    if isinstance(index.size(0), torch.SymInt) or len(index) >= _LONG:
         return torch.ops.padlight.segments(index, rows, mask)
     taken = torch.ones_like(index) if mask is None else mask.long()
     counts = index.new_zeros(rows).scatter_add(0, index, taken)  # This raises on a row that is out of range.
@@ -171,7 +171,7 @@ def _sorted_segments(index: Tensor, rows: int, mask: Optional[Tensor]) -> Tuple[
 
 LIBRARY.define("segments(Tensor index, int rows, Tensor? mask) -> (Tensor, Tensor)")
 LIBRARY.impl("segments", _sorted_segments, "CPU")
-LIBRARY.impl("segments", lambda index, rows, mask: (index.new_empty(len(index)), index.new_empty(rows + 2)), "Meta")
+LIBRARY.impl("segments", lambda index, rows, mask: (index.new_empty(index.size(0)), index.new_empty(rows + 2)), "Meta")
 
 
 def _add_segments(base: Tensor, segments: Tuple[Tensor, Tensor], source: Tensor) -> Tensor:
