@@ -101,6 +101,16 @@ def test_a_sum_by_index_starts_from_its_addend(step, additions):
     assert operators_after(fold_into_scatters, step, source, index, x, real).count("add") == additions
 
 
+def test_the_mask_before_a_weights_gradient_joins_the_sum_by_index():
+    def step(source, index, x, real):
+        return zeroed(by_scatter(source, index) + x, real).t().mm(x)
+
+    source, index, x, real = randn(12, 3), torch.arange(12) % 6, randn(6, 3), torch.arange(6) < 4
+    source[index == 4] = torch.nan
+    names = operators_after(fold_into_scatters, step, source, index, x, real)
+    assert "where" not in names[names.index("scatter_add") :]
+
+
 def gradients(*operands):
     pairs = list(zip(operands[::2], operands[1::2]))
     return [left.t().mm(right).t() for left, right in pairs] + [left.sum([0]) for left, _ in pairs[1:]]
@@ -108,7 +118,7 @@ def gradients(*operands):
 
 @pytest.mark.parametrize(
     ("layers", "inputs", "batched", "single"),
-    [(2, 20, 0, 2), (3, 20, 1, 0), (9, 20, 1, 1), (11, 20, 2, 0), (2, 3, 0, 2)],
+    [(2, 20, 0, 2), (3, 20, 2, 0), (9, 20, 2, 0), (2, 3, 0, 2)],
 )
 def test_gradients_of_weights_share_products_but_no_memory(layers, inputs, batched, single):
     operands = [randn(ROWS, width) for width in (5, inputs) * layers]
@@ -117,6 +127,13 @@ def test_gradients_of_weights_share_products_but_no_memory(layers, inputs, batch
     assert (names.count("bmm"), names.count("mm")) == (batched, single) and ("sum" not in names) == (inputs == 3)
     results = rewritten(batch_weight_gradients, gradients, *operands)(*operands)
     assert len({each.untyped_storage().data_ptr() for each in results}) == len(results)
+
+
+def test_thin_layers_and_batches_of_several_shapes_each_get_their_own_gradients():
+    shapes = [(ROWS, 5, 20), (ROWS, 4, 3), (40, 20, 5), (900, 2, 17)] * 3
+    operands = [randn(rows, width) for rows, *widths in shapes for width in widths]
+    names = operators_after(batch_weight_gradients, gradients, *operands)
+    assert (names.count("bmm"), names.count("mm"), names.count("_foreach_mul")) == (6, 3, 2)
 
 
 def test_a_product_is_not_put_off_if_it_is_needed_or_its_operand_changes():
@@ -168,4 +185,4 @@ def test_a_traced_step_offers_each_rewrite_its_pattern_and_trains_as_stock(monke
     stock = copy.deepcopy(module.net)
     trainer("static", callbacks=steps).fit(module, PaddedDataModule(data, budget=Budget(150, 400, 20)))
     assert_stock_agrees(steps.steps, stock, data)
-    assert (names.count("bmm"), names.count("addmm"), names.count("remainder") >= 9) == (1, 3, True)
+    assert (names.count("bmm"), names.count("addmm"), names.count("remainder") >= 9) == (2, 3, True)

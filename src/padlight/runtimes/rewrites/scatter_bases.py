@@ -9,6 +9,7 @@ from padlight.compat import Operator
 from padlight.passes.editing import aten, insert
 from padlight.passes.patterns import column, is_zero, masking, shape_of
 from padlight.runtimes.rewrites.plain import plain_nodes
+from padlight.tracing.fx_queries import is_view
 from padlight.tracing.prune import prune
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -44,7 +45,11 @@ def _is_sum_from_zero(node: Any, user: Node, plain: Set[Node]) -> bool:
 def _mask_before_product(node: Node, plain: Set[Node]) -> Optional[Node]:
     user = next(iter(node.users)) if len(node.users) == 1 else None
     found = masking(user) if user in plain else None
-    return found.mask if found and user and any(each.target in _PRODUCTS for each in user.users) else None
+    return found.mask if found and user and _is_operand(user) else None
+
+
+def _is_operand(node: Node) -> bool:
+    return any(user.target in _PRODUCTS or (is_view(user) and _is_operand(user)) for user in node.users)
 
 
 def _sum_onto(

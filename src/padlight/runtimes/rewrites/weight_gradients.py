@@ -1,6 +1,7 @@
 """The gradients of several linear layers at once. Each alone is too small to fill a GPU, and nothing waits for it."""
 
 from collections import defaultdict
+from itertools import chain, islice
 from typing import Dict, Hashable, List, NamedTuple, Optional, Set, Tuple
 
 import torch
@@ -10,14 +11,15 @@ from torch.fx import GraphModule, Node
 from padlight import compat
 from padlight.passes.editing import aten, insert, put_in_order
 from padlight.passes.patterns import shape_of
-from padlight.runtimes.rewrites.plain import column_sums, extended, plain_nodes
+from padlight.runtimes.rewrites.plain import column_sums, extended, in_blocks, plain_nodes
 from padlight.runtimes.rewrites.thin_products import THIN
 from padlight.tracing.fx_queries import is_view
 from padlight.tracing.prune import prune
 
 _MOST_ENTRIES = 1 << 20  # Of a layer's operands and result. Copying more would take as long as the starts it saves.
-_FEWEST, _MOST = 3, 8  # Layers in a batch. Inductor stacks up to eight tensors in one kernel.
+_FEWEST = 3  # Layers in a batch.
 _MOST_PARTS, _ROWS_IN_A_PART = 7, 128  # Inductor adds up to seven terms without a kernel of their own.
+_Operands = List[Tuple[Tensor, Tensor]]  # Each layer's `left` and `right`.
 
 
 class _Layer(NamedTuple):
@@ -30,25 +32,25 @@ class _Layer(NamedTuple):
 
 
 def batch_weight_gradients(module: GraphModule) -> None:
-    """Layers of one shape share a ``bmm`` and a sum. A thin layer gets both of its gradients from one product."""
+    """Layers of one shape share two ``bmm``. A thin layer gets both of its gradients from one product."""
     plain = plain_nodes(module)
+    thin: List[_Layer] = []
     by_shape: Dict[Hashable, List[_Layer]] = defaultdict(list)
-    made: Dict[Node, Node] = {}
-    for layer in filter(None, (_layer_of(node, plain) for node in list(module.graph.nodes))):
+    for layer in filter(None, (_layer_of(node, plain) for node in module.graph.nodes)):
         (rows, outputs), inputs = shape_of(layer.left), shape_of(layer.right)[1]
         if layer.bias is not None and 0 < inputs <= THIN and rows > _ROWS_IN_A_PART:
-            made.update(zip((layer.weight, layer.bias), insert(layer.weight, _with_ones, layer.left, layer.right)))
+            thin.append(layer)
         elif rows * outputs * inputs > 0 and rows * (outputs + inputs) + outputs * inputs <= _MOST_ENTRIES:
             by_shape[rows, outputs, inputs, layer.weight.meta["val"].dtype].append(layer)
-    for layers in by_shape.values():
-        for batch in (layers[start : start + _MOST] for start in range(0, len(layers) - _FEWEST + 1, _MOST)):
-            lefts, rights, weights, biases = zip(*batch)
-            products, sums = insert(weights[-1], _batched, lefts, rights)
-            made.update((old, new) for old, new in zip(weights + biases, products + sums) if old is not None)
-    if made:
+    batches = [layers for layers in by_shape.values() if len(layers) >= _FEWEST]
+    olds = [node for layer in chain(thin, *batches) for node in (layer.weight, layer.bias)]
+    if olds:
         output = next(iter(reversed(module.graph.nodes)))
-        for old, new in zip(made, insert(output, _separate, list(made.values()), list(map(shape_of, made)))):
-            old.replace_all_uses_with(new)
+        operands = [[(layer.left, layer.right) for layer in layers] for layers in (thin, *batches)]
+        made = {old: new for old, new in zip(olds, insert(output, _gradients, *operands)) if old is not None}
+        # A gradient needs memory of its own.
+        for old, new in zip(made, insert(output, _stored, list(made.values()))):
+            old.replace_all_uses_with(insert(output, torch.reshape, new, shape_of(old)))
         put_in_order(module.graph)
         prune(module.graph)
 
@@ -67,24 +69,31 @@ def _is_only_returned(node: Node) -> bool:
     return all(user.op == "output" or (is_view(user) and _is_only_returned(user)) for user in node.users)
 
 
-def _with_ones(left: Tensor, right: Tensor) -> Tuple[Tensor, Tensor]:
-    both = torch.mm(left.t(), extended(right, 1, 1, 1))
-    return both.narrow(1, 0, right.size(1)), both.select(1, -1)
+def _gradients(thin: _Operands, *batches: _Operands) -> List[Tensor]:
+    """Of each layer's weight and bias, in turn. A bias's is a product with ones, as a long sum takes two kernels."""
+    stored = iter(_stored([*(extended(right, 1, 1, 1) for _, right in thin), *chain(*map(_in_parts, batches))]))
+    results = []
+    for left, _ in thin:
+        both = torch.mm(left.t(), next(stored))
+        results += [both.narrow(1, 0, both.size(1) - 1), both.select(1, -1)]
+    for batch in batches:
+        # Inductor has that kernel write straight into the joined tensors.
+        left, right, ones = (torch.cat(list(islice(stored, len(batch)))) for _ in range(3))
+        products = torch.bmm(left.transpose(1, 2), right), torch.bmm(ones, left)
+        layers = zip(*(each.reshape(len(batch), -1, *each.shape[1:]).unbind() for each in products))
+        results += [parts.sum(0) for parts in chain(*layers)]
+    return results
 
 
-def _batched(lefts: List[Tensor], rights: List[Tensor]) -> Tuple[List[Tensor], List[Tensor]]:
-    """The rows are split into parts, as cuBLAS does for a single product, so that more of the GPU has work."""
-    rows, outputs, inputs = *lefts[0].shape, rights[0].size(1)
+def _in_parts(batch: _Operands) -> List[Tensor]:
+    """The lefts, rights and ones. Their rows are split, as cuBLAS does for one product, to give a GPU more work."""
+    (rows, outputs), inputs = batch[0][0].shape, batch[0][1].size(1)
     parts = max(1, min(_MOST_PARTS, rows // max(_ROWS_IN_A_PART, min(outputs, inputs))))
-    left, right = (
-        torch.stack([extended(each, 0, -rows % parts, 0) for each in side]).reshape(len(side) * parts, -1, width)
-        for side, width in ((lefts, outputs), (rights, inputs))
-    )
-    products = torch.bmm(left.transpose(1, 2), right).reshape(len(lefts), -1, outputs, inputs)
-    return [each.sum(0) for each in products.unbind()], list(left.reshape(len(lefts), -1, outputs).sum(1).unbind())
+    size = -(-rows // parts)
+    blocks = [in_blocks(each, size) for each in chain(*zip(*batch))]
+    return blocks + [blocks[0].new_ones(parts, 1, size)] * len(batch)
 
 
-def _separate(results: List[Tensor], shapes: List[torch.Size]) -> List[Tensor]:
-    """A gradient needs memory of its own, which all get in one kernel."""
-    copies = compat.foreach("mul")([each.contiguous() for each in results], 1.0)
-    return [each.reshape(shape) for each, shape in zip(copies, shapes)]
+def _stored(tensors: List[Tensor]) -> List[Tensor]:
+    """Copies, which one kernel computes although their shapes differ."""
+    return list(compat.foreach("mul")([each.contiguous() for each in tensors], 1.0))
