@@ -264,14 +264,29 @@ def on_chosen_edges(layer, batch):
     "make, waits",
     [
         (lambda: Pooled(TopKPooling(4, 0.7), SAGPooling(4, 2)), False),
-        slow(lambda: Pooled(TopKPooling(4, min_score=0.1)), True),
+        (lambda: Pooled(TopKPooling(4, min_score=0.3), SAGPooling(4, min_score=0.9)), False),
+        slow(lambda: Pooled(TopKPooling(4, min_score=0.1).requires_grad_(False)), True),
         slow(lambda: Net(NeighborEmbedding(4, 4, 5.0), on_chosen_edges), False),
     ],
-    ids=["top-k", "min_score", "ViSNet"],
+    ids=["top-k", "min_score", "frozen min_score", "ViSNet"],
 )
 def test_the_host_waits_for_a_selection_only_if_its_outcome_is_open(make, waits):
     captured, counts = assert_trains_as_stock(make())
     assert any(captured.holds_update()) != waits and any(reads for _, reads in counts) == waits
+
+
+def test_a_last_graph_that_keeps_no_node_stops_the_training_where_stock_stops():
+    def weights(runtime, error, match):
+        torch.manual_seed(0)
+        module = Module(Pooled(TopKPooling(4, min_score=0.1)), dtype=torch.float32)
+        with pytest.raises(error, match=match):
+            trainer(runtime).fit(module, PaddedDataModule(data, batch_size=4, shuffle=False))
+        return module.state_dict()
+
+    data = copy.deepcopy(DATA[:12])
+    data[-1].x[0] = torch.nan
+    found = weights("static", RuntimeError, r"(?s)min_score keeps no node.*pool\(x, edge_index")
+    torch.testing.assert_close(found, weights("eager", ValueError, "one row for each graph"))
 
 
 @pytest.mark.slow

@@ -8,13 +8,16 @@ from torch import Tensor
 from torch_geometric.nn.models.visnet import NeighborEmbedding
 from torch_geometric.nn.pool.connect import FilterEdges
 
+from padlight import compat
 from padlight.compat import patches
 from padlight.lowering.counts import identical, note_positive
 from padlight.lowering.replacements.registry import replacing
+from padlight.lowering.requirements import require
 from padlight.lowering.state import lowering
 from padlight.lowering.tensor import Padded, Stock, like
 
 _LEAST_RATIO = 1e-30  # A smaller one could round to zero.
+_NO_NODE = "Pooling by min_score keeps no node of a graph with NaN scores. Mend its data, or lower the learning rate"
 
 
 @replacing(patches.TOP_K, import_module("torch_geometric.nn.pool.select.topk"), "topk")
@@ -23,24 +26,34 @@ def _topk(
 ) -> Tensor:
     """By ratio or number, each graph keeps a node whatever the scores are. By ``min_score``, one with NaN does not."""
     chosen: Any = stock(x, ratio, batch, min_score, tol)
-    # In float16, the size of a large graph overflows, and it keeps no node.
-    keeps_one = min_score is None and (ratio or 0) > _LEAST_RATIO and x.dtype != torch.float16
+    if min_score is None:
+        # In float16, the size of a large graph overflows, and it keeps no node.
+        keeps_one = (ratio or 0) > _LEAST_RATIO and x.dtype != torch.float16
+    else:
+        keeps_one = _is_ruined_by_nan(x) and lowering().requirements is not None
     if keeps_one and isinstance(batch, Padded) and batch.numel() > 0:
+        if min_score is not None:
+            require((batch[chosen] == batch.max()).any(), RuntimeError, _NO_NODE)
         note_positive(chosen.size(0))
-        lowering().memos["in each graph", chosen.token, batch.token] = True
+        lowering().memos["in the last graph", chosen.token, batch.token] = True
     return chosen
+
+
+def _is_ruined_by_nan(scores: Tensor) -> bool:
+    """Whether an update would spread it. In half precision a scaler may skip that, and rounding loses ``tol``."""
+    return scores.requires_grad and scores.dtype in (torch.float32, torch.float64) and not compat.autocast_dtypes()
 
 
 @replacing(patches.TOP_K, FilterEdges, "forward")
 def _filter_edges(
     stock: Stock, layer: FilterEdges, select_output: Any, edge_index: Tensor, edge_attr: Any = None, batch: Any = None
 ) -> object:
-    """If each graph keeps a node, the pooled batch has the same number of graphs, which a readout asks for."""
+    """If the last graph keeps a node, the pooled batch has the same number of graphs, which a readout asks for."""
     result = stock(layer, select_output, edge_index, edge_attr, batch)
     chosen, clusters = select_output.node_index, select_output.cluster_index
     if all(isinstance(each, Padded) for each in (chosen, clusters, batch, result.batch)):
         has_own_clusters = clusters.facts.repeats == 1 and identical(clusters.size(0), result.batch.size(0))
-        if has_own_clusters and ("in each graph", chosen.token, batch.token) in lowering().memos:
+        if has_own_clusters and ("in the last graph", chosen.token, batch.token) in lowering().memos:
             pooled = result.batch
             result.batch = like(pooled, pooled.slots, pooled.zeroed, pooled.facts._replace(largest=batch.facts.largest))
             result.batch.is_learned = pooled.is_learned
