@@ -8,9 +8,9 @@ from torch import Tensor
 
 import padlight
 from padlight.runtimes.cuda import CudaRuntime
-from padlight.utils.watch import LIBRARIES
+from padlight.utils.watch import HARMLESS
 
-LIBRARIES.add(__name__)  # It stands for torch, and not for code of the user's.
+HARMLESS.add(__name__)  # It stands for torch, and not for code of the user's.
 READS = {Tensor.cpu, Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__bool__, Tensor.__float__, Tensor.__int__}
 
 

@@ -2,34 +2,20 @@
 
 import functools
 import gc
-import os
 import sys
-import sysconfig
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType
 from typing import Callable, Iterable, Iterator, Literal, Optional, Tuple
 
 from padlight.lowering.state import LOWERING, refuse
+from padlight.utils.libraries import LIBRARIES, is_standard_file
 
 Origin = Literal["tracer", "standard", "library", "user"]
 # Gets the frame of a function that starts. What it returns is called with that function's result.
 Notice = Callable[[FrameType], Optional[Callable[[object], None]]]
 TraceFunction = Callable[[FrameType, str, object], object]
 
-_LIBRARIES = (
-    "torch",
-    "torch_geometric",
-    "lightning",
-    "lightning_fabric",
-    "lightning_utilities",
-    "pytorch_lightning",
-    "torchmetrics",
-    "numpy",
-    "padlight",
-    "poptorch",
-)
-_STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
 # These record the step, and get all that they work on from it.
 _TRACER = (
     *(f"padlight.{name}." for name in ("lowering", "tracing", "runtimes", "utils", "compat")),
@@ -58,14 +44,10 @@ def is_standard(module_name: str) -> bool:
     return is_standard_file(file)
 
 
-def is_standard_file(path: str) -> bool:
-    return path.startswith(_STANDARD) and "-packages" not in path
-
-
 def is_library(module_name: Optional[str]) -> bool:
     """Return whether a module belongs to Python or to a library that padlight knows. All others count as the user's."""
     name = module_name or "__main__"
-    return name.partition(".")[0] in _LIBRARIES or is_standard(name)
+    return name.partition(".")[0] in LIBRARIES or is_standard(name)
 
 
 def is_tracer(module_name: str) -> bool:
@@ -85,7 +67,7 @@ def origin_of(frame: FrameType) -> Origin:
 def _origin(name: Optional[str], file: Optional[str]) -> Origin:
     if is_standard_file(file or ""):
         return "standard"
-    if name is None or name.partition(".")[0] not in _LIBRARIES:
+    if name is None or name.partition(".")[0] not in LIBRARIES:
         return "user"
     return "tracer" if is_tracer(name) else "library"
 

@@ -2,28 +2,27 @@
 
 import functools
 import sys
-import sysconfig
 from types import FrameType
 from typing import Mapping, Set
 
+from padlight.utils.libraries import LIBRARIES, is_standard_file
+
 # What runs between two epochs, and changes no dataset unless the user's own code tells it to.
-LIBRARIES = {"padlight", "torch", "torch_geometric", "torchmetrics", "numpy", "tqdm", "fsspec", "typing_extensions"}
-LIBRARIES |= {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
-_STANDARD = sysconfig.get_path("stdlib")
+HARMLESS = {*LIBRARIES, "tqdm", "fsspec", "typing_extensions"}
 _known: Set[object] = set()  # The names of modules that were found to be theirs.
 
 
-def is_library(scope: Mapping[str, object]) -> bool:
-    """Whether these are the globals of one of the ``LIBRARIES`` or of Python's own modules."""
+def is_harmless(scope: Mapping[str, object]) -> bool:
+    """Whether these are the globals of one of the ``HARMLESS`` packages or of Python's own modules."""
     name, file = str(scope.get("__name__")), str(scope.get("__file__"))
-    is_standard = file.startswith(_STANDARD) and "-packages" not in file and name != "__main__"
-    return is_standard or name.partition(".")[0] in LIBRARIES or name.startswith("namedtuple_")
+    is_standard = is_standard_file(file) and name != "__main__"
+    return is_standard or name.partition(".")[0] in HARMLESS or name.startswith("namedtuple_")
 
 
 def _notice(frame: FrameType, event: str, argument: object) -> None:
     name = frame.f_globals.get("__name__")
     if name not in _known:
-        if is_library(frame.f_globals):
+        if is_harmless(frame.f_globals):
             _known.add(name)
         else:
             sys.settrace(None)

@@ -9,7 +9,7 @@ from padlight.batching.loading.padded_loader import PaddedLoader
 from padlight.batching.padding.steps import step_of
 from padlight.runtimes.cuda import CudaRuntime
 from padlight.training.lightning_private import frames_in_loop
-from padlight.utils.watch import is_library
+from padlight.utils.watch import is_harmless
 
 _HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end", "on_train_epoch_start")
 _MOST_MISSES = 2  # In a row. Each costs a second look at all the data.
@@ -64,11 +64,11 @@ class NextEpoch:
 
     def _has_hooks(self) -> bool:
         """These include a builtin such as ``graphs.reverse``, and one that is running, which a ``Watch`` misses."""
-        if not all(is_library(frame.f_globals) for frame in frames_in_loop()):
+        if not all(is_harmless(frame.f_globals) for frame in frames_in_loop()):
             return True
         module = self.trainer.lightning_module
         hooks = [(each, getattr(each, name)) for each in (module, *self.trainer.callbacks) for name in _HOOKS]  # type: ignore[attr-defined]
         return not all(
-            getattr(hook, "__self__", None) is owner and is_library(getattr(hook, "__globals__", {}))
+            getattr(hook, "__self__", None) is owner and is_harmless(getattr(hook, "__globals__", {}))
             for owner, hook in (*hooks, (module, module.on_validation_model_train))
         )
