@@ -7,6 +7,7 @@ import pickle
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
@@ -222,6 +223,29 @@ def test_a_trainer_looks_at_the_data_of_a_reused_loader_once_in_a_pass(monkeypat
     monkeypatch.setattr(type(loaders[0].source), "fingerprint_at", lambda *args: looks.append(1) or look(*args))
     trainer(max_epochs=3, callbacks=[Epochs(lambda: looks.append(None))]).fit(Module(), *loaders)
     assert looks[-4:] == [None, 1, 1, None]
+
+
+@pytest.mark.parametrize("abandoned_by", ["the Tuner", "the user"])
+def test_a_fit_counts_its_steps_anew_after_a_pass_was_abandoned(abandoned_by, tmp_path):
+    data, module, watch = alike(16), Module(), Epochs(list)
+    loader, run = create_dataloader(data, num_nodes=40), trainer(max_epochs=3, default_root_dir=tmp_path)
+    if abandoned_by == "the Tuner":
+        Tuner(run).lr_find(module, loader, num_training=len(loader) + 1, max_lr=1e-3, update_attr=False)
+    else:
+        next(kept := iter(loader))  # noqa: F841
+    steps = len(loader)
+    data[:] = [graph(12, 9, index) for index in range(16)]
+    run.callbacks.append(watch)
+    run.fit(module, loader)
+    assert run.num_training_batches > steps and list(map(len, watch.seen)) == [16] * 3
+
+
+def test_a_pass_that_goes_on_tells_its_length_without_a_look_at_the_data(monkeypatch):
+    loader = create_dataloader(alike(16), batch_size=4)
+    earlier, batches = iter(loader), iter(loader)
+    next(earlier), next(batches), earlier.close()
+    monkeypatch.setattr(type(loader.source), "fingerprint_at", None)
+    assert [len(loader) for _ in batches] == [4] * 3
 
 
 def test_a_copied_loader_follows_its_own_data():

@@ -4,6 +4,7 @@ import itertools
 import time
 import warnings
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -32,6 +33,12 @@ from padlight.batching.schema.fingerprint import Fingerprint
 from padlight.utils.watch import Watch
 
 _MOST_NAMED = 10
+_passing: "WeakSet[PaddedLoader]" = WeakSet()  # A loop may ask these for their length in every step.
+
+
+def forget_passes() -> None:
+    """Take each pass for abandoned until it goes on. An iterator that is kept does not tell which it is."""
+    _passing.clear()
 
 
 class PaddedLoader(PlannedLoader):
@@ -77,7 +84,6 @@ class PaddedLoader(PlannedLoader):
         self.was_checked_ahead = False
         self.check_seconds = 0.0
         self._ahead: Dict[Tuple[int, ...], Iterator[Batch]] = {}  # A pass that has begun, by all that decides it.
-        self._is_passing = False
         self._steps: Optional[int] = None
         self._plan()
 
@@ -175,17 +181,19 @@ class PaddedLoader(PlannedLoader):
         return DataLoader(reader, batch_size=None, sampler=self.requests, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
-        self._follow_edits(quickly=self._is_passing or self.is_counted or not self.is_reused)
+        self._follow_edits(quickly=self in _passing or self.is_counted or not self.is_reused)
         return super().__len__()
 
     def __iter__(self) -> Iterator[Batch]:
         self.was_checked_ahead = self.watch.stop()
         self._follow_edits(quickly=self.was_checked_ahead)
-        self._is_passing = True
+        _passing.add(self)
         try:
-            yield from super().__iter__()
+            for batch in super().__iter__():
+                yield batch
+                _passing.add(self)  # It may have been taken for abandoned.
         finally:
-            self._is_passing = False
+            _passing.discard(self)
 
     def require_free_reads(self, reason: str) -> None:
         self.source.require_free_reads(reason)

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch_geometric.data import Batch
 
 from padlight.batching.loading.micro_batches import MicroBatches, planned
+from padlight.batching.loading.padded_loader import forget_passes
 from padlight.batching.loading.planned_loader import PlannedLoader
 from padlight.batching.padding.metadata import Padding, padding_of
 from padlight.masking.batch_weights import BatchWeights
@@ -83,6 +84,7 @@ class Run(Callback):
             trainer.callbacks = [each for each in trainer.callbacks if each is not self]
             return
         self._clear()
+        forget_passes()  # The Trainer is about to count its loaders' steps.
         if trainer.state.fn == "fit":
             self.position = FitPosition(trainer)
             self.scores.unfinished = None
