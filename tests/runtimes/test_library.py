@@ -113,7 +113,11 @@ def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder
     monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
     monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 22)
     x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(256)[::2]
-    run = compiled(step, x, weight, total)
+    graph = compat.trace_with_fake_tensors(step, [x, weight, total])
+    for node in list(graph.graph.nodes)[3:-1]:  # Each pass makes its values in a mode of its own.
+        with compat.without_values():
+            node.meta["val"] = torch.empty_strided(node.meta["val"].shape, node.meta["val"].stride())
+    run = rewrite_and_compile(graph, [x, weight, total])
     assert len(list(folder.glob("*/step.so"))) == 1
     assert len(list(folder.glob("*/step.json"))) == torch.backends.mkldnn.is_available()  # It names our operator.
     close(run(x, weight, total), step(x, weight, total.clone()), 1e-3)

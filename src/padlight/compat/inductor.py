@@ -64,8 +64,9 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
     from torch import _inductor
 
-    for node in graph.graph.find_nodes(op="placeholder"):
-        node.meta.pop("val", None)  # It would be compiled for these, and not for the examples.
+    # It would be compiled for these and not for the examples, and refused if passes have made some in other fake modes.
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)
     # The patterns would join each product with its bias again, and none of the others helps on a CPU.
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
