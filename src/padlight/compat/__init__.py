@@ -18,6 +18,7 @@ from padlight.compat.inductor import (
     processor,
     promise_range,
 )
+from padlight.compat.numpy import HAS_QUICK_UFUNC_AT
 from padlight.compat.pyg import (
     as_batch,
     as_single_graph,
