@@ -2,6 +2,7 @@
 
 from typing import Dict, Optional, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,10 @@ class Adjacency:
         for ends in near.split(CHUNK):
             self.ptr[1:].index_add_(0, ends.long(), torch.ones_like(ends, dtype=torch.long))
         self.ptr.cumsum_(0)
-        order = torch.empty(len(near), dtype=torch.long, device=near.device)
+        if near.is_cpu:  # NumPy asks the system for huge pages, on which reads at random places are quicker.
+            order = torch.from_numpy(np.empty(len(near), np.int64))
+        else:
+            order = near.new_empty(len(near), dtype=torch.long)
         free = self.ptr[:-1].clone()
         for start in range(0, len(near), CHUNK):
             ends, edges = near[start : start + CHUNK].long().sort(stable=True)

@@ -2,9 +2,11 @@
 
 from typing import Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from padlight import compat
 from padlight.sampling.adjacency import Adjacency, ranges
 from padlight.sampling.arrays import at, converted, count_up, joined, on_tensors, where
 
@@ -26,13 +28,21 @@ def first_mentions(keys: Tensor, bound: int) -> Tensor:
         slots = keys * (_MIXER + 2 * count * count)
         slots >>= 64 - bits
         slots &= size - 1
-    first = converted(at(on_tensors(_winners, slots, size), slots), "int64")
+    first = converted(at(_winners(slots, size), slots), "int64")
     if slots is not keys and len(lost := where(at(keys, first) != keys)):
         first[lost] = at(lost, first_mentions(at(keys, lost), bound))
     return first
 
 
 def _winners(slots: Tensor, size: int) -> Tensor:
+    if isinstance(slots, np.ndarray) and compat.HAS_QUICK_UFUNC_AT:
+        table = np.full(size, len(slots), np.int32)
+        np.minimum.at(table, slots, np.arange(len(slots), dtype=np.int32))
+        return table
+    return on_tensors(_winners_in_torch, slots, size)
+
+
+def _winners_in_torch(slots: Tensor, size: int) -> Tensor:
     positions = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
     return positions.new_full((size,), len(slots)).scatter_reduce_(0, slots, positions, "amin")
 
