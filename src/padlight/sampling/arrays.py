@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padlight.batching.schema.trees import tensors_in
+
 
 def quickest(values: Tensor) -> Tensor:
     """A CPU's tensor as an array on the same memory."""
@@ -24,6 +26,10 @@ def on_tensors(function: Callable[..., Tensor], *given: object) -> Tensor:
     """Call a ``function`` that needs torch. The result is an array if the first argument is."""
     found = function(*[torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in given])
     return found if isinstance(given[0], Tensor) else quickest(found)
+
+
+def bytes_in(tree: object) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors_in(tree))
 
 
 def library(values: Tensor) -> ModuleType:

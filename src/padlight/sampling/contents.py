@@ -146,7 +146,7 @@ def seed_fields(
     if isinstance(seeds, NodeSeeds):
         return found if times is None else {**found, axis_name(graph, "seed_time", seeds.kind): Placed(times, axis)}
     count, (source, _, target) = len(rows[0]), seeds.kind
-    places, ends = seeds.scored(items)[:count, 0], _ends(graph, seeds.kind)
+    places, ends = seeds.scored(items)[:count, 0].clone(), _ends(graph, seeds.kind)  # A batch may be edited.
     named: List[Tuple[str, Kind, Tensor, Tuple[str, ...]]] = [("input_id", seeds.kind, seeds.input_ids_at(places), ())]
     if seeds.are_triplets:
         negatives = rows[1][count:].view(-1, count).t().squeeze(1)

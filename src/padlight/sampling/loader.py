@@ -16,7 +16,7 @@ from padlight.batching.schema.trees import tensors_in
 from padlight.sampling.batches import Batcher
 from padlight.sampling.graph import axis_name
 from padlight.sampling.seeds import LinkSeeds, Seeds
-from padlight.sampling.steps import TAIL, SampledStep, SeedPacker, derive_seed
+from padlight.sampling.steps import TAIL, RepeatedSteps, SampledStep, SeedPacker, derive_seed
 from padlight.sampling.stores import fingerprint_of_graph
 
 _STEPS_MEASURED = 32
@@ -45,18 +45,7 @@ class SampledLoader(PlannedLoader):
     device = torch.device("cpu")
     watched: Watched
     renew: Callable[[], "SampledLoader"]
-    _FROM_GRAPH = (
-        "batcher",
-        "seeds",
-        "budget",
-        "packer",
-        "watched",
-        "shares",
-        "sampling_seed",
-        "items",
-        "most",
-        "_plan",
-    )
+    _FROM_GRAPH = ("batcher", "seeds", "budget", "packer", "watched", "shares", "repeated", "most", "_plan")
 
     def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int) -> None:
         super().__init__(random_seed)
@@ -160,8 +149,7 @@ class EvaluationLoader(SampledLoader):
 
     def __init__(self, batcher: Batcher, seeds: Seeds, random_seed: int, batch_size: int) -> None:
         super().__init__(batcher, seeds, random_seed)
-        self.sampling_seed = random_seed
-        self.items = seeds.items(derive_seed(random_seed), shuffle=False)
+        self.repeated = RepeatedSteps(self.packer, seeds.items(derive_seed(random_seed), shuffle=False), random_seed)
         self.most = batch_size
         self._plan: Optional[List[range]] = None
 
@@ -169,13 +157,11 @@ class EvaluationLoader(SampledLoader):
     def plan(self) -> List[range]:
         """Found by sampling the split once, which settles the length whatever overflows."""
         if self._plan is None:
-            self._plan = self.packer.in_order(self.items, self.most, self.sampling_seed)
+            self._plan = self.packer.in_order(self.repeated.items, self.most, self.repeated.random_seed)
         return self._plan
 
     def num_steps(self) -> int:
         return len(self.plan)
 
     def steps(self, epoch: int, first: int = 0, stride: int = 1) -> Iterator[SampledStep]:
-        for part in self.plan[first::stride]:
-            items = self.items[part.start : part.stop]
-            yield self.packer.fit(items, derive_seed(self.sampling_seed, part.start))
+        return map(self.repeated, self.plan[first::stride])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padlight.batching.schema.trees import map_leaves
 from padlight.sampling.adjacency import CHUNK, Adjacency, ranges
-from padlight.sampling.arrays import as_tensor, at, count_up, joined, library, quickest, where
+from padlight.sampling.arrays import as_tensor, at, bytes_in, count_up, joined, library, quickest, where
 from padlight.sampling.graph import EdgeType, Kind, LargeGraph, Sample
 from padlight.sampling.numbering import edges_among, number
 from padlight.sampling.times import Times
@@ -113,10 +113,13 @@ class NeighborSampler:
     def device(self) -> torch.device:
         return next((adjacency.ptr.device for adjacency in self.adjacency.values()), self.graph.device)
 
+    @property
+    def index_bytes(self) -> int:
+        return bytes_in([adjacency.index() for adjacency in self.adjacency.values()])
+
     def move_to(self, device: torch.device, room: float) -> None:
         """Sample on ``device`` from now on, if the index takes less than ``room`` bytes. The samples stay the same."""
-        tensors = [each for adjacency in self.adjacency.values() for each in adjacency.index().values()]
-        if sum(each.numel() * each.element_size() for each in tensors) < room:
+        if self.index_bytes < room:
             for adjacency in self.adjacency.values():
                 vars(adjacency).update({name: each.to(device) for name, each in adjacency.index().items()})
 

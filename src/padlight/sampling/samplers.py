@@ -51,6 +51,16 @@ class Sampler:
         is_reshaped = self.neighbors is not None and self.neighbors.subgraph_type != "directional"
         return is_reshaped or seeds.name in self.transforms
 
+    def is_sealed(self, seeds: Seeds) -> bool:
+        """Whether only padlight's code and its index on the host make a step, which is then the same at any time.
+
+        Weights and the seeds' times are read from the user's tensors.
+        """
+        neighbors = self.neighbors
+        if neighbors is None or neighbors.subgraph_type == "bidirectional" or seeds.name in self.transforms:
+            return False
+        return seeds.times is None and all(e.weight is None and e.ptr.is_cpu for e in neighbors.adjacency.values())
+
 
 class WholeGraph(Sampler):
     """Gives every step the whole graph. Nodes keep their order, for models that have weights for each."""

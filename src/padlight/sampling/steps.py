@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from padlight.batching.padding.metadata import SEED_ROWS
+from padlight.sampling.arrays import bytes_in
 from padlight.sampling.contents import Content
 from padlight.sampling.graph import LargeGraph, Sample
 from padlight.sampling.samplers import Sampler
@@ -16,6 +17,7 @@ from padlight.sampling.seeds import LinkSeeds, Seeds
 
 Axis = Tuple[str, Any]  # A level, such as "node", "edge" or "link", and the type.
 TAIL, _ATTEMPTS = 16, 64
+_LEAST_ROOM = 1 << 26
 
 
 def derive_seed(*numbers: int) -> int:
@@ -146,3 +148,32 @@ class SeedPacker:
             )
             items, rest = items[len(step.items) :], rest - share
             yield step
+
+
+class RepeatedSteps:
+    """Draws the steps that ``SeedPacker.in_order`` has planned, and keeps those that are asked for a second time.
+
+    Attributes:
+        room: The bytes that are left for them, of as many as the sampler's index takes.
+    """
+
+    def __init__(self, packer: SeedPacker, items: Tensor, random_seed: int) -> None:
+        self.packer = packer
+        self.items = items
+        self.random_seed = random_seed
+        self.room = room_for_steps(packer.sampler)
+        self._seen: Dict[range, Optional[SampledStep]] = {}
+
+    def __call__(self, part: range) -> SampledStep:
+        step = self._seen.get(part)
+        if step is None:
+            step = self.packer.fit(self.items[part.start : part.stop], derive_seed(self.random_seed, part.start))
+            is_worthwhile = part in self._seen and self.packer.sampler.is_sealed(self.packer.seeds)
+            self._seen[part] = None
+            if is_worthwhile and (size := bytes_in([step.sample, step.rows])) <= self.room:
+                self._seen[part], self.room = step, self.room - size
+        return step
+
+
+def room_for_steps(sampler: Sampler) -> int:
+    return 0 if sampler.neighbors is None else max(sampler.neighbors.index_bytes, _LEAST_ROOM)
