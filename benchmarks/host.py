@@ -199,7 +199,9 @@ def print_traffic(name, graphs, iterations=1, kind=Padded, **options):
 
 def count_in_processes(graphs):
     quieten()
-    print_traffic("Two processes", graphs, devices=2)
+    # The vote on SIGTERM comes four times a second, and so in every step of a double on a busy machine.
+    with mock.patch("padlight.training.run.termination._SECONDS", float("inf")):
+        print_traffic("Two processes", graphs, devices=2)
 
 
 def print_counts(graphs):
