@@ -57,7 +57,7 @@ def race(model, batch_size, args):
         for name in chosen + earlier + [WITHOUT + part for part in args.without]:
             # Stock and padlight each start with an empty cache, which their later settings find filled.
             cache, (waiting[name], theirs) = (
-                f"{caches}/{name.startswith('stock')}{name * name.startswith(WITHOUT)}",
+                f"{caches}/{name.startswith('stock')}{name.partition(WITHOUT)[2]}",
                 context.Pipe(),
             )
             processes[name] = context.Process(target=compete, args=(name, model, batch_size, args, cache, theirs))

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from padlight import PaddedDataModule
+from padlight import PaddedDataModule, compat
 from padlight.compat import inductor
 from padlight.runtimes import compile
 from padlight.runtimes.agreement import agrees
@@ -36,6 +36,15 @@ def test_a_fault_of_a_rewrite_is_not_blamed_on_the_compiler(monkeypatch):
     with pytest.warns(UserWarning, match=r"KeyError: 'missing'.*test_compile.py:\d+. That is a fault of padlight"):
         trainer("compiled", max_steps=1).fit(Module(), PaddedDataModule(graphs(10), batch_size=5))
     assert all(hasattr(exc, name) for name in inductor.TOOLCHAIN_ERRORS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compat.CAN_COMPILE, reason="compiling needs torch 2.11")
+def test_a_space_in_the_caches_path_is_named_as_the_cause(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "my cache"))
+    inputs = [torch.ones(37, 7)]
+    with pytest.warns(UserWarning, match="could not compile.*my cache'. Set TORCHINDUCTOR_CACHE_DIR"):
+        compile.compile_graph(compat.trace_with_fake_tensors(lambda x: [x.sin()], inputs), inputs, 0, False, False)
 
 
 def test_code_that_gives_other_numbers_is_not_used(monkeypatch):

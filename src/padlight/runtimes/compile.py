@@ -69,6 +69,8 @@ def _advice_on(error: Exception) -> str:
     if not compat.CAN_COMPILE:
         return "Compiling needs torch 2.11 or later."
     if compat.is_from_toolchain(error):
+        if " " in (folder := compat.cache_folder()):
+            return f"Inductor cannot compile in '{folder}'. Set TORCHINDUCTOR_CACHE_DIR to a path without spaces."
         return "Compiling needs a C++ compiler and Python's headers, and Triton on CUDA."
     last = traceback.extract_tb(error.__traceback__)[-1]
     return (
