@@ -197,6 +197,7 @@ def test_rows_after_the_last_in_use_make_no_difference(monkeypatch):
     assert sum(cuts) > len(cuts) / 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only a compiled step is cut, which needs torch 2.11")
 def test_a_graph_is_cut_to_the_rows_in_use(monkeypatch):
     monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
     assert assert_kept_without_spare_slots(["concatenation"], "all rows", (192, 448))
