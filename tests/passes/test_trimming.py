@@ -9,16 +9,18 @@ import torch.nn.functional as F
 import torchmetrics
 from torch import nn
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.nn import GAT, GCN, GraphSAGE, HeteroConv, SAGEConv
+from torch_geometric.nn import GAT, GCN, GraphSAGE, HeteroConv, SAGEConv, TopKPooling, global_mean_pool
 
 import padlight
 from padlight.passes import rows
+from padlight.runtimes import compile
 
 from optimiser_support import Learner, share_of_eager_arithmetic
 from sampling_support import large_graph, slow
 from support import Module, close, count_traces, trainer
 
 pytestmark = pytest.mark.filterwarnings("error:(?s).*(runs|run) eagerly, which is slower")
+needs_compiler = pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
 
 
 def sampled(**options):
@@ -39,7 +41,7 @@ def test_layers_on_a_sampled_graph_compute_only_what_reaches_the_seeds(model, sh
 
 @pytest.mark.slow
 @pytest.mark.rotated(shares=2)
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="compiling needs torch 2.11")
+@needs_compiler
 def test_a_trimmed_step_compiles():
     share_of_eager_arithmetic(Learner(GAT(4, 32, 3, 3), of_seeds), sampled, "compiled")
 
@@ -119,6 +121,34 @@ def test_a_capacity_grows_before_the_update_of_a_batch_that_overflows(monkeypatc
     assert 1 < len(traces) <= 4
 
 
+def assert_pooling_agrees(runtime):
+    """The large graphs keep few nodes, and the last two nearly all."""
+
+    def loss(net, batch):
+        h, _, _, graph_of, *_ = net[1](net[0](batch.x), batch.edge_index, batch=batch.batch)
+        return global_mean_pool(net[2](h).tanh(), graph_of).square().mean()
+
+    torch.manual_seed(0)
+    graphs = [Data(torch.randn(n, 8, dtype=torch.float64), torch.randint(n, (2, n))) for n in (600, 590, 99, 99)]
+    module = Learner(nn.ModuleList([nn.Linear(8, 64), TopKPooling(64, min_score=0.005), nn.Linear(64, 64)]), loss)
+    share_of_eager_arithmetic(module, lambda: padlight.PaddedDataModule(graphs, batch_size=2, shuffle=False), runtime)
+
+
+def test_a_capacity_grows_when_pooling_keeps_more_nodes(monkeypatch):
+    traces = count_traces(monkeypatch)
+    assert_pooling_agrees("static")
+    assert len(traces) > 1
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_bad_index_in_a_compiled_step_that_overflows_leaves_the_batch_to_the_eager_step(monkeypatch):
+    monkeypatch.setattr("padlight.lowering.replacements.branches.capacity", lambda size: 1000)
+    monkeypatch.setattr(compile, "compile_library", lambda graph, *_: graph.forward)
+    with pytest.warns(UserWarning, match="before its branches could be checked .An index or a label"):
+        assert_pooling_agrees("compiled")
+
+
 def test_a_bad_index_raises_although_its_row_reaches_no_result():
     def loss(net, batch):
         codes = torch.where(torch.arange(batch.num_nodes) < 200, 0, 7)
@@ -164,6 +194,16 @@ def test_predictions_of_seeds_are_trimmed_too():
         found.append([each.output for each in fit.predict(module, sampled(input_pred_nodes=torch.arange(30)))])
     close(*found)
     assert counts.found
+
+
+@needs_compiler
+@pytest.mark.filterwarnings("error:padlight could not compile")
+def test_a_trimmed_evaluation_reaches_the_compiler(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(compile, "compile_library", lambda graph, *_: graphs.append(graph) or graph.forward)
+    module, options = on_seeds(), {"input_val_nodes": torch.arange(30, 60), "budget": padlight.Budget(2000, 2000, 2)}
+    close(*(trainer(runtime).validate(module, sampled(**options), verbose=False) for runtime in ("eager", "compiled")))
+    assert graphs
 
 
 class Checks(L.Callback):

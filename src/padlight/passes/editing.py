@@ -59,6 +59,11 @@ def put_in_order(graph: Graph) -> None:
                     node.prepend(ready)
 
 
+def blank_for(node: Node) -> Tensor:
+    value = node.meta["val"]
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+
+
 def is_discrete(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
 
@@ -73,8 +78,7 @@ class _Inserting(compat.OperatorMode):
         self.nodes: Dict[int, Tuple[Tensor, Node]] = {}  # The tensors are held so that their ids stay theirs.
 
     def blank(self, node: Node) -> Tensor:
-        value = node.meta["val"]
-        tensor = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        tensor = blank_for(node)
         self.nodes[id(tensor)] = tensor, node
         return tensor
 

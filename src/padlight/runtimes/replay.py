@@ -305,7 +305,7 @@ class ReplayRuntime(Runtime):
                 unless_kept.callback(_undoing([state[index] for index in prepared.written], device))
             try:
                 outputs, last = prepared.execute(state, call)
-            except RuntimeError as error:
+            except (RuntimeError, IndexError) as error:
                 if not checks:
                     raise
                 raise _UndoneError(error) from error

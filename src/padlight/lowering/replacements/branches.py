@@ -10,7 +10,7 @@ from torch_geometric.nn.pool.connect import FilterEdges
 
 from padlight import compat
 from padlight.compat import patches
-from padlight.lowering.counts import identical, note_positive
+from padlight.lowering.counts import capacity, identical, note_positive
 from padlight.lowering.replacements.registry import replacing
 from padlight.lowering.requirements import require
 from padlight.lowering.state import lowering
@@ -53,9 +53,12 @@ def _filter_edges(
     chosen, clusters = select_output.node_index, select_output.cluster_index
     if all(isinstance(each, Padded) for each in (chosen, clusters, batch, result.batch)):
         has_own_clusters = clusters.facts.repeats == 1 and identical(clusters.size(0), result.batch.size(0))
-        if has_own_clusters and ("in the last graph", chosen.token, batch.token) in lowering().memos:
-            pooled = result.batch
-            result.batch = like(pooled, pooled.slots, pooled.zeroed, pooled.facts._replace(largest=batch.facts.largest))
+        pooled, largest = result.batch, batch.facts.largest
+        is_in_last_graph = ("in the last graph", chosen.token, batch.token) in lowering().memos
+        if has_own_clusters and is_in_last_graph and largest is not None:
+            # A replay that overflows a learned capacity leaves rows unwritten, and must not fail before it is undone.
+            slots = pooled.slots.clamp(max=capacity(largest + 1) - 1)
+            result.batch = like(pooled, slots, pooled.zeroed, pooled.facts._replace(largest=largest))
             result.batch.is_learned = pooled.is_learned
     return result
 

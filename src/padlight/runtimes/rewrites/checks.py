@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
+from padlight import compat
+from padlight.passes.editing import blank_for
 from padlight.runtimes.rewrites.segments import viewed
 from padlight.tracing.fx_queries import name_of, outputs_of, written_in
 
@@ -85,7 +87,8 @@ class _Checks:
 
     def call(self, target: Callable[..., object], *args: Argument) -> Node:
         node = self.graph.call_function(target, args)
-        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]))
+        with compat.without_values():  # The nodes' own values come from several fake modes, which do not mix.
+            node.meta["val"] = target(*map_arg(args, blank_for))
         return node
 
     def _index(self, index: Any, start: int, end: int) -> Node:
