@@ -52,6 +52,7 @@ def fit(name, strategy, epochs, pipe):
     strategy = padlight.StaticStrategy(compile=True) if strategy == "static" else "auto"
     options = {"max_epochs": epochs, "limit_val_batches": 0, "callbacks": Turns(), **quiet}
     package.Trainer(accelerator="cpu", strategy=strategy, **options).fit(module, train)
+    pipe.recv()  # Its exit would take time from the other's last turn.
 
 
 def main():
@@ -70,6 +71,10 @@ def main():
                 pipe.send(None)
                 taken, count = pipe.recv()
                 seconds[strategy].append(round(taken, 2))
+        for pipe in pipes.values():
+            pipe.send(None)
+        for process in multiprocessing.active_children():
+            process.join()
         stock, static = (median(each[1:]) for each in seconds.values())
         print(
             f"{name}: stock {count / stock:,.0f} molecules/s, ratio {stock / static:.2f}, seconds {seconds}", flush=True
