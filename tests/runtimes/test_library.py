@@ -105,13 +105,35 @@ def test_of_two_processes_that_build_at_once_the_first_wins(built, folder, monke
     assert [(each / library._FILE).read_text() for each in folder.iterdir()] == ["0"]
 
 
+def use_onednn(monkeypatch, vectors):
+    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 16)
+    monkeypatch.setattr(compat, "processor", lambda: {vectors: True})
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_library_calls_onednn_itself_on_operands_of_any_layout(folder, monkeypatch, capfd):
+    def step(x, weight):
+        own, doubled = weight[:, 48:], x * 2
+        joined = torch.cat([x, doubled], 1)
+        return [x.mm(own), x.mm(own.t()), joined.mm(weight.t()), x.t().mm(doubled), joined[:, :32].t().mm(x), joined]
+
+    use_onednn(monkeypatch, "avx512_f")
+    given = [torch.randn(301, 48), torch.randn(48, 96)]
+    run = rewrite_and_compile(compat.trace_with_fake_tensors(step, given), given)
+    assert [len(list(folder.glob(f"*/step.{kind}"))) for kind in ("so", "json")] == [1, 0]
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        close(run(*given), step(*given), 1e-3)
+    calls = [line for line in capfd.readouterr().out.splitlines() if ",exec,cpu,inner_product," in line]
+    assert len(calls) == 5 and not any(",ref:" in line for line in calls)  # That kernel is the one for gaps.
+
+
 def test_a_real_library_writes_its_inputs_and_never_misreads_their_layout(folder, monkeypatch):
     def step(x, weight, total):
         total += x.sum(0)
         return [x.mm(weight) * torch.tensor([2.0, -1.0] * 64)]
 
-    monkeypatch.setattr(products, "prefers_onednn", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 22)
+    use_onednn(monkeypatch, "avx2")
     x, weight, total = torch.randn(1100, 128), torch.randn(128, 128), torch.zeros(256)[::2]
     graph = compat.trace_with_fake_tensors(step, [x, weight, total])
     for node in list(graph.graph.nodes)[3:-1]:  # Each pass makes its values in a mode of its own.

@@ -223,13 +223,15 @@ needs_onednn = pytest.mark.skipif(
         (None, 1, ["plain", "plain", "transposed"]),
         (None, 2, ["plain", "plain", "split", "transposed"]),
         (None, 3, ["plain", "plain", "split", "transposed"]),
-        pytest.param("avx512_f", 65, ["plain", "linear", "linear", "transposed"], marks=needs_onednn),
+        pytest.param("avx512_f", 1, ["plain", *["onednn"] * 3, "transposed"], marks=needs_onednn),
+        pytest.param("avx512_f", 65, ["plain", *["onednn"] * 2, "filter_gradient", "transposed"], marks=needs_onednn),
         pytest.param("avx2", 65, ["plain", "convolution", "convolution", "transposed"], marks=needs_onednn),
     ],
 )
 def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, onednn, threads, ways):
     monkeypatch.setattr(products, "prefers_onednn", lambda: bool(onednn))
-    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 22)
+    monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 20)
+    monkeypatch.setattr(products, "_CACHED_ENTRIES", 1 << 17)
     monkeypatch.setattr(compat, "processor", lambda: {onednn: True})
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()

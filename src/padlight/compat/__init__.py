@@ -14,11 +14,11 @@ from padlight.compat.inductor import (
     inductor_options,
     is_from_toolchain,
     load_library,
-    onednn_linear,
     processor,
     promise_range,
 )
 from padlight.compat.numpy import HAS_QUICK_UFUNC_AT
+from padlight.compat.onednn import onednn_product
 from padlight.compat.pyg import (
     as_batch,
     as_single_graph,

@@ -13,6 +13,7 @@ from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 
 from padlight.compat import patches
+from padlight.compat.onednn import call_onednn_directly
 
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
@@ -53,6 +54,7 @@ def compile_with_inductor(
     """Compile ``graph`` for inputs like ``examples``."""
     from torch import _inductor  # Takes seconds to import.
 
+    call_onednn_directly()
     constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
     # The cache above Inductor's does not tell constant tensors apart by their values, so the tag has to.
     tagged = _tagging_cache(hashlib.sha256(constants.encode()).hexdigest())
@@ -64,6 +66,7 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
     from torch import _inductor
 
+    call_onednn_directly()
     # It would be compiled for these and not for the examples, and refused if passes have made some in other fake modes.
     for node in graph.graph.nodes:
         node.meta.pop("val", None)
@@ -113,10 +116,6 @@ def compiler_settings() -> List[Any]:
 def processor() -> Dict[str, Any]:
     """Return the processor's name and instruction sets, as far as torch tells them."""
     return dict(getattr(torch.cpu, "get_capabilities", lambda: {})())
-
-
-def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
 
 
 @contextmanager

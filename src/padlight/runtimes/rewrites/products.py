@@ -12,8 +12,9 @@ from padlight.lowering.rules.sorting import LIBRARY
 aten = torch.ops.aten
 _FEW_COLUMNS, _ROWS_IN_A_PART = 16, 128
 _WIDE_ROW, _MANY_ROWS = 96, 256
-# In multiplications. Below this, its longer set-up outweighs its faster loops. With AVX2 they gain a quarter as much.
-_ONEDNN_WORK = 1 << 24
+# In multiplications. Below this, its longer set-up outweighs its faster loops. With AVX2 they gain far less.
+_ONEDNN_WORK, _AVX2_FACTOR = 1 << 22, 16
+_CACHED_ENTRIES = 3 << 17  # A larger matrix is slow to transpose.
 
 
 def prefers_onednn() -> bool:
@@ -37,22 +38,31 @@ def rewrite_products(module: GraphModule) -> None:
 def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> Tuple[str, int]:
     """And the number of parts, as in ``_split_product``."""
     (rows, inner), columns = left.shape, right.size(1)
+    work = rows * inner * columns if has_onednn and min(inner, columns) >= _FEW_COLUMNS else 0
+    has_avx512 = compat.processor().get("avx512_f")
     if left.is_contiguous():
-        is_avx2 = not compat.processor().get("avx512_f")
-        is_large = rows * inner * columns >= _ONEDNN_WORK * (4 if is_avx2 else 1)
-        if not (has_onednn and is_large and min(inner, columns) >= _FEW_COLUMNS):
+        if work < _ONEDNN_WORK * (1 if has_avx512 else _AVX2_FACTOR):
             return "plain", 1
         # With AVX2, oneDNN's convolutions are faster on wide rows than its products.
-        return "convolution" if is_avx2 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "linear", 1
+        return "convolution" if not has_avx512 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "onednn", 1
     # What is left are the gradients of weights, which add up over all rows of a batch.
+    if has_avx512 and work >= _ONEDNN_WORK and rows >= _FEW_COLUMNS:
+        # On one thread, torch would not give that convolution to oneDNN.
+        is_long = left.numel() >= _CACHED_ENTRIES and left.t().is_contiguous() and torch.get_num_threads() > 1
+        return "filter_gradient" if is_long else "onednn", 1
     if 1 < columns < min(_FEW_COLUMNS, rows):
         return "transposed", _parts(right.t(), left.t())
     return "plain", _parts(left, right) if columns >= _FEW_COLUMNS else 1
 
 
 def _product(way: str, parts: int, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
-    if way in ("linear", "convolution"):
-        product = getattr(torch.ops.padlight, way)(left, right.t().contiguous())
+    if way == "onednn":
+        transposes = right.stride(1) != 1
+        product = torch.ops.padlight.product(left, right.t() if transposes else right, transposes)
+    elif way == "convolution":
+        product = torch.ops.padlight.convolution(left, right.t().contiguous())
+    elif way == "filter_gradient":
+        product = torch.ops.padlight.filter_gradient(left.t(), right)
     elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
         product = _split_product(right.t(), left.t(), parts).t().contiguous()
     else:
@@ -75,15 +85,29 @@ def _split_product(left: Tensor, right: Tensor, parts: int) -> Tensor:
     return torch.bmm(first.transpose(1, 2), second).sum(0) + (left.t()[end:, :, None] * right[end:, None]).sum(0)
 
 
+def _pixels(rows: Tensor) -> Tensor:
+    """An image whose channels come last, so nothing is copied."""
+    return rows.contiguous()[None, None].permute(0, 3, 1, 2)
+
+
 def _convolution(input: Tensor, weight: Tensor) -> Tensor:
-    """The rows are the pixels of an image whose channels come last, so nothing is copied."""
-    pixels = input[None, None].permute(0, 3, 1, 2)
-    image = torch.mkldnn_convolution(pixels, weight[..., None, None], None, (0, 0), (1, 1), (1, 1), 1)
+    image = torch.mkldnn_convolution(_pixels(input), weight[..., None, None], None, (0, 0), (1, 1), (1, 1), 1)
     return image[0, :, 0].t().contiguous()
 
 
-# Inductor takes oneDNN's own operators with constant weights only.
-for _name, _kernel in {"linear": compat.onednn_linear, "convolution": _convolution}.items():
-    LIBRARY.define(f"{_name}(Tensor input, Tensor weight) -> Tensor")
-    LIBRARY.impl(_name, _kernel, "CPU")
-    LIBRARY.impl(_name, lambda input, weight: input.new_empty(input.size(0), len(weight)), "Meta")
+def _filter_gradient(gradient: Tensor, input: Tensor) -> Tensor:
+    """``gradient.t() @ input``. oneDNN's product would need a transposed copy of the first."""
+    weight = input.new_empty(gradient.size(1), 1, 1, input.size(1)).permute(0, 3, 1, 2)
+    how = None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1, (False, True, False)
+    return aten.convolution_backward(_pixels(gradient), _pixels(input), weight, *how)[1].flatten(1).contiguous()
+
+
+LIBRARY.define("product(Tensor left, Tensor right, bool transposes) -> Tensor")
+LIBRARY.impl("product", compat.onednn_product, "CPU")
+LIBRARY.impl("product", lambda x, y, transposes: x.new_empty(x.size(0), y.size(0 if transposes else 1)), "Meta")
+LIBRARY.define("convolution(Tensor input, Tensor weight) -> Tensor")
+LIBRARY.impl("convolution", _convolution, "CPU")
+LIBRARY.impl("convolution", lambda input, weight: input.new_empty(input.size(0), len(weight)), "Meta")
+LIBRARY.define("filter_gradient(Tensor gradient, Tensor input) -> Tensor")
+LIBRARY.impl("filter_gradient", _filter_gradient, "CPU")
+LIBRARY.impl("filter_gradient", lambda gradient, input: input.new_empty(gradient.size(1), input.size(1)), "Meta")
