@@ -20,6 +20,7 @@ from padlight.passes.trimming import trim_rows
 from padlight.passes.writes import remove_writes
 from padlight.runtimes.compile import rewrite_for_speed
 from padlight.runtimes.rewrites import spare_slots
+from padlight.runtimes.rewrites.checks import keep_checks, raising
 from padlight.tracing.inputs import inputs_from
 from padlight.tracing.recording import StepSpec
 from padlight.tracing.repeatable import Repeatable
@@ -173,7 +174,9 @@ def assert_kept_without_spare_slots(layers, ending, slots):
     is_cut = spare_slots.skip_spare_slots(cut.graph, slots)
     for is_rewritten in (False, True):
         if is_rewritten:
+            failures = keep_checks(cut.graph, on_cpu=True)
             rewrite_for_speed(cut.graph, on_cpu=True)
+            cut.graph = raising(cut.graph.forward, failures)
         for batch in batches:
             close(replayed(cut, batch), replayed(plain, batch))
     return is_cut
