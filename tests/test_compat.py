@@ -483,7 +483,11 @@ def test_operator_modes_can_be_suspended():
 @pytest.mark.slow
 @pytest.mark.skipif(not compat.CAN_COMPILE or platform.machine() != "x86_64", reason="needs Inductor's vector loops")
 def test_inductor_leaves_loops_over_indices_scalar_and_compiles_its_files_side_by_side(tmp_path, monkeypatch):
-    from torch._inductor import cpp_builder
+    from torch._inductor import cpp_builder, cpu_vec_isa
+
+    def probe():
+        probing.append(threading.current_thread() is threading.main_thread())
+        return valid()
 
     def run(command, **options):
         in_main_thread[threading.current_thread() is threading.main_thread()].append(command)
@@ -491,6 +495,8 @@ def test_inductor_leaves_loops_over_indices_scalar_and_compiles_its_files_side_b
 
     in_main_thread, stock = {True: [], False: []}, cpp_builder.run_compile_cmd
     monkeypatch.setattr(cpp_builder, "run_compile_cmd", run)
+    probing, valid = [], cpu_vec_isa.valid_vec_isa_list
+    monkeypatch.setattr(cpu_vec_isa, "valid_vec_isa_list", probe)
 
     def step(x, index):
         return [index.clamp(0, 63) + 1, x.relu()]
@@ -500,7 +506,8 @@ def test_inductor_leaves_loops_over_indices_scalar_and_compiles_its_files_side_b
     compat.build_library(graph, inputs, compat.inductor_options(False, True, False), tmp_path)
     code = "".join(path.read_text() for path in tmp_path.glob("*.cpp"))
     assert "Vectorized<float>::loadu" in code and "VectorizedN<int64_t" not in code
-    assert ["wrapper.cpp" in command for command in in_main_thread[False]] == [True]
+    assert sum("wrapper.cpp" in command for command in in_main_thread[False]) == 1
+    assert probing == [False]
 
 
 @pytest.mark.skipif(not compat.CAN_COMPILE, reason="older versions always get a no")

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from padlight import PaddedDataModule, compat
 from padlight.compat import inductor
 from padlight.runtimes import compile
-from padlight.runtimes.agreement import agrees
+from padlight.runtimes.agreement import agreement_with
 
 from ipu_support import Plain
 from support import Module, Net, Steps, assert_stock_agrees, close, graphs, trainer
@@ -85,8 +85,8 @@ def test_a_counter_that_is_wrong_is_noticed():
 
     inputs = [torch.tensor([3])]
     graph = make_fx(lambda count: step(count))(inputs[0].clone())
-    assert agrees(step, graph, inputs, gradients=0, is_scaled=False)
-    assert not agrees(lambda count: step(count, 2), graph, inputs, gradients=0, is_scaled=False)
+    assert agreement_with(graph, inputs, gradients=0, is_scaled=False)(step)
+    assert not agreement_with(graph, inputs, gradients=0, is_scaled=False)(lambda count: step(count, 2))
 
 
 def zeroing_gradients(graph, inputs):
@@ -121,8 +121,8 @@ def test_an_overflow_at_the_first_loss_scale_does_not_count_against_correct_code
     graph = make_fx(lambda weight, factors: step(weight, factors))(*inputs)
     with torch.no_grad():
         assert not graph(*inputs)[0].isfinite().all()
-        assert agrees(lambda *given: step(*given, torch.float32), graph, inputs, gradients=1, is_scaled=True)
-        assert not agrees(lambda *given: [step(*given)[0] * 0], graph, inputs, gradients=1, is_scaled=True)
+        assert agreement_with(graph, inputs, gradients=1, is_scaled=True)(lambda *given: step(*given, torch.float32))
+        assert not agreement_with(graph, inputs, gradients=1, is_scaled=True)(lambda *given: [step(*given)[0] * 0])
 
 
 @pytest.mark.slow

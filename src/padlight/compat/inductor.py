@@ -4,6 +4,7 @@ import hashlib
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence
 
@@ -74,7 +75,10 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
     options["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    with _fusing_in_order(), _with_scalar_index_loops(), _building_side_by_side(), _of_fixed_sizes(examples) as fakes:
+    # Precompiled headers take longer to make than a run gains by them, as they speed up only the shorter file.
+    options["aot_inductor.precompile_headers"] = False
+    building, probing = _building_side_by_side(), _probing_meanwhile(options)
+    with _fusing_in_order(), _with_scalar_index_loops(), building, probing, _of_fixed_sizes(examples) as fakes:
         path = Path(str(_inductor.aot_compile(graph, tuple(fakes), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]
 
@@ -190,6 +194,18 @@ def _building_side_by_side() -> Iterator[None]:
 
     with ThreadPoolExecutor(1) as thread, patches.CPP_BUILDER.entered(CppBuilder, "build", overlapping):
         yield
+
+
+@contextmanager
+def _probing_meanwhile(options: Dict[str, Any]) -> Iterator[None]:
+    """Find out in a thread which vector instructions the compiler knows."""
+    from torch._inductor import config, cpu_vec_isa
+
+    with config.patch(options), ThreadPoolExecutor(1) as thread:
+        found = thread.submit(copy_context().run, cpu_vec_isa.valid_vec_isa_list)
+        # Other threads wait for it too, as two probes at once would mix up their flags.
+        with patches.VECTOR_PROBES.attribute(cpu_vec_isa, "valid_vec_isa_list", lambda _: found.result):
+            yield
 
 
 def _keeping_renames(stock: Callable[..., None]) -> Callable[..., None]:

@@ -272,6 +272,12 @@ CPP_BUILDER = Patch(
     "Inductor compiles a library's two files one after the other.",
     f"{_TORCH}/_inductor/cpp_builder.py",
 )
+VECTOR_PROBES = Patch(
+    "Inductor's `valid_vec_isa_list`",
+    IN_COMPILER,
+    "Inductor waits for test programs to compile, which can be done while it lowers the graph.",
+    f"{_TORCH}/_inductor/cpu_vec_isa.py",
+)
 EXPORT_SHADOWS = Patch(
     "In the globals of the files that the module runs, yours and PyG's: `len` and `int`",
     IN_EXPORT,

@@ -1,6 +1,7 @@
 """Whether compiled code gives the numbers of the graph that it was made from, up to rounding."""
 
-from typing import Any, List, Sequence
+import functools
+from typing import Any, Callable, List, Sequence
 
 import torch
 from torch import Tensor
@@ -15,11 +16,11 @@ _SINGLE = torch.finfo(torch.float32).eps
 _RESCALINGS = [16.0**-n for n in range(5)]
 
 
-def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool) -> bool:
-    """Compare outputs and buffers on ``inputs``, which stay untouched, with the same random draws.
+def agreement_with(graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool) -> Callable[[Any], bool]:
+    """A test that compares outputs and buffers on ``inputs``, which stay untouched, with the same random draws.
 
-    How far rounding can carry is measured, by disturbing the weights more than it does. The last ``gradients``
-    outputs are gradients. With ``is_scaled``, the last input holds ``BatchWeights``.
+    ``graph`` runs now, before the compiler and its code take memory too. The last ``gradients`` outputs are gradients.
+    With ``is_scaled``, the last input holds ``BatchWeights``.
     """
     values = (node.meta.get("val") for node in graph.graph.nodes)
     dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
@@ -41,14 +42,26 @@ def agrees(compiled: Any, graph: GraphModule, inputs: List[Tensor], gradients: i
             outputs = run(*copies)
         return [*(copies[index] for index in written), *outputs]
 
+    @functools.lru_cache(1)
+    def disturbed(scale: float) -> List[List[Tensor]]:
+        """They measure how far rounding can carry, as the weights are disturbed more than it does."""
+        return [results(graph.forward, scale, disturbance) for _ in range(2)]
+
     for scale in _RESCALINGS if is_scaled else [1.0]:
-        runs = [results(graph.forward, scale, amount) for amount in (0.0, disturbance, disturbance)]
-        first = len(runs[0]) - gradients
-        if all(gradient.isfinite().all() for run in runs for gradient in run[first:]):
+        expected = results(graph.forward, scale)
+        first = len(expected) - gradients
+        if is_scaled and all(each.isfinite().all() for run in (expected, *disturbed(scale)) for each in run[first:]):
             break
-    runs.append(results(compiled, scale))
-    parts = ([run[part] for run in runs] for part in (slice(first), slice(first, None)))
-    return all(_within_rounding(part, epsilon) for part in parts) and all(map(_same_integers, zip(*runs)))
+
+    def are_alike(*runs: List[Tensor]) -> bool:
+        parts = ([run[part] for run in runs] for part in (slice(first), slice(first, None)))
+        return all(_within_rounding(part, epsilon) for part in parts) and all(map(_same_integers, zip(*runs)))
+
+    def agrees(compiled: Any) -> bool:
+        found = results(compiled, scale)
+        return are_alike(expected, found) or are_alike(expected, *disturbed(scale), found)
+
+    return agrees
 
 
 def strided_copy(tensor: Tensor) -> Tensor:
@@ -57,13 +70,13 @@ def strided_copy(tensor: Tensor) -> Tensor:
 
 
 def _within_rounding(runs: List[List[Tensor]], epsilon: float) -> bool:
-    """``runs`` are the expected tensors, those of each disturbed run, and the ones in question."""
+    """``runs`` are the expected tensors, those of any disturbed runs, and the ones in question."""
     expected, *disturbed, found = (
         [tensor.double().nan_to_num(0, 0, 0) for tensor in run if tensor.is_floating_point()] for run in runs
     )
     sizes = [float(tensor.norm()) for tensor in expected]
     for tensor, size, other, *moved in zip(expected, sizes, found, *disturbed):
-        noise = max(float((each - tensor).norm()) for each in moved)
+        noise = max((float((each - tensor).norm()) for each in moved), default=0.0)
         # Terms that cancel leave a rounding error of their own size, for which the largest result stands.
         floor = max(sizes) * (100 * epsilon if epsilon <= _SINGLE else epsilon)
         allowed = 4 * noise + epsilon**0.5 * size
@@ -80,4 +93,4 @@ def _same_integers(tensors: Sequence[Tensor]) -> bool:
     if expected.is_floating_point() or expected.is_complex():
         return True
     *noise, wrong = (int((each != expected).sum()) for each in others)
-    return wrong <= 4 * max(noise) + expected.numel() // 100
+    return wrong <= 4 * max(noise, default=0) + expected.numel() // 100

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from padlight import compat
-from padlight.runtimes.agreement import agrees, strided_copy
+from padlight.runtimes.agreement import agreement_with, strided_copy
 from padlight.runtimes.library import checking_layout, compile_library, suits_library
 from padlight.runtimes.rewrites.activations import share_sigmoids
 from padlight.runtimes.rewrites.checks import keep_checks, raising
@@ -34,7 +34,7 @@ _NARROW_ROW = 8
 def compile_graph(
     graph: GraphModule, inputs: List[Tensor], gradients: int, is_scaled: bool, progress: bool
 ) -> Callable[..., Sequence[Tensor]]:
-    """``graph`` compiled, or as it is if that fails or changes its results. The arguments are as in ``agrees``.
+    """``graph`` compiled, or as it is if that fails or changes its results. Its arguments are as in ``agreement_with``.
 
     Its ``meta`` may list the capacities that were ``learned``, as in ``skip_spare_slots``.
     """
@@ -42,17 +42,19 @@ def compile_graph(
         return _uncompiled(graph, "it changes a tensor that shares memory with another", "Take the view in the step.")
     with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
         try:
-            hashing = _copy(graph)
-            if all(tensor.is_cpu for tensor in inputs):
+            hashing, on_cpu = _copy(graph), all(tensor.is_cpu for tensor in inputs)
+            if on_cpu:
                 hash_draws(hashing)
+            agrees = agreement_with(hashing, inputs, gradients, is_scaled)
+            if on_cpu:
                 shorter = _copy(hashing)
                 with suppress(Exception):  # Inductor cannot compile every operator for a size that it does not know.
                     if skip_spare_slots(shorter, graph.meta.get("learned", ())):
                         compiled = rewrite_and_compile(shorter, inputs)
-                        if agrees(compiled, hashing, inputs, gradients, is_scaled):
+                        if agrees(compiled):
                             return compiled
             compiled = rewrite_and_compile(hashing, inputs)
-            if agrees(compiled, hashing, inputs, gradients, is_scaled):
+            if agrees(compiled):
                 return compiled
             cause, advice = "Inductor's code gives other numbers", "Another version of torch may compile it correctly."
         except Exception as error:

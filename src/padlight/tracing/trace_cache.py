@@ -196,7 +196,7 @@ class TraceCache:
 
         def retrace(spec: StepSpec, inputs: Inputs) -> Trace:
             weights = batch_weights and batch_weights.to(device_of(spec.model, inputs))
-            again = trace_step(spec, inputs, self.settings, weights)
+            again = trace_step(spec, inputs, trace.settings, weights)  # Without passes, if those have declined.
             self.rewrite(again)
             return again
 
