@@ -168,6 +168,9 @@ def test_a_step_with_learned_capacities_ends_after_the_last_row_in_use(rewritten
     monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
     graphs = [graph(nodes, 3 * nodes, index) for index, nodes in enumerate([300, 500, 450, 400, 20, 90])]
     module = Learner(GAT(4, 4, 1), lambda net, batch: net(batch.x, batch.edge_index).sin().mean())
+    slots, drop = [], spare_slots._Tails.drop
+    monkeypatch.setattr(spare_slots._Tails, "drop", lambda tails: slots.append(tails.slots) or drop(tails))
     eager, cut = (fitted(each, module, lambda: DataLoader(graphs, 2)) for each in ("eager", "compiled"))
     close(cut.steps, eager.steps)
+    assert slots == [1344, 1344 + 3968]  # The nodes, and the edges with their self-loops.
     assert spare_slots._head in rewritten and rewritten.count("output") == 1  # A second graph would be the fallback.

@@ -1,6 +1,7 @@
 """Replaying traced steps in this process: which trace is valid, and how it is prepared and called."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections import Counter
@@ -427,7 +428,9 @@ def _mark_learned_capacities(trace: Trace, inputs: Inputs) -> None:
     """They have a margin that most batches leave empty, unlike those that a loader packs its graphs into."""
     if not any("fixed" in node.meta for node in inputs_of(trace.graph)):
         computed = [guard.capacity for guard in trace.checks if guard.capacity]
-        trace.graph.meta["learned"] = {*computed, *(inputs.capacities.values() if inputs.has_learned_sizes else ())}
+        learned = {*computed, *(inputs.capacities.values() if inputs.has_learned_sizes else ())}
+        # Edges with self-loops have the slots of both edges and nodes.
+        trace.graph.meta["learned"] = {*learned, *map(sum, itertools.combinations(learned, 2))}
 
 
 def _simplify(trace: Trace) -> None:

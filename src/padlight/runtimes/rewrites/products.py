@@ -47,9 +47,11 @@ def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> Tuple[str, int]:
         return "convolution" if not has_avx512 and inner >= _WIDE_ROW and rows >= _MANY_ROWS else "onednn", 1
     # What is left are the gradients of weights, which add up over all rows of a batch.
     if has_avx512 and work >= _ONEDNN_WORK and rows >= _FEW_COLUMNS:
-        # On one thread, torch would not give that convolution to oneDNN.
-        is_long = left.numel() >= _CACHED_ENTRIES and left.t().is_contiguous() and torch.get_num_threads() > 1
-        return "filter_gradient" if is_long else "onednn", 1
+        is_long, are_rows = left.numel() >= _CACHED_ENTRIES, left.t().is_contiguous() and right.is_contiguous()
+        if is_long and are_rows and torch.get_num_threads() > 1:  # On one, torch would not give it to oneDNN.
+            return "filter_gradient", 1
+        if columns >= (_WIDE_ROW if is_long else 2 * _FEW_COLUMNS):  # Fewer do not repay a transposed copy.
+            return "onednn", 1
     if 1 < columns < min(_FEW_COLUMNS, rows):
         return "transposed", _parts(right.t(), left.t())
     return "plain", _parts(left, right) if columns >= _FEW_COLUMNS else 1
