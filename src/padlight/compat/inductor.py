@@ -37,8 +37,9 @@ def inductor_options(draws: bool, is_serial: bool, is_narrow: bool, on_cpu: bool
     known = {"cpp.vec_isa_ok": True} if capability in ("AVX2", "AVX512") else {}
     # A CPU would compute a tensor again for each user, such as a norm's result for each edge that gathers it.
     stored = {"realize_reads_threshold": 1} if on_cpu else {}
-    # A GPU's kernels are worth joining even if all that they share is a count.
-    joined = {} if on_cpu else {"score_fusion_memory_threshold": 1}
+    # A GPU's kernels are worth joining even if all that they share is a count. A CPU gains nothing from trying distant
+    # loops that share a mask, which may take a third of the compiler's time.
+    joined = {"max_fusion_buffer_group_pairwise_attempts": 8} if on_cpu else {"score_fusion_memory_threshold": 1}
     return {
         **(in_order if draws else {}),
         **({"cpp.threads": 1} if is_serial else otherwise),
