@@ -28,7 +28,7 @@ SWITCHES = {
     "onednn": (f"{REWRITES}.products.prefers_onednn", nothing),
     "spare-slots": ("runtimes.compile.skip_spare_slots", nothing),
     "spare-masks": ("runtimes.replay.drop_spare_masks", nothing),
-    "kept-memory": ("training.strategies.static.keep_freed_memory", nothing),
+    "heap": ("compat.returning_large_blocks", nullcontext),
     "kept-samples": ("sampling.steps.room_for_steps", lambda sampler: 0),
 }
 

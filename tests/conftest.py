@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from padlight.batching.padding import fixed_size
+from padlight.compat import inductor
 from padlight.runtimes.ipu.base import IPURuntime
 
 settings.register_profile(
@@ -18,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+inductor.PRECOMPILES_HEADERS = True
 
 
 def pytest_addoption(parser):

@@ -506,7 +506,8 @@ def test_inductor_leaves_loops_over_indices_scalar_and_compiles_its_files_side_b
     compat.build_library(graph, inputs, compat.inductor_options(False, True, False), tmp_path)
     code = "".join(path.read_text() for path in tmp_path.glob("*.cpp"))
     assert "Vectorized<float>::loadu" in code and "VectorizedN<int64_t" not in code
-    assert sum("wrapper.cpp" in command for command in in_main_thread[False]) == 1
+    aside = [command for command in in_main_thread[False] if str(tmp_path) in command]  # The probes' lie elsewhere.
+    assert len(aside) == 1 and "wrapper.cpp" in aside[0]
     assert probing == [False]
 
 

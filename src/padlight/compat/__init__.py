@@ -5,6 +5,7 @@ Those of Lightning are in ``padlight.training.lightning_private``, as the lower 
 
 # ruff: noqa: F401
 from padlight.compat.adam import FUSES_ON_CPU, fusing_groups
+from padlight.compat.heap import returning_large_blocks
 from padlight.compat.inductor import (
     CAN_COMPILE,
     build_library,

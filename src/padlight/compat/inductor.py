@@ -1,5 +1,6 @@
 """Compiling a graph with Inductor, which has no public entry for a graph that Dynamo did not make."""
 
+import gc
 import hashlib
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,8 @@ from padlight.compat.onednn import call_onednn_directly
 # Torch's version is no plain string: it compares as a version, and a nightly build comes before its release.
 HAS_FUSION_FIX = torch.__version__ >= "2.14"
 CAN_COMPILE = torch.__version__ >= "2.11"
+# They take longer to make than a run gains by them. The tests build many libraries, and so switch them on.
+PRECOMPILES_HEADERS = False
 TOOLCHAIN_ERRORS = ("InvalidCxxCompiler", "CppCompileError", "TritonMissing", "GPUTooOldForTriton")
 
 
@@ -54,21 +57,15 @@ def compile_with_inductor(
     graph: GraphModule, examples: Sequence[Tensor], options: Optional[Dict[str, Any]] = None
 ) -> Callable[..., Sequence[Tensor]]:
     """Compile ``graph`` for inputs like ``examples``."""
-    from torch import _inductor  # Takes seconds to import.
-
-    call_onednn_directly()
     constants = repr([(value.dtype, value.tolist()) for value in graph.buffers()])
     # The cache above Inductor's does not tell constant tensors apart by their values, so the tag has to.
     tagged = _tagging_cache(hashlib.sha256(constants.encode()).hexdigest())
-    with _fusing_in_order(), _with_scalar_index_loops(), tagged, _of_fixed_sizes(examples) as fakes:
-        return _inductor.compile(graph, list(fakes), options)
+    with tagged, _compiling(examples) as fakes:
+        return torch._inductor.compile(graph, list(fakes), options)
 
 
 def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[str, Any], folder: Path) -> List[Path]:
     """Compile a graph for the CPU in ``folder``. Return the shared library, and any list of operators that it needs."""
-    from torch import _inductor
-
-    call_onednn_directly()
     # It would be compiled for these and not for the examples, and refused if passes have made some in other fake modes.
     for node in graph.graph.nodes:
         node.meta.pop("val", None)
@@ -76,11 +73,10 @@ def build_library(graph: GraphModule, examples: Sequence[Tensor], options: Dict[
     options = {"aot_inductor.output_path": str(folder), "pattern_matcher": False, **options}
     # The wrapper only calls kernels, and takes most of the compiler's time if it is optimised.
     options["aot_inductor.compile_wrapper_opt_level"] = "O0"
-    # Precompiled headers take longer to make than a run gains by them, as they speed up only the shorter file.
-    options["aot_inductor.precompile_headers"] = False
-    building, probing = _building_side_by_side(), _probing_meanwhile(options)
-    with _fusing_in_order(), _with_scalar_index_loops(), building, probing, _of_fixed_sizes(examples) as fakes:
-        path = Path(str(_inductor.aot_compile(graph, tuple(fakes), options=options)))
+    options["aot_inductor.precompile_headers"] = PRECOMPILES_HEADERS
+    options["size_asserts"] = False  # They would be compiled, but run only if the environment asks for them.
+    with _compiling(examples) as fakes, _building_side_by_side(), _probing_meanwhile(options):
+        path = Path(str(torch._inductor.aot_compile(graph, tuple(fakes), options=options)))
     return [each for each in (path, path.with_suffix(".json")) if each.exists()]
 
 
@@ -88,6 +84,8 @@ def promise_range(size: int, least: int, most: int) -> None:
     """Tell the compiler the bounds of a size that the graph computes."""
     torch._check(size >= least)
     torch._check(size <= most)
+    # Without a guess at it, Inductor joins no loops of that size. Early versions take none.
+    getattr(torch._dynamo, "override_optimization_hint", lambda *_: None)(size, most)
 
 
 def load_library(path: Path) -> Callable[..., List[Tensor]]:
@@ -121,6 +119,18 @@ def compiler_settings() -> List[Any]:
 def processor() -> Dict[str, Any]:
     """Return the processor's name and instruction sets, as far as torch tells them."""
     return dict(getattr(torch.cpu, "get_capabilities", lambda: {})())
+
+
+@contextmanager
+def _compiling(examples: Sequence[Tensor]) -> Iterator[List[Tensor]]:
+    """Set Inductor up, and give what it is to take for the ``examples``."""
+    with patches.COLLECTION_THRESHOLD.setting(gc.get_threshold, lambda counts: gc.set_threshold(*counts), (50_000,)):
+        import torch._inductor  # noqa: F401
+
+        if all(each.is_cpu for each in examples):
+            call_onednn_directly()
+        with _fusing_in_order(), _with_scalar_index_loops(), _of_fixed_sizes(examples) as fakes:
+            yield fakes
 
 
 @contextmanager

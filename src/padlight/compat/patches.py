@@ -275,7 +275,8 @@ CPP_BUILDER = Patch(
 VECTOR_PROBES = Patch(
     "Inductor's `valid_vec_isa_list`",
     IN_COMPILER,
-    "Inductor waits for test programs to compile, which can be done while it lowers the graph.",
+    "Inductor waits for test programs to compile, which can be done while it lowers the graph. "
+    "Another thread that asks meanwhile waits for the same answer.",
     f"{_TORCH}/_inductor/cpu_vec_isa.py",
 )
 EXPORT_SHADOWS = Patch(
@@ -311,6 +312,19 @@ GARBAGE_COLLECTOR = Patch(
     "It is off while a step is recorded. It calls Python functions at any time, which would pass for the step's. "
     "During the capture of a CUDA graph, it could destroy another.",
     f"{_PYTHON}/Doc/library/gc.rst",
+)
+COLLECTION_THRESHOLD = Patch(
+    "The threshold of Python's garbage collector",
+    SETTING,
+    "It is raised while Inductor compiles, which would spend a sixth of its time searching for cycles.",
+    f"{_PYTHON}/Doc/library/gc.rst",
+)
+HEAP = Patch(
+    "glibc's `M_MMAP_THRESHOLD` and `M_TRIM_THRESHOLD`",
+    SETTING,
+    "They are lowered while a step is traced and compared, to save memory. glibc cannot restore them, so they then stay "
+    "at 32 and 64 MiB, the most that it would choose itself. They are left alone if the environment tunes `malloc`.",
+    "https://man7.org/linux/man-pages/man3/mallopt.3.html",
 )
 SYNC_DEBUG_MODE = Patch(
     "`torch.cuda.set_sync_debug_mode`",

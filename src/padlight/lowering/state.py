@@ -77,6 +77,7 @@ class Hints:
         scopes: The globals in which ``len`` and the like are shadowed, each with the names.
         may_pin: Whether Python may take a count as a constant. That is futile unless each batch is the same graph.
         needs_values: Whether a run on real tensors has to come first, to find the numbers that the step computes.
+        has_run_forward: Whether such a run has been tried without a backward pass.
         needs_eager_run: Whether an eager run has to come first, to fill a cache or to import a module.
         takes_shortcuts: Whether a result may be computed around tensors that torch would compute it from.
         made_eagerly: The caches and modules that have had that run.
@@ -89,6 +90,7 @@ class Hints:
     scopes: Dict[int, Tuple[Dict[str, Any], Set[str]]] = field(default_factory=dict)
     may_pin: bool = False
     needs_values: bool = False
+    has_run_forward: bool = False
     needs_eager_run: bool = False
     takes_shortcuts: bool = True
     made_eagerly: Set[object] = field(default_factory=set)

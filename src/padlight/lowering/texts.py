@@ -18,11 +18,9 @@ def stand_in(value: Callable[[], Any], render: Callable[[Any], str], outline: st
     A library only makes messages from such strings, so it gets the plain ``outline``.
     """
     state = LOWERING.get()
-    if state is None:
-        return outline
-    frames = current_frames()  # The last three are padlight's own.
-    if not is_called_by_user(frames[-4::-1]):
+    # The last three are padlight's own. In a variable, the frames would form a cycle that keeps all their tensors.
+    if state is None or not is_called_by_user(current_frames()[-4::-1]):
         return outline
     text = f"<{outline}, text {len(state.texts)}>"
-    state.texts[text] = Text(value(), render, frames)
+    state.texts[text] = Text(value(), render, current_frames())
     return text

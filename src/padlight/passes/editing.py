@@ -60,8 +60,9 @@ def put_in_order(graph: Graph) -> None:
 
 
 def blank_for(node: Node) -> Tensor:
+    """A size may be a node too, and stands for itself."""
     value = node.meta["val"]
-    return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device) if isinstance(value, Tensor) else value
 
 
 def is_discrete(value: object) -> bool:

@@ -40,7 +40,8 @@ def compile_graph(
     """
     if writes_shared_memory(graph, inputs):
         return _uncompiled(graph, "it changes a tensor that shares memory with another", "Take the view in the step.")
-    with stopwatch("Compiling the step", progress), torch.inference_mode(False), torch.no_grad():
+    watch = stopwatch("Compiling the step", progress)
+    with watch, torch.inference_mode(False), torch.no_grad(), compat.returning_large_blocks():
         try:
             hashing, on_cpu = _copy(graph), all(tensor.is_cpu for tensor in inputs)
             if on_cpu:

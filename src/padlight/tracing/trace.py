@@ -3,9 +3,9 @@
 import functools
 import operator
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, NoReturn, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -307,7 +307,7 @@ def _lowered(
                 if hints.needs_eager_run:
                     hints.needs_eager_run = False
                     run_eagerly(spec, inputs, settings)
-                if hints.needs_values:
+                if hints.needs_values and not _runs_forward(spec, inputs, settings, batch_weights, hints):
                     run_with_values(spec, inputs, settings, batch_weights, hints)
                 return _traced(spec, inputs, settings, batch_weights, hints)
         except Restart:
@@ -367,6 +367,24 @@ def run_with_values(
     same_draws = torch.random.fork_rng([lowering.device] if lowering.device.type == "cuda" else [])
     with same_draws, standing_in(slots, state), torch.set_grad_enabled(settings.differentiate or settings.grad_enabled):
         record_step(spec, inputs, lowering, None, batch_weights, wanted, copies)
+
+
+def _runs_forward(
+    spec: StepSpec, inputs: Inputs, settings: TraceSettings, batch_weights: Optional[BatchWeights], hints: Hints
+) -> bool:
+    """Try ``run_with_values`` once with nothing saved for a backward pass, as no pass has shrunk its tensors yet."""
+
+    def restart(saved: object) -> NoReturn:
+        raise Restart
+
+    if settings.differentiate and not hints.has_run_forward:
+        hints.has_run_forward = True
+        # `torch.func` refuses such hooks. Any other error comes again in the whole run.
+        with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(id, restart):
+            forward = replace(settings, differentiate=False, grad_enabled=True)
+            run_with_values(spec, inputs, forward, batch_weights, hints)
+            return True
+    return False
 
 
 def _traced(

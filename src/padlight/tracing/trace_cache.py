@@ -143,7 +143,8 @@ class TraceCache:
             failed = failed or guard
         may_trace = may_trace and self._may_trace(inputs, failed, is_stale)
         while may_trace:
-            with compat.without_operator_modes():  # A profiler's mode is to see the replay, and to see it once.
+            # A profiler's mode is to see the replay, and to see it once.
+            with compat.without_operator_modes(), compat.returning_large_blocks():
                 trace = self._new(inputs, batch_weights)
             values = trace.values(inputs, self.spec.arguments)
             yield trace, values

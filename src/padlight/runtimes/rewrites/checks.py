@@ -88,7 +88,7 @@ class _Checks:
     def call(self, target: Callable[..., object], *args: Argument) -> Node:
         node = self.graph.call_function(target, args)
         with compat.without_values():  # The nodes' own values come from several fake modes, which do not mix.
-            node.meta["val"] = target(*map_arg(args, _example_for))
+            node.meta["val"] = target(*map_arg(args, blank_for))
         return node
 
     def _index(self, index: Any, start: int, end: int) -> Node:
@@ -118,11 +118,6 @@ class _Checks:
             self.flags[flag] = kind, message
         else:
             self.graph.call_function(aten._assert_async.msg, (self.call(aten.logical_not.default, flag), message))
-
-
-def _example_for(node: Node) -> Argument:
-    """A size may be a node too, after ``skip_spare_slots``."""
-    return node.meta["val"] if isinstance(node.meta["val"], int) else blank_for(node)
 
 
 def _is_clamped(node: Node, start: int, end: int) -> bool:

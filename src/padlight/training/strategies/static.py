@@ -23,7 +23,6 @@ from padlight.runtimes.base import Gradients, Update
 from padlight.runtimes.captures import CudaGraphs
 from padlight.runtimes.cuda import CudaRuntime
 from padlight.runtimes.fused_update import fusing
-from padlight.runtimes.heap import keep_freed_memory
 from padlight.runtimes.packing import stacked
 from padlight.runtimes.replay import ReplayRuntime
 from padlight.tracing.recording import StepSpec, loss_of
@@ -75,7 +74,6 @@ class StaticStrategy(TracedStrategy[ReplayRuntime], OneOrMoreProcesses):
             return CudaRuntime(bool(self.compile), CudaGraphs(self.root_device))
         if self.root_device.type != "cpu":
             raise ValueError(f"strategy='static' runs on CPU or CUDA, not {self.root_device}. Pass accelerator='cpu'.")
-        keep_freed_memory()
         return ReplayRuntime(bool(self.compile))
 
     def setup(self, trainer: Trainer) -> None:
