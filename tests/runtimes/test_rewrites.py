@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from padlight import compat
 from padlight.runtimes.compile import rewrite_for_speed
-from padlight.runtimes.rewrites import activations, products, segments
+from padlight.runtimes.rewrites import activations, loops, products, segments, spare_slots
 from padlight.runtimes.rewrites.indexing import rewrite_indexing
 from padlight.runtimes.rewrites.spare_masks import drop_spare_masks
 
@@ -153,7 +153,7 @@ def test_an_activation_and_its_derivatives_share_one_exponential_and_keep_their_
     graph = make_fx(step, tracing_mode="fake")(x.requires_grad_())
     activations.share_sigmoids(graph)
     graph.recompile()
-    assert graph.code.count("_exponentials(") == is_shared
+    assert graph.code.count("_exponentials(") == is_shared and not (is_shared and "aten.sigmoid.default" in graph.code)
     with torch.no_grad():
         found = graph(x)
     exact = step(x.double())
@@ -200,6 +200,22 @@ def dense_layers(x, first, second, bias):
 
 def dense_inputs(dtype=torch.float32):
     return [torch.randn(shape, dtype=dtype) / 8 for shape in [(1610, 3), (128, 3), (128, 128), (128,)]]
+
+
+def test_a_factor_for_each_row_is_stored_although_its_tail_is_cut(monkeypatch):
+    def step(x, lengths, real):
+        mask, factor = real[:, None], lengths.cos()
+        return [torch.where(mask, x * factor[:, None], 0).sum(0), factor.mean()]
+
+    monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
+    given = torch.randn(512, 16), torch.randn(512), torch.arange(512) < 100
+    graph = make_fx(step, tracing_mode="fake")(*given)
+    assert spare_slots.skip_spare_slots(graph, [512])
+    loops.store_broadcast_operands(graph)
+    graph.recompile()
+    (cosine,) = (node for node in graph.graph.nodes if node.target is torch.ops.aten.cos.default)
+    assert torch.ops.aten.as_strided.default in [user.target for user in cosine.users]
+    torch.testing.assert_close(graph(*given), step(*given))
 
 
 def rewritten(graph, on_cpu):

@@ -41,8 +41,8 @@ def share_sigmoids(module: GraphModule) -> None:
 
 def _unscaled(x: Any, beta: float, user: Node) -> Tuple[Node, float]:
     """The second derivative of a softplus has the sigmoid of a product with its ``beta``."""
-    is_scaled = user.target is aten.sigmoid.default and x.target is aten.mul.Tensor and not isinstance(x.args[1], Node)
-    return x.args if is_scaled else (x, beta)
+    is_scaled = x.target in (aten.mul.Scalar, aten.mul.Tensor) and not isinstance(x.args[1], Node)
+    return x.args if is_scaled and user.target is aten.sigmoid.default else (x, beta)
 
 
 def _exponentials(x: Tensor, beta: float) -> Shared:

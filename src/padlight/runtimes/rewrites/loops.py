@@ -38,10 +38,16 @@ def store_broadcast_operands(module: GraphModule) -> None:
         operand
         for node in module.graph.nodes
         if _is_pointwise(node) and node.meta["val"].numel() >= _LARGE
-        for operand in map(viewed, node.all_input_nodes)
+        for operand in map(_source, node.all_input_nodes)
         if _is_pointwise(operand) and operand.meta["val"].numel() * _REPEATS <= node.meta["val"].numel()
     ]
     store(module, operands)
+
+
+def _source(node: Node) -> Node:
+    """What it is a view of, or the head of, as in ``spare_slots``."""
+    base = viewed(node)
+    return _source(base.all_input_nodes[0]) if base.meta.get("is_head") else base
 
 
 def multiply_by_casts(module: GraphModule) -> None:

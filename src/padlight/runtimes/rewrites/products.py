@@ -14,7 +14,8 @@ _FEW_COLUMNS, _ROWS_IN_A_PART = 16, 128
 _WIDE_ROW, _MANY_ROWS = 96, 256
 # In multiplications. Below this, its longer set-up outweighs its faster loops. With AVX2 they gain far less.
 _ONEDNN_WORK, _AVX2_FACTOR = 1 << 22, 16
-_CACHED_ENTRIES = 3 << 17  # A larger matrix is slow to transpose.
+_CACHED_ENTRIES = 1 << 18  # A larger matrix is slow to transpose.
+_SMALL_WEIGHT = 1 << 16  # One copy in the other order is then quicker than oneDNN's own, which each thread makes.
 
 
 def prefers_onednn() -> bool:
@@ -59,12 +60,12 @@ def _way_of(left: Tensor, right: Tensor, has_onednn: bool) -> Tuple[str, int]:
 
 def _product(way: str, parts: int, left: Tensor, right: Tensor, bias: Optional[Tensor] = None) -> Tensor:
     if way == "onednn":
-        transposes = right.stride(1) != 1
+        transposes = right.stride(1) != 1 and right.numel() > _SMALL_WEIGHT
         product = torch.ops.padlight.product(left, right.t() if transposes else right, transposes)
     elif way == "convolution":
         product = torch.ops.padlight.convolution(left, right.t().contiguous())
     elif way == "filter_gradient":
-        product = torch.ops.padlight.filter_gradient(left.t(), right)
+        product = _filter_gradient(left.t(), right)
     elif way == "transposed":  # With few columns, MKL is four times slower than with few rows.
         product = _split_product(right.t(), left.t(), parts).t().contiguous()
     else:
@@ -110,6 +111,3 @@ LIBRARY.impl("product", lambda x, y, transposes: x.new_empty(x.size(0), y.size(0
 LIBRARY.define("convolution(Tensor input, Tensor weight) -> Tensor")
 LIBRARY.impl("convolution", _convolution, "CPU")
 LIBRARY.impl("convolution", lambda input, weight: input.new_empty(input.size(0), len(weight)), "Meta")
-LIBRARY.define("filter_gradient(Tensor gradient, Tensor input) -> Tensor")
-LIBRARY.impl("filter_gradient", _filter_gradient, "CPU")
-LIBRARY.impl("filter_gradient", lambda gradient, input: input.new_empty(gradient.size(1), input.size(1)), "Meta")

@@ -78,7 +78,7 @@ class _Tails:
                         how: Tuple[Any, Any] = (_whole, self.slots) if each in self.cut else (_head, rows)
                         with self.graph.inserting_before(node):
                             resized[each] = self.graph.call_function(how[0], (each, how[1]))
-                        resized[each].meta["val"] = each.meta["val"]
+                        resized[each].meta.update(val=each.meta["val"], is_head=each not in self.cut)
                     node.replace_input_with(each, resized[each])
             if node in self.cut:
                 node.args = with_rows(node, rows)  # type: ignore[arg-type]
