@@ -7,13 +7,15 @@ import math
 import pytest
 import torch
 import torch_geometric.nn as gnn
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch_geometric.data import Data
 
 import padlight
 from padlight import Budget, PaddedDataModule, Target, create_dataloader
-from padlight.geometry import extras, search
+from padlight.geometry import cells, extras, search
 from padlight.lowering.rules import neighbors
 from padlight.tracing import trace_cache
 
@@ -72,6 +74,44 @@ def test_graphs_equal_the_brute_force_list_in_order(library, loop, at_once, monk
     pos = torch.randn(len(batch), 3, dtype=torch.float64)
     expected = brute_knn_graph(pos, 3, batch, loop, cosine=True).flip(0)
     assert torch.equal(library.knn_graph(pos, 3, batch, loop, "target_to_source", True), expected)
+
+
+SHAPES = {
+    "normal": lambda points: points,
+    "tied": lambda points: (4 * points).round() / 4 + 4096,
+    "clustered": lambda points: points**5,
+    "flat": lambda points: points * (torch.arange(points.size(1)) == 0),
+    "wide": lambda points: points.index_fill(0, torch.arange(0, len(points), 3), 1e6).cumsum(1) + points,
+    "with NaN": lambda points: torch.where(points > 2, math.nan, torch.where(points < -2, -math.inf, points)),
+}
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 100)), min_size=1, max_size=3),
+    dimensions=st.integers(1, 3),
+    shape=st.sampled_from(list(SHAPES)),
+    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+    most=st.sampled_from([1, 5, 400]),
+    r=st.sampled_from([0.01, 0.25, torch.tensor(0.5), 3.0]),
+)
+def test_cell_lists_find_what_comparing_all_pairs_finds(sizes, dimensions, shape, dtype, most, r):
+    torch.manual_seed(0)
+    ptr_x, ptr_y = F.pad(torch.tensor(sizes).t(), (1, 0)).cumsum(1)
+    x, y = (SHAPES[shape](torch.randn(ptr[-1], dimensions)).to(dtype) for ptr in (ptr_x, ptr_y))
+    searches = [(x, y, ptr_x, ptr_y, most), (x, y, ptr_x, ptr_y, most, r), (x, x, ptr_x, ptr_x, most, r, False, True)]
+    expected = [search.neighbor_pairs(*each) for each in searches]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "_LARGE_CLOUD", 0)
+        patch.setattr(cells, "_COST", 1)
+        patch.setattr(cells, "_CANDIDATES_AT_ONCE", 500)
+        assert all(torch.equal(search.neighbor_pairs(*each), pairs) for each, pairs in zip(searches, expected))
+
+
+@pytest.mark.parametrize("find", [lambda pos: gnn.knn_graph(pos, 8), lambda pos: gnn.radius_graph(pos, 0.1)])
+def test_in_a_large_cloud_few_points_are_compared_with_all_others(find, monkeypatch):
+    rows, table = [], search.neighbor_table
+    monkeypatch.setattr(search, "neighbor_table", lambda x, y, *args: rows.append(len(y)) or table(x, y, *args))
+    assert find(torch.rand(4000, 3)).size(1) > 4000 * 7 and sum(rows) < 100
 
 
 @pytest.mark.parametrize("sizes", [([4, 0, 9], [2, 3, 1, 2]), ([4, 6, 3], [0, 5])])
@@ -224,6 +264,17 @@ def test_a_point_is_compared_with_its_own_graph_only(batch_size, widths):
     data = clouds([5, 9, 7, 3] * 40)
     trainer("static", max_epochs=1).fit(Module(Energy()), PaddedDataModule(data, batch_size=batch_size))
     assert set(widths) == {9}
+
+
+@pytest.mark.parametrize("runtime", ["static", slow("compiled")])
+def test_a_trace_searches_large_clouds_by_cells(runtime, widths, monkeypatch):
+    monkeypatch.setattr(neighbors, "_LARGE_CLOUD", 60)
+    monkeypatch.setattr(search, "_LARGE_CLOUD", 60)
+    data = clouds([70, 1, 90, 5, 65, 8])
+    for cloud in data:
+        cloud.pos *= 4
+    assert_trains_as_brute_force(runtime, Module(Energy()), data, PaddedDataModule(data, batch_size=2))
+    assert not widths
 
 
 def outgrowing_stream():

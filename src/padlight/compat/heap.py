@@ -14,7 +14,7 @@ _LARGEST = 1 << 25  # glibc's own limit, to which it raises the threshold as it 
 
 
 def returning_large_blocks() -> ContextManager[None]:
-    """For work that runs once. Afterwards freed blocks are kept, so that their pages do not fault again in each step."""
+    """For work that runs once. Afterwards freed blocks are kept, so that their pages do not fault in each step."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) and "ARENA" not in name for name in os.environ)
     if is_tuned or platform.libc_ver()[0] != "glibc":
         return nullcontext()

@@ -322,8 +322,9 @@ COLLECTION_THRESHOLD = Patch(
 HEAP = Patch(
     "glibc's `M_MMAP_THRESHOLD` and `M_TRIM_THRESHOLD`",
     SETTING,
-    "They are lowered while a step is traced and compared, to save memory. glibc cannot restore them, so they then stay "
-    "at 32 and 64 MiB, the most that it would choose itself. They are left alone if the environment tunes `malloc`.",
+    "They are lowered while a step is traced and compared, to save memory. glibc cannot restore them, so they "
+    "then stay at 32 and 64 MiB, the most that it would choose itself. They are left alone if the environment tunes "
+    "`malloc`.",
     "https://man7.org/linux/man-pages/man3/mallopt.3.html",
 )
 SYNC_DEBUG_MODE = Patch(

@@ -10,9 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from padlight.geometry.cells import MOST_DIMENSIONS, CellSearch
+
 Distances = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 2**20  # An eager search goes through large point clouds in parts of about this size.
+_LARGE_CLOUD = 1024  # From so many points on, cell lists are faster.
+_SAMPLED, _FIRST_GUESS = (
+    16,
+    2.5,
+)  # So many rows give the usual squared distance, and cells start at this multiple of it.
 
 
 def neighbor_pairs(
@@ -33,23 +40,60 @@ def neighbor_pairs(
     check_arguments(x, y, ptr_x, ptr_y, most, r)
     if has_torch_function((x, y)):  # A trace has a rule for the search as a whole.
         return handle_torch_function(neighbor_pairs, (x, y), x, y, ptr_x, ptr_y, most, r, cosine, skips_own)
-    pairs = [torch.empty(2, 0, dtype=torch.long, device=x.device)]
+    return find_pairs(x, y, ptr_x, ptr_y, most, r, cosine, skips_own)
+
+
+def find_pairs(
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Optional[Tensor],
+    ptr_y: Optional[Tensor],
+    most: int,
+    r: Any,
+    cosine: bool,
+    skips_own: bool,
+) -> Tensor:
+    """``neighbor_pairs`` on tensors that have values."""
+    empty = torch.empty(2, 0, dtype=torch.long, device=x.device)
     if not (len(x) and len(y) and most):
-        return pairs[0]
+        return empty
     ptr_x, ptr_y = (torch.tensor([0, len(z)]) if ptr is None else ptr for z, ptr in ((x, ptr_x), (y, ptr_y)))
     ptr_x, ptr_y = ptr_x.to(x.device, torch.long), ptr_y.to(x.device, torch.long)
     ptr_x = ptr_x[torch.arange(len(ptr_y), device=x.device).clamp(max=len(ptr_x) - 1)]
     graphs = torch.repeat_interleave(ptr_y.diff())
     if len(graphs) != len(y) or ptr_x[-1] > len(x):
         raise ValueError(f"The batch vectors do not fit the {len(x)} and {len(y)} points. Give each point one entry.")
-    for rows in torch.arange(len(y), device=x.device).split(_PAIRS_AT_ONCE // max(int(ptr_x.diff().max()), 1) + 1):
-        graph = graphs[rows]
-        ptr = ptr_x[int(graph[0]) : int(graph[-1]) + 2]
-        width = max(int(ptr.diff().max()), 1)
-        own = rows if skips_own else None
-        neighbors, found = neighbor_table(x, y[rows], ptr, graph - graph[0], width, min(most, width), r, cosine, own)
-        pairs.append(torch.stack([rows[:, None].expand_as(found)[found], neighbors[found]]))
-    return torch.cat(pairs, 1)
+    largest = int(ptr_x.diff().max())
+
+    def among_all(wanted: Tensor) -> Tensor:
+        parts = [empty]
+        for rows in wanted.split(_PAIRS_AT_ONCE // max(largest, 1) + 1) if len(wanted) else ():
+            graph = graphs[rows]
+            ptr = ptr_x[int(graph[0]) : int(graph[-1]) + 2]
+            width, own = max(int(ptr.diff().max()), 1), rows if skips_own else None
+            neighbors, found = neighbor_table(
+                x, y[rows], ptr, graph - graph[0], width, min(most, width), r, cosine, own
+            )
+            parts.append(torch.stack([rows[:, None].expand_as(found)[found], neighbors[found]]))
+        return torch.cat(parts, 1)
+
+    every = torch.arange(len(y), device=x.device)
+    if largest < _LARGE_CLOUD or not suits_cells(x, r, cosine):
+        return among_all(every)
+    graphs_x = torch.bucketize(torch.arange(len(x)), ptr_x, right=True)  # With one more for each end, outside ptr_x.
+    cells = CellSearch(x, y, graphs_x, graphs + 1, most, skips_own)
+    if r is None:
+        sampled = cells.distances(*among_all(every[:: len(y) // _SAMPLED + 1]))
+        parts, left = cells.pairs(_FIRST_GUESS * float(sampled[sampled > 0].median()), are_nearest=True)
+    else:
+        parts, left = cells.pairs(r * r, are_nearest=False)
+    pairs = torch.cat([*parts, among_all(left)], 1)
+    return pairs[:, pairs[0].sort(stable=True)[1]]
+
+
+def suits_cells(x: Tensor, r: Any, cosine: bool) -> bool:
+    has_one_radius = not isinstance(r, Tensor) or r.dim() == 0
+    return x.is_cpu and 0 < x.size(1) <= MOST_DIMENSIONS and has_one_radius and not cosine
 
 
 def check_arguments(x: Tensor, y: Tensor, ptr_x: Optional[Tensor], ptr_y: Any, most: int, r: Optional[float]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padlight.geometry import extras
 from padlight.geometry.neighbor_lists import UNSORTED, sorted_batch
-from padlight.geometry.search import feature_by_feature, neighbor_pairs, neighbor_table
+from padlight.geometry.search import feature_by_feature, find_pairs, neighbor_pairs, neighbor_table, suits_cells
 from padlight.lowering.counts import capacity, decide, hint, new_leaf, tensor_of
 from padlight.lowering.indices import is_sorted
 from padlight.lowering.masks import agreed, filled, fitted, positions, resized, static, true_entries
@@ -22,10 +22,12 @@ from padlight.lowering.tensor import Facts, Padded, SizeLike, Stock, capacities,
 from padlight.utils.patching import assigned
 
 _FEW_POINTS = 256  # Among so few, comparing all pairs costs less than checking a size after each replay.
+_LARGE_CLOUD = 2048  # From here on, the eager search by cells is faster than compiled loops over all pairs.
 _MANY_FEATURES = 8
 _CALLED_EXTRA = ContextVar("padlight_called_extra", default="")  # The namespace of its operators.
 
-# An extra's CPU kernel takes the neighbours in the order of its k-d tree, so it gets the real points itself.
+# An extra's CPU kernel takes the neighbours in the order of its k-d tree, so it gets the real points itself. So do
+# cell lists, whose sizes depend on the points, and for which `extra` is empty.
 LIBRARY.define(
     "stock_pairs(Tensor x, Tensor y, Tensor ptr_x, Tensor ptr_y, int most, Tensor? r, bool cosine, bool skips_own, "
     "str extra, int slots) -> (Tensor, Tensor)"
@@ -37,7 +39,10 @@ def _stock_pairs(
 ) -> Tuple[Tensor, Tensor]:
     cosine, skips_own, extra, slots = rest
     x, y, ptr_x, ptr_y = (each.contiguous() for each in (x, y, ptr_x, ptr_y))
-    pairs = extras.installed_pairs(extra, x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
+    if extra:
+        pairs = extras.installed_pairs(extra, x, y, ptr_x, ptr_y, most, r if r is None else float(r), cosine, skips_own)
+    else:
+        pairs = find_pairs(x[: ptr_x[-1]], y[: ptr_y[-1] - ptr_y[0]], ptr_x, ptr_y, most, r, cosine, skips_own)
     return resized(pairs, 1, slots).contiguous(), torch.tensor(min(pairs.size(1), slots))
 
 
@@ -130,10 +135,12 @@ def _neighbor_pairs(
         return Padded(of_x.new_zeros(2, 0), [2, 0])
     facts = Facts((0, max(len(x.slots), len(y.slots)) - 1), max(most, graph_y.facts.repeats))
 
-    if _CALLED_EXTRA.get() and lowering().stock_ties and x.is_cpu:
-        slots, r = capacity(y.dims[0] * most), r if r is None else torch.as_tensor(r, dtype=torch.float64).detach()
+    extra = _CALLED_EXTRA.get() if lowering().stock_ties and x.is_cpu else ""
+    if extra or (lowering().learned is not None and width >= _LARGE_CLOUD and suits_cells(x.slots, r, cosine)):
+        slots = capacity(y.dims[0] * most)
+        r = r if r is None else torch.as_tensor(r, dtype=getattr(r, "dtype", torch.float64)).detach()
         given = x.slots.detach(), y.slots.detach(), of_x, of_y, most, r, cosine, skips_own
-        pairs, count = torch.ops.padlight.stock_pairs(*given, _CALLED_EXTRA.get(), slots)
+        pairs, count = torch.ops.padlight.stock_pairs(*given, extra, slots)
         return Padded(pairs, [2, new_leaf(count, (0, slots), is_learned)], facts, zeroed=True)
 
     capacities([y.dims[0], width], itemsize=16)
