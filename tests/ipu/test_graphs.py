@@ -12,9 +12,10 @@ from torch_geometric.nn import global_add_pool
 
 import padlight
 from padlight import PaddedDataModule, TraceError, compat
+from padlight.runtimes.ipu import program
 
-from ipu_support import Calls, Ipu, Plain, by_micro_batch, hand_written, slow_on
-from support import Module, Net, graph_loss, trainer
+from ipu_support import Calls, Ipu, Plain, by_micro_batch, hand_written, in_dtype, slow_on
+from support import Module, Net, graph, graph_loss, trainer
 
 
 class Slopes(Plain):
@@ -59,6 +60,35 @@ def test_a_model_that_poptorch_could_not_trace_itself_trains_as_stock(ipu, net):
     stock = copy.deepcopy(module.net)
     ipu.trainer(callbacks=[calls]).fit(module, PaddedDataModule(train, batch_size=5))
     ipu.assert_stock_agrees(calls, module, stock, train)
+
+
+class OnEdges(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.nodes, self.edges, self.head = nn.Linear(4, 32), nn.Linear(67, 48), nn.Linear(48, 1)
+
+    def forward(self, batch):
+        h, (j, i) = self.nodes(batch.x), batch.edge_index
+        messages = self.edges(torch.cat([h[i], h[j], batch.edge_attr], 1)).tanh()
+        return {"y": self.head(global_add_pool(messages, batch.batch[i], batch.num_graphs)) / 100}
+
+
+@pytest.mark.parametrize("pipeline", [(), ("net.edges",)])
+def test_a_product_on_edges_is_made_on_nodes_unless_there_is_a_pipeline(ipu, pipeline, monkeypatch):
+    targets, handle = [], program.use_handled_operators
+
+    def noting(module):
+        handle(module)
+        targets.extend(node.target for node in module.graph.nodes)
+
+    monkeypatch.setattr(program, "use_handled_operators", noting)
+    train = in_dtype([graph(12, 150, index) for index in range(4)], ipu.dtype)
+    module, calls = ipu.module(OnEdges()), Calls()
+    stock = copy.deepcopy(module.net)
+    options = {"accumulate_grad_batches": 3, "devices": 2} if pipeline else {}
+    ipu.trainer({"pipeline": pipeline}, callbacks=[calls], **options).fit(module, PaddedDataModule(train, batch_size=2))
+    ipu.assert_stock_agrees(calls, module, stock, train)
+    assert (torch.ops.aten.cat.default in targets) == bool(pipeline) and torch.ops.aten.scatter.value not in targets
 
 
 class Branching(Plain):

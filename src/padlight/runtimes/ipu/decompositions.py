@@ -88,6 +88,11 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float 
     return x.scatter_add(dim, _spread_like(index, dim, source), source) if source.dim() else None
 
 
+@_decomposition("scatter")
+def _scatter_flag(flags: Tensor, dim: int, index: Tensor, value: bool) -> Tensor:
+    return flags.int().scatter(dim, index, torch.full_like(index, bool(value), dtype=torch.int32)) != 0
+
+
 @_decomposition("index_copy")
 def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Optional[Tensor]:
     return x.scatter(dim, _spread_like(index, dim, source), source) if source.dim() else None

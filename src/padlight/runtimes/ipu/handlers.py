@@ -99,6 +99,8 @@ def _is_handled(node: Node) -> bool:
     if name == "cumsum":  # PopTorch's is a convolution in float32, with a kernel as long as the input.
         value = node.meta["val"]
         return value.is_floating_point() and (not value.dim() or value.size(node.args[1]) <= _SHORT_SUM)
+    if node.target is torch.ops.aten.scatter.value:  # PopTorch does not cast the number to the tensor's type.
+        return node.meta["val"].dtype != torch.bool
     has_other_results = name.startswith(_FIRST_RESULT_ONLY) and any(user.args[1] for user in node.users)
     return name != "copy" and not has_other_results
 

@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 from padlight import compat
 from padlight.batching.padding.learned_sizes import LearnedSizes
 from padlight.masking.batch_weights import BatchWeights
+from padlight.passes.products import move_products
+from padlight.passes.sharing import share_results
 from padlight.passes.writes import remove_writes
 from padlight.runtimes.ipu.handlers import use_handled_operators
 from padlight.runtimes.ipu.merging import Part, merge
@@ -241,7 +243,9 @@ class Stage:
         self.weights = weights
         self.narrowed = narrowed
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
-        passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, use_handled_operators
+        # A moved product could leave its stage of a pipeline.
+        faster = () if settings.pipeline else (share_results, move_products)
+        passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, *faster, use_handled_operators
         tracing = TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
         self.traces = TraceCache(spec, tracing, sizes=sizes)
         self.program: Optional[Program] = None
