@@ -117,6 +117,7 @@ def brief_table(rows):
         ITERATED: "Static, 16 iterations",
         BARE: "Bare replay loop",
         JAX: "Jitted JAX",
+        **{WITHOUT + part: f"Without {part}" for part in SWITCHES},
     }
     shown = [name for name in settings if any(name in results for *_, results in rows)]
     lines = [["Model", "Batch size", "Best stock (range)", *map(settings.get, shown)], ["---"] * (3 + len(shown))]

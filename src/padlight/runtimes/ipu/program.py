@@ -20,7 +20,7 @@ from padlight.runtimes.ipu.merging import Part, merge
 from padlight.runtimes.ipu.narrowing import check_fits
 from padlight.runtimes.ipu.settings import IPUSettings
 from padlight.runtimes.ipu.weights import Weight, Weights
-from padlight.tracing.forward import origin_of
+from padlight.tracing.forward import Pass, origin_of
 from padlight.tracing.fx_queries import copied_input, inputs_of, outputs_of, written_in
 from padlight.tracing.host_templates import Filler, is_known_ahead
 from padlight.tracing.inputs import Inputs
@@ -244,7 +244,7 @@ class Stage:
         self.narrowed = narrowed
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
         # A moved product could leave its stage of a pipeline.
-        faster = () if settings.pipeline else (share_results, move_products)
+        faster: Sequence[Pass] = () if settings.pipeline else (share_results, move_products)
         passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, *faster, use_handled_operators
         tracing = TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
         self.traces = TraceCache(spec, tracing, sizes=sizes)
