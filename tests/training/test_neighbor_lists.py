@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import sys
 
 import pytest
 import torch
@@ -91,8 +92,8 @@ SHAPES = {
     dimensions=st.integers(1, 3),
     shape=st.sampled_from(list(SHAPES)),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
-    most=st.sampled_from([1, 5, 400]),
-    r=st.sampled_from([0.01, 0.25, torch.tensor(0.5), 3.0]),
+    most=st.sampled_from([1, 5, 400, sys.maxsize]),
+    r=st.sampled_from([0.01, 0.25, torch.tensor(0.5, requires_grad=True), 3.0]),
 )
 def test_cell_lists_find_what_comparing_all_pairs_finds(sizes, dimensions, shape, dtype, most, r):
     torch.manual_seed(0)
@@ -107,11 +108,28 @@ def test_cell_lists_find_what_comparing_all_pairs_finds(sizes, dimensions, shape
         assert all(torch.equal(search.neighbor_pairs(*each), pairs) for each, pairs in zip(searches, expected))
 
 
-@pytest.mark.parametrize("find", [lambda pos: gnn.knn_graph(pos, 8), lambda pos: gnn.radius_graph(pos, 0.1)])
-def test_in_a_large_cloud_few_points_are_compared_with_all_others(find, monkeypatch):
-    rows, table = [], search.neighbor_table
-    monkeypatch.setattr(search, "neighbor_table", lambda x, y, *args: rows.append(len(y)) or table(x, y, *args))
-    assert find(torch.rand(4000, 3)).size(1) > 4000 * 7 and sum(rows) < 100
+def halves(pos):
+    return torch.arange(len(pos)) * 2 // len(pos)
+
+
+LARGE_SEARCHES = {
+    "nearest": lambda pos: gnn.knn_graph(pos, 8),
+    "radius": lambda pos: gnn.radius_graph(pos, 0.1),
+    "far apart": lambda pos: gnn.knn_graph(pos + 1000 * halves(pos)[:, None], 8, halves(pos)),
+    "two scales": lambda pos: gnn.knn_graph(pos * 1000 ** halves(pos)[:, None], 8, halves(pos)),
+    "itself": lambda pos: gnn.knn(pos, pos, 1),
+    "copies": lambda pos: gnn.knn_graph(pos[:400].repeat(10, 1), 8),
+    "a line": lambda pos: gnn.knn_graph(torch.rand(40_000, 1), 8),
+    "beside small ones": lambda pos: gnn.knn_graph(pos, 3, (torch.arange(len(pos)) - 2000).clamp(min=0) // 5),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_SEARCHES)
+def test_in_a_large_cloud_few_points_are_compared_with_all_others(name, monkeypatch):
+    compared, table = [], search.neighbor_table
+    monkeypatch.setattr(search, "neighbor_table", lambda *args: compared.append(len(args[1]) * args[4]) or table(*args))
+    pairs = LARGE_SEARCHES[name](torch.rand(4000, 3))
+    assert pairs.size(1) >= 4000 and sum(compared) < 100 * pairs.max()
 
 
 @pytest.mark.parametrize("sizes", [([4, 0, 9], [2, 3, 1, 2]), ([4, 6, 3], [0, 5])])

@@ -16,10 +16,6 @@ Distances = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _PAIRS_AT_ONCE = 2**20  # An eager search goes through large point clouds in parts of about this size.
 _LARGE_CLOUD = 1024  # From so many points on, cell lists are faster.
-_SAMPLED, _FIRST_GUESS = (
-    16,
-    2.5,
-)  # So many rows give the usual squared distance, and cells start at this multiple of it.
 
 
 def neighbor_pairs(
@@ -63,31 +59,24 @@ def find_pairs(
     graphs = torch.repeat_interleave(ptr_y.diff())
     if len(graphs) != len(y) or ptr_x[-1] > len(x):
         raise ValueError(f"The batch vectors do not fit the {len(x)} and {len(y)} points. Give each point one entry.")
-    largest = int(ptr_x.diff().max())
+    sizes = ptr_x.diff()[graphs]
 
     def among_all(wanted: Tensor) -> Tensor:
         parts = [empty]
-        for rows in wanted.split(_PAIRS_AT_ONCE // max(largest, 1) + 1) if len(wanted) else ():
-            graph = graphs[rows]
-            ptr = ptr_x[int(graph[0]) : int(graph[-1]) + 2]
-            width, own = max(int(ptr.diff().max()), 1), rows if skips_own else None
-            neighbors, found = neighbor_table(
-                x, y[rows], ptr, graph - graph[0], width, min(most, width), r, cosine, own
-            )
+        for rows in wanted.split(_PAIRS_AT_ONCE // (int(sizes[wanted].max()) + 1) + 1) if len(wanted) else ():
+            present, graph = graphs[rows].unique_consecutive(return_inverse=True)
+            bounds, width = (ptr_x[present], ptr_x[present + 1]), max(int(sizes[rows].max()), 1)
+            own = rows if skips_own else None
+            neighbors, found = neighbor_table(x, y[rows], bounds, graph, width, min(most, width), r, cosine, own)
             parts.append(torch.stack([rows[:, None].expand_as(found)[found], neighbors[found]]))
         return torch.cat(parts, 1)
 
-    every = torch.arange(len(y), device=x.device)
-    if largest < _LARGE_CLOUD or not suits_cells(x, r, cosine):
-        return among_all(every)
-    graphs_x = torch.bucketize(torch.arange(len(x)), ptr_x, right=True)  # With one more for each end, outside ptr_x.
-    cells = CellSearch(x, y, graphs_x, graphs + 1, most, skips_own)
-    if r is None:
-        sampled = cells.distances(*among_all(every[:: len(y) // _SAMPLED + 1]))
-        parts, left = cells.pairs(_FIRST_GUESS * float(sampled[sampled > 0].median()), are_nearest=True)
-    else:
-        parts, left = cells.pairs(r * r, are_nearest=False)
-    pairs = torch.cat([*parts, among_all(left)], 1)
+    if sizes.max() < _LARGE_CLOUD or not suits_cells(x, r, cosine):
+        return among_all(torch.arange(len(y), device=x.device))
+    small, left = (flags.nonzero()[:, 0] for flags in (sizes < _LARGE_CLOUD, sizes >= _LARGE_CLOUD))
+    graphs_x = torch.bucketize(torch.arange(len(x)), ptr_x, right=True) - 1
+    parts, left = CellSearch(x, y, graphs_x, graphs, sizes, most, skips_own).pairs(left, r, among_all)
+    pairs = torch.cat([*parts, among_all(small), among_all(left)], 1)
     return pairs[:, pairs[0].sort(stable=True)[1]]
 
 
@@ -124,7 +113,7 @@ def feature_by_feature(points: Tensor, y: Tensor, graph: Tensor, multiplies: boo
 def neighbor_table(
     x: Tensor,
     y: Tensor,
-    ptr: Tensor,
+    bounds: Tuple[Tensor, Tensor],
     graph: Tensor,
     width: int,
     most: int,
@@ -135,12 +124,12 @@ def neighbor_table(
 ) -> Tuple[Tensor, Tensor]:
     """Return the neighbours of each row of ``y`` as ``[len(y), most]``, and which of those entries are in use.
 
-    Row ``i`` searches ``x[ptr[graph[i]] : ptr[graph[i] + 1]]``, which has at most ``width`` rows, but for ``own[i]``.
-    No shape depends on a value.
+    ``bounds`` has the start and the end in ``x`` of each graph, which has at most ``width`` rows. Row ``i`` searches
+    ``graph[i]``, but for ``own[i]``. No shape depends on a value.
     """
     columns = torch.arange(width, device=x.device)
-    starts, ends = (each.index_select(0, graph)[:, None] for each in (ptr[:-1], ptr[1:]))
-    blocks = (ptr[:-1, None] + columns).clamp(max=len(x) - 1)
+    starts, ends = (each.index_select(0, graph)[:, None] for each in bounds)
+    blocks = (bounds[0][:, None] + columns).clamp(max=len(x) - 1)
     distances = _distances(x.detach(), y.detach(), blocks, graph, cosine, squared)
     allowed = (columns < ends - starts) & (distances < (math.inf if r is None else r * r))
     if own is not None:

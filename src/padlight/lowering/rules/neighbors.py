@@ -147,7 +147,8 @@ def _neighbor_pairs(
     is_one_call = lowering().learned is not None and x.dims[1] >= _MANY_FEATURES
     squared = torch.ops.padlight.squared_distances if is_one_call else feature_by_feature
     own = positions(y.dims[0]) if skips_own else None
-    neighbors, found = neighbor_table(x.slots, y.slots, of_x, filled(graph_y), width, most, r, cosine, own, squared)
+    bounds = of_x[:-1], of_x[1:]
+    neighbors, found = neighbor_table(x.slots, y.slots, bounds, filled(graph_y), width, most, r, cosine, own, squared)
     mask = Padded(found, [y.dims[0], most])
     mask.is_learned = is_learned
     places = true_entries(mask)
