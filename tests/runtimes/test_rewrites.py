@@ -218,6 +218,18 @@ def test_a_factor_for_each_row_is_stored_although_its_tail_is_cut(monkeypatch):
     torch.testing.assert_close(graph(*given), step(*given))
 
 
+@pytest.mark.parametrize("options", [([0],), ([0], True), ([0, -1],), ([1, 0, 2], True)])
+def test_a_sum_over_rows_that_are_cut_is_made_in_blocks(monkeypatch, options):
+    def step(x, real):
+        return [torch.where(real[:, None, None], x.exp(), 0).sum(*options)]
+
+    monkeypatch.setattr(spare_slots, "LEAST_ENTRIES", 1)
+    given = torch.randn(512, 3, 4), torch.arange(512) < 100
+    graph = make_fx(step, tracing_mode="fake")(*given)
+    assert spare_slots.skip_spare_slots(graph, [512]) and "_sum_in_blocks(" in graph.code
+    torch.testing.assert_close(graph(*given), step(*given), check_stride=True)
+
+
 def rewritten(graph, on_cpu):
     rewrite_for_speed(graph, on_cpu)
     return graph
@@ -244,14 +256,14 @@ needs_onednn = pytest.mark.skipif(
         pytest.param("avx2", 65, ["plain", "convolution", "convolution", "transposed"], marks=needs_onednn),
     ],
 )
-def test_products_and_column_sums_keep_their_values_and_layout(monkeypatch, onednn, threads, ways):
+def test_products_keep_their_values_and_layout(monkeypatch, onednn, threads, ways):
     monkeypatch.setattr(products, "prefers_onednn", lambda: bool(onednn))
     monkeypatch.setattr(products, "_ONEDNN_WORK", 1 << 20)
     monkeypatch.setattr(products, "_CACHED_ENTRIES", 1 << 17)
     monkeypatch.setattr(compat, "processor", lambda: {onednn: True})
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     graph, given = rewritten(make_fx(dense_layers, tracing_mode="fake")(*dense_inputs()), on_cpu=True), dense_inputs()
-    assert ways_of(graph) == ways and graph.code.count("_sum_in_blocks(") == 2 and "as_strided" in graph.code
+    assert ways_of(graph) == ways and "as_strided" in graph.code
     torch.testing.assert_close(graph(*given), dense_layers(*given), rtol=1e-4, atol=1e-3, check_stride=True)
 
 

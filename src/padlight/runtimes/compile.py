@@ -19,7 +19,7 @@ from padlight.runtimes.rewrites.draws import hash_draws
 from padlight.runtimes.rewrites.hoisting import Hoisted
 from padlight.runtimes.rewrites.indexing import rewrite_indexing, share_indices
 from padlight.runtimes.rewrites.kernels import save_kernels
-from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands, sum_columns_in_blocks
+from padlight.runtimes.rewrites.loops import multiply_by_casts, store_broadcast_operands
 from padlight.runtimes.rewrites.products import rewrite_products
 from padlight.runtimes.rewrites.searches import rewrite_searches
 from padlight.runtimes.rewrites.spare_slots import skip_spare_slots
@@ -96,7 +96,6 @@ def rewrite_for_speed(graph: GraphModule, on_cpu: bool, is_serial: bool = False)
         share_sigmoids(graph)
         store_broadcast_operands(graph)
         multiply_by_casts(graph)
-        sum_columns_in_blocks(graph)
         rewrite_products(graph)
         rewrite_searches(graph)
     else:

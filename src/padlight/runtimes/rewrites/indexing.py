@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from padlight.runtimes.rewrites.loops import store
-from padlight.runtimes.rewrites.segments import is_by_row, sum_by_segments, viewed
+from padlight.runtimes.rewrites.segments import is_by_row, sum_by_segments
 from padlight.tracing.fx_queries import is_random, is_view, name_of, written_in
 
 aten = torch.ops.aten
-_INDEXED = (aten.index_select.default, aten.gather.default, aten.scatter_add.default, aten.scatter_reduce.two)
 
 
 def rewrite_indexing(module: GraphModule, is_serial: bool = False) -> None:
@@ -19,7 +17,6 @@ def rewrite_indexing(module: GraphModule, is_serial: bool = False) -> None:
     _scatter_instead_of_index_add(module)
     if not is_serial:
         sum_by_segments(module)
-    _store_indices(module)
     _find_extremes_in_one_pass(module)
     module.recompile()
 
@@ -77,8 +74,3 @@ def _extremes(base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
     is_hit = base.new_zeros(len(base), dtype=torch.bool).scatter(0, rows, True).view(-1, *[1] * (base.dim() - 1))
     start = torch.full_like(base, -torch.inf if reduce == "amax" else torch.inf)
     return torch.where(is_hit, start.scatter_reduce(dim, index, source, reduce), base)
-
-
-def _store_indices(module: GraphModule) -> None:
-    indexed = [node for node in module.graph.nodes if node.target in _INDEXED and node.meta["val"].is_floating_point()]
-    store(module, (viewed(node.args[2]) for node in indexed))

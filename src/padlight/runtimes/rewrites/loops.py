@@ -1,9 +1,8 @@
-"""Telling Inductor what to store and in which order to add, where its own choice makes slow loops."""
+"""Telling Inductor what to store, where its own choice makes slow loops."""
 
 from typing import Dict, Iterable, Tuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -12,7 +11,6 @@ from padlight.runtimes.rewrites.segments import viewed
 from padlight.tracing.fx_queries import written_in
 
 aten = torch.ops.aten
-_BLOCK = 32  # Rows that stay in the cache while each of their columns is summed.
 _LARGE, _REPEATS = 4096, 8
 
 
@@ -64,21 +62,6 @@ def multiply_by_casts(module: GraphModule) -> None:
         elif node.target is aten.mul.Tensor:
             for flags in set(node.all_input_nodes) - changed:
                 node.replace_input_with(flags, casts.get((flags, node.meta["val"].dtype), flags))
-
-
-def sum_columns_in_blocks(module: GraphModule) -> None:
-    """Inductor would walk down all rows once for each few columns."""
-    for node in module.graph.nodes:
-        if node.target is aten.sum.dim_IntList and list(node.args[1] or ()) == [0] and not node.kwargs:
-            value = node.args[0].meta.get("val")
-            is_long = isinstance(value, Tensor) and value.dim() > 1 and len(value) > _REPEATS * _BLOCK
-            if is_long and value.dtype == torch.float32 and value.is_contiguous() and value.numel() >= _LARGE:
-                node.target, node.args = _sum_in_blocks, (node.args[0], *node.args[2:])
-
-
-def _sum_in_blocks(rows: Tensor, keepdim: bool = False) -> Tensor:
-    whole = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, -rows.size(0) % _BLOCK))
-    return whole.reshape(-1, _BLOCK, *rows.shape[1:]).sum(1).sum(0, keepdim)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -6,7 +6,7 @@ later rewrites choose by the capacity.
 """
 
 from collections import Counter
-from typing import Any, Collection, Dict, List, Optional, Set, Tuple
+from typing import Any, Collection, Dict, List, Optional, Sequence, Set, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +82,8 @@ class _Tails:
                     node.replace_input_with(each, resized[each])
             if node in self.cut:
                 node.args = with_rows(node, rows)  # type: ignore[arg-type]
+            elif node.target is aten.sum.dim_IntList and self.heads.get(node) and not node.kwargs:
+                node.target = _sum_in_blocks if node.meta["val"].dtype == torch.float32 else node.target
 
     def _is_pure(self, node: Node) -> bool:
         is_changed = any(viewed(each) in self.changed for each in (node, *node.all_input_nodes))
@@ -150,6 +152,12 @@ def _rows_in_use(mask: Tensor) -> int:
 def _head(tensor: Tensor, rows: int) -> Tensor:
     """As no operator of torch's, so that other rewrites do not take it for the tensor that it is a view of."""
     return tensor[:rows]
+
+
+def _sum_in_blocks(head: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    """Inductor adds up a long run in parts only if it knows its length, and would otherwise lose digits."""
+    blocks = head.reshape(head.size(0) // STEP, STEP, *head.shape[1:])
+    return blocks.sum([dim % head.dim() + 1 for dim in dims], keepdim).sum(0)
 
 
 def _whole(head: Tensor, slots: int) -> Tensor:
