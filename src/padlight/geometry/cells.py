@@ -35,10 +35,11 @@ class CellSearch:
         self, rows: Tensor, r: Union[float, Tensor, None], among_all: Callable[[Tensor], Tensor]
     ) -> Tuple[List[Tensor], Tensor]:
         """The pairs of some of these ``rows`` of ``y``, in parts, and the other rows, for which cells do not pay."""
-        rows, found = rows[self.y[rows].isfinite().all(1)], []
+        rows = rows[self.y[rows].isfinite().all(1)]
         if r is not None:
             r = r.detach() if isinstance(r, Tensor) else r
             return self._within(rows, r * r, are_nearest=False)
+        found: List[Tensor] = []
         spread = float((self.x.nan_to_num(0, 0, 0) - self.centre).abs().max())
         while len(rows) > _SAMPLED:  # What is left each time lies much denser or much sparser than the rest.
             sampled = self._distances(*among_all(rows[:: len(rows) // _SAMPLED]))

@@ -245,7 +245,8 @@ class Stage:
         self.dtype = torch.float32 if torch.float64 in narrowed else torch.float64
         # A moved product could leave its stage of a pipeline.
         faster: Sequence[Pass] = () if settings.pipeline else (share_results, move_products)
-        passes = functools.partial(_assign_stages, settings.pipeline), remove_writes, *faster, use_handled_operators
+        staging: Pass = functools.partial(_assign_stages, settings.pipeline)
+        passes: Sequence[Pass] = [staging, remove_writes, *faster, use_handled_operators]
         tracing = TraceSettings(training, stock_ties=False, dtype=self.dtype, passes=passes, needs_forward=True)
         self.traces = TraceCache(spec, tracing, sizes=sizes)
         self.program: Optional[Program] = None
