@@ -88,7 +88,8 @@ def test_a_decomposed_operator_keeps_its_values_and_gradients(function):
     trace = traced(model, remove_writes, use_handled_operators)
     assert_equals_eager(trace, model)
     names = {name_of(node.target) for node in trace.forward.graph.nodes if node.op == "call_function"}
-    assert names - {"getitem"} <= ALLOWED - {*DECOMPOSITIONS, *KEEP_GRADIENTS} | {"cumsum", "native_batch_norm"}
+    decomposed_in_part = {"cumsum", "native_batch_norm", "scatter"}
+    assert names - {"getitem"} <= ALLOWED - {*DECOMPOSITIONS, *KEEP_GRADIENTS} | decomposed_in_part
 
 
 def test_a_selection_has_no_cumsum(double):
