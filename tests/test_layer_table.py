@@ -238,7 +238,7 @@ def test_the_rewrites_for_float32_agree_with_the_trace(monkeypatch, name, code):
     torch.set_default_dtype(torch.float32)
     of_products = {"_FEW_COLUMNS": 4, "_ROWS_IN_A_PART": 4, "_ONEDNN_WORK": 500, "_WIDE_ROW": 8, "_MANY_ROWS": 8}
     of_products.update(_AVX2_FACTOR=1, _CACHED_ENTRIES=600)
-    of_loops = {"_LARGE": 1, "_BLOCK": 4, "_REPEATS": 2}
+    of_loops = {"_LARGE": 1, "_REPEATS": 2}
     for module, limits in [(loops, of_loops), (products, of_products), (activations, {"_LARGE": 1})]:
         for key, value in limits.items():
             monkeypatch.setattr(module, key, value)

@@ -202,6 +202,10 @@ def dense_inputs(dtype=torch.float32):
     return [torch.randn(shape, dtype=dtype) / 8 for shape in [(1610, 3), (128, 3), (128, 128), (128,)]]
 
 
+needs_cut = pytest.mark.skipif(torch.__version__ < "2.11", reason="only a compiled step is cut, which needs torch 2.11")
+
+
+@needs_cut
 def test_a_factor_for_each_row_is_stored_although_its_tail_is_cut(monkeypatch):
     def step(x, lengths, real):
         mask, factor = real[:, None], lengths.cos()
@@ -218,6 +222,7 @@ def test_a_factor_for_each_row_is_stored_although_its_tail_is_cut(monkeypatch):
     torch.testing.assert_close(graph(*given), step(*given))
 
 
+@needs_cut
 @pytest.mark.parametrize("options", [([0],), ([0], True), ([0, -1],), ([1, 0, 2], True)])
 def test_a_sum_over_rows_that_are_cut_is_made_in_blocks(monkeypatch, options):
     def step(x, real):
